@@ -1,0 +1,134 @@
+"""The ops that models are written against, and that every backend provides.
+
+Activations are float32 `[rows, width]`. Every op computes a row from that row alone, and attention
+from its path alone, with the same bits for any batch and any number of threads.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from torch import Tensor
+
+from surefoot.backends.weights import Quantized, Weight
+from surefoot.core.batch import Batch
+from surefoot.core.config import Precision, Quantization
+from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
+
+Activation = Literal["silu", "gelu_tanh", "gelu"]
+
+# These belong to the backend that made them. Others only pass them back.
+Matrix = Any
+KVCache = Any  # Of one layer.
+Rows = Any  # A batch, in the backend's form.
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention. Heads are normed, and then rotated."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None  # Counts the row itself.
+    # float32 [positions, 2, d / 2]: cosines and sines. Dimension i < d / 2 pairs with i + d / 2.
+    rope: Tensor | None = None
+    q_norm: Tensor | None = None  # float32 [head_dim]: the weights of an RMS norm per head.
+    k_norm: Tensor | None = None
+    norm_eps: float = 0.0
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of gated MLPs. A row takes the `top_k` experts of its router's softmax."""
+
+    gate_ups: Sequence[Matrix]
+    downs: Sequence[Matrix]
+    top_k: int
+    renormalize: bool
+
+
+class Backend(Protocol):
+    precision: Precision  # Of float matrices and of the KV.
+    isa: str  # What the bits depend on: the instruction set, or the kind of device.
+    threads: int
+
+    # Loading. The backend keeps no reference to the weights that it is given.
+
+    def matrix(
+        self,
+        weight: Weight,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> Matrix:
+        """Prepare `activation(x @ weight.T + bias)`.
+
+        If gated, the first half of the outputs is the gate: `activation(gate) * rest`.
+        """
+
+    def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:
+        """Round a float weight to symmetric integers in groups of 32."""
+
+    def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> KVCache:
+        """Reserve one layer's KV. Memory is taken as pages are first written."""
+
+    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
+        """The size of one page of one layer."""
+
+    # The forward pass. Norm weights are float32 vectors.
+
+    def embed(self, table: Matrix, rows: Rows, scale: float = 1.0) -> Tensor:
+        """Look up each row's token. A table can also serve `linear`, as a tied output layer."""
+
+    def add_positions(self, x: Tensor, table: Matrix, rows: Rows) -> Tensor:
+        """Add the table's entry for each row's position."""
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor: ...
+
+    def experts(
+        self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
+    ) -> Tensor: ...
+
+    def attention(self, qkv: Tensor, rows: Rows, cache: KVCache, layer: Attention) -> Tensor:
+        """Store each row's keys and values, and attend to its path.
+
+        `qkv` holds all query heads, then all key heads, then all value heads.
+        """
+
+    def compile(
+        self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool
+    ) -> Callable[[Batch], Tensor]:
+        """Turn a forward pass, made of the ops above alone, into a function of a batch.
+
+        Unless eager, it may be recorded once and replayed. A result lasts until the next call.
+        """
+
+    # Around the forward pass.
+
+    def logits(self, states: Tensor, rows: Sequence[int], head: Matrix) -> Tensor:
+        """Apply the output layer to some rows. A result lasts until the next call."""
+
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]: ...
+
+    def score(
+        self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], report: Report
+    ) -> list[Score | None]:
+        """Score a known token after each row, raw. None where the logits are not finite."""
+
+    def rank(self, logits: Tensor, draws: Sequence[Draw], count: int) -> list[Ranking]: ...
+
+    def copy_slots(
+        self, caches: Sequence[KVCache], sources: Sequence[int], targets: Sequence[int]
+    ) -> None: ...
+
+    def progress(self) -> int:
+        """A count that rises with every op. Any thread may read it at any time."""

@@ -1,0 +1,38 @@
+"""The rows of one forward pass."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+# Tokens per KV page. Slot `s` of the KV is token `s % PAGE_SIZE` of page `s // PAGE_SIZE`.
+PAGE_SIZE = 32
+
+
+class Branch(Struct, frozen=True):
+    """A draft row: a token that may follow its span's chain, directly or through other drafts."""
+
+    token: int
+    # The scratch slots of its draft ancestors, oldest first, and then its own, which it writes.
+    # The ancestors are rows of this span, or of an earlier pass of the same step.
+    slots: Sequence[int]
+
+
+class Span(Struct, frozen=True):
+    """The rows of one sequence: a chain, which may be empty, and then a tree of drafts.
+
+    Chain row `i` is at position `start + i` and writes its KV into `pages`. A branch is at position
+    `start + len(tokens) + len(branch.slots) - 1`.
+    """
+
+    pages: Sequence[int]  # Cover positions up to `start + len(tokens)`.
+    start: int
+    tokens: Sequence[int]
+    branches: Sequence[Branch] = ()
+
+    @property
+    def rows(self) -> int:
+        return len(self.tokens) + len(self.branches)
+
+
+# Rows are numbered span after span. No span reads a slot that another span of the batch writes.
+Batch = Sequence[Span]

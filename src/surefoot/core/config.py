@@ -1,0 +1,47 @@
+"""The one typed config, in which every spelling of every option ends."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Precision = Literal["bfloat16", "float16", "float32"]
+Quantization = Literal["int8", "int4"]
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+
+
+class EngineConfig(Struct, frozen=True, kw_only=True):
+    """What an engine is started with. `None` and "auto" leave the choice to the engine."""
+
+    model: str
+    tokenizer: str | None = None
+    revision: str | None = None
+    download_dir: str | None = None
+    load_format: Literal["auto", "dummy"] = "auto"  # "dummy" draws random weights.
+    dtype: Precision | Literal["auto"] = "auto"  # "auto" keeps the checkpoint's.
+    quantization: Quantization | None = None  # Applied at load to float weights.
+
+    device: Literal["auto", "cpu", "reference"] = "auto"
+    isa: str | None = None  # The CPU's instruction set; a restart pins the first start's.
+    threads: int | None = None
+    enforce_eager: bool = False
+
+    max_model_len: int | None = None
+    max_num_seqs: int = 128
+    max_num_batched_tokens: int = 1024
+    max_total_tokens: int | None = None
+    enable_prefix_caching: bool = True
+
+    seed: int | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+
+    speculation: bool = True
+    lookup: bool = True
+    shared_lookup: bool = False
+    speculative_model: str | None = None
+    speculative_revision: str | None = None
+    speculative_quantization: Quantization | Literal["auto", "none"] = "auto"
+    speculative_max_model_len: int | None = None
+    speculative_policy: Literal["adaptive", "fixed"] = "adaptive"
+    num_speculative_tokens: int | None = None  # Upper limit on a tree's depth,
+    speculative_eagle_topk: int | None = None  # on its branching,
+    speculative_num_draft_tokens: int | None = None  # and on its nodes, the root included.

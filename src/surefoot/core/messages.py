@@ -1,0 +1,93 @@
+"""What the front and the engine say to each other, inline or between processes."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from surefoot.core.config import EngineConfig
+from surefoot.core.draws import Report, Sampling, Score
+
+
+class Vocabulary(Struct, tag=True, frozen=True):
+    """What the engine needs of the tokenizer. It is the first command that an engine gets."""
+
+    size: int  # The model's ids from here on are padding.
+    eos_token_ids: list[int]
+    tokenizer_json: str | None = None  # Grammars are compiled against it.
+
+
+class Submit(Struct, tag=True, frozen=True, kw_only=True):
+    """Starts a sequence, or resumes one that another engine began. The front has validated it."""
+
+    id: int
+    request: int  # Sequences of different requests are admitted in turns.
+    tokens: list[int]  # The prompt, and then whatever was generated before.
+    prompt_length: int
+    sampling: Sampling
+    max_tokens: int  # Counted from the prompt's end, and within the context limit. May be zero.
+    min_tokens: int = 0
+    stop_token_ids: list[int] = []  # With the EOS ids, unless the request ignores them.
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[list[int]] = []
+    grammar: str | None = None  # As llguidance serializes it.
+    logprobs: Report | None = None
+    prompt_logprobs: Report | None = None
+    score_from: int = 1  # The first prompt position that `prompt_logprobs` covers; at least 1.
+    cache_salt: str | None = None
+    priority: int = 0  # Lower is admitted first.
+
+
+class Abort(Struct, tag=True, frozen=True):
+    """Ends sequences, without a last update. Unknown ids are ignored."""
+
+    ids: list[int]
+
+
+class FlushCache(Struct, tag=True, frozen=True):
+    """Forgets all cached prefixes that no sequence holds, and what lookup has learnt."""
+
+
+Command = Vocabulary | Submit | Abort | FlushCache
+
+
+class Update(Struct, array_like=True):
+    """What one step added to one sequence."""
+
+    id: int
+    tokens: list[int] = []  # A stop token is included, as the last.
+    scores: list[Score] = []  # One per token, if logprobs were asked for.
+    prompt_scores: list[Score] = []  # In order from `score_from`, each position once.
+    cached_tokens: int = 0  # Prompt tokens found in the cache at the first admission.
+    drafted: int = 0  # Draft rows verified in this step,
+    accepted: int = 0  # and how many of them were right.
+    finish: Literal["stop", "length", "error"] | None = None
+    error: str | None = None
+
+
+class Load(Struct, array_like=True):
+    """The engine after a step. The counters cover that step alone."""
+
+    running: int = 0
+    waiting: int = 0
+    pool_usage: float = 0.0  # The share of pages that sequences hold.
+    preemptions: int = 0
+    cache_queries: int = 0  # In tokens,
+    cache_hits: int = 0  # as is this.
+    admitted: list[int] = []  # Sequences that ran for the first time.
+
+
+class StepResult(Struct, tag=True):
+    updates: list[Update]
+    load: Load
+
+
+class EngineInfo(Struct, tag=True, frozen=True):
+    """What an engine settled on at start."""
+
+    # With the revisions, dtype, instruction set, threads, context length and pool size filled in,
+    # so that an engine started from it gives the same bits.
+    config: EngineConfig
+    context_limit: int  # The lesser of `max_model_len` and the pool.
+    vocab_size: int  # The model's, padding included.
+    pages: int
+    fingerprint: str  # A hash of all that the bits depend on.
