@@ -1,6 +1,6 @@
 """The one typed config, in which every spelling of every option ends."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -45,3 +45,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     num_speculative_tokens: int | None = None  # Upper limit on a tree's depth,
     speculative_eagle_topk: int | None = None  # on its branching,
     speculative_num_draft_tokens: int | None = None  # and on its nodes, the root included.
+
+    # The rest concerns the front alone.
+    tokenizer_revision: str | None = None
+    chat_template: str | None = None  # A Jinja template, or the path of one.
+    generation_config: str = "auto"  # The source of sampling defaults: "auto", "none" or a folder.
+    override_generation_config: dict[str, Any] = {}
+    max_logprobs: int = 20
+    max_queued_requests: int | None = None  # Requests none of whose sequences has run yet.
+    max_queued_sequences: int = 65536  # All unfinished sequences.
+    watchdog_timeout: float = 30.0  # Seconds that a busy engine may go without finishing an op.
+    disable_log_stats: bool = False

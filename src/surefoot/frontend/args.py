@@ -1,0 +1,373 @@
+"""The keywords of vLLM and SGLang, today's and 2024's, and how each ends in `EngineConfig`.
+
+The command line's flags are these keywords with dashes.
+"""
+
+import difflib
+import json
+import logging
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from surefoot.core.config import EngineConfig
+from surefoot.core.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+FIELDS: dict[str, Any] = get_type_hints(EngineConfig)
+
+ALIASES = {
+    "model_path": "model",
+    "tokenizer_path": "tokenizer",
+    "context_length": "max_model_len",
+    "max_running_requests": "max_num_seqs",
+    "max_num_queued_reqs": "max_queued_requests",
+    "chunked_prefill_size": "max_num_batched_tokens",
+    "random_seed": "seed",
+    "sampling_defaults": "generation_config",
+    "disable_cuda_graph": "enforce_eager",
+    "disable_decode_cuda_graph": "enforce_eager",
+    "disable_prefill_cuda_graph": "enforce_eager",
+    "spec_model": "speculative_model",
+    "spec_tokens": "num_speculative_tokens",
+    "speculative_draft": "speculative_model",
+    "speculative_draft_model": "speculative_model",
+    "speculative_draft_model_path": "speculative_model",
+    "speculative_draft_model_revision": "speculative_revision",
+    "speculative_draft_model_quantization": "speculative_quantization",
+    "speculative_model_quantization": "speculative_quantization",
+    "speculative_num_steps": "num_speculative_tokens",
+    "spec_method": "speculative_method",
+    "speculative_algo": "speculative_method",
+    "speculative_algorithm": "speculative_method",
+    "tp": "tensor_parallel_size",
+    "tp_size": "tensor_parallel_size",
+    "pp_size": "pipeline_parallel_size",
+    "dp_size": "data_parallel_size",
+    "mem_fraction": "mem_fraction_static",
+}
+
+# Keywords that are not fields but set some. The type is that of the keyword's value.
+DERIVED: dict[str, type] = {
+    "speculative_config": dict,
+    "speculative_method": str,
+    "disable_radix_cache": bool,
+}
+
+# Other spellings of a field's values.
+VALUES: dict[str, dict[Any, Any]] = {
+    "dtype": {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16"},
+    "load_format": {"safetensors": "auto"},
+    "generation_config": {"model": "auto", "vllm": "none", "openai": "none"},
+    "max_model_len": {-1: None, "-1": None, "auto": None},
+    "max_num_batched_tokens": {-1: None, "-1": None},
+}
+
+SPECULATIVE_KEYS = {
+    "method": "speculative_method",
+    "model": "speculative_model",
+    "revision": "speculative_revision",
+    "quantization": "speculative_quantization",
+    "max_model_len": "speculative_max_model_len",
+    "policy": "speculative_policy",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "draft_tensor_parallel_size": "speculative_draft_tensor_parallel_size",
+    "prompt_lookup_max": "ngram_prompt_lookup_max",
+    "prompt_lookup_min": "ngram_prompt_lookup_min",
+    "disable_by_batch_size": "speculative_disable_by_batch_size",
+    "num_speculative_tokens_per_batch_size": "speculative_disable_by_batch_size",
+    "rejection_sample_method": "spec_decoding_acceptance_method",
+    "draft_sample_method": "spec_decoding_acceptance_method",
+    "acceptance_method": "spec_decoding_acceptance_method",
+    "disable_logprobs": "disable_logprobs_during_spec_decoding",
+}
+LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
+DRAFT_METHODS = ("draft_model", "standalone")
+
+
+class Ignored(NamedTuple):
+    """A keyword that has no meaning here, whatever its value."""
+
+    type: type
+    reason: str
+
+
+class Lacking(NamedTuple):
+    """A keyword for a feature that is missing. Only the values that turn it off are accepted."""
+
+    type: type
+    feature: str
+    off: tuple[Any, ...] = ()
+
+
+def _ignored(reason: str, **keywords: type) -> dict[str, Ignored]:
+    return {name: Ignored(kind, reason) for name, kind in keywords.items()}
+
+
+IGNORED = {
+    **_ignored(
+        "the KV pool is sized from free memory, or by max_total_tokens",
+        gpu_memory_utilization=float,
+        mem_fraction_static=float,
+        kv_cache_memory_bytes=int,
+        num_gpu_blocks_override=int,
+    ),
+    **_ignored("preempted sequences are computed again", swap_space=float, preemption_mode=str),
+    **_ignored(
+        "there is one kind of KV page",
+        block_size=int,
+        page_size=int,
+        use_v2_block_manager=bool,
+        num_lookahead_slots=int,
+        prefix_caching_hash_algo=str,
+    ),
+    **_ignored(
+        "prompts are always computed in chunks, sized by time",
+        enable_chunked_prefill=bool,
+        max_prefill_tokens=int,
+    ),
+    **_ignored(
+        "there is one scheduler, and it always honours priorities",
+        scheduling_policy=str,
+        schedule_policy=str,
+        num_scheduler_steps=int,
+        async_scheduling=bool,
+        disable_async_output_proc=bool,
+        disable_overlap_schedule=bool,
+    ),
+    **_ignored(
+        "the device's own kernels are always used",
+        attention_backend=str,
+        max_seq_len_to_capture=int,
+        cuda_graph_max_bs=int,
+        compilation_config=str,
+        enable_torch_compile=bool,
+        disable_custom_all_reduce=bool,
+    ),
+    **_ignored(
+        "the engine has one rank, which runs on this machine",
+        distributed_executor_backend=str,
+        worker_use_ray=bool,
+        engine_use_ray=bool,
+        use_ray=bool,
+    ),
+    **_ignored("code from a checkpoint is never run", trust_remote_code=bool),
+    **_ignored("there is one kind of tokenizer", tokenizer_mode=str),
+    **_ignored("results never depend on the batch", enable_deterministic_inference=bool),
+    **_ignored("prompts are never logged", disable_log_requests=bool, enable_log_requests=bool),
+    **_ignored("each step's tokens are sent at once", stream_interval=int),
+    **_ignored(
+        "grammars always run on llguidance",
+        guided_decoding_backend=str,
+        grammar_backend=str,
+    ),
+    **_ignored(
+        "lookup weighs matches of every length",
+        ngram_prompt_lookup_max=int,
+        ngram_prompt_lookup_min=int,
+        speculative_ngram_max_trie_depth=int,
+    ),
+    **_ignored(
+        "speculation adapts to the load by itself",
+        speculative_disable_by_batch_size=int,
+        speculative_adaptive=bool,
+    ),
+    **_ignored(
+        "speculation never changes tokens or logprobs",
+        spec_decoding_acceptance_method=str,
+        speculative_accept_threshold_single=float,
+        speculative_accept_threshold_acc=float,
+        disable_logprobs_during_spec_decoding=bool,
+    ),
+}
+
+LACKING = {
+    "tensor_parallel_size": Lacking(int, "tensor parallelism", (1,)),
+    "speculative_draft_tensor_parallel_size": Lacking(int, "tensor parallelism", (1,)),
+    "pipeline_parallel_size": Lacking(int, "pipeline parallelism", (1,)),
+    "data_parallel_size": Lacking(int, "data parallelism", (1,)),
+    "enable_expert_parallel": Lacking(bool, "expert parallelism", (False,)),
+    "enable_lora": Lacking(bool, "LoRA adapters", (False,)),
+    "kv_cache_dtype": Lacking(str, "a KV precision other than the model's", ("auto",)),
+    "cpu_offload_gb": Lacking(float, "offloading weights", (0,)),
+    "skip_tokenizer_init": Lacking(bool, "running without a tokenizer", (False,)),
+    "hf_overrides": Lacking(dict, "overriding config.json", ({},)),
+    "rope_scaling": Lacking(dict, "overriding config.json"),
+}
+
+
+def _value_type(hint: Any) -> type:
+    """The type of the values of `hint`, None aside."""
+    if get_origin(hint) is Literal:
+        return str
+    if get_origin(hint) is dict:
+        return dict
+    return _value_type(get_args(hint)[0]) if get_args(hint) else hint  # type: ignore[no-any-return]
+
+
+# Every keyword, with the type of its value. On the command line, those of type bool are switches.
+KEYWORDS: dict[str, type] = {
+    **{name: _value_type(hint) for name, hint in FIELDS.items()},
+    **DERIVED,
+    **{name: keyword.type for name, keyword in (IGNORED | LACKING).items()},
+}
+KEYWORDS |= {alias: KEYWORDS[name] for alias, name in ALIASES.items()}
+
+# Numbers are at least 1, but for these.
+MINIMUMS = {"seed": -(2**63), "max_logprobs": 0, "max_model_len": 2, "num_speculative_tokens": 0}
+MAXIMUMS = {"seed": 2**64 - 1, "threads": 1024}  # The rest are below 2**31.
+
+
+def engine_config(keywords: Mapping[str, Any], spell: Callable[[str], str] = str) -> EngineConfig:
+    """Raises `ConfigError`. `spell` writes a keyword as the user knows it, say as a flag.
+
+    None leaves a keyword unset. Any value may be text, as on a command line: "8", "32k" or JSON.
+    """
+    given: dict[str, Any] = {}
+    spelling: dict[str, str] = {}
+    ignored = []
+    for written, name, value in _flattened(keywords, spell):
+        if value is None:
+            continue
+        if name in IGNORED:
+            ignored.append(f"{written} has no effect: {IGNORED[name].reason}.")
+            continue
+        value = _parse(written, name, value)
+        if name in LACKING:
+            if value not in LACKING[name].off:
+                raise ConfigError(
+                    f"{written} is {value!r}, but Surefoot does not support "
+                    f"{LACKING[name].feature}."
+                )
+        elif value is not None:
+            if given.setdefault(name, value) != value:
+                raise ConfigError(
+                    f"{spelling[name]} and {written} are one setting, but were given as "
+                    f"{given[name]!r} and {value!r}."
+                )
+            spelling[name] = written
+
+    if not given.get("model"):
+        raise ConfigError("No model was given. Name a folder or a model on Hugging Face.")
+    if given.pop("disable_radix_cache", False):
+        given["enable_prefix_caching"] = False
+    _settle_speculation(given, spell)
+    for line in ignored:
+        logger.warning(line)
+    return EngineConfig(**given)
+
+
+def _flattened(
+    keywords: Mapping[str, Any], spell: Callable[[str], str]
+) -> list[tuple[str, str, Any]]:
+    """Each keyword as it was written, its one name here, and its value."""
+    result = []
+    for keyword, value in keywords.items():
+        if keyword not in KEYWORDS:
+            raise _unknown(f"option {spell(keyword)}", keyword, KEYWORDS, spell)
+        if keyword != "speculative_config":
+            result.append((spell(keyword), ALIASES.get(keyword, keyword), value))
+        elif value is not None:
+            for key, item in _parse(spell(keyword), keyword, value).items():
+                if key not in SPECULATIVE_KEYS:
+                    raise _unknown(f"key {key!r} in {spell(keyword)}", key, SPECULATIVE_KEYS, repr)
+                result.append((f"{spell(keyword)}.{key}", SPECULATIVE_KEYS[key], item))
+    return result
+
+
+def _unknown(
+    what: str, name: str, known: Mapping[str, Any], spell: Callable[[str], str]
+) -> ConfigError:
+    nearest = difflib.get_close_matches(str(name), known, n=1, cutoff=0.5)
+    return ConfigError(f"Unknown {what}." + "".join(f" Did you mean {spell(n)}?" for n in nearest))
+
+
+def _parse(written: str, name: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if name == "dtype":
+        value = str(value).removeprefix("torch.")
+    if isinstance(value, str | int):
+        value = VALUES.get(name, {}).get(value, value)
+    if value is None:
+        return None
+
+    kind, hint = KEYWORDS[name], FIELDS.get(name, KEYWORDS[name])
+    try:
+        if isinstance(value, str) and kind is dict:
+            value = json.loads(value)
+        if isinstance(value, str) and kind is int:
+            value = _size(value)
+        value = msgspec.convert(value, hint, strict=False)
+    except (ValueError, RecursionError):
+        raise ConfigError(f"{written} must be {_expected(hint, kind)}, not {value!r}.") from None
+    if name in FIELDS and kind in (int, float):
+        low, high = MINIMUMS.get(name, 1), MAXIMUMS.get(name, 2**31 - 1)
+        if not low <= value <= high:
+            raise ConfigError(f"{written} must be from {low} to {high}, not {value}.")
+    return value
+
+
+def _size(text: str) -> int:
+    """As in vLLM, 32k is 32000 and 32K is 32768."""
+    if match := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kmgKMG])", text):
+        base = 1024 if match[2].isupper() else 1000
+        return round(float(match[1]) * int(base ** ("kmg".index(match[2].lower()) + 1)))
+    return int(text)
+
+
+def _expected(hint: Any, kind: type) -> str:
+    literals = [part for part in (hint, *get_args(hint)) if get_origin(part) is Literal]
+    if choices := [choice for literal in literals for choice in get_args(literal)]:
+        return "one of " + ", ".join(choices)
+    names = {int: "an integer", float: "a number", bool: "true or false", dict: "a JSON object"}
+    return names.get(kind, "text")
+
+
+def _settle_speculation(given: dict[str, Any], spell: Callable[[str], str]) -> None:
+    method = given.pop("speculative_method", "").lower()
+    if given.get("speculative_model") in ("[ngram]", "ngram"):
+        del given["speculative_model"]
+        method = method or "ngram"
+    draft = given.get("speculative_model")
+
+    if method and method not in LOOKUP_METHODS + DRAFT_METHODS:
+        raise ConfigError(
+            f"Surefoot does not support the speculative method {method!r}. "
+            "It has ngram (lookup, which is on by default) and draft_model."
+        )
+    if method in DRAFT_METHODS and not draft:
+        raise ConfigError(f"The speculative method {method} needs {spell('speculative_model')}.")
+    if method in LOOKUP_METHODS and draft:
+        raise ConfigError(f"The speculative method {method} takes no model, but got {draft!r}.")
+    if given.get("num_speculative_tokens") == 0:
+        del given["num_speculative_tokens"]
+        given["speculation"] = False
+
+
+class AsyncEngineArgs:
+    """Takes the same keywords as `LLM`. They can be read and assigned as attributes."""
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
+        for keyword in keywords.keys() - KEYWORDS.keys():
+            raise _unknown(f"option {keyword}", keyword, KEYWORDS, str)
+        vars(self).update(keywords, model=model)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in KEYWORDS:
+            raise AttributeError(f"{type(self).__name__} has no option {name!r}")
+        return getattr(EngineConfig(model=""), name, None)
+
+    def __repr__(self) -> str:
+        keywords = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({keywords})"
+
+    def create_engine_config(self) -> EngineConfig:
+        return engine_config(vars(self))
+
+
+EngineArgs = AsyncEngineArgs
