@@ -1,0 +1,217 @@
+"""Tiny random checkpoints, saved by transformers itself. Importing this module is cheap.
+
+    folder = tiny.build(tmp_path / "target", "qwen3", dtype="bfloat16", context=128)
+    draft = tiny.build_draft(tmp_path / "draft", folder)
+
+Without a fixture's folder, `tiny.shared(...)` builds each distinct checkpoint once per process.
+"""
+
+import atexit
+import functools
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+VOCAB_SIZE = 400  # Of the tokenizer; a model may pad it.
+EOS, EOS_ID = "<|im_end|>", 2
+SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", EOS)  # Ids 0, 1 and 2.
+MARKUP_TOKENS = ("<tool_call>", "</tool_call>", "<think>", "</think>")  # The last ids; not special.
+
+CHAT_TEMPLATE = """\
+{%- if tools %}
+    {{- '<|im_start|>system\\n<tools>\\n' }}
+    {%- for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}
+    {{- '</tools>\\nCall one in <tool_call></tool_call>.<|im_end|>\\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\\n' + (message.content or '') }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '<tool_call>\\n{"name": "' + call.function.name + '", "arguments": ' }}
+        {{- call.function.arguments | tojson }}{{ '}\\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
+
+CORPUS = """\
+The sky is blue, and the quick brown fox jumps over the lazy dog. Hello world, hello there!
+Once upon a time there was a little goat that lived in the mountains and never lost its footing.
+The system tells the assistant what the user wants, and then the assistant answers the question.
+{"name": "get_weather", "arguments": {"city": "Paris", "count": 7, "sunny": true, "rain": null}}
+One two three four five six seven eight nine ten. 안녕하세요 안녕 🙂 🙂 café café
+"""
+
+_DECODER = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": False,
+}
+
+# Each family's `model_type`, and a config with the quirks of its real models.
+_CONFIGS = {
+    "llama": ("llama", _DECODER),
+    "gpt2": ("gpt2", {"n_embd": 64, "n_layer": 2, "n_head": 4}),
+    "qwen2": ("qwen2", _DECODER | {"sliding_window": 8, "use_sliding_window": False}),
+    "qwen3": ("qwen3", _DECODER | {"head_dim": 32}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _DECODER
+        | {"head_dim": 32, "num_experts": 6, "num_experts_per_tok": 3, "norm_topk_prob": True}
+        | {"moe_intermediate_size": 32, "num_hidden_layers": 3, "mlp_only_layers": [1]},
+    ),
+    "mistral": ("mistral", _DECODER | {"sliding_window": 24}),
+    "mixtral": ("mixtral", _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "phi3": (
+        "phi3",
+        _DECODER
+        | {
+            "original_max_position_embeddings": 32,
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "rope_theta": 10000.0,
+                "short_factor": [1.0 + 0.05 * i for i in range(8)],
+                "long_factor": [1.0 + 1.5 * i for i in range(8)],
+            },
+        },
+    ),
+    "gemma3": (
+        "gemma3_text",
+        _DECODER
+        | {"head_dim": 32, "query_pre_attn_scalar": 24, "tie_word_embeddings": True}
+        | {"num_hidden_layers": 3, "sliding_window": 24, "sliding_window_pattern": 2},
+    ),
+}
+FAMILIES = tuple(_CONFIGS)
+
+
+@functools.cache
+def tokenizer():
+    """A byte-level BPE tokenizer that adds no BOS, with a ChatML template."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE - len(MARKUP_TOKENS),
+        special_tokens=list(SPECIAL_TOKENS),
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator(CORPUS.splitlines(), trainer)
+    bpe.add_tokens(list(MARKUP_TOKENS))
+    assert bpe.get_vocab_size() == VOCAB_SIZE
+    return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=EOS, chat_template=CHAT_TEMPLATE)
+
+
+def build(
+    folder,
+    family="llama",
+    *,
+    dtype="float32",
+    seed=0,
+    vocab_padding=0,
+    context=512,
+    max_shard_size="1GB",
+    **overrides,
+):
+    """Save a random model and the tokenizer. `overrides` go into the model's config."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    model_type, settings = _CONFIGS[family]
+    common = {
+        "vocab_size": VOCAB_SIZE + vocab_padding,
+        "max_position_embeddings": context,
+        "bos_token_id": None,
+        "pad_token_id": None,
+        "eos_token_id": EOS_ID,
+    }
+    # Through JSON, since transformers edits the nested dicts that it is given.
+    config = AutoConfig.for_model(
+        model_type, **json.loads(json.dumps(common | settings | overrides))
+    )
+    with torch.random.fork_rng():
+        model = AutoModelForCausalLM.from_config(config)
+    _randomize(model, torch.Generator().manual_seed(seed))
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
+    tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def _randomize(model, generator):
+    """Let every weight matter, and make the logits sharp enough that greedy text is varied."""
+    import torch
+
+    gemma, gpt2 = (model.config.model_type.startswith(name) for name in ("gemma", "gpt2"))
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if name.endswith("bias"):
+            value = 0.1 * noise
+        elif parameter.ndim == 1:
+            value = 0.2 * noise + (0 if gemma else 1)
+            if model.config.tie_word_embeddings and name.endswith(
+                ("model.norm.weight", "f.weight")
+            ):
+                # Mixed signs, or else a tied model would predict its own input for ever.
+                value = 2 * noise.sign() + 0.2 * noise - int(gemma)
+        elif "lm_head" in name:
+            value = 2.5 * noise / parameter.shape[-1] ** 0.5
+        elif name.endswith(("embed_tokens.weight", "wte.weight", "wpe.weight")):
+            value = noise * (0.15 if model.config.tie_word_embeddings else 1.0)
+        else:
+            value = noise / parameter.shape[0 if gpt2 else -1] ** 0.5
+        parameter.data.copy_(value)
+
+
+def build_draft(folder, target, *, noise=0.06, seed=1, vocab_padding=None, context=None):
+    """Save a perturbed copy of a float `target`, which often but not always agrees with it."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    folder = Path(shutil.copytree(target, folder, dirs_exist_ok=True))
+    config = json.loads((folder / "config.json").read_text())
+    if vocab_padding is not None:
+        config["vocab_size"] = VOCAB_SIZE + vocab_padding
+    if context is not None:
+        config["n_positions" if "n_positions" in config else "max_position_embeddings"] = context
+    (folder / "config.json").write_text(json.dumps(config))
+
+    generator = torch.Generator().manual_seed(seed)
+    for file in sorted(folder.glob("*.safetensors")):
+        tensors = {}
+        for name, tensor in sorted(load_file(file).items()):
+            if name.endswith(("embed_tokens.weight", "wte.weight", "lm_head.weight")):
+                tensor = tensor[torch.arange(config["vocab_size"]) % len(tensor)]
+            elif name.endswith("wpe.weight"):
+                tensor = tensor[torch.arange(config["n_positions"]) % len(tensor)]
+            change = noise * tensor.float().std() * torch.randn(tensor.shape, generator=generator)
+            tensors[name] = (tensor + change).to(tensor.dtype)
+        file.unlink()  # The old tensors may still map it.
+        save_file(tensors, file, metadata={"format": "pt"})
+    return folder
+
+
+def _scratch_folder():
+    folder = tempfile.mkdtemp(prefix="surefoot-tiny-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+@functools.cache
+def shared(family="llama", **options):
+    """`build`, once per process. Do not change the files."""
+    return build(_scratch_folder() / f"tiny-{family}", family, **options)
+
+
+@functools.cache
+def shared_draft(target, **options):
+    """`build_draft`, once per process. Do not change the files."""
+    return build_draft(_scratch_folder() / "tiny-draft", target, **options)
