@@ -1,0 +1,1 @@
+"""Measures OpenAI-compatible servers through HTTP, side by side. Imports no torch."""

@@ -1,0 +1,56 @@
+"""Picks the command, and turns whatever ends it into one line and an exit status."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from importlib.metadata import version
+
+from surefoot.cli.parser import did_you_mean
+from surefoot.core.errors import ConfigError, SurefootError
+
+# Each is a module here with a `main(arguments) -> int`, imported only when it is asked for.
+_COMMANDS = {
+    "serve": "serve a model over HTTP",
+    "chat": "chat with a model in the terminal",
+    "run-batch": "answer an OpenAI batch file",
+    "bench": "measure OpenAI-compatible servers, side by side",
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    try:
+        return _dispatch(sys.argv[1:] if arguments is None else arguments)
+    except SurefootError as error:
+        print("surefoot: error:", _one_line(str(error)), file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(arguments: list[str]) -> int:
+    command = arguments[0].replace("_", "-") if arguments else "--help"
+    if command in ("-h", "--help"):
+        lines = (f"  {name:11} {summary}" for name, summary in _COMMANDS.items())
+        print("usage: surefoot [--version] COMMAND [--help] ...\n", *lines, sep="\n")
+        return 0
+    if command in ("-v", "--version"):
+        print(version("surefoot"))
+        return 0
+    if command not in _COMMANDS:
+        advice = did_you_mean(command, _COMMANDS) or f" Choose from {', '.join(_COMMANDS)}."
+        raise ConfigError(f"There is no command {command!r}.{advice}")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%m-%d %H:%M:%S")
+    for name in ("surefoot", "uvicorn"):
+        logging.getLogger(name).setLevel(logging.INFO)
+    module = importlib.import_module(f"surefoot.cli.{command.replace('-', '_')}")
+    return int(module.main(arguments[1:]))
+
+
+def _one_line(message: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(message.split()))
