@@ -1,0 +1,59 @@
+"""Finds a model's formats: by vLLM's or SGLang's name for them, or else from its chat template."""
+
+from collections.abc import Container, Mapping
+from typing import TypeVar
+
+from surefoot.core.errors import ConfigError
+from surefoot.frontend.parsers import hermes, llama, mistral, qwen3_coder
+from surefoot.frontend.parsers.reasoning import THINK_BRACKETS, THINK_TAGS, Thinking
+from surefoot.frontend.parsers.tools import ToolFormat
+
+T = TypeVar("T")
+
+TOOL_FORMATS = {
+    **dict.fromkeys(["hermes", "qwen", "qwen25"], hermes.HERMES),
+    **dict.fromkeys(["qwen3_coder", "qwen3_xml"], qwen3_coder.QWEN3_CODER),
+    **dict.fromkeys(["llama3_json", "llama3", "llama4_json"], llama.LLAMA),
+    "mistral": mistral.MISTRAL,
+}
+REASONING_FORMATS = {
+    **dict.fromkeys(["qwen3", "qwen3_thinking", "deepseek_r1", "deepseek_v3", "glm45"], THINK_TAGS),
+    "mistral": THINK_BRACKETS,
+}
+
+
+def find_tool_format(name: str | None, template: str, tokens: Container[str]) -> ToolFormat | None:
+    if name:
+        found = _look_up(TOOL_FORMATS, name, "--tool-call-parser")
+    elif qwen3_coder.FUNCTION in template and qwen3_coder.PARAMETER in template:
+        found = qwen3_coder.QWEN3_CODER
+    elif hermes.OPEN in template and "<arg_key>" not in template:  # That one is GLM's.
+        found = hermes.HERMES
+    elif mistral.CALLS in template:
+        found = mistral.MISTRAL
+    elif "ipython" in template and '"parameters"' in template:
+        found = llama.LLAMA
+    else:
+        return None
+    if found is mistral.MISTRAL and mistral.ARGS not in template and mistral.ARGS not in tokens:
+        return mistral.MISTRAL_LIST
+    return found
+
+
+def find_thinking(name: str | None, template: str) -> Thinking | None:
+    if name:
+        return _look_up(REASONING_FORMATS, name, "--reasoning-parser")
+    for thinking in (THINK_TAGS, THINK_BRACKETS):
+        if thinking.opening in template or thinking.closing in template:
+            return thinking
+    return None
+
+
+def _look_up(formats: Mapping[str, T], name: str, flag: str) -> T:
+    try:
+        return formats[name.lower().replace("-", "_")]
+    except KeyError:
+        raise ConfigError(
+            f"{flag} {name} is not supported. Choose from {', '.join(formats)}, "
+            "or leave the flag out to go by the chat template."
+        ) from None

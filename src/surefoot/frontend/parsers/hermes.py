@@ -1,0 +1,35 @@
+"""Hermes and Qwen: `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`."""
+
+from collections.abc import Mapping
+
+from surefoot.frontend.parsers.scanner import Reading, Scanner
+from surefoot.frontend.parsers.tools import Tool, ToolFormat, quote, read_json_call
+from surefoot.frontend.parsers.writer import Writer
+
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
+
+
+def read_closing(text: Scanner, out: Writer) -> Reading[None]:
+    """Read the closing tag, which a model may leave out."""
+    out.content(text.drain())
+    yield from text.spaces()
+    if (yield from text.take(CLOSE)):
+        text.drain()
+
+
+def _read(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None]:
+    while (yield from text.until(out.content, OPEN)):
+        yield from text.spaces()
+        if (yield from read_json_call(text, out)):
+            yield from read_closing(text, out)
+        out.content(text.drain())
+
+
+HERMES = ToolFormat(
+    read=_read,
+    markers=(OPEN, CLOSE),
+    trigger=OPEN,
+    head=lambda name: f'\n{{"name": {quote(name)}, "arguments": ',
+    tail=f"}}\n{CLOSE}",
+    separator=f"\n{OPEN}",
+)

@@ -1,0 +1,40 @@
+"""Llama 3: the reply is `{"name": ..., "parameters": {...}}`, perhaps after `<|python_tag|>`."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+
+from surefoot.frontend.parsers.scanner import Reading, Scanner
+from surefoot.frontend.parsers.tools import Tool, ToolFormat, quote, read_json_call
+from surefoot.frontend.parsers.writer import Writer
+
+TAG = "<|python_tag|>"
+_BETWEEN_CALLS = re.compile(r"[\s;,]*")
+
+
+def _read(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None]:
+    while True:
+        yield from text.spaces()
+        while (yield from read_json_call(text, out, tools)):
+            out.content(text.drain())
+            yield from text.run(_BETWEEN_CALLS)
+            if not (yield from text.peek()):
+                text.drain()
+        out.content(text.drain())
+        if not (yield from text.until(out.content, TAG)):
+            return
+        text.drain()
+
+
+LLAMA = ToolFormat(
+    read=_read,
+    markers=(TAG,),
+    trigger='{"name": ',
+    head=lambda name: f'{quote(name)}, "parameters": ',
+    tail="}",
+    separator='; {"name": ',
+    follows_text=False,
+)
+
+# For a model whose format is not known. It needs no marker, so any model can write it.
+PLAIN_JSON = replace(LLAMA, markers=(), head=lambda name: f'{quote(name)}, "arguments": ')

@@ -1,0 +1,54 @@
+"""The one parser of generated text, for streamed and unstreamed replies alike."""
+
+from collections.abc import Mapping
+
+from surefoot.frontend.parsers.events import Event, Reply
+from surefoot.frontend.parsers.reasoning import Thinking
+from surefoot.frontend.parsers.scanner import Reading, Scanner
+from surefoot.frontend.parsers.tools import Tool, ToolFormat
+from surefoot.frontend.parsers.writer import Writer
+
+
+class ReplyParser:
+    """Reads one reply. However its text is cut, the joined events are the same."""
+
+    def __init__(
+        self, thinking: Thinking | None, tool_format: ToolFormat | None, tools: Mapping[str, Tool]
+    ) -> None:
+        self._text = Scanner()
+        self._out = Writer(tool_format.new_id if tool_format else None)
+        self._reading = _read(self._text, self._out, thinking, tool_format, tools)
+
+    @property
+    def calls(self) -> int:
+        """How many calls have started."""
+        return self._out.calls
+
+    def feed(self, text: str) -> list[Event]:
+        self._text.extend(text)
+        next(self._reading, None)
+        return self._out.take_events()
+
+    def finish(self) -> list[Event]:
+        """End the text, and release what was held back."""
+        self._text.end()
+        return self.feed("")
+
+    def parse(self, text: str) -> Reply:
+        return Reply.join(self.feed(text) + self.finish())
+
+
+def _read(
+    text: Scanner,
+    out: Writer,
+    thinking: Thinking | None,
+    tool_format: ToolFormat | None,
+    tools: Mapping[str, Tool],
+) -> Reading[None]:
+    if thinking:
+        yield from thinking.read(text, out)
+    if tool_format:
+        yield from tool_format.read(text, out, tools)
+    else:
+        yield from text.until(out.content)
+    out.finish()

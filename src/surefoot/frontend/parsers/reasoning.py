@@ -1,0 +1,50 @@
+"""The thinking with which a reply may begin."""
+
+import re
+from dataclasses import dataclass, replace
+
+from surefoot.frontend.parsers.scanner import Reading, Scanner
+from surefoot.frontend.parsers.writer import Trailing, Writer
+from surefoot.frontend.structured.builder import GrammarBuilder
+
+_NEWLINES = re.compile(r"\n*")
+
+
+@dataclass(frozen=True)
+class Thinking:
+    opening: str
+    closing: str
+    begun: bool = False  # Whether the prompt has the opening.
+    separate: bool = True  # Otherwise the thinking, with its markers, is content.
+
+    def after(self, prompt: str, separate: bool) -> "Thinking | None":
+        """How the reply to this prompt thinks. A template turns that off with an empty thought."""
+        prompt = prompt.rstrip()
+        if prompt.endswith(self.closing):
+            return None
+        return replace(self, begun=prompt.endswith(self.opening), separate=separate)
+
+    def read(self, text: Scanner, out: Writer) -> Reading[None]:
+        spaces = yield from text.spaces()
+        if not (yield from text.take(self.opening)) and not self.begun:
+            text.drain()
+            out.content(spaces)
+        elif self.separate:
+            yield from text.run(_NEWLINES)
+            text.drain()
+            yield from text.until(Trailing(out.reasoning, "\n").write, self.closing)
+            yield from text.run(_NEWLINES)
+            text.drain()
+        else:
+            out.content(text.drain())
+            yield from text.until(out.content, self.closing)
+            out.content(text.drain())
+
+    def grammar(self, builder: GrammarBuilder) -> str:
+        """An expression for all that may come before the answer."""
+        thought = rf"{builder.through(self.closing)} /\n{{0,2}}/"
+        return thought if self.begun else f"({builder.text(self.opening)} {thought})?"
+
+
+THINK_TAGS = Thinking("<think>", "</think>")
+THINK_BRACKETS = Thinking("[THINK]", "[/THINK]")

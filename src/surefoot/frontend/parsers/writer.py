@@ -1,0 +1,86 @@
+"""Turns what a parser finds into events."""
+
+import secrets
+import string
+from collections.abc import Callable
+from dataclasses import replace
+
+from surefoot.frontend.parsers.events import Arguments, CallStart, Content, Event, Reasoning
+
+
+def random_id(length: int) -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(length))
+
+
+class Trailing:
+    """Passes text on, but holds back the layout at its end until more text follows."""
+
+    def __init__(self, sink: Callable[[str], None], layout: str) -> None:
+        self._sink = sink
+        self._layout = layout
+        self._held: list[str] = []
+
+    def write(self, text: str) -> None:
+        if body := text.rstrip(self._layout):
+            self._held.append(body)
+            self.flush()
+        self._held.append(text[len(body) :])
+
+    def flush(self) -> None:
+        text = "".join(self._held)
+        self.drop()
+        if text:
+            self._sink(text)
+
+    def drop(self) -> None:
+        self._held.clear()
+
+
+class Writer:
+    """`new_id` is None if the reply can hold no calls."""
+
+    def __init__(self, new_id: Callable[[], str] | None) -> None:
+        self.calls = 0
+        self._new_id = new_id
+        self._events: list[tuple[Event, list[str]]] = []
+        self._after_call = False
+        # Whitespace that only sets a call apart is no content.
+        self._content = Trailing(self._write_content, string.whitespace if new_id else "")
+
+    def reasoning(self, text: str) -> None:
+        self._add(Reasoning(""), text)
+
+    def content(self, text: str) -> None:
+        self._content.write(text)
+
+    def call(self, name: str) -> None:
+        assert self._new_id
+        self._content.drop()
+        self._events.append((CallStart(self.calls, self._new_id(), name), []))
+        self._after_call = True
+        self.calls += 1
+
+    def arguments(self, text: str) -> None:
+        self._add(Arguments(self.calls - 1, ""), text)
+
+    def finish(self) -> None:
+        if not self._after_call:
+            self._content.flush()
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return [
+            event if isinstance(event, CallStart) else replace(event, text="".join(pieces))
+            for event, pieces in events
+        ]
+
+    def _write_content(self, text: str) -> None:
+        self._after_call = False
+        self._add(Content(""), text)
+
+    def _add(self, kind: Event, text: str) -> None:
+        if not text:
+            return
+        if not self._events or self._events[-1][0] != kind:
+            self._events.append((kind, []))
+        self._events[-1][1].append(text)

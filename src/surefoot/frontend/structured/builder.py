@@ -1,0 +1,195 @@
+"""Puts a grammar together from constraints, literal text and the tokenizer's markers."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from surefoot.core.errors import InvalidRequest
+from surefoot.frontend.structured import limits
+from surefoot.frontend.structured.gbnf import gbnf_to_lark, is_gbnf
+from surefoot.frontend.structured.params import Compiled, StructuredOutputsParams
+from surefoot.sampling.grammar import GrammarError, on_deep_stack
+
+ANY_TEXT = "/(?s:.*)/"
+
+# JSON is laid out as json.dumps does it. A model then cannot loop on whitespace, and all that lies
+# between two values is forced.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_LEXEME = re.compile(r'"(?:[^"\\]|\\.)*"|[,:] |.', re.DOTALL)
+
+
+def compile_grammar(
+    params: StructuredOutputsParams, added_tokens: Mapping[str, int] | None = None
+) -> str:
+    """The validated grammar for `Submit.grammar`. It may take seconds, mostly without the GIL.
+
+    With the tokenizer's `added_tokens`, structural tags may hold those tokens.
+    """
+    if isinstance(params, Compiled):
+        assert params.grammar is not None
+        return params.grammar
+    builder = GrammarBuilder(added_tokens or {})
+    try:
+        return builder.compile(builder.constraint(params))
+    except InvalidRequest as error:
+        raise InvalidRequest(str(error), "structured_outputs") from None
+
+
+class GrammarBuilder:
+    """Its methods return expressions in Lark's syntax, and note the rules that those need."""
+
+    def __init__(self, added_tokens: Mapping[str, int]) -> None:
+        self._added_tokens = added_tokens
+        self._rules: list[str] = []
+        self._parts: list[tuple[str, dict[str, Any]]] = []  # Each with its name in errors.
+
+    def compile(self, start: str) -> str:
+        """Serialize and validate the grammar whose start is this expression."""
+        main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        grammar = _serialize([main, *(part for _, part in self._parts)])
+        if problem := _find_problem(grammar):
+            for subject, part in self._parts:
+                if own_problem := _find_problem(_serialize([part])):
+                    raise InvalidRequest(f"{subject} cannot be used: {own_problem}")
+            raise InvalidRequest(f"The constraint cannot be used: {problem}")
+        return grammar
+
+    def constraint(self, params: StructuredOutputsParams) -> str:
+        match params:
+            case StructuredOutputsParams(json=dict() | str() as schema):
+                return self.schema(schema, "The JSON schema")
+            case StructuredOutputsParams(json_object=True):
+                return self.schema({"type": "object"}, "The JSON schema")
+            case StructuredOutputsParams(regex=str(regex)):
+                return self._regex(regex)
+            case StructuredOutputsParams(choice=[_, *_] as choices):
+                return self._choice(choices)
+            case StructuredOutputsParams(grammar=str(text)):
+                limits.check_source(text)
+                return self._lark(gbnf_to_lark(text) if is_gbnf(text) else text, "The grammar")
+            case StructuredOutputsParams(structural_tag=dict() | str() as tags):
+                return self._structural_tags(limits.read_json(tags, "The structural tag"))
+        raise InvalidRequest(
+            "json and structural_tag take an object or its text, regex and grammar a string, "
+            "choice a list of one or more strings, and json_object true."
+        )
+
+    def schema(self, schema: Any, subject: str) -> str:
+        schema = limits.read_json(schema, subject)
+        options = schema.get("x-guidance", {}) if isinstance(schema, dict) else None
+        if not isinstance(options, dict):
+            raise InvalidRequest(f"{subject} must be an object, as must its x-guidance.")
+        return self._part({"json_schema": schema | {"x-guidance": _LAYOUT | options}}, subject)
+
+    def text(self, text: str) -> str:
+        """Exactly this text, in which the tokenizer's markers are tokens."""
+        markers = sorted(filter(text.__contains__, self._markers()), key=len, reverse=True)
+        pieces = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
+        symbols = []
+        for index, piece in enumerate(pieces):
+            if index % 2:
+                symbols.append(f"<[{self._added_tokens[piece]}]>")
+            else:
+                # The lexer is greedy and never goes back. Cut as JSON is, a literal can stand
+                # beside a schema that begins in the same way.
+                symbols += map(json.dumps, _JSON_LEXEME.findall(piece))
+        return " ".join(symbols) or '""'
+
+    def through(self, marker: str, before: str = ANY_TEXT) -> str:
+        """Text that matches `before`, and then the first `marker`, as a token or spelt out."""
+        spelt = self.rule(f"{before} {json.dumps(marker)}", "[lazy]")
+        if not any(marker.startswith(token) for token in self._markers()):
+            return spelt
+        return f"({spelt} | {before} {self.text(marker)})"
+
+    def rule(self, body: str, options: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+    def _markers(self) -> list[str]:
+        # Other added tokens, such as runs of spaces, are ordinary text.
+        return [token for token in self._added_tokens if token[:1] + token[-1:] in ("<>", "[]")]
+
+    def _part(self, part: dict[str, Any], subject: str) -> str:
+        name = f"part_{len(self._parts)}"
+        self._parts.append((subject, {"name": name, **part}))
+        return f"@{name}"
+
+    def _lark(self, text: str, subject: str) -> str:
+        return self._part({"lark_grammar": text}, subject)
+
+    def _regex(self, regex: str) -> str:
+        from llguidance import regex_to_lark
+
+        limits.check(len(regex), limits.MAX_PATTERN_CHARACTERS, "The regex", "characters")
+        _encode(regex)
+        return self._lark(f"start: /{regex_to_lark(regex or '(?:)')}/", "The regex")
+
+    def _choice(self, choices: list[str]) -> str:
+        limits.read_json(choices, "The list of choices")
+        if not all(isinstance(choice, str) for choice in choices):
+            raise InvalidRequest("Each choice must be a string.")
+        _encode("".join(choices))
+        lexeme = " | ".join(map(json.dumps, choices))
+        return self._lark(f"start: CHOICE\nCHOICE: {lexeme}", "The list of choices")
+
+    def _structural_tags(self, spec: Any) -> str:
+        """Free text, in which each trigger starts one of the structures that begin with it."""
+        match spec:
+            case {"structures": [_, *_] as structures, "triggers": [_, *_] as triggers} if all(
+                trigger and isinstance(trigger, str) for trigger in triggers
+            ):
+                limits.check(len(structures) + len(triggers), limits.MAX_RULES, "The tag", "parts")
+            case _:
+                raise InvalidRequest(
+                    "A structural tag needs the lists structures and triggers. "
+                    "The form with a format field is not supported."
+                )
+        endings: dict[str, list[str]] = {}
+        for structure in structures:
+            match structure:
+                case {"begin": str(begin), "schema": schema, "end": str(end)}:
+                    trigger = min(filter(begin.startswith, triggers), key=len, default=None)
+                case _:
+                    raise InvalidRequest("Each structure needs begin, schema and end.")
+            if trigger is None:
+                raise InvalidRequest(f"No trigger starts the structure {begin[:80]!r}.")
+            # A marker is one token, so a trigger cannot end within it.
+            trigger = max([trigger, *filter(begin.startswith, self._markers())], key=len)
+            body = self.schema(schema, f"The schema of {begin[:80]!r}")
+            ending = f"{self.text(begin.removeprefix(trigger))} {body} {self.text(end)}"
+            endings.setdefault(trigger, []).append(ending)
+        tags = (f"{self.through(key)} ({' | '.join(rest)})" for key, rest in endings.items())
+        return self.rule(f"({' | '.join(tags)})* {ANY_TEXT}")
+
+
+def _serialize(grammars: list[dict[str, Any]]) -> str:
+    try:
+        grammar = json.dumps({"grammars": grammars}, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidRequest(f"The schema is not JSON: {error}.") from None
+    limits.check(len(grammar), limits.MAX_CHARACTERS, "The constraint", "characters")
+    _encode(grammar)
+    return grammar
+
+
+def _encode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest("The constraint holds a lone surrogate, which is not text.") from None
+
+
+def _find_problem(grammar: str) -> str:
+    from llguidance import LLMatcher
+
+    try:
+        message = on_deep_stack(lambda: LLMatcher.validate_grammar(grammar))
+    except GrammarError as error:
+        return str(error)
+    # The cause is among quotations of the source, which can be long and are marked with carets.
+    lines = [line for line in message.splitlines() if not re.match(r" *\d+ \||[ ^]*$", line)]
+    short = (line if len(line) < 300 else f"{line[:150]} ... {line[-150:]}" for line in lines[:8])
+    return " ".join(line.strip() for line in short)
