@@ -12,19 +12,10 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     api_keys: tuple[str, ...] = ()  # Any one of them opens the server. Default: no key is needed.
     allowed_origins: tuple[str, ...] = ()  # Web origins that may call the server, or "*".
 
-    chat_template: str | None = None  # A Jinja file's path, or the template itself.
     default_chat_template_kwargs: dict[str, Any] = {}
     tool_call_parser: str | None = None  # Default: chosen from the chat template.
     reasoning_parser: str | None = None
 
-    # Sampling defaults: "auto" reads the model's generation_config.json, "vllm" takes neutral
-    # values, and anything else is a folder that holds such a file.
-    generation_config: str = "auto"
-    override_generation_config: dict[str, Any] = {}
-
-    max_logprobs: int = 20
-    max_queued_requests: int = 4096  # Open requests, running ones included; 503 beyond.
-    max_queued_sequences: int = 16384  # The same for their sequences: prompts times samples.
     max_body_bytes: int = 32 * 2**20
 
     stream_interval: int = 1  # A stream's chunks hold at least this many tokens.
@@ -33,5 +24,4 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
 
     drain_seconds: float = 25.0  # How long open requests may go on after SIGTERM.
     keep_alive_seconds: int = 120  # Longer than a gateway's, so that the gateway closes first.
-    log_stats: bool = True  # A line of figures every 10 s, while there is work.
     access_log: bool = True  # A line per request, with neither its query nor its body.
