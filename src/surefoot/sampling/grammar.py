@@ -42,7 +42,7 @@ class Grammar:
         self._consumed: list[int] = []
 
     def allowed(self, output: Sequence[int]) -> bytes:
-        """The mask for the next token, as `Draw.allowed`. It has each EOS id if the text may end."""
+        """The next token's mask, as `Draw.allowed`. It has each EOS id if the text may end."""
         if not self._seek(output):
             return b""
         if forced := self._forced_here():

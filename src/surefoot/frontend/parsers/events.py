@@ -1,4 +1,4 @@
-"""What a parser makes of generated text: events while it streams, a `Reply` once they are joined."""
+"""What a parser makes of generated text: events while it streams, and a `Reply` of them all."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -46,6 +46,9 @@ class GrammarBuilder:
 
     def compile(self, start: str) -> str:
         """Serialize and validate the grammar whose start is this expression."""
+        schemas = [part["json_schema"] for _, part in self._parts if "json_schema" in part]
+        if len(schemas) > 1:
+            limits.check_documents(schemas, "The constraint")
         main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
         grammar = _serialize([main, *(part for _, part in self._parts)])
         if problem := _find_problem(grammar):

@@ -12,8 +12,8 @@ MAX_PATTERN_CHARACTERS = 10_000
 MAX_NESTING = 100  # Of JSON objects and arrays. llguidance reads no more than 128.
 MAX_PROPERTIES = 500  # Of one object. The time grows faster than the square of this.
 MAX_ALL_PROPERTIES = 10_000
-MAX_REFERENCES = 2_000
-MAX_RULES = 2_000
+MAX_REFERENCES = 5_000
+MAX_RULES = 1_000
 MAX_TOOLS = 1_000
 
 _RULE = re.compile(r"^[ \t]*[?!]?[\w-]+[^:\n]{0,200}:", re.MULTILINE)
@@ -34,7 +34,7 @@ def read_json(value: Any, subject: str) -> Any:
             check(MAX_NESTING + 1, MAX_NESTING, subject, "levels of nesting")
         except ValueError as error:
             raise InvalidRequest(f"{subject} is not valid JSON: {error}.") from None
-    _check_tree(value, subject)
+    check_documents([value], subject)
     return value
 
 
@@ -50,12 +50,13 @@ def check_source(text: str) -> None:
             except (ValueError, RecursionError):
                 continue  # llguidance says what is wrong, unless it is in a comment or a string.
             schemas.append(schema)
-    _check_tree(schemas, "The grammar's JSON")
+    check_documents(schemas, "The grammar's JSON")
 
 
-def _check_tree(root: Any, subject: str) -> None:
+def check_documents(documents: list[Any], subject: str) -> None:
+    """Check JSON documents, which share the limits."""
     values = references = properties = 0
-    pending = [(root, 1)]
+    pending = [(document, 1) for document in documents]
     while pending:
         node, depth = pending.pop()
         if not isinstance(node, dict | list | tuple):

@@ -1,0 +1,126 @@
+"""A tokenizer with markers, grammars over it, and random walks through those."""
+
+import functools
+import json
+from random import Random
+
+from surefoot.core.messages import Vocabulary
+from surefoot.frontend.structured import StructuredOutputsParams, compile_grammar
+from surefoot.sampling.grammar import GrammarCompiler
+from tests import tiny
+
+EOS_IDS = [0, 2]
+SPECIAL_MARKERS = ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|python_tag|>"]
+
+
+class Vocab:
+    """Stands where a model's tokenizer does. Without `markers`, the model must spell them."""
+
+    def __init__(self, markers):
+        from tokenizers import Tokenizer
+
+        spec = json.loads(tiny.tokenizer().backend_tokenizer.to_str())
+        if not markers:
+            spec["added_tokens"] = [token for token in spec["added_tokens"] if token["special"]]
+        self.tokenizer = Tokenizer.from_str(json.dumps(spec))
+        self.tokenizer.add_special_tokens(SPECIAL_MARKERS if markers else [])
+        self.size = self.tokenizer.get_vocab_size()
+        self.vocabulary = Vocabulary(self.size, EOS_IDS, self.tokenizer.to_str())
+        self.compiler = GrammarCompiler(self.vocabulary, self.size)
+        self.closers = {t for t in range(self.size) if set(self.decode([t])) & set('"]},>')}
+
+    def get_added_vocab(self):
+        return {t.content: id for id, t in self.tokenizer.get_added_tokens_decoder().items()}
+
+    def encode(self, text):
+        return self.tokenizer.encode(text).ids
+
+    def decode(self, tokens, keep=None):
+        """With `keep`, as the server decodes: other special tokens are left out."""
+        if keep is not None:
+            added = self.tokenizer.get_added_tokens_decoder()
+            tokens = [t for t in tokens if t in keep or not (t in added and added[t].special)]
+        return self.tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def grammar(self, params=None, **fields):
+        params = params or StructuredOutputsParams(**fields)
+        return self.compiler.compile(compile_grammar(params, self.get_added_vocab())).result()
+
+    def accepts(self, grammar, text):
+        """Whether the masks let a model write this text, in any tokens, and then end."""
+        if self._follows(grammar, self.encode(text)):
+            return True
+        output, rest = [], text
+        while rest:
+            options = [t for t in members(grammar.allowed(output)) if t not in EOS_IDS]
+            fits = [t for t in options if rest.startswith(self.decode([t]))]
+            if not fits:
+                return False
+            output.append(max(fits, key=lambda t: len(self.decode([t]))))
+            rest = rest.removeprefix(self.decode(output[-1:]))
+        return self._follows(grammar, output)
+
+    def walk(self, grammar, random: Random, limit=600):
+        """Random allowed tokens up to an EOS, which is left out. None if there was none."""
+        output = []
+        for _ in range(limit):
+            options = members(grammar.allowed(output))
+            enders = [t for t in options if t in self.closers]
+            token = random.choice(enders if enders and random.random() < 0.4 else options)
+            if token in EOS_IDS:
+                return output
+            output.append(token)
+        return None
+
+    def _follows(self, grammar, tokens):
+        steps = enumerate([*tokens, EOS_IDS[0]])
+        return all(token in members(grammar.allowed(tokens[:i])) for i, token in steps)
+
+
+@functools.cache
+def vocab(markers=True):
+    return Vocab(markers)
+
+
+def members(mask):
+    bits = f"{int.from_bytes(mask, 'little'):b}"[::-1]
+    return [token for token, bit in enumerate(bits) if bit == "1"]
+
+
+def random_schema(random: Random, depth=0):
+    """A schema whose instances are short, since a random model ends nothing of its own accord."""
+    leaves = [
+        {"type": "boolean"},
+        {"type": "null"},
+        {"type": "integer", "minimum": -random.randint(0, 50), "maximum": random.randint(1, 999)},
+        {"type": "integer", "minimum": 0, "maximum": 60, "multipleOf": random.choice([2, 5])},
+        {"type": "string", "minLength": random.randint(0, 2), "maxLength": random.randint(2, 8)},
+        {"type": "string", "pattern": r"^[A-Z]{2}-\d{1,3}$"},
+        {"type": "string", "format": random.choice(["date", "uuid", "ipv4"])},
+        {"type": ["boolean", "null"]},
+        {"enum": random.sample(["red", "café", "안녕", 'say "hi"', "🙂", 1.5, None, [1]], 3)},
+        {"const": random.choice(["</tool_call>", "<think>", "a\nb", {"k": 1}])},
+        {"$ref": "#/$defs/point"},
+    ]
+    kind = random.choice(["object"] * 3 + ["array", "anyOf", "tuple"] + ["leaf"] * depth * 6)
+    if depth > 2 or kind == "leaf":
+        return random.choice(leaves)
+    children = [random_schema(random, depth + 1) for _ in range(random.randint(1, 3))]
+    names = random.sample(["name", "city", "count", "größe", "a b", "items"], len(children))
+    schema = {
+        "object": closed(dict(zip(names, children, strict=True)), names[: random.randint(1, 3)]),
+        "array": {"type": "array", "items": children[0], "minItems": 1, "maxItems": 2},
+        "anyOf": {"anyOf": children},
+        "tuple": {"type": "array", "prefixItems": children, "items": False},
+    }[kind]
+    point = closed({"x": {"enum": [0, 1]}, "y": {"type": "boolean"}})
+    return schema if depth else schema | {"$defs": {"point": point}}
+
+
+def closed(properties, required=None):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties) if required is None else required,
+        "additionalProperties": False,
+    }

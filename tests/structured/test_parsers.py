@@ -1,0 +1,247 @@
+import json
+import re
+from itertools import pairwise
+from random import Random
+from types import SimpleNamespace
+
+import pytest
+
+from surefoot.core.errors import ConfigError
+from surefoot.frontend.parsers import Arguments, CallStart, Content, Reply, ReplyFormat, Tool
+from surefoot.frontend.parsers.scanner import Scanner
+
+NO_TOKENS = SimpleNamespace(get_added_vocab=dict)
+PROPERTIES = {
+    "text": {"type": "string"},
+    "count": {"type": "integer"},
+    "ratio": {"type": "number"},
+    "on": {"type": "boolean"},
+    "list": {"type": "array"},
+    "map": {"type": "object"},
+    "maybe": {"anyOf": [{"$ref": "#/$defs/digits"}, {"type": "null"}]},
+}
+TOOLS = [
+    Tool("note", {"properties": PROPERTIES, "$defs": {"digits": {"enum": ["1", "2"]}}}),
+    Tool("now"),
+]
+
+
+def dump(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def as_object(name, arguments, key="arguments", **more):
+    return dump({"name": name, key: arguments, **more})
+
+
+def as_xml(name, arguments):
+    values = {k: dump(v) if isinstance(v, dict | list) else str(v) for k, v in arguments.items()}
+    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+
+
+# How each family's chat template writes a list of calls.
+SPELLINGS = [
+    ("hermes", lambda cs: "\n".join(f"<tool_call>\n{as_object(*c)}\n</tool_call>" for c in cs)),
+    ("qwen3_coder", lambda cs: "\n".join(as_xml(*c) for c in cs)),
+    (
+        "llama3_json",
+        lambda cs: "<|python_tag|>" + "; ".join(as_object(*c, "parameters") for c in cs),
+    ),
+    ("mistral", lambda cs: f"[TOOL_CALLS][{', '.join(as_object(*c, id='a1b2c3d4e') for c in cs)}]"),
+    ("mistral", lambda cs: "".join(f"[TOOL_CALLS]{n}[ARGS]{dump(a)}" for n, a in cs)),
+    (
+        "mistral",
+        lambda cs: "".join(f"[TOOL_CALLS]{n}[CALL_ID]a1b2c3d4e[ARGS]{dump(a)}" for n, a in cs),
+    ),
+]
+AWKWARD = [
+    *["</tool_call>", "<tool_call>", "</parameter>", "</function>x", "</think>", "[TOOL_CALLS]"],
+    *['"', "\\", "{", "}", "]", "<", "\n", " ", "7", "true", "안녕", "🙂"],
+]
+
+
+def parser(name, prompt="", tools=TOOLS, **options):
+    return ReplyFormat(NO_TOKENS, "<think>", name).plan(prompt, tools, **options).parser()
+
+
+def summary(reply):
+    return reply.reasoning, reply.content, [(c.name, c.arguments) for c in reply.tool_calls]
+
+
+def parse(name, text, **options):
+    """The unstreamed result, having checked that every way of cutting the text gives it too."""
+    whole = summary(parser(name, **options).parse(text))
+    random = Random(text)
+    places = range(len(text))
+    halves = [[at] for at in random.sample(places, min(len(text), 12))]
+    for cuts in [places, *halves, *(sorted(random.sample(places, len(text) // n)) for n in (2, 5))]:
+        reading = parser(name, **options)
+        pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+        events = [event for piece in pieces for event in reading.feed(piece)] + reading.finish()
+        assert summary(Reply.join(events)) == whole, pieces
+        assert reading.calls == len(whole[2])
+        for before, event in pairwise([None, *events]):
+            assert isinstance(event, CallStart) or event.text
+            if isinstance(event, Arguments):
+                assert isinstance(before, CallStart | Arguments) and before.index == event.index
+    return whole
+
+
+def random_call(random):
+    if random.random() < 0.2:
+        return "now", {}
+    text = "".join(random.choices(AWKWARD, k=random.randint(0, 6)))
+    values = {
+        "text": re.sub(r"(</parameter>\s*)(?=</function>)", r"\1.", text),  # XML has no escape.
+        "count": random.randint(-9, 99),
+        "ratio": random.choice([2, 0.5, 1e-7]),
+        "on": random.random() < 0.5,
+        "list": [1, {"a": "</tool_call>]"}],
+        "map": {"name": "x", "arguments": {}},
+        "maybe": random.choice(["1", None]),
+    }
+    return "note", dict(random.sample(sorted(values.items()), random.randint(1, 5)))
+
+
+@pytest.mark.parametrize("case", range(120))
+def test_calls_come_back_as_they_were_written(case):
+    random = Random(case)
+    name, spell = SPELLINGS[case % len(SPELLINGS)]
+    calls = [random_call(random) for _ in range(random.randint(1, 3))]
+    thought = random.choice(["", "Is a < b?\n\nI could use <tool_call>."])
+    content = random.choice(["", "Let me look: a < b [1]."])
+    text = (thought and f"<think>\n{thought}\n</think>\n\n") + (content and f"{content}\n")
+
+    result = parse(name, text + spell(calls))
+
+    assert result == (thought, content, [(name, dump(arguments)) for name, arguments in calls])
+
+
+@pytest.mark.parametrize("case", range(180))
+def test_damaged_calls_lose_no_text(case):
+    random = Random(case)
+    name, spell = SPELLINGS[case % len(SPELLINGS)]
+    text = spell([("note", {"text": "a", "count": 7}), ("now", {})])
+    for _ in range(random.randint(1, 3)):
+        at = random.randrange(len(text) + 1)
+        damage = random.choice(["", "§", "§", *random.sample(AWKWARD, 2)])
+        text = text[:at] + damage + text[at + random.choice([0, 0, 1, 4, 1000]) :]
+
+    _, content, calls = parse(name, text)
+
+    if "a1b2c3d4e" not in spell([("now", {})]):  # The model's own ids are not kept.
+        assert (content + "".join(map("".join, calls))).count("§") == text.count("§")
+    if not calls:
+        assert content == text.replace("<|python_tag|>", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content", "calls"),
+    [
+        ("qwen25", '<tool_call>{"name": "now"}</tool_call>', "", [("now", "{}")]),
+        ("qwen", '<tool_call>{"name":"now","arguments":null}', "", [("now", "{}")]),
+        ("hermes", '<tool_call>{"arguments": {"a": 1}, "name": "f"}', "", [("f", '{"a": 1}')]),
+        (
+            "hermes",
+            '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}',
+            "",
+            [("f", '{"a": 1}')],
+        ),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "b', "", [("f", '{"a": "b')]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {}\n</tool_call>\n', "", [("f", "{}")]),
+        ("hermes", 'a\n<tool_call>{"name": "f"}</tool_call>\nb\n', "a\nb\n", [("f", "{}")]),
+        ("hermes", '<tool_call>{"name": "f", "a": 1}</tool_call>', None, []),
+        ("hermes", '<tool_call>{"name": "\\ud83c"}</tool_call>', None, []),
+        ("hermes", " Plain <tool text. \n", None, []),
+        ("llama3", ' {"type": "function", "name": "now", "parameters": {}}', "", [("now", "{}")]),
+        ("llama3", '{"name": "Ada", "parameters": {}}', None, []),
+        ("llama3", '{"name": "now"}', None, []),
+        ("llama3", 'Write {"name": "now", "parameters": {}}.', None, []),
+        ("mistral", '[TOOL_CALLS] [{"name": "now", "arguments": {}}]', "", [("now", "{}")]),
+        ("mistral", "[TOOL_CALLS]now[ARGS][TOOL_CALLS]now{}", "", [("now", "{}")] * 2),
+        ("qwen3_xml", "<function=now>\n</function>\n</tool_call>", "", [("now", "{}")]),
+        ("qwen3_xml", "Write <function=name> here.", None, []),
+        ("qwen3_xml", as_xml("note", {"count": "NaN"}), "", [("note", '{"count": "NaN"}')]),
+        ("qwen3_xml", as_xml("note", {"text": "\n 1\n"}), "", [("note", '{"text": "\\n 1\\n"}')]),
+        ("qwen3_xml", as_xml("note", {"text": "abc"})[:-39], "", [("note", '{"text": "ab')]),
+        (None, '{"name": "now", "arguments": {}}', "", [("now", "{}")]),
+    ],
+)
+def test_what_models_really_write(name, text, content, calls):
+    assert parse(name, text) == ("", text if content is None else content, calls)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "reasoning", "content"),
+    [
+        ("", "\n<think>\na\n\nb\n</think>\n\nc\n", "a\n\nb", "c\n"),
+        ("", "<think>cut </thi", "cut </thi", ""),
+        ("", " a <think>b</think>", "", " a <think>b</think>"),
+        ("<think>\n", "a</think>b</think>", "a", "b</think>"),
+        ("<think>\n", "<think>a</think>b", "a", "b"),
+        ("<think>\n\n</think>\n\n", "<think>a", "", "<think>a"),
+        ("What is <think>? Assistant:", "A tag.", "", "A tag."),
+    ],
+)
+def test_reasoning_is_split_from_the_answer(prompt, text, reasoning, content):
+    assert parse(None, text, prompt=prompt, tools=()) == (reasoning, content, [])
+    assert parse(None, text, prompt=prompt, tools=(), separate_reasoning=False) == ("", text, [])
+
+
+@pytest.mark.parametrize(("name", "spell"), SPELLINGS)
+def test_text_and_arguments_stream_before_they_end(name, spell):
+    reading = parser(name)
+    assert reading.feed("Hello") == [Content("Hello")]
+    start, arguments = reading.feed(spell([("note", {"text": "ab§"})]).partition("§")[0])
+    assert (start.name, arguments.text) == ("note", '{"text": "ab')
+
+
+def test_ids_differ_and_fit_mistrals_templates():
+    calls = parser("mistral").parse("[TOOL_CALLS]now[ARGS]{}" * 20).tool_calls
+    assert len({call.id for call in calls}) == 20
+    assert all(re.fullmatch("[A-Za-z0-9]{9}", call.id) for call in calls)
+
+
+def test_with_tool_choice_none_a_call_is_text():
+    text = SPELLINGS[0][1]([("now", {})])
+    assert parse("hermes", text, tool_choice="none") == ("", text, [])
+
+
+@pytest.mark.parametrize(("name", "spell"), SPELLINGS)
+@pytest.mark.parametrize("filler", [" ", "<", "{", "<tool_call>", "</parameter> ", "[TOOL_CALLS]"])
+def test_the_text_that_waits_to_be_read_stays_short(name, spell, filler, monkeypatch):
+    """Each piece is joined to the unread text, so this is what keeps the cost linear."""
+    extend, longest = Scanner.extend, []
+
+    def measure(scanner, text):
+        extend(scanner, text)
+        longest.append(len(scanner._text))
+
+    monkeypatch.setattr(Scanner, "extend", measure)
+    reading = parser(name)
+    for character in filler * 50 + spell([("note", {"text": filler * 50})]) + filler * 50:
+        reading.feed(character)
+    assert max(longest) < 20
+
+
+@pytest.mark.parametrize(
+    ("template", "spelling"),
+    [
+        ("within <tool_call></tool_call> tags", 0),
+        ("<tool_call>\\n<function=f>\\n<parameter=p>", 1),
+        ("""'Environment: ipython' '"parameters": '""", 2),
+        ("[TOOL_CALLS][", 3),
+        ("[TOOL_CALLS] [ARGS]", 4),
+    ],
+)
+def test_the_template_chooses_the_format(template, spelling):
+    reading = ReplyFormat(NO_TOKENS, template).plan("", TOOLS).parser()
+    reply = reading.parse(SPELLINGS[spelling][1]([("now", {})]))
+    assert summary(reply) == ("", "", [("now", "{}")])
+
+
+@pytest.mark.parametrize("flag", ["tool_call_parser", "reasoning_parser"])
+def test_an_unknown_parser_is_refused_by_name(flag):
+    with pytest.raises(ConfigError, match=f"--{flag.replace('_', '-')} wibble.*mistral"):
+        ReplyFormat(NO_TOKENS, None, **{flag: "wibble"})
