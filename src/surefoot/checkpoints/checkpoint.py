@@ -1,0 +1,213 @@
+"""From what a user types to a model's config and the names of its files."""
+
+import hashlib
+import json
+import os
+import re
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote
+
+from surefoot.checkpoints.files import (
+    Files,
+    Folder,
+    read_json,
+    refuse_gguf,
+    refuse_impostor,
+    unreadable,
+)
+from surefoot.core.config import Precision
+from surefoot.core.errors import CheckpointError
+
+_WEIGHTS = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+)
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_EXTRAS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_PAGE_URL = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/(?P<name>[^/?#]+(?:/[^/?#]+)?)"
+    r"(?:/(?:tree|blob|resolve|commit)/(?P<revision>refs/pr/\d+|[^/?#]+))?(?:[/?#].*)?"
+)
+
+
+class Checkpoint:
+    def __init__(self, files: Files) -> None:
+        self.files = files
+        self.name = files.name
+        self.revision = files.revision
+        self.config_path = _config_path(files)
+        self.config = read_json(self.config_path)
+
+        generation = files.optional("generation_config.json")
+        self.generation_config = read_json(generation) if generation else {}
+
+        ids = _eos_token_ids(self.config, self.config_path)
+        ids += _eos_token_ids(self.text_config, self.config_path)
+        ids += _eos_token_ids(self.generation_config, generation)
+        self.eos_token_ids = list(dict.fromkeys(ids))
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's settings, which a multimodal checkpoint nests."""
+        nested = self.config.get("text_config")
+        return nested if isinstance(nested, dict) else self.config
+
+    @property
+    def precision(self) -> Precision:
+        """The dtype that the config names, or else float32, which loses nothing."""
+        for config in (self.config, self.text_config):
+            name = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
+            if name == "bfloat16":
+                return "bfloat16"
+            if name == "float16":
+                return "float16"
+        return "float32"
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for a copy of a checkpoint, and different for other weights."""
+        if self.revision is not None:
+            return f"{self.name}@{self.revision}"
+        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
+        if self._weights_entry() is not None:  # With random weights, a config is enough.
+            for path in self.weight_files():
+                digest.update(_sample(path))
+        return digest.hexdigest()
+
+    def tokenizer_folder(self) -> Path:
+        return _fetch_tokenizer(self.files)
+
+    def weight_files(self) -> list[Path]:
+        """Fetch the weights. If there is an index, only the files that it names count."""
+        entry = self._weights_entry()
+        if entry is None:
+            _refuse_gguf_folder(self.files.folder)
+            raise CheckpointError(f"{self.name} has no weights: none of {', '.join(_WEIGHTS)}.")
+        if entry.suffix != ".json":
+            return [entry]
+        return [self._shard(name, entry) for name in _shard_names(entry)]
+
+    def _weights_entry(self) -> Path | None:
+        if entry := self.files.first(*_WEIGHTS):
+            return entry
+        # Quantizers used to name their one file after their settings: gptq_model-4bit-128g.
+        others = list(self.files.folder.glob("*.safetensors"))
+        if any(re.search(r"-\d+-of-\d+", path.name) for path in others):
+            raise CheckpointError(f"{self.name} has shards, but not their index, {_WEIGHTS[0]}.")
+        return others[0] if len(others) == 1 else None
+
+    def _shard(self, name: str, index: Path) -> Path:
+        if path := self.files.first(name):
+            return path
+        raise CheckpointError(f"{index} names {name}, which is missing. Download or copy it again.")
+
+
+def open_checkpoint(
+    name: str, revision: str | None = None, download_dir: str | None = None
+) -> Checkpoint:
+    """Open a folder, a hub name or the URL of a model's page. Only small files are fetched."""
+    return Checkpoint(_open_files(name, revision, download_dir, anchors=("config.json",)))
+
+
+def open_tokenizer_folder(
+    name: str, revision: str | None = None, download_dir: str | None = None
+) -> Path:
+    """Like `open_checkpoint(...).tokenizer_folder()`, but there need be no model."""
+    return _fetch_tokenizer(_open_files(name, revision, download_dir, anchors=_VOCABULARIES))
+
+
+def _open_files(
+    name: str, revision: str | None, download_dir: str | None, anchors: tuple[str, ...]
+) -> Files:
+    name = os.fspath(name)
+    path = Path(os.path.expanduser(name))
+    if name and os.path.isdir(path):
+        return Folder(path.absolute())
+    if re.search(r"\.gguf(\?.*)?$|-gguf:\w+$", name, re.IGNORECASE):
+        raise refuse_gguf(name)
+    if os.path.isfile(path):
+        refuse_impostor(path)
+        raise CheckpointError(f"{name} is a file. Give its folder, {path.absolute().parent}.")
+    if name.startswith(("/", ".", "~")):
+        raise CheckpointError(f"The folder {name} does not exist.")
+    if page := _PAGE_URL.fullmatch(name):
+        name = page["name"].removesuffix(".git")
+        revision = revision or unquote(page["revision"] or "") or None
+
+    from surefoot.checkpoints.hub import Repository  # A folder need not wait for this import.
+
+    return Repository(name, revision, download_dir, anchors)
+
+
+def _config_path(files: Files) -> Path:
+    if path := files.first("config.json"):
+        return path
+    _refuse_gguf_folder(files.folder)
+    if files.optional("adapter_config.json"):
+        raise CheckpointError(f"{files.name} holds an adapter. Merge it into its base model first.")
+    nested = [*files.folder.glob("*/config.json"), *files.folder.glob("snapshots/*/config.json")]
+    hint = f" Did you mean {min(nested).parent}?" if nested else ""
+    raise CheckpointError(f"{files.name} has no config.json.{hint}")
+
+
+def _refuse_gguf_folder(folder: Path) -> None:
+    if path := min(folder.glob("*.gguf"), default=None):
+        raise refuse_gguf(str(path))
+
+
+def _fetch_tokenizer(files: Files) -> Path:
+    vocabulary = files.first(*_VOCABULARIES)
+    if vocabulary is None:
+        raise CheckpointError(
+            f"{files.name} has no tokenizer: none of {', '.join(_VOCABULARIES)}. "
+            "Name one with --tokenizer."
+        )
+    if vocabulary.name == "vocab.json" and files.first("merges.txt") is None:
+        raise CheckpointError(f"{files.name} has vocab.json, but no merges.txt.")
+    for path in filter(None, [vocabulary, *map(files.optional, _TOKENIZER_EXTRAS)]):
+        refuse_impostor(path)
+    return files.folder
+
+
+def _eos_token_ids(config: dict[str, Any], path: Path | None) -> list[int]:
+    value = config.get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if any(type(id) is not int for id in ids):
+        raise CheckpointError(
+            f"{path}: eos_token_id must be an id or a list of ids, not {value!r}."
+        )
+    return [id for id in ids if id >= 0]  # Some old configs write -1 for "none".
+
+
+def _shard_names(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise CheckpointError(f"{index} has no weight_map.")
+    for name in weight_map.values():
+        if not isinstance(name, str) or {"..", "/"} & set(PurePosixPath(name).parts):
+            raise CheckpointError(f"{index} names {name!r}, which is not a file of its folder.")
+    return sorted(set(weight_map.values()))
+
+
+def _sample(path: Path, blocks: int = 1024, block_size: int = 16384) -> bytes:
+    """A hash of evenly spread blocks: all of a small file, and a bounded cost for a large one."""
+    try:
+        size = path.stat().st_size
+        digest = hashlib.sha256(str(size).encode())
+        with path.open("rb") as file:
+            for offset in range(0, size, max(block_size, size // blocks)):
+                file.seek(offset)
+                digest.update(file.read(block_size))
+    except OSError as error:
+        raise unreadable(path, error) from error
+    return digest.digest()

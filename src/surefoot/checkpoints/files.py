@@ -1,0 +1,81 @@
+"""A model's files, in a folder or on the hub, and the small ones' contents."""
+
+import json
+from pathlib import Path
+from typing import Any, Protocol
+
+from surefoot.core.errors import CheckpointError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Files(Protocol):
+    name: str  # For messages.
+    folder: Path
+    revision: str | None
+
+    def first(self, *names: str) -> Path | None:
+        """One of some alternatives, of which a model needs one. Earlier names are preferred."""
+
+    def optional(self, name: str) -> Path | None:
+        """A file that a model can do without."""
+
+
+class Folder:
+    def __init__(self, folder: Path) -> None:
+        self.name = str(folder)
+        self.folder = folder
+        self.revision: str | None = None
+
+    def first(self, *names: str) -> Path | None:
+        return next(filter(None, map(self.optional, names)), None)
+
+    def optional(self, name: str) -> Path | None:
+        path = self.folder / name
+        try:
+            if path.is_symlink() and not path.exists():
+                raise CheckpointError(f"{path} links to {path.readlink()}, which does not exist.")
+            return path if path.is_file() else None
+        except OSError as error:
+            raise unreadable(path, error) from error
+
+
+def unreadable(path: Path, error: OSError) -> CheckpointError:
+    return CheckpointError(f"Cannot read {path}: {error.strerror or error}.")
+
+
+def refuse_gguf(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name} is in GGUF format, which is not supported. Use the model's original repository, "
+        "with --quantization int8 or int4 to make it as small, or a GPTQ or AWQ version of it."
+    )
+
+
+def refuse_impostor(path: Path) -> None:
+    """Name the things that a failed download or a wrong copy leaves in place of a file."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if not start:
+        raise CheckpointError(f"{path} is empty. Download or copy it again.")
+    if start.startswith(_LFS_POINTER):
+        raise CheckpointError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+        )
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        raise CheckpointError(f"{path} is a web page, not the file itself. Download it again.")
+    if start.startswith(b"GGUF"):
+        raise refuse_gguf(str(path))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    refuse_impostor(path)
+    try:
+        value = json.loads(path.read_bytes())  # Given bytes, it honours a BOM and UTF-16.
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
+    return value

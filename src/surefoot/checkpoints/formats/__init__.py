@@ -1,0 +1,85 @@
+"""Quantized checkpoints as published. Each format unpacks into `Quantized`, rounding nothing."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from surefoot.backends.weights import Quantized
+from surefoot.checkpoints.checkpoint import Checkpoint
+from surefoot.checkpoints.files import read_json
+from surefoot.checkpoints.formats.awq import Awq
+from surefoot.checkpoints.formats.compressed_tensors import CompressedTensors
+from surefoot.checkpoints.formats.fp8 import Fp8
+from surefoot.checkpoints.formats.gptq import Gptq
+from surefoot.checkpoints.formats.marlin import Marlin
+from surefoot.checkpoints.formats.module import Module
+from surefoot.checkpoints.tensors import Tensors
+from surefoot.core.errors import CheckpointError
+
+
+class Format(Protocol):
+    """Made from a checkpoint's settings. It raises a ValueError if it cannot honour them."""
+
+    @property
+    def bits(self) -> int: ...
+
+    def unpack(self, module: Module) -> Quantized | None:
+        """None if the module was left in floats."""
+
+
+_FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
+    "gptq": Gptq,
+    "marlin": Marlin,
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+}
+
+
+def declared_format(checkpoint: Checkpoint) -> Format | None:
+    for config in (checkpoint.config, checkpoint.text_config):
+        if settings := config.get("quantization_config") or config.get("compression_config"):
+            return _open(settings, checkpoint.config_path)
+    return None
+
+
+def legacy_format(checkpoint: Checkpoint, tensors: Tensors) -> Format | None:
+    """Old exports keep their settings in a file of their own."""
+    packed = min((n for n in tensors.unread if n.endswith((".qweight", ".B"))), default=None)
+    if packed is None:
+        return None
+    path = checkpoint.files.first("quantize_config.json", "quant_config.json")
+    if path is None:
+        raise tensors.error(
+            packed,
+            "is quantized, but there is no quantization_config in config.json, "
+            "nor a quantize_config.json or quant_config.json",
+        )
+    return _open(read_json(path), path)
+
+
+def _open(settings: Any, path: Path) -> Format:
+    if not isinstance(settings, dict):
+        raise CheckpointError(f"{path}: quantization_config must be an object.")
+    method = _method(settings)
+    if method not in _FORMATS:
+        raise CheckpointError(
+            f"{path}: the quantization method {method!r} is not supported. Use a checkpoint in one "
+            f"of these formats: {', '.join(_FORMATS)}; or a float one, with --quantization."
+        )
+    try:
+        return _FORMATS[method](settings)
+    except ValueError as error:
+        raise CheckpointError(f"{path}: unsupported {method} settings: {error}.") from error
+
+
+def _method(settings: dict[str, Any]) -> str:
+    layout = settings.get("checkpoint_format") or settings.get("format")
+    method = str(settings.get("quant_method") or "").lower()
+    if method in ("", "gptq") and (layout == "marlin" or settings.get("is_marlin_format")):
+        return "marlin"
+    if method:
+        return method
+    if "w_bit" in settings or "zero_point" in settings:
+        return "awq"
+    return "gptq" if "desc_act" in settings or "sym" in settings else "unknown"

@@ -1,0 +1,45 @@
+"""Weights that are stored a byte each, as int8 or fp8, with scales for rectangular blocks."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.weights import Quantized
+from surefoot.checkpoints.formats.module import Module, assemble
+
+
+def unpack_bytes(
+    module: Module, scale_part: str, block_sizes: Sequence[Sequence[int]]
+) -> Quantized:
+    """One scale may serve the whole matrix, a row, or a block of `[outputs, inputs]`."""
+    outputs, inputs = module.outputs, module.inputs
+    weight = module.read("weight", [outputs, inputs], [torch.float8_e4m3fn, torch.int8])
+    scales = module.read(scale_part, None)
+    if scales.ndim > 2 or not scales.numel():
+        raise module.error(scale_part, f"has shape {list(scales.shape)}, but must be a matrix")
+    if scales.ndim < 2:
+        scales = scales.reshape(-1, 1)
+    heights, widths = [1, *(size[0] for size in block_sizes)], [size[1] for size in block_sizes]
+    rows = module.groups(scale_part, outputs, scales.shape[0], heights)
+    if module.has("weight_g_idx"):
+        groups = module.stored_groups("weight_g_idx", scales.shape[1])
+    else:
+        groups = module.groups(scale_part, inputs, scales.shape[1], widths)
+
+    zeros = None
+    if module.has("weight_zero_point"):
+        zeros = module.read("weight_zero_point", None, [weight.dtype])
+        if zeros.numel() != scales.numel():
+            raise module.error("weight_zero_point", f"does not have the shape of {scale_part}")
+    if weight.dtype == torch.int8:
+        zeros = None if zeros is None else _unsigned(zeros).reshape(scales.shape)[rows]
+        return assemble("int8", _unsigned(weight), scales[rows], zeros, groups)
+    if zeros is not None and zeros.float().any():
+        raise module.error("weight_zero_point", "is not zero, as it must be for fp8")
+    return assemble("fp8", weight.view(torch.uint8), scales[rows], None, groups)
+
+
+def _unsigned(values: Tensor) -> Tensor:
+    """Add 128."""
+    return values.view(torch.uint8) ^ 128

@@ -1,0 +1,49 @@
+"""GPTQ, as AutoGPTQ and GPTQModel write it: values packed along the inputs, zeros along outputs."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from surefoot.backends.weights import Quantized
+from surefoot.checkpoints.formats.module import Module, assemble, fields, integer_kind, word_count
+
+
+class _Override(msgspec.Struct):
+    group_size: int = -1
+
+
+class _Settings(msgspec.Struct):
+    bits: int
+    group_size: int = -1
+    desc_act: bool = False
+    checkpoint_format: Literal["gptq", "gptq_v2"] | None = None
+    format: Literal["gptq", "gptq_v2"] | None = None  # A later name for the same.
+    dynamic: dict[str, _Override | bool] | None = None
+
+
+class Gptq:
+    def __init__(self, raw: dict[str, Any]) -> None:
+        settings = msgspec.convert(raw, _Settings)
+        if settings.bits not in (4, 8):
+            raise ValueError(f"weights must have 4 or 8 bits, not {settings.bits}")
+        self.bits = settings.bits
+        self._shuffled = settings.desc_act
+        # The first version stores each zero point less one.
+        self._zero_offset = 0 if (settings.checkpoint_format or settings.format) == "gptq_v2" else 1
+        overrides = [o for o in (settings.dynamic or {}).values() if isinstance(o, _Override)]
+        self._group_sizes = [settings.group_size, *(override.group_size for override in overrides)]
+
+    def unpack(self, module: Module) -> Quantized | None:
+        if not module.has("qweight"):
+            return None
+        outputs, inputs = module.outputs, module.inputs
+        bits, count = module.bits("qweight", axis=0), module.shape("scales")[0]
+        values = fields(module.words("qweight", word_count(inputs, bits), outputs).T, bits)
+        zeros = fields(module.words("qzeros", count, word_count(outputs, bits)), bits)
+        zeros = (zeros[:, :outputs] + self._zero_offset) & (2**bits - 1)
+        scales = module.read("scales", [count, outputs])
+        if module.has("g_idx") or (self._shuffled and count > 1):
+            groups = module.stored_groups("g_idx", count)
+        else:
+            groups = module.groups("scales", inputs, count, self._group_sizes)
+        return assemble(integer_kind(bits), values[:, :inputs], scales.T, zeros.T, groups)

@@ -1,0 +1,115 @@
+"""One quantized matrix in a checkpoint, and the steps of unpacking that the formats share."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.weights import Quantized
+from surefoot.checkpoints.tensors import FLOATS, Tensors
+from surefoot.core.errors import CheckpointError
+
+Kind = Literal["int4", "int8", "fp8"]
+_MIDDLES = {"int4": 8, "int8": 128, "fp8": 0}  # The value that stands for zero, if symmetric.
+
+
+@dataclass(frozen=True)
+class Module:
+    tensors: Tensors
+    name: str
+    outputs: int
+    inputs: int
+
+    def has(self, part: str) -> bool:
+        return f"{self.name}.{part}" in self.tensors
+
+    def read(
+        self, part: str, shape: Sequence[int] | None, dtypes: Sequence[torch.dtype] = FLOATS
+    ) -> Tensor:
+        return self.tensors.read(f"{self.name}.{part}", shape, dtypes)
+
+    def words(self, part: str, *shape: int) -> Tensor:
+        return self.read(part, shape, [torch.int32])
+
+    def shape(self, part: str) -> list[int]:
+        """Of a matrix."""
+        shape = self.tensors.shape(f"{self.name}.{part}")
+        if len(shape) != 2 or 0 in shape:
+            raise self.error(part, f"has shape {shape}, but must be a matrix")
+        return shape
+
+    def error(self, part: str, problem: str) -> CheckpointError:
+        return self.tensors.error(f"{self.name}.{part}", problem)
+
+    def bits(self, part: str, axis: int) -> int:
+        """The width of the fields packed along the inputs. It may differ from module to module."""
+        shape = self.shape(part)
+        for bits in (4, 8):
+            if shape[axis] == word_count(self.inputs, bits):
+                return bits
+        raise self.error(
+            part,
+            f"has shape {shape}, but config.json implies {self.inputs} inputs of 4 or 8 bits",
+        )
+
+    def groups(self, part: str, length: int, count: int, sizes: Iterable[int]) -> Tensor:
+        """The group of each of `length` items, by the declared size that makes `count` groups."""
+        for size in (*sizes, length):
+            if size > 0 and math.ceil(length / size) == count:
+                return torch.arange(length) // size
+        raise self.error(
+            part, f"has {count} groups for {length} values, which does not fit the group size"
+        )
+
+    def stored_groups(self, part: str, count: int) -> Tensor:
+        """The group of each input, where act-order has shuffled them."""
+        groups = self.read(part, [self.inputs], [torch.int32, torch.int64]).long()
+        if groups.min() < 0 or groups.max() >= count:
+            raise self.error(part, f"names groups outside the {count} that have scales")
+        return groups
+
+
+def word_count(values: int, bits: int) -> int:
+    return math.ceil(values * bits / 32)
+
+
+def fields(words: Tensor, bits: int) -> Tensor:
+    """Split int32 words along the last axis into bytes, lowest field first."""
+    octets = words.contiguous().flatten().view(torch.uint8).reshape(*words.shape[:-1], -1)
+    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], dim=-1).flatten(-2)
+
+
+def integer_kind(bits: int) -> Kind:
+    return "int4" if bits == 4 else "int8"
+
+
+def assemble(
+    kind: Kind, values: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor
+) -> Quantized:
+    """Lay out a matrix whose column `k` is in group `groups[k]`, as the backends need it."""
+    if zeros is not None and bool((zeros == _MIDDLES[kind]).all()):
+        zeros = None
+    sizes = groups.bincount(minlength=scales.shape[1])
+    size = max(int(sizes[0]), 1)
+    in_order = torch.equal(groups, torch.arange(len(groups)) // size) and bool(sizes.all())
+    if in_order and (size % 32 == 0 or len(sizes) == 1):
+        zeros = None if zeros is None else zeros.contiguous()
+        return Quantized(kind, values.contiguous(), scales.contiguous(), size, zeros)
+
+    # Sort the columns by group, and fill each group up to a multiple of 32 by repeating its last
+    # input at a weight of zero.
+    widths = (sizes + 31) // 32 * 32
+    group = torch.repeat_interleave(widths)
+    place = torch.arange(len(group)) - (widths.cumsum(0) - widths)[group]
+    first = (sizes.cumsum(0) - sizes)[group]
+    order = groups.argsort(stable=True)[first + place.minimum(sizes[group] - 1)]
+    filler = place >= sizes[group]
+    values = values[:, order].contiguous()
+    values[:, filler] = _MIDDLES[kind] if zeros is None else zeros[:, group[filler]]
+
+    size = math.gcd(*widths.tolist())
+    zeros = None if zeros is None else zeros[:, group[::size]].contiguous()
+    return Quantized(kind, values, scales[:, group[::size]].contiguous(), size, zeros, order.int())

@@ -1,0 +1,139 @@
+"""A repository on the Hugging Face hub, pinned to one commit.
+
+Files are fetched by name, since mirrors often cannot list a repository. The cache comes first: a
+cached revision is used as it is, without asking whether a newer commit exists.
+"""
+
+import contextlib
+import logging
+from pathlib import Path
+
+from huggingface_hub import (
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+from surefoot.checkpoints.files import refuse_gguf
+from surefoot.core.errors import CheckpointError
+
+logger = logging.getLogger(__name__)
+
+# How long a cached model waits to hear about an optional file that the cache knows nothing of.
+_PATIENCE_SECONDS = 2
+
+
+class Repository:
+    def __init__(
+        self, name: str, revision: str | None, cache: str | None, anchors: tuple[str, ...]
+    ) -> None:
+        """`anchors` are files of which the repository must have one; it tells the commit."""
+        try:
+            validate_repo_id(name)
+        except errors.HFValidationError as error:
+            raise CheckpointError(
+                f"{name!r} is neither an existing folder nor a model name like 'owner/model'."
+            ) from error
+        self.name = name
+        self.revision = revision
+        self._cache = Path(cache).expanduser() if cache else None
+        self._reachable = not constants.HF_HUB_OFFLINE
+        anchor = self.first(*anchors)
+        if anchor is None:
+            if "gguf" in name.lower():
+                raise refuse_gguf(name)
+            at = f" at revision {revision!r}" if revision else ""
+            raise CheckpointError(
+                f"{name} is not a folder, and the hub has no {anchors[0]} for it{at}. Check the "
+                "name; for a private model, set HF_TOKEN."
+            )
+        self.folder = anchor.parent
+        self.revision = self.folder.name
+
+    def first(self, *names: str) -> Path | None:
+        for get in (self._cached, self._download):
+            for name in names:
+                if path := get(name):
+                    return path
+        return None
+
+    def optional(self, name: str) -> Path | None:
+        if path := self._cached(name):
+            return path
+        # The hub's client leaves the same mark, but only if the server names the commit.
+        absent = self.folder.parents[1] / ".no_exist" / self.folder.name / name
+        if absent.exists() or not self._reachable:
+            return None
+        try:
+            path = self._download(name) if self._may_exist(name) else None
+        except _NoAnswer as error:
+            logger.warning("Using the cached files of %s, since %s.", self.name, error)
+            self._reachable = False
+            return None
+        if path is None:
+            with contextlib.suppress(OSError):  # The cache may be read-only.
+                absent.parent.mkdir(parents=True, exist_ok=True)
+                absent.touch()
+        return path
+
+    def _may_exist(self, name: str) -> bool:
+        """Spare a model that is already cached the timeouts and retries of a download."""
+        patterns = ("*.safetensors", "*.bin", "tokenizer.json")
+        if not any(any(self.folder.glob(pattern)) for pattern in patterns):
+            return True
+        try:
+            url = hf_hub_url(self.name, name, revision=self.revision)
+            get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS)
+        except Exception as error:  # The client passes on whatever its HTTP library raises.
+            if _status(error) == 404:
+                return False
+            raise _NoAnswer(f"the hub cannot be asked for {name} ({_reason(error)})") from error
+        return True
+
+    def _cached(self, name: str) -> Path | None:
+        path = try_to_load_from_cache(self.name, name, self._cache, self.revision)
+        return Path(path) if isinstance(path, str) else None
+
+    def _download(self, name: str) -> Path | None:
+        try:
+            return Path(
+                hf_hub_download(self.name, name, revision=self.revision, cache_dir=self._cache)
+            )
+        except errors.GatedRepoError as error:
+            raise CheckpointError(
+                f"{self.name} is gated. Accept its terms at {constants.ENDPOINT}/{self.name}, and "
+                "set HF_TOKEN to a token of that account."
+            ) from error
+        except Exception as error:
+            # The hub answers 401 for a repository that does not exist, as for a private one.
+            if isinstance(error, errors.RepositoryNotFoundError) or _status(error) == 404:
+                return None
+            raise CheckpointError(
+                f"Cannot download {name} of {self.name}, and it is not cached: {_reason(error)}."
+            ) from error
+
+
+class _NoAnswer(Exception):
+    pass
+
+
+def _status(error: BaseException | None) -> int | None:
+    if error is None:
+        return None
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code
+    return _status(error.__cause__)
+
+
+def _reason(error: BaseException) -> str:
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set"
+    if status := _status(error):
+        return f"{constants.ENDPOINT} answered with status {status}"
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        return f"{constants.ENDPOINT} cannot be reached ({_reason(error.__cause__)})"
+    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__

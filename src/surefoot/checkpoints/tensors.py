@@ -1,0 +1,143 @@
+"""The tensors in a checkpoint's files, read one at a time and checked as they are read."""
+
+import json
+import pickle
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm import tqdm
+
+from surefoot.checkpoints.files import refuse_impostor
+from surefoot.core.errors import CheckpointError
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class _SafetensorsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            # The pages of a mapping would count as resident until the whole file is closed.
+            self._file = safe_open(path, "pt", backend="pread")
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(f"{path} {_damage(path, error)}. Download it again.") from error
+        self.names: list[str] = self._file.keys()
+
+    def shape(self, name: str) -> list[int]:
+        return list(self._file.get_slice(name).get_shape())
+
+    def read(self, name: str) -> Tensor:
+        try:
+            tensor: Tensor = self._file.get_tensor(name)
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(f"Cannot read {name} from {self.path}: {error}.") from error
+        return tensor
+
+
+class _PickledFile:
+    """A state dict from `torch.save`. None of the code that a pickle may name is run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._mapped = zipfile.is_zipfile(path)  # Before torch 1.6, files could not be mapped.
+        self._tensors = self._load()
+        self._bytes_touched = 0
+        self.names = list(self._tensors)
+
+    def shape(self, name: str) -> list[int]:
+        return list(self._tensors[name].shape)
+
+    def read(self, name: str) -> Tensor:
+        tensor = self._tensors[name].detach().contiguous()
+        self._bytes_touched += tensor.nbytes
+        if self._mapped and self._bytes_touched > 64 << 20:
+            # A fresh mapping lets go of the pages that were read through the old one.
+            self._tensors, self._bytes_touched = self._load(), 0
+        return tensor
+
+    def _load(self) -> dict[str, Tensor]:
+        try:
+            state = torch.load(self.path, "cpu", weights_only=True, mmap=self._mapped)
+        except pickle.UnpicklingError as error:
+            raise CheckpointError(
+                f"{self.path} is damaged, or holds Python objects besides tensors, which are not "
+                "safe to load. Use a safetensors version of the model."
+            ) from error
+        except Exception as error:  # Damage surfaces as almost any type.
+            raise CheckpointError(
+                f"{self.path} is truncated or damaged. Download it again."
+            ) from error
+        if not isinstance(state, dict) or not any(map(torch.is_tensor, state.values())):
+            raise CheckpointError(f"{self.path} does not hold a state dict of tensors.")
+        return {str(name): value for name, value in state.items() if torch.is_tensor(value)}
+
+
+class Tensors:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._files: dict[str, _SafetensorsFile | _PickledFile] = {}
+        for path in paths:
+            refuse_impostor(path)
+            file = _SafetensorsFile(path) if path.suffix == ".safetensors" else _PickledFile(path)
+            self._files |= dict.fromkeys(file.names, file)
+        self._whole = paths[0] if len(paths) == 1 else paths[0].parent
+        self.unread = set(self._files)
+        size = sum(path.stat().st_size for path in paths)
+        self._bar = tqdm(
+            desc="Loading weights", total=size, unit="B", unit_scale=True, leave=False, disable=None
+        )
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def shape(self, name: str) -> list[int]:
+        if name not in self:
+            raise CheckpointError(
+                f"{self._whole} has no tensor {name}, which config.json calls for."
+            )
+        return self._files[name].shape(name)
+
+    def read(
+        self, name: str, shape: Sequence[int] | None, dtypes: Sequence[torch.dtype] = FLOATS
+    ) -> Tensor:
+        stored = self.shape(name)
+        if shape is not None and stored != list(shape):
+            raise self.error(name, f"has shape {stored}, but config.json implies {list(shape)}")
+        tensor = self._files[name].read(name)
+        if tensor.dtype not in dtypes:
+            raise self.error(
+                name, f"is of type {tensor.dtype}, but config.json implies {dtypes[0]}"
+            )
+        self.unread.discard(name)
+        self._bar.update(tensor.nbytes)
+        return tensor
+
+    def error(self, name: str, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self._files[name].path}: the tensor {name} {problem}.")
+
+    def close(self) -> None:
+        self._bar.close()
+        self._files.clear()
+
+
+def _damage(path: Path, error: Exception) -> str:
+    """The library has one message for many faults, so see whether the file was cut short."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        needed = 8 + int.from_bytes(file.read(8), "little")
+        if file.peek(1)[:1] not in (b"{", b""):
+            return "is not a safetensors file"
+        if needed > size:
+            return f"is truncated: its {size:,} bytes end within the header"
+        try:
+            header = json.loads(file.read(needed - 8))
+            header.pop("__metadata__", None)
+            needed += max(entry["data_offsets"][1] for entry in header.values())
+        except (ValueError, LookupError, TypeError):
+            return f"has a damaged header ({error})"
+    if size < needed:
+        return f"is truncated: it has {size:,} of {needed:,} bytes"
+    return f"is damaged ({error})"

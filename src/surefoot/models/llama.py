@@ -1,0 +1,196 @@
+"""Llama. Most other families are this one with a few methods replaced."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Literal
+
+from torch import Tensor
+
+from surefoot.backends.ops import Attention, KVCache, Matrix, Rows
+from surefoot.models.layers import Block, Mixture, Mlp, Norm, SelfAttention
+from surefoot.models.loader import Loader
+from surefoot.models.model import Config, Model, Positive, Size, activation
+from surefoot.models.rope import Rope
+
+
+class LlamaConfig(Config, kw_only=True):
+    vocab_size: Size = 32000
+    hidden_size: Size = 4096
+    intermediate_size: Size = 11008
+    num_hidden_layers: Size = 32
+    num_attention_heads: Size = 32
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    hidden_act: str = "silu"
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    max_position_embeddings: Size = 2048
+    original_max_position_embeddings: Size | None = None
+    partial_rotary_factor: Positive | None = None
+    rope_theta: Positive = 10_000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None  # The newer spelling, which holds theta too.
+
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        activation(self.hidden_act)
+        for layer in range(self.num_hidden_layers):
+            self.rope(layer)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def context_length(self) -> int:
+        return self.rope(0).context_length()
+
+    def attention_scale(self) -> float:
+        return float(self.head_size**-0.5)
+
+    def window(self, layer: int) -> int | None:
+        return None
+
+    def rope_settings(self, layer: int) -> dict[str, Any]:
+        settings = self.rope_scaling or self.rope_parameters or {}
+        by_type = settings.get("sliding_attention" if self.window(layer) else "full_attention")
+        return by_type if isinstance(by_type, dict) else settings
+
+    def rope(self, layer: int) -> Rope:
+        defaults = {
+            "rope_theta": self.rope_theta,
+            "partial_rotary_factor": self.partial_rotary_factor,
+        }
+        overrides = {
+            "head_dim": self.head_size,
+            "max_position_embeddings": self.max_position_embeddings,
+            "original_max_position_embeddings": self.original_max_position_embeddings,
+        }
+        return Rope.parse(defaults, self.rope_settings(layer), overrides)
+
+
+class WindowedConfig(LlamaConfig, kw_only=True):
+    """For families in which some or all layers attend to a sliding window."""
+
+    sliding_window: Size | None = 4096
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def __post_init__(self) -> None:
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have num_hidden_layers entries")
+        super().__post_init__()
+
+    def slides_by_default(self, layer: int) -> bool:
+        return True
+
+    def slides(self, layer: int) -> bool:
+        if self.layer_types:
+            return self.layer_types[layer] == "sliding_attention"
+        return self.slides_by_default(layer)
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if self.slides(layer) else None
+
+
+class Llama(Model):
+    architectures: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM",)
+    model_types: ClassVar[tuple[str, ...]] = ("llama",)
+    config_type: ClassVar[type[Config]] = LlamaConfig
+
+    prefixes: ClassVar[tuple[str, ...]] = ("model.", "")
+    normed_heads: ClassVar[bool] = False
+
+    def __init__(self, config: LlamaConfig, load: Loader, max_model_len: int) -> None:
+        self.config, self.ops = config, load.backend
+        self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
+        self.layers, self.kv_heads = config.num_hidden_layers, config.kv_heads
+        self.head_dim = config.head_size
+        ropes = {config.rope(layer) for layer in range(self.layers)}
+        self.rope_tables = {rope: rope.table(max_model_len) for rope in ropes}
+
+        root = load.prefix("norm", *self.prefixes)
+        self.embedding, self.head = load.embedding_and_head(
+            f"{root}embed_tokens",
+            load.prefix("lm_head", "", "language_model.") + "lm_head",
+            (self.vocab_size, self.hidden_size),
+            config.tie_word_embeddings,
+        )
+        self.blocks = [self.load_block(load, f"{root}layers.{i}", i) for i in range(self.layers)]
+        self.norm = self.load_norm(load, f"{root}norm", self.hidden_size)
+
+    def forward(self, rows: Rows, caches: Sequence[KVCache]) -> Tensor:
+        x = self.embed(rows)
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x = block(self.ops, x, rows, cache)
+        return self.norm(self.ops, x)
+
+    def embed(self, rows: Rows) -> Tensor:
+        return self.ops.embed(self.embedding, rows)
+
+    def load_block(self, load: Loader, name: str, layer: int) -> Block:
+        return Block(
+            self.load_norm(load, f"{name}.input_layernorm", self.hidden_size),
+            self.load_attention(load, f"{name}.self_attn", layer),
+            self.load_norm(load, f"{name}.post_attention_layernorm", self.hidden_size),
+            self.load_mlp(load, name, layer),
+        )
+
+    def load_norm(self, load: Loader, name: str, size: int) -> Norm:
+        return Norm(load.vector(f"{name}.weight", size), self.config.rms_norm_eps)
+
+    def load_attention(self, load: Loader, name: str, layer: int) -> SelfAttention:
+        config = self.config
+        queries, keys = config.num_attention_heads * self.head_dim, self.kv_heads * self.head_dim
+        q_norm, k_norm = (
+            self.load_norm(load, f"{name}.{norm}", self.head_dim).weight
+            if self.normed_heads
+            else None
+            for norm in ("q_norm", "k_norm")
+        )
+        attention = Attention(
+            heads=config.num_attention_heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            scale=config.attention_scale(),
+            window=config.window(layer),
+            rope=self.rope_tables[config.rope(layer)],
+            q_norm=q_norm,
+            k_norm=k_norm,
+            norm_eps=config.rms_norm_eps,
+        )
+        qkv = self.load_qkv(load, name, queries, keys)
+        out = load.linear({f"{name}.o_proj": self.hidden_size}, queries, bias=config.attention_bias)
+        return SelfAttention(qkv, attention, out)
+
+    def load_qkv(self, load: Loader, name: str, queries: int, keys: int) -> Matrix:
+        parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        return load.linear(parts, self.hidden_size, bias=self.has_qkv_bias())
+
+    def has_qkv_bias(self) -> bool:
+        return self.config.attention_bias
+
+    def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp | Mixture:
+        return load_gated_mlp(load, self.config, f"{block}.mlp", self.config.intermediate_size)
+
+
+def load_gated_mlp(
+    load: Loader,
+    config: LlamaConfig,
+    name: str,
+    width: int,
+    ups: Sequence[str] = ("gate_proj", "up_proj"),
+    down: str = "down_proj",
+) -> Mlp:
+    """`ups` names the gate and the up projection, or one module that holds both."""
+    hidden, bias = config.hidden_size, config.mlp_bias
+    parts = {f"{name}.{up}": 2 * width // len(ups) for up in ups}
+    return Mlp(
+        load.linear(parts, hidden, bias=bias, activation=activation(config.hidden_act), gated=True),
+        load.linear({f"{name}.{down}": hidden}, width, bias=bias),
+    )

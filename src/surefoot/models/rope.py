@@ -1,0 +1,137 @@
+"""Rotary position embeddings, and the ways in which models stretch them over longer contexts.
+
+Where transformers changes the frequencies as a sequence grows, they are chosen here once, from the
+longest sequence to be served: cached keys could not follow a change.
+"""
+
+import math
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from surefoot.models.model import Positive, Size
+
+_REQUIRED = {
+    "default": (),
+    "linear": ("factor",),
+    "dynamic": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": (),
+    "longrope": ("short_factor", "long_factor"),
+}
+
+
+class Rope(msgspec.Struct, frozen=True, kw_only=True):
+    rope_type: str
+    rope_theta: Positive
+    head_dim: int
+    max_position_embeddings: int
+    original_max_position_embeddings: Size
+    partial_rotary_factor: Positive = 1.0
+    factor: Positive | None = None
+    attention_factor: float | None = None
+    low_freq_factor: float = 0.0
+    high_freq_factor: float = 0.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    short_factor: tuple[Positive, ...] = ()
+    long_factor: tuple[Positive, ...] = ()
+
+    @classmethod
+    def parse(cls, *layers: dict[str, Any]) -> "Rope":
+        """Later layers of settings override earlier ones. A null is as good as no entry."""
+        given = {
+            key: value for layer in layers for key, value in layer.items() if value is not None
+        }
+        given.setdefault("rope_type", given.get("type", "default"))
+        given.setdefault("original_max_position_embeddings", given["max_position_embeddings"])
+        rope = msgspec.convert(given, cls, strict=False)
+        if rope.rope_type not in _REQUIRED:
+            raise ValueError(
+                f"the rope type {rope.rope_type!r} is not one of {', '.join(_REQUIRED)}"
+            )
+        for key in _REQUIRED[rope.rope_type]:
+            if key not in given:
+                raise ValueError(f"the rope type {rope.rope_type!r} needs `{key}`")
+        if rope.dimensions % 2 or not 0 < rope.dimensions <= rope.head_dim:
+            raise ValueError(f"rope cannot rotate {rope.dimensions} of {rope.head_dim} dimensions")
+        if rope.rope_type == "longrope" and not (
+            len(rope.short_factor) == len(rope.long_factor) == rope.dimensions // 2
+        ):
+            raise ValueError(f"short_factor and long_factor need {rope.dimensions // 2} entries")
+        return rope
+
+    @property
+    def dimensions(self) -> int:
+        return int(self.head_dim * self.partial_rotary_factor)
+
+    @property
+    def stretch(self) -> float:
+        return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
+
+    def context_length(self) -> int:
+        if self.rope_type in ("linear", "dynamic"):
+            return int(self.max_position_embeddings * self.stretch)
+        if self.rope_type == "yarn":
+            stretched = round(self.original_max_position_embeddings * self.stretch)
+            return max(self.max_position_embeddings, stretched)
+        return self.max_position_embeddings
+
+    def table(self, positions: int) -> Tensor:
+        """Cosines and sines, `[positions, 2, dimensions / 2]`."""
+        frequencies, amplitude = self._frequencies(positions), self._amplitude()
+        table = torch.empty(positions, 2, len(frequencies))
+        for part, rows in zip(table.split(4096), torch.arange(positions).split(4096), strict=True):
+            angles = (rows[:, None] * frequencies).double()  # Rounded to float32, as in training.
+            part[:, 0], part[:, 1] = angles.cos() * amplitude, angles.sin() * amplitude
+        return table
+
+    def _frequencies(self, positions: int) -> Tensor:
+        d, theta, stretch = self.dimensions, self.rope_theta, self.stretch
+        original = self.original_max_position_embeddings
+        if self.rope_type == "dynamic" and positions > self.max_position_embeddings:
+            excess = stretch * positions / self.max_position_embeddings - stretch + 1
+            theta *= excess ** (d / (d - 2))
+        plain = (theta ** -(torch.arange(0, d, 2, dtype=torch.float64) / d)).float()
+
+        match self.rope_type:
+            case "linear":
+                return plain / stretch
+            case "llama3":
+                turns = original * plain / (2 * math.pi)
+                slowed = 1 - _ramp(turns, self.low_freq_factor, self.high_freq_factor)
+                return plain.lerp(plain / stretch, slowed)
+            case "yarn":
+                low, high = (
+                    d * math.log(original / (2 * math.pi * turns)) / (2 * math.log(theta))
+                    for turns in (self.beta_fast, self.beta_slow)
+                )
+                if self.truncate:
+                    low, high = math.floor(low), math.ceil(high)
+                slowed = _ramp(torch.arange(d // 2), max(low, 0), min(high, d - 1))
+                return plain.lerp(plain / stretch, slowed)
+            case "longrope":
+                factors = self.long_factor if positions > original else self.short_factor
+                return plain / torch.tensor(factors)
+        return plain
+
+    def _amplitude(self) -> float:
+        if self.rope_type not in ("yarn", "longrope"):
+            return 1.0
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = math.log(max(self.stretch, 1))
+        if self.rope_type == "longrope":
+            return math.sqrt(1 + growth / math.log(self.original_max_position_embeddings))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + 0.1 * self.mscale * growth) / (1 + 0.1 * self.mscale_all_dim * growth)
+        return 1 + 0.1 * growth
+
+
+def _ramp(x: Tensor, low: float, high: float) -> Tensor:
+    return ((x - low) / (high - low or 0.001)).clamp(0, 1)
