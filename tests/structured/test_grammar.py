@@ -79,6 +79,11 @@ def test_forced_text_that_names_a_special_token_is_spelt_out(text):
     assert vocab().decode(output, keep=[]) == text
 
 
+def test_a_grammar_may_name_its_own_eos():
+    grammar = vocab().grammar(grammar='start: "a" <|im_end|>')
+    assert members(grammar.allowed(vocab().encode("a"))) == vocab().encode("<|im_end|>")
+
+
 def test_a_grammar_that_the_model_cannot_follow_fails_alone():
     with pytest.raises(GrammarError, match="no_such_token"):
         vocab().grammar(grammar="start: <no_such_token>")

@@ -85,16 +85,18 @@ class Grammar:
             return []
         tokens = self._matcher.compute_ff_tokens()[:_MAX_FORCED]
         if tokens:
-            # The tokenizer may rewrite forced text: it normalizes it, and turns "</s>" into EOS.
-            # Such text is spelt out, a token at a time.
-            tokens = tokens[: self._matcher.validate_tokens(tokens)] or self._spell_forced()
+            tokens = tokens[: self._matcher.validate_tokens(tokens)] or self._respell(tokens[0])
         _check(self._matcher)
         if any(token >= self._vocab_size for token in tokens):
             raise GrammarError("The grammar requires a token that the model does not have.")
         return tokens
 
-    def _spell_forced(self) -> list[int]:
-        text = self._matcher.compute_ff_bytes()[:_MAX_FORCED].decode(errors="ignore")
+    def _respell(self, token: int) -> list[int]:
+        """The next token, where the tokenizer rewrote forced text, as it turns "</s>" into EOS."""
+        forced = self._matcher.compute_ff_bytes()[:_MAX_FORCED]
+        if forced.startswith(b"\xff"):  # No text: the grammar itself names this EOS token.
+            return [token]
+        text = forced.decode(errors="ignore")
         tokens = self._tokenizer.greedy_tokenize(text)[:1]
         if not self._matcher.validate_tokens(tokens):
             raise GrammarError(f"The grammar requires {text!r}, which the tokenizer cannot spell.")
