@@ -37,7 +37,7 @@ def read_config(path: Path) -> list[tuple[int, str, Any]]:
 def _value(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
     """Scalars stay text, as in a flag. YAML would read the key 0123 as 83, and 1.10 as 1.1."""
     if isinstance(node, yaml.ScalarNode):
-        return None if node.tag.endswith(":null") else node.value
+        return None if node.tag.endswith(":null") and node.value else node.value
     if isinstance(node, yaml.SequenceNode) and all(
         isinstance(item, yaml.ScalarNode) for item in node.value
     ):

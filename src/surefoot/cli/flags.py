@@ -88,6 +88,8 @@ class Flags:
                     raise ConfigError(f"{key} is set twice.")
                 if keyword == "config":
                     raise ConfigError("A config file cannot name another.")
+                if value == "":  # As a template leaves it; an empty key must not open the server.
+                    raise ConfigError(f"{key} has no value. Give one, or write null.")
                 if value is not None:
                     is_switch = self.types[keyword] is bool
                     given[keyword] = _truth(key, value) != negated if is_switch else value

@@ -1,6 +1,7 @@
 """Picks the command, and turns whatever ends it into one line and an exit status."""
 
 import importlib
+import io
 import logging
 import os
 import signal
@@ -20,6 +21,8 @@ _COMMANDS = {
 
 
 def main(arguments: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # The terminal may lack a model's characters.
     try:
         return _dispatch(sys.argv[1:] if arguments is None else arguments)
     except SurefootError as error:

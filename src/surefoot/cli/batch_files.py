@@ -1,0 +1,180 @@
+"""OpenAI's batch files. The output is also the record of progress, from which a run resumes."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from surefoot.core.errors import ConfigError, SurefootError
+from surefoot.core.textfiles import json_records, read_text
+
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+_ID_PREFIX = "surefoot-"
+_LINE_START = f'{{"id": "{_ID_PREFIX}'.encode()
+
+
+class Job(NamedTuple):
+    id: str  # A hash of the model and the request, so a result is reused for nothing else.
+    custom_id: Any
+    url: str = ""
+    body: str = ""
+    problem: str | None = None  # Why it cannot be sent.
+
+
+def read_jobs(path: Path, model: str) -> list[Job]:
+    records = list(json_records(read_text(path, strict=False)))
+    if not any(isinstance(record, dict) for _, record in records):
+        raise ConfigError(f"{path} holds no requests. Each line must be a JSON object.")
+    jobs = []
+    lines: dict[Any, int] = {}  # Where each custom_id was first used.
+    for line, record in records:
+        custom_id = record.get("custom_id") if isinstance(record, dict) else None
+        if problem := _problem(record, lines):
+            problem = f"Line {line} {problem}."
+            jobs.append(Job(_id(len(jobs), problem), custom_id, problem=problem))
+        else:
+            lines[custom_id] = line
+            url, body = record["url"], record["body"]
+            jobs.append(Job(_id(model, custom_id, url, body), custom_id, url, json.dumps(body)))
+    return jobs
+
+
+def _problem(record: Any, lines: dict[Any, int]) -> str | None:
+    if isinstance(record, ValueError):
+        return f"is {record}"
+    if not isinstance(record, dict):
+        return "is not a JSON object"
+    if not isinstance(record.get("custom_id"), str | int):
+        return 'needs a "custom_id"'
+    if record["custom_id"] in lines:
+        return f'repeats the "custom_id" of line {lines[record["custom_id"]]}'
+    if str(record.get("method") or "POST").upper() != "POST":
+        return 'has a "method" other than POST'
+    if record.get("url") not in ROUTES:
+        return f'needs a "url" among {", ".join(ROUTES)}'
+    if not isinstance(record.get("body"), dict):
+        return 'needs a JSON object as its "body"'
+    if record["body"].get("stream"):
+        return 'asks for a "stream", which a batch cannot give'
+    return None
+
+
+def _id(*parts: Any) -> str:
+    return _ID_PREFIX + hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+class Results:
+    """The output file. Opening it keeps earlier answers, and drops failures to try them again."""
+
+    def __init__(self, path: Path, jobs: list[Job]) -> None:
+        self._jobs = jobs
+        self.errors: list[str] = []
+        if path.exists() and not path.is_file():
+            raise ConfigError(f"{path} must be a regular file, so that a run can resume from it.")
+        self._path = path.resolve()
+        with self._reporting():
+            self._file: BinaryIO = self._path.open("a+b")
+            try:
+                self._lock()
+                self._lines = self._earlier_answers()
+                self._rewrite()
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        with suppress(OSError):  # Every write was flushed, so its failure has been reported.
+            self._file.close()
+
+    @property
+    def pending(self) -> list[Job]:
+        return [job for job in self._jobs if job.id not in self._lines]
+
+    def add(self, job: Job, status: int, body: Any) -> None:
+        """Record the server's reply."""
+        response = {"status_code": status, "request_id": job.id, "body": body}
+        message = None if status == 200 else body["error"]["message"]
+        self._append(job, response, message and {"code": "request_failed", "message": message})
+
+    def refuse(self, job: Job) -> None:
+        """Record a line that could not be sent."""
+        self._append(job, None, {"code": "invalid_line", "message": job.problem})
+
+    def sort(self) -> None:
+        """Put the results into the order of the requests."""
+        with self._reporting():
+            self._rewrite()
+
+    def _append(self, job: Job, response: Any, error: Any) -> None:
+        result = {"id": job.id, "custom_id": job.custom_id, "response": response, "error": error}
+        line = json.dumps(result).encode() + b"\n"
+        with self._reporting():
+            self._file.write(line)
+            self._file.flush()
+        self._lines[job.id] = line
+        if error:
+            self.errors.append(error["message"])
+
+    def _lock(self) -> None:
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+        except BlockingIOError:
+            is_ours = False
+        if not is_ours:
+            raise ConfigError(f"Another run is writing {self._path}.")
+
+    def _earlier_answers(self) -> dict[str, bytes]:
+        ids = {job.id for job in self._jobs}
+        answers = {}
+        self._file.seek(0)
+        for number, line in enumerate(self._file, 1):
+            looks_ours = line.startswith(_LINE_START) or _LINE_START.startswith(line)
+            try:
+                result = json.loads(line) if looks_ours else None
+            except ValueError:
+                if not line.endswith(b"\n"):
+                    break  # A kill cut it short.
+                result = None
+            if result is None or "error" not in result:
+                raise self._not_ours(number, "was not written by run-batch")
+            if result["error"] is None:
+                if result["id"] not in ids:
+                    raise self._not_ours(number, "answers another request or model")
+                answers[result["id"]] = line.rstrip() + b"\n"
+        return answers
+
+    def _not_ours(self, line: int, reason: str) -> ConfigError:
+        return ConfigError(
+            f"{self._path} is not this batch's output: line {line} {reason}. "
+            "Choose another file, or delete this one."
+        )
+
+    def _rewrite(self) -> None:
+        """Replace the file in one step, so that a kill leaves either the old or the new."""
+        handle, name = tempfile.mkstemp(dir=self._path.parent, prefix=".surefoot-")
+        new: BinaryIO = os.fdopen(handle, "wb")
+        try:
+            fcntl.flock(new, fcntl.LOCK_EX)
+            new.writelines(self._lines.get(job.id, b"") for job in self._jobs)
+            new.flush()
+            os.fsync(handle)
+            shutil.copymode(self._path, name)
+            os.replace(name, self._path)
+            self._file, new = new, self._file
+        finally:
+            Path(name).unlink(missing_ok=True)
+            new.close()
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SurefootError(f"Cannot write {self._path}: {error.strerror}.") from None

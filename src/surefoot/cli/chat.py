@@ -1,0 +1,134 @@
+"""`surefoot chat`"""
+
+import asyncio
+import logging
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from time import perf_counter
+from typing import TYPE_CHECKING, Annotated, Any
+
+from msgspec import Meta
+
+from surefoot.cli import help
+from surefoot.cli.settings import Field, parse, read_settings
+from surefoot.core.errors import ConfigError, InvalidRequest, RequestFailed
+from surefoot.frontend.inputs import Chat, Request
+from surefoot.frontend.params import RequestOutputKind, SamplingParams
+
+if TYPE_CHECKING:
+    from surefoot.frontend.async_engine import AsyncLLMEngine
+
+_KEYS = "Ctrl-C stops a reply, /clear starts anew, and Ctrl-D or /exit leaves."
+HELP = f"""\
+usage: surefoot chat MODEL [options]
+
+Chat with a model. {_KEYS}
+
+chat:
+  --system-prompt TEXT            the first message [the chat template's]
+  --temperature T                 0 is greedy [the model's, or 1]
+  --max-tokens N                  longest reply [the room left in the context]
+{help.ENGINE}{help.GENERAL}"""
+
+_FIELDS = {
+    "system_prompt": Field(str, str, "text"),
+    "temperature": Field(float, Annotated[float, Meta(ge=0, le=100)], "from 0 to 100"),
+    "max_tokens": Field(int, Annotated[int, Meta(ge=1)], "a whole number above 0"),
+}
+# A model must not be able to drive the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def main(arguments: list[str]) -> int:
+    if help.is_asked_for(arguments):
+        print(HELP)
+        return 0
+    logging.getLogger("surefoot").setLevel(logging.WARNING)  # Log lines would break into replies.
+    settings = read_settings(arguments, {name: field.type for name, field in _FIELDS.items()})
+    own = {name: parse(name, _FIELDS[name], value) for name, value in settings.own.items()}
+    system = own.pop("system_prompt", None)
+    opening = [] if system is None else [{"role": "system", "content": system}]
+
+    from surefoot.frontend.async_engine import AsyncLLMEngine
+
+    with AsyncLLMEngine(settings.engine) as engine:
+        if not engine.tokenizer.chat_template:
+            raise ConfigError(
+                f"{settings.engine.model} has no chat template. Choose a model that is tuned for "
+                "chat, or give one with --chat-template."
+            )
+        sampling = {"max_tokens": None} | engine.default_sampling_params | own
+        params = SamplingParams(**sampling, output_kind=RequestOutputKind.DELTA)
+        _converse(engine, params, opening, settings.server.default_chat_template_kwargs)
+    return 0
+
+
+def _converse(
+    engine: "AsyncLLMEngine",
+    params: SamplingParams,
+    opening: list[dict[str, str]],
+    template_kwargs: dict[str, Any],
+) -> None:
+    history = opening
+    for text in _user_lines():
+        if text == "/exit":
+            return
+        if text == "/clear":
+            history = opening
+            continue
+        messages = [*history, {"role": "user", "content": text}]
+        request = Request(Chat(messages, chat_template_kwargs=template_kwargs), params)
+        pieces: list[str] = []
+        try:
+            asyncio.run(_show_reply(engine, request, pieces))
+        except KeyboardInterrupt:
+            print()
+            _remark("Stopped.")
+        except (InvalidRequest, RequestFailed) as error:
+            _remark(f"{error} (/clear starts anew.)")
+            continue
+        history = [*messages, {"role": "assistant", "content": "".join(pieces)}]
+
+
+async def _show_reply(engine: "AsyncLLMEngine", request: Request, pieces: list[str]) -> None:
+    """The text also goes into `pieces`, which so holds what was said before an interrupt."""
+    arrivals = []  # When each output came, and the tokens so far.
+    with await engine.submit([request]) as stream:
+        async for output in stream:
+            for reply in output.outputs:
+                arrivals.append((perf_counter(), reply.num_tokens))
+                pieces.append(reply.text)
+                print(_CONTROLS.sub("", reply.text), end="", flush=True)
+    print(flush=True)
+    (start, first_tokens), (end, tokens) = arrivals[0], arrivals[-1]
+    facts = [f"{tokens} token{'s' * (tokens != 1)}"]
+    if tokens > first_tokens:
+        facts.append(f"{(tokens - first_tokens) / (end - start):.1f} per second")
+        facts.append(f"{tokens / reply.num_steps:.2f} per step")
+    if reply.finish_reason == "length":
+        facts.append("cut at the length limit")
+    _remark(", ".join(facts))
+
+
+def _user_lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from filter(None, map(str.strip, sys.stdin))
+        return
+    with suppress(ImportError):
+        import readline  # Gives input() editing and history.
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines are one message.
+    _remark(_KEYS)
+    while True:
+        try:
+            if text := input("> ").strip():
+                yield text
+        except (EOFError, KeyboardInterrupt):
+            print()
+            return
+
+
+def _remark(text: str) -> None:
+    print(f"\x1b[2m{text}\x1b[0m\n" if sys.stderr.isatty() else text, file=sys.stderr)

@@ -1,0 +1,229 @@
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from surefoot.cli import chat, run_batch, serve, settings
+from surefoot.cli.main import main
+from surefoot.cli.settings import read_settings
+from surefoot.core.config import EngineConfig
+from surefoot.core.errors import ConfigError
+from surefoot.frontend import args
+from surefoot.server.config import ServerConfig
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in ("SUREFOOT_API_KEY", "VLLM_API_KEY", *settings.IGNORED_VARIABLES):
+        monkeypatch.delenv(name, raising=False)
+
+
+def read(line):
+    return read_settings(shlex.split(line))
+
+
+@pytest.mark.parametrize(
+    ("line", "fields"),
+    [
+        ("m", {}),
+        ("--model m", {}),
+        ("--model-path=m", {}),
+        ("--enforce-eager m", {"enforce_eager": True}),
+        ("m --disable-cuda-graph", {"enforce_eager": True}),
+        ("m --enforce_eager=false", {}),
+        ("m --max_model_len 32k", {"max_model_len": 32000}),
+        ("m --context-length=32K", {"max_model_len": 32768}),
+        ("m --max-model-len -1", {}),
+        ("m --max-num-seqs 4 --max-running 8", {"max_num_seqs": 8}),
+        ("m --no-enable-prefix-caching", {"enable_prefix_caching": False}),
+        ("m --disable-radix", {"enable_prefix_caching": False}),
+        ("m --no-speculation --no-lookup", {"speculation": False, "lookup": False}),
+        ("m --dtype half -q int4 -tp 1 --tp=1", {"dtype": "float16", "quantization": "int4"}),
+        ("m --enable-chunked-prefill False", {}),
+        ("m --speculative-model [ngram]", {}),
+        ("m --speculative-config.method ngram", {}),
+        (
+            """m -sc '{"model": "d", "revision": "v1"}' -sc.num_speculative_tokens=3""",
+            {"speculative_model": "d", "speculative_revision": "v1", "num_speculative_tokens": 3},
+        ),
+        (
+            "m --override-generation-config.temperature 0.5",
+            {"override_generation_config": {"temperature": 0.5}},
+        ),
+        (
+            "--model m --max-model-len 24000 --tensor-parallel-size 1 --swap-space 20"
+            " --gpu-memory-utilization 0.9 --max-num-seqs 1 --speculative_model d"
+            " --num-speculative-tokens 4 --speculative-max-model-len 24000 --use-v2-block-manager",
+            {
+                "max_model_len": 24000,
+                "max_num_seqs": 1,
+                "speculative_model": "d",
+                "num_speculative_tokens": 4,
+                "speculative_max_model_len": 24000,
+            },
+        ),
+        (
+            "--model m --speculative-algo STANDALONE --speculative-draft d --mem-fraction 0.7"
+            " --speculative-num-steps 5 --speculative-eagle-topk 8"
+            " --speculative-num-draft-tokens 64",
+            {
+                "speculative_model": "d",
+                "num_speculative_tokens": 5,
+                "speculative_eagle_topk": 8,
+                "speculative_num_draft_tokens": 64,
+            },
+        ),
+    ],
+)
+def test_spellings_of_the_engines_options(line, fields):
+    assert read(line).engine == EngineConfig(model="m", **fields)
+
+
+@pytest.mark.parametrize(
+    ("line", "fields"),
+    [
+        ("--host 0.0.0.0 --port 30000", {"host": "0.0.0.0", "port": 30000}),
+        ("--served-model a b_c --port 0", {"served_model_names": ("a", "b_c"), "port": 0}),
+        ("--api_key=-a_b=", {"api_keys": ("-a_b=",)}),
+        ("""--allowed-origins '["*"]'""", {"allowed_origins": ("*",)}),
+        ("--disable-uvicorn-access-log", {"access_log": False}),
+        ("--shutdown-timeout 0.5", {"drain_seconds": 0.5}),
+        ("--max-body-bytes 1M", {"max_body_bytes": 2**20}),
+    ],
+)
+def test_spellings_of_the_servers_options(line, fields):
+    assert read(f"m {line}").server == ServerConfig(**fields)
+
+
+def test_the_key_comes_from_the_flag_or_else_the_environment(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    assert read("m").server.api_keys == ("theirs",)
+    monkeypatch.setenv("SUREFOOT_API_KEY", "ours")
+    assert read("m").server.api_keys == ("ours",)
+    assert read("m --api-key flag").server.api_keys == ("flag",)
+
+
+def test_each_meaningless_option_gets_one_line(caplog, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "40")
+    read("m --swap-space 4 --enable-metrics --port 1")
+    named = [message.partition(" has no effect: ")[0] for message in caplog.messages]
+    assert named == ["--swap-space", "--enable-metrics", "VLLM_CPU_KVCACHE_SPACE"]
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("serve", "No model"),
+        ("sevre m", "Did you mean serve?"),
+        (
+            "serve m --max-modle-len 5",
+            "Unknown flag --max-modle-len. Did you mean --max-model-len?",
+        ),
+        ("serve m --max-num 5", "--max-num-batched-tokens, --max-num-queued-reqs, --max-num-seqs"),
+        ("serve m --port", "--port needs a value"),
+        ("serve m --port 70000", "--port must be from 0 to 65535"),
+        ("serve m --port.x 1", "no dotted keys"),
+        ("serve m --max-num-seqs many", "--max-num-seqs must be an integer"),
+        ("serve m --enforce-eager=maybe", "true or false"),
+        ("serve m --api-key ''", "none of them empty"),
+        ("serve m other", "Unexpected argument 'other'"),
+        ("serve m --model other", "--model is given too"),
+        ("serve m -sc '{model: d}'", "must be a JSON object"),
+        ("serve m -sc.modle d", "Did you mean 'model'?"),
+        ("serve m -pp 2", "pipeline parallelism"),
+        ("serve m --enable-lora", "LoRA"),
+        ("serve m --ssl-keyfile key.pem", "TLS"),
+        ("serve m --log-level loud", "--log-level must be"),
+        ("serve m '--bad\nflag\x1b'", "--bad flag\\x1b"),
+        ("run-batch m -i in.jsonl", "-o RESULTS.jsonl"),
+        ("chat m --max-tokens 0", "--max-tokens must be"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_it(line, problem, capsys):
+    assert main(shlex.split(line)) == 2
+    (message,) = capsys.readouterr().err.splitlines()
+    assert problem in message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_is_read_like_flags_and_loses_to_them(tmp_path, encoding):
+    text = """\
+# A comment.
+model-path: unused
+max_model_len: 2K
+max-running-requests: 4
+enforce-eager: yes
+enable-prefix-caching: false
+revision: 1.10
+tokenizer: null
+api-key: 0123
+served-model-name: [no, é]
+speculative-config:
+  model: d
+default-chat-template-kwargs: {enable_thinking: false}
+"""
+    (path := tmp_path / "config.yaml").write_text(text, encoding, newline="\r\n")
+    engine, server, _ = read(f"m --max-num-seqs 8 --config {path}")
+    assert engine == EngineConfig(
+        model="m",
+        max_model_len=2048,
+        max_num_seqs=8,
+        enforce_eager=True,
+        enable_prefix_caching=False,
+        revision="1.10",
+        speculative_model="d",
+    )
+    assert server == ServerConfig(
+        api_keys=("0123",),
+        served_model_names=("no", "é"),
+        default_chat_template_kwargs={"enable_thinking": False},
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("port: 1\nprot: 2", "line 2: Unknown flag --prot. Did you mean --port?"),
+        ("port: 1\nport: 2", "line 2: port is set twice"),
+        ("port: 1\n\tapi-key: secret", "line 2, is not valid YAML"),
+        ("api-key: {secret: 1}", "--api-key must be"),
+        ("api-key:", "api-key has no value"),
+        ("--port 1", "must hold lines such as"),
+        ("port: [1, 2]", "--port must be"),
+        ("config: other.yaml", "cannot name another"),
+        ("host: !!python/object/apply:os.getcwd {}", "not valid YAML"),
+    ],
+)
+def test_a_bad_config_file_is_refused_without_showing_a_key(tmp_path, text, problem):
+    (path := tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=re.escape(problem)) as refusal:
+        read(f"m --config {path}")
+    assert "secret" not in str(refusal.value)
+
+
+def test_help_shows_each_option_once():
+    listed = re.findall(r"^  --(?:no-)?([\w-]+)", serve.HELP, re.MULTILINE)
+    extras = {"config", "log_level", "speculative_config"}
+    expected = (args.FIELDS.keys() | settings.FIELDS.keys() | extras) - {"model"}
+    assert sorted(name.replace("-", "_") for name in listed) == sorted(expected)
+
+
+def test_every_field_of_the_server_has_a_flag():
+    reached = {field.name or keyword for keyword, field in settings.FIELDS.items()}
+    assert reached == set(ServerConfig.__struct_fields__)
+
+
+def test_help_and_the_benchmark_load_nothing_heavy():
+    script = """
+import sys
+import surefoot.cli.bench
+from surefoot.cli.main import main
+for command in ("serve", "chat", "run-batch"):
+    main([command, "--help"])
+sys.exit(" ".join({"torch", "transformers", "fastapi", "numpy"} & sys.modules.keys()) or 0)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.splitlines() == f"{serve.HELP}\n{chat.HELP}\n{run_batch.HELP}".splitlines()
