@@ -31,7 +31,7 @@ def read_jobs(path: Path, model: str) -> list[Job]:
     records = list(json_records(read_text(path, strict=False)))
     if not any(isinstance(record, dict) for _, record in records):
         raise ConfigError(f"{path} holds no requests. Each line must be a JSON object.")
-    jobs = []
+    jobs: list[Job] = []
     lines: dict[Any, int] = {}  # Where each custom_id was first used.
     for line, record in records:
         custom_id = record.get("custom_id") if isinstance(record, dict) else None
