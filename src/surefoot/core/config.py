@@ -52,7 +52,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     generation_config: str = "auto"  # The source of sampling defaults: "auto", "none" or a folder.
     override_generation_config: dict[str, Any] = {}
     max_logprobs: int = 20
-    max_queued_requests: int | None = None  # Requests none of whose sequences has run yet.
+    max_queued_requests: int | None = None  # Unfinished requests beyond `max_num_seqs`.
     max_queued_sequences: int = 65536  # All unfinished sequences.
     watchdog_timeout: float = 30.0  # Seconds that a busy engine may go without finishing an op.
     disable_log_stats: bool = False

@@ -62,6 +62,7 @@ class Update(Struct, array_like=True):
     accepted: int = 0  # and how many of them were right.
     finish: Literal["stop", "length", "error"] | None = None
     error: str | None = None
+    invalid: bool = False  # The error is the request's own: its grammar, or no token allowed.
 
 
 class Load(Struct, array_like=True):

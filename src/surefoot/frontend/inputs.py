@@ -1,4 +1,4 @@
-"""What a request is made of, before it is tokenized."""
+"""What a request is made of."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +31,12 @@ class Request:
     add_special_tokens: bool | None = None  # By default, for text but not for a chat.
     cache_salt: str | None = None
     priority: int = 0  # Lower is admitted first.
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str | None  # None if it was given as ids.
+    token_ids: list[int]
 
 
 def request_for(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(slots=True)
@@ -77,3 +77,4 @@ class RequestOutput:
 
     prompt_index: int = 0  # Its place among the prompts that were submitted together.
     num_generated_tokens: int = 0  # So far, over all samples, also those that `best_of` drops.
+    error: str | None = None  # Why it failed. Only `LLM` returns this; a stream raises instead.

@@ -5,7 +5,7 @@ import enum
 import math
 import numbers
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ MAX_STOPS = 256  # For each of `stop` and `stop_regex`.
 MAX_STOP_LENGTH = 1024  # In characters; also bounds each of `bad_words`.
 MAX_STOP_TOKEN_IDS = 1024
 MAX_BAD_WORDS = 1024
-MAX_ASKED_LOGPROBS = 1024  # For `token_ids_logprob`.
+MAX_ASKED_LOGPROBS = 128  # For `token_ids_logprob`.
 MAX_TOKEN_LIST = 2**20  # For `logit_bias` and `allowed_token_ids`: more than any vocabulary.
 
 
@@ -64,6 +64,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
+    keep_token_ids: Collection[int] = ()  # Special tokens that stay in the text all the same.
     spaces_between_special_tokens: bool = True  # As in vLLM, no effect on `tokenizers`' decoding.
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
@@ -130,6 +131,7 @@ class SamplingParams:
         self.token_ids_logprob = _ids(
             "token_ids_logprob", self.token_ids_logprob, MAX_ASKED_LOGPROBS
         )
+        self.keep_token_ids = _ids("keep_token_ids", self.keep_token_ids, MAX_TOKEN_LIST)
         if not isinstance(self.output_kind, RequestOutputKind):
             raise _invalid("output_kind", "a RequestOutputKind", self.output_kind)
 
@@ -192,6 +194,16 @@ def _biases(biases: Any) -> dict[int, float]:
             raise _invalid("logit_bias", "a map from token ids to numbers", bias)
         result[token] = float(min(100.0, max(-100.0, bias)))
     return result
+
+
+def require_ids(param: str, ids: Collection[int], vocab_size: int) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        wrong = next(id for id in ids if not 0 <= id < vocab_size)
+        raise InvalidRequest(
+            f"{param} holds the token id {reprlib.repr(wrong)}, which is out of vocabulary: "
+            f"ids run from 0 to {vocab_size - 1}.",
+            param,
+        )
 
 
 def require_unicode(param: str, text: str) -> None:

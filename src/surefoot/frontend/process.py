@@ -1,0 +1,132 @@
+"""The front's handle on one engine process. Nothing here blocks, whatever state the child is in."""
+
+import contextlib
+import logging
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from typing import IO
+
+import msgspec
+
+from surefoot.core.config import EngineConfig
+from surefoot.core.messages import StepResult
+from surefoot.frontend.recovery import Evidence
+from surefoot.frontend.wire import Frames, Log, Start, ToEngine, ToFront, frame
+
+
+class EngineDied(Exception):
+    """Says how, as in "was killed by SIGKILL"."""
+
+
+class EngineProcess:
+    """Use it from one thread, which must outlive it: Linux kills the child when that thread ends."""
+
+    def __init__(self, config: EngineConfig, cwd: str, doorbell: socket.socket) -> None:
+        self._frames = Frames(ToFront)
+        self._results = 0
+        self._unsent = bytearray()
+        self._doorbell = doorbell
+        with contextlib.ExitStack() as resources:
+            self._evidence = resources.enter_context(_anonymous_file())
+            self._socket, theirs = socket.socketpair()
+            resources.enter_context(self._socket).setblocking(False)
+            self._selector = resources.enter_context(selectors.DefaultSelector())
+            self._selector.register(doorbell, selectors.EVENT_READ)
+            self._selector.register(self._socket, selectors.EVENT_READ)
+            self.send([Start(config, logging.getLogger("surefoot").getEffectiveLevel())])
+            with theirs:
+                self._child = _spawn(cwd, theirs.fileno(), self._evidence.fileno())
+            self._resources = resources.pop_all()
+        self.pid = self._child.pid
+
+    def send(self, messages: Iterable[ToEngine]) -> None:
+        for message in messages:
+            self._unsent += frame(message)
+        if self._unsent:
+            # If the child is dead, `receive` will say so.
+            with contextlib.suppress(BlockingIOError, ConnectionError):
+                del self._unsent[: self._socket.send(self._unsent)]
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0)
+            self._selector.modify(self._socket, events)
+
+    def receive(self, timeout: float | None) -> list[ToFront]:
+        """Waits for messages, the doorbell or the timeout. Raises `EngineDied` after the last."""
+        messages = []
+        for key, events in self._selector.select(timeout):
+            if key.fileobj is self._doorbell:
+                self._doorbell.recv(4096)
+            elif events & selectors.EVENT_READ:
+                messages = self._read()
+        self.send([])
+        return messages
+
+    def _read(self) -> list[ToFront]:
+        try:
+            data = self._socket.recv(1 << 16)
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EngineDied(self._cause_of_death())
+        messages = []
+        for message in self._frames.feed(data):
+            self._results += isinstance(message, StepResult)
+            if isinstance(message, Log):
+                logging.getLogger(message.logger).log(message.level, "%s", message.message)
+            else:
+                messages.append(message)
+        return messages
+
+    def _cause_of_death(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(5)
+        status = self._child.returncode
+        if status is None:
+            return "closed its connection"
+        if status == -signal.SIGKILL:
+            return "was killed (SIGKILL), perhaps for lack of memory"
+        if status < 0:
+            return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        return f"exited with status {status}"
+
+    def evidence(self) -> Evidence | None:
+        """The note of the step that never ended, if the child was in one."""
+        fd = self._evidence.fileno()
+        with contextlib.suppress(msgspec.DecodeError):
+            note = next(Frames(Evidence).feed(os.pread(fd, os.fstat(fd).st_size, 0)), None)
+            if isinstance(note, Evidence) and note.step == self._results:
+                return note
+        return None
+
+    def close(self) -> None:
+        """Kills the child, which holds nothing that needs saving, and waits until it is gone."""
+        self._child.kill()
+        self._child.wait()
+        self._resources.close()
+
+
+def _anonymous_file() -> IO[bytes]:
+    if sys.platform == "linux":  # Needs no writable folder, which a container may lack.
+        return open(os.memfd_create("surefoot-evidence"), "r+b")
+    return tempfile.TemporaryFile()
+
+
+def _spawn(cwd: str, *fds: int) -> "subprocess.Popen[bytes]":
+    # Not multiprocessing, which would run the user's script again. The child finds the modules
+    # that we do, and has its own process group, so that Ctrl-C reaches the front alone.
+    path = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *map(os.path.abspath, sys.path)]
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "surefoot.frontend.child", *map(str, (os.getpid(), *fds))],
+        stdin=subprocess.DEVNULL,
+        pass_fds=fds,
+        cwd=cwd,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path)))},
+        process_group=0,
+    )
