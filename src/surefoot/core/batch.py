@@ -36,3 +36,7 @@ class Span(Struct, frozen=True):
 
 # Rows are numbered span after span. No span reads a slot that another span of the batch writes.
 Batch = Sequence[Span]
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)

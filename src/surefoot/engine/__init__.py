@@ -1,0 +1,1 @@
+"""The step, the scheduler and the page pool."""

@@ -1,0 +1,80 @@
+"""The KV pages, and the prefix cache that lives in them."""
+
+from collections import OrderedDict
+from collections.abc import Reversible
+
+
+class Pool:
+    """A page is held by sequences, or else idle (cached under its key) or blank."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        # How many slots of each page a draft has filled in its own KV. The pool only resets them.
+        self.draft_marks = bytearray(size)
+        self._holders: dict[int, int] = {}
+        self._pages: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._blank: list[int] = []
+        self._touched = 0  # Pages from here on were never written, and take no memory yet.
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._holders)
+
+    def find(self, key: bytes) -> int | None:
+        return self._pages.get(key)
+
+    def is_idle(self, page: int) -> bool:
+        return page in self._idle
+
+    def allocate(self) -> int:
+        """Hold a page for writing. One must be available."""
+        if self._blank:
+            page = self._blank.pop()
+        elif self._touched < self.size:
+            page = self._touched
+            self._touched += 1
+        else:
+            page = self._evict()
+        self._holders[page] = 1
+        self.draft_marks[page] = 0
+        return page
+
+    def hold(self, page: int) -> None:
+        """Share a cached page."""
+        self._idle.pop(page, None)
+        self._holders[page] = self._holders.get(page, 0) + 1
+
+    def release(self, pages: Reversible[int]) -> None:
+        # The last page first: it is of no use once an earlier one has been evicted.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                if page in self._keys:
+                    self._idle[page] = None
+                else:
+                    self._blank.append(page)
+
+    def publish(self, page: int, key: bytes) -> int:
+        """Cache a full page. Returns the page now held: an equal one, if that came first."""
+        cached = self._pages.setdefault(key, page)
+        self._keys[cached] = key
+        if cached != page:
+            self.hold(cached)
+            self.release([page])
+        return cached
+
+    def flush(self) -> None:
+        while self._idle:
+            self._blank.append(self._evict())
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        del self._pages[self._keys.pop(page)]
+        return page

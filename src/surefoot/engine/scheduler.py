@@ -1,0 +1,158 @@
+"""Decides which tokens each step computes, and which pages hold them."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from surefoot.core.batch import PAGE_SIZE, pages_for
+from surefoot.core.sequence import Seq
+from surefoot.engine.pool import Pool
+from surefoot.engine.queue import Queue
+
+
+@dataclass
+class Plan:
+    """How many of each sequence's pending tokens a step computes, and what it took to get there."""
+
+    chains: list[tuple[Seq, int]] = field(default_factory=list)
+    admitted: list[Seq] = field(default_factory=list)  # For the first time.
+    preemptions: int = 0
+
+
+class _Admission(Enum):
+    STARTED = auto()
+    AWAITS_PREFIX = auto()
+    NO_ROOM = auto()
+
+
+class Scheduler:
+    def __init__(self, pool: Pool, max_seqs: int, caching: bool) -> None:
+        self._pool = pool
+        self._max_seqs = max_seqs
+        self._caching = caching
+        # Only running sequences hold pages: enough for all the tokens that they have.
+        self._running: dict[int, Seq] = {}  # Oldest first.
+        # These have had their turn, but were preempted or await a prefix. They keep their seats.
+        self._parked: dict[int, Seq] = {}
+        self._queue = Queue()
+        self._promised: dict[bytes, Seq] = {}  # Who is yet to compute the page with this key.
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._parked) + len(self._queue)
+
+    def add(self, seq: Seq) -> None:
+        self._queue.add(seq)
+
+    def remove(self, seq: Seq) -> None:
+        if seq.id in self._running:
+            self._release(seq)
+        elif self._parked.pop(seq.id, None) is None:
+            self._queue.remove(seq)
+
+    def plan(self, rows: int) -> Plan:
+        """Spend up to `rows` rows: on streams first, then on prompts, oldest first."""
+        plan = Plan()
+        self._make_room(plan)
+        for seq in sorted(self._running.values(), key=lambda seq: seq.pending > 1):
+            if rows:
+                rows -= self._schedule(seq, rows, plan)
+        if not plan.preemptions:
+            self._admit(rows, plan)
+        return plan
+
+    def extend(self, seq: Seq, tokens: int) -> int:
+        """Cover up to `tokens` tokens with pages, preempting nobody. Returns how many are."""
+        while len(seq.pages) * PAGE_SIZE < tokens and self._pool.available:
+            seq.pages.append(self._pool.allocate())
+        return min(tokens, len(seq.pages) * PAGE_SIZE)
+
+    def advance(self, seq: Seq, computed: int) -> None:
+        """Record that the KV holds this many of the tokens, and cache the pages now full."""
+        if self._caching:
+            for index in range(seq.computed // PAGE_SIZE, computed // PAGE_SIZE):
+                key = seq.page_key(index)
+                seq.pages[index] = self._pool.publish(seq.pages[index], key)
+                self._promised.pop(key, None)
+        seq.computed = computed
+
+    def _schedule(self, seq: Seq, rows: int, plan: Plan) -> int:
+        count = min(seq.pending, rows)
+        plan.chains.append((seq, count))
+        return count
+
+    def _make_room(self, plan: Plan) -> None:
+        """The youngest give way. The oldest never does, as any one sequence fits the pool."""
+        for seq in list(self._running.values()):
+            while seq.id in self._running and self.extend(seq, len(seq.tokens)) < len(seq.tokens):
+                youngest = next(reversed(self._running.values()))
+                self._release(youngest)
+                self._parked = {youngest.id: youngest} | self._parked
+                plan.preemptions += 1
+
+    def _admit(self, rows: int, plan: Plan) -> None:
+        parked = iter(list(self._parked.values()))
+        while rows:
+            seq = next(parked, None)
+            if seq is None:
+                if not self._queue or self.running + len(self._parked) >= self._max_seqs:
+                    return
+                seq = self._queue.first()
+            admission = self._start(seq)
+            if admission is _Admission.NO_ROOM:
+                return  # Nobody overtakes, or a long prompt might wait for ever.
+            if self._parked.pop(seq.id, None) is None:
+                self._queue.remove(seq)
+            if admission is _Admission.AWAITS_PREFIX:
+                self._parked[seq.id] = seq
+                continue
+            if seq.cached_tokens is None:
+                seq.cached_tokens = min(seq.computed, seq.submit.prompt_length)
+                plan.admitted.append(seq)
+            rows -= self._schedule(seq, rows, plan)
+
+    def _start(self, seq: Seq) -> _Admission:
+        cached = self._cached_prefix(seq)
+        if cached is None:
+            return _Admission.AWAITS_PREFIX
+        needed = pages_for(len(seq.tokens)) - len(cached) + sum(map(self._pool.is_idle, cached))
+        headroom = self.running  # A page for each to grow into.
+        if needed + headroom > self._pool.available:
+            return _Admission.NO_ROOM
+
+        for page in cached:
+            self._pool.hold(page)
+        seq.pages, seq.computed = cached, len(cached) * PAGE_SIZE
+        self.extend(seq, len(seq.tokens))
+        self._running[seq.id] = seq
+        for key in self._uncomputed_keys(seq):
+            self._promised.setdefault(key, seq)
+        return _Admission.STARTED
+
+    def _cached_prefix(self, seq: Seq) -> list[int] | None:
+        """The pages that a sequence can start from, or None if another is computing the next."""
+        # The cache holds no logits, so a row must run if a token is drawn or scored after it.
+        first_wanted = seq.unscored if seq.unscored < seq.submit.prompt_length else len(seq.tokens)
+        pages = []
+        for index in range((first_wanted - 1) // PAGE_SIZE if self._caching else 0):
+            key = seq.page_key(index)
+            page = self._pool.find(key)
+            if page is None:
+                return None if key in self._promised else pages
+            pages.append(page)
+        return pages
+
+    def _uncomputed_keys(self, seq: Seq) -> list[bytes]:
+        end = len(seq.tokens) // PAGE_SIZE if self._caching else 0
+        return [seq.page_key(index) for index in range(seq.computed // PAGE_SIZE, end)]
+
+    def _release(self, seq: Seq) -> None:
+        for key in self._uncomputed_keys(seq):
+            if self._promised.get(key) is seq:
+                del self._promised[key]
+        self._pool.release(seq.pages)
+        seq.pages, seq.computed = [], 0
+        del self._running[seq.id]

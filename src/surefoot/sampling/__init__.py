@@ -1,0 +1,1 @@
+"""What each row may emit, and the verifier."""

@@ -1,0 +1,179 @@
+"""Speculation as the engine sees it: branches go out, and what became of them comes back."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from surefoot.core.batch import Branch
+from surefoot.core.config import EngineConfig
+from surefoot.core.draws import Draw, Sampling
+from surefoot.core.sequence import Seq
+from surefoot.sampling.rules import Rules
+from surefoot.sampling.verifier import Walk
+from surefoot.speculation.controller import Clock, Controller
+from surefoot.speculation.costs import Work
+from surefoot.speculation.draft_model import DraftModel
+from surefoot.speculation.drafting import Drafting, draft_fully
+from surefoot.speculation.forced import Forced
+from surefoot.speculation.forest import Forest
+from surefoot.speculation.lookup import OwnLookup, SharedLookup
+from surefoot.speculation.proposer import Drafter, Proposer
+from surefoot.speculation.recycling import Recycling
+from surefoot.speculation.tree import Limits, Node, Scratch, Tree
+from surefoot.speculation.trust import Trust
+from surefoot.workers.worker import Worker, max_draft_rows, scratch_slots
+
+logger = logging.getLogger(__name__)
+
+_RAW = Sampling()
+
+
+def _proposers(config: EngineConfig) -> list[Proposer]:
+    proposers: list[Proposer] = [Forced()]
+    if config.lookup:
+        # What tends to follow one token says little of anybody's text; longer keys would.
+        proposers += [OwnLookup(), Recycling(1, shared=True), Recycling(2, config.shared_lookup)]
+        if config.shared_lookup:
+            proposers.append(SharedLookup())
+    return proposers
+
+
+class Speculator:
+    """In each step the engine calls `propose`, then `study` for each group, then `settle`."""
+
+    def __init__(
+        self, config: EngineConfig, worker: Worker, draft_marks: bytearray, clock: Clock
+    ) -> None:
+        self.proposers = _proposers(config)
+        self._target = worker.target
+        self._clock = clock
+        self._limits = Limits.of(config)
+        self._max_rows = max_draft_rows(config)
+        self._scratch = scratch_slots(config, worker.info.pages)
+        self._trusts: defaultdict[int, Trust] = defaultdict(Trust)
+        self._drafter: Drafter | None = worker.draft and DraftModel(
+            worker.draft, draft_marks, self._scratch, config.max_num_batched_tokens
+        )
+        self._controller: Controller | None = None
+        self._drafting: Drafting | None = None
+        if config.speculation and config.speculative_policy == "adaptive":
+            self._controller = Controller(self._max_rows)
+            if self._drafter:
+                self._drafting = Drafting(self._drafter, self._controller.costs, clock)
+        self._has_failed = False
+
+        # Of the current step.
+        self._nodes: dict[int, list[Node]] = {}  # By sequence: the root, and then each branch.
+        self._began = self._proposed = 0.0
+        self._growing_seconds = self._studying_seconds = 0.0
+
+    def propose(self, chains: list[tuple[Rules, int]]) -> dict[int, list[Branch]]:
+        """The branches to verify after each chain, by sequence id."""
+        branches: dict[int, list[Branch]] = {}
+        self._began = self._clock()
+        self._growing_seconds = self._studying_seconds = 0.0
+        # A first token never waits for drafts.
+        streams = [
+            rules
+            for rules, count in (chains if self._max_rows and self._limits.depth else ())
+            if rules.seq.generated and count == rules.seq.pending and rules.seq.remaining > 1
+        ]
+        if streams:
+            with self._harmless():
+                nodes = self._select(streams, sum(count for _, count in chains))
+                scratch = Scratch(self._scratch)
+                for node in nodes:
+                    seq_id = node.tree.seq.id
+                    if node.path:
+                        branches.setdefault(seq_id, []).append(scratch.branch(node))
+                    self._nodes.setdefault(seq_id, []).append(node)
+        self._proposed = self._clock()
+        return branches
+
+    def study(self, walks: list[Walk]) -> None:
+        """Learn from walks that have ended, while the target still has their logits."""
+        if not self._nodes:
+            return
+        started = self._clock()
+        with self._harmless():
+            nodes, draws = [], []
+            for walk in walks:
+                if own := self._nodes.get(walk.update.id):
+                    own[0].learn(walk.update.tokens)
+                    nodes += own
+                    rows = range(walk.root_logits, walk.root_logits + len(own))
+                    draws += [Draw(row, 0, _RAW, walk.rules.vocab_size) for row in rows]
+            students = [proposer for proposer in self.proposers if proposer.wanted_candidates]
+            if students and draws:
+                count = max(student.wanted_candidates for student in students)
+                rankings = list(zip(nodes, self._target.rank(draws, count), strict=True))
+                # The likeliest paths last, so that they weigh most.
+                for node, ranking in reversed(rankings):
+                    for student in students:
+                        student.study(node, ranking)
+        self._studying_seconds += self._clock() - started
+
+    def settle(self, walks: list[Walk]) -> None:
+        """End the step, and learn what it cost."""
+        nodes, self._nodes = sum(map(len, self._nodes.values())), {}
+        if self._controller is None:
+            return
+        ended = self._clock()
+        # While speculation rests, so does the measuring, except in the long steps of prompts.
+        costs = self._controller.costs
+        if nodes or not costs.measured or any(len(walk.span.tokens) > 1 for walk in walks):
+            work = Work.of([walk.span for walk in walks], sum(walk.outputs for walk in walks))
+            costs.record(work, ended - self._proposed - self._studying_seconds)
+        overhead = self._growing_seconds + self._studying_seconds + self._clock() - ended
+        self._controller.settle(ended - self._began, overhead if nodes else 0.0, nodes)
+        if self._drafting:
+            self._drafting.earn(ended - self._began)
+
+    def forget(self, seq: Seq) -> None:
+        for proposer in self.proposers if self._max_rows else ():
+            with self._harmless():
+                proposer.forget(seq)
+        if self._drafting:
+            self._drafting.forget(seq)
+
+    def flush(self) -> None:
+        for proposer in self.proposers:
+            with self._harmless():
+                proposer.flush()
+
+    def _select(self, streams: list[Rules], chain_rows: int) -> list[Node]:
+        """The roots, and then the nodes that get a row."""
+        if self._controller is None:
+            forest = self._plant(streams)
+            if self._drafter:
+                return forest.roots + draft_fully(self._drafter, forest, self._max_rows).nodes
+            return forest.roots + forest.likeliest(self._max_rows).nodes
+
+        prices = self._controller.prices([rules.seq for rules in streams], chain_rows)
+        if prices is None:
+            return []
+        forest = self._plant(streams)
+        selection = forest.select(prices.charged)
+        self._growing_seconds = self._clock() - self._began
+        if self._drafting:
+            selection = self._drafting.grow(forest, selection, prices.charged)
+        return forest.roots + self._controller.decide(forest, selection, prices).nodes
+
+    def _plant(self, streams: list[Rules]) -> Forest:
+        trees = [Tree(rules, self._trust(rules.seq), self._limits) for rules in streams]
+        return Forest(trees, self.proposers)
+
+    def _trust(self, seq: Seq) -> Trust:
+        """Guesses fare worse as the temperature rises, so each band of it has its own record."""
+        return self._trusts[math.ceil(min(seq.submit.sampling.temperature, 2.0) / 0.4)]
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            level = logging.DEBUG if self._has_failed else logging.WARNING
+            logger.log(level, "Speculation failed in a step. No output changes.", exc_info=True)
+            self._has_failed = True

@@ -1,0 +1,64 @@
+"""What an engine asks of a worker. Arguments and results are plain data."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from surefoot.core.batch import PAGE_SIZE, Batch, pages_for
+from surefoot.core.config import EngineConfig
+from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
+from surefoot.core.messages import EngineInfo
+
+# Logits are computed for about this many rows at a time, but a tree is never split.
+LOGIT_ROWS = 128
+
+
+def max_draft_rows(config: EngineConfig) -> int:
+    """The most draft rows in a step. They come on top of `max_num_batched_tokens`."""
+    return max(256, config.speculative_num_draft_tokens or 0) if config.speculation else 0
+
+
+def scratch_slots(config: EngineConfig, pages: int) -> range:
+    """The slots that draft rows write. They follow the pool's pages, in each model's KV."""
+    return range(pages * PAGE_SIZE, (pages + pages_for(max_draft_rows(config))) * PAGE_SIZE)
+
+
+class Runner(Protocol):
+    """One model and its KV."""
+
+    vocab_size: int
+    context: int  # Its rows' positions are below this.
+
+    def forward(self, batch: Batch) -> None:
+        """Run a pass, and keep its final states until the next."""
+
+    def project(self, rows: Sequence[int]) -> None:
+        """Compute logits for these rows of the last pass.
+
+        The three questions below number them from zero, until any runner projects again.
+        """
+
+    def draw(self, draws: Sequence[Draw]) -> list[Drawn]: ...
+
+    def score(
+        self, rows: Sequence[int], tokens: Sequence[int], report: Report
+    ) -> list[Score | None]: ...
+
+    def rank(self, draws: Sequence[Draw], count: int) -> list[Ranking]: ...
+
+    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
+
+
+class Worker(Protocol):
+    @property
+    def info(self) -> EngineInfo: ...
+
+    @property
+    def target(self) -> Runner: ...
+
+    @property
+    def draft(self) -> Runner | None: ...
+
+    def progress(self) -> int:
+        """A count that rises with every op. Any thread may read it at any time."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,236 @@
+"""A worker with no model. A row's state is a hash of the KV that it reads through the page table.
+
+So a wrong page, a stale slot or a lost copy changes the tokens. `expected` gives the right ones.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from surefoot.core.batch import PAGE_SIZE
+from surefoot.core.config import EngineConfig
+from surefoot.core.draws import NONE_ALLOWED, NOT_FINITE, Drawn, Ranking, Sampling, Score
+from surefoot.core.messages import EngineInfo, Submit, Vocabulary
+from surefoot.engine.engine import Engine
+from surefoot.workers.worker import LOGIT_ROWS, max_draft_rows, scratch_slots
+
+VOCAB = 24
+EOS = 0
+POISON = VOCAB  # A padding id. Rows that have it as their token get logits that are not finite.
+
+
+def state_after(kv, token):
+    return hash((tuple(kv), token))
+
+
+def favourite(state, last, position, sampling, history, barred, predictable):
+    """The fake model and sampler in one. Often, the last token alone decides."""
+    mix = hash((state, position, sampling.seed, tuple(history)))
+    first = (last * 7 + 3) % VOCAB if mix % 100 < predictable else (mix >> 8) % VOCAB
+    for step in range(VOCAB):
+        if (first + step) % VOCAB not in barred:
+            return (first + step) % VOCAB
+    return NONE_ALLOWED
+
+
+class Clock:
+    """Advances by what the fake passes are said to cost."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+class FakeRunner:
+    vocab_size = VOCAB + 1
+
+    def __init__(self, config, pages, context, clock, cost, predictable, wrong=0):
+        self.context = context
+        self.counts = Counter()
+        self._scratch = scratch_slots(config, pages)
+        self._max_rows = config.max_num_batched_tokens + max_draft_rows(config)
+        self._max_logits = max(LOGIT_ROWS, config.speculative_num_draft_tokens or 0)
+        self._kv = [None] * self._scratch.stop
+        self._clock, self._cost = clock, cost
+        self._predictable = predictable
+        self._wrong = wrong  # How often, in percent, its ranking misses.
+
+    def forward(self, batch):
+        self._rows = []
+        writers = {}
+        for index, span in enumerate(batch):
+            assert span.rows
+            kv = []
+            for page in span.pages:
+                assert 0 <= page * PAGE_SIZE < self._scratch.start
+                kv += self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
+            del kv[span.start :]
+            for position, token in enumerate(span.tokens, span.start):
+                slot = span.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+                assert writers.setdefault(slot, index) == index
+                kv.append(self._compute(kv, token, slot))
+            for branch in span.branches:
+                *ancestors, slot = branch.slots
+                assert slot in self._scratch and slot not in writers
+                writers[slot] = index
+                self._compute(kv + [self._kv[s] for s in ancestors], branch.token, slot)
+        assert 0 < len(self._rows) <= self._max_rows
+        self.counts.update(passes=1, rows=len(self._rows))
+        self._clock.now += self._cost(len(self._rows))
+
+    def _compute(self, kv, token, slot):
+        assert len(kv) < self.context and None not in kv and 0 <= token < self.vocab_size
+        state = self._kv[slot] = state_after(kv, token)
+        self._rows.append((state, token))
+        return state
+
+    def project(self, rows):
+        assert 0 < len(rows) <= self._max_logits
+        self._logits = [self._rows[row] for row in rows]
+
+    def draw(self, draws):
+        answers = []
+        for draw in draws:
+            state, last = self._logits[draw.row]
+            token = NOT_FINITE if last == POISON else self._favourite(draw)
+            answers.append(Drawn(token, draw.report and Score(token, state, 1)))
+        return answers
+
+    def score(self, rows, tokens, report):
+        return [
+            None if self._logits[row][1] == POISON else Score(token, self._logits[row][0], 1)
+            for row, token in zip(rows, tokens, strict=True)
+        ]
+
+    def rank(self, draws, count):
+        rankings = []
+        for draw in draws:
+            state = self._logits[draw.row][0]
+            best = self._favourite(draw)
+            if state % 100 < self._wrong:
+                best = (state >> 8) % VOCAB
+            tokens = [(best + 5 * i) % VOCAB for i in range(min(count, 3))]
+            rankings.append(Ranking(tokens, [0.8, 0.1, 0.05][:count]))
+        return rankings
+
+    def copy_slots(self, sources, targets):
+        for source, target in zip(sources, targets, strict=True):
+            self._kv[target] = self._kv[source]
+
+    def _favourite(self, draw):
+        barred = set(draw.banned)
+        if draw.allowed is not None:
+            mask = int.from_bytes(draw.allowed, "little")
+            barred.update(token for token in range(VOCAB) if not mask >> token & 1)
+        state, last = self._logits[draw.row]
+        return favourite(
+            state, last, draw.position, draw.sampling, draw.history, barred, self._predictable
+        )
+
+
+class FakeWorker:
+    def __init__(
+        self,
+        config,
+        cost=lambda rows: 1 + rows / 100,
+        draft_cost=lambda rows: 0.02,
+        draft_wrong=20,
+        predictable=60,
+    ):
+        pages, context = config.max_total_tokens // PAGE_SIZE, config.max_model_len
+        self.clock = Clock()
+        self.info = EngineInfo(config, min(context, pages * PAGE_SIZE), VOCAB + 1, pages, "fake")
+        self.target = FakeRunner(config, pages, context, self.clock, cost, predictable)
+        self.draft = None
+        if config.speculation and config.speculative_model:
+            length = config.speculative_max_model_len or context
+            self.draft = FakeRunner(
+                config, pages, length, self.clock, draft_cost, predictable, draft_wrong
+            )
+
+    def progress(self):
+        return self.target.counts["passes"]
+
+    def close(self):
+        pass
+
+
+def fake_engine(worker_options=None, **settings):
+    settings = {"max_model_len": 512, "max_total_tokens": 4096} | settings
+    config = EngineConfig(model="fake", **settings)
+    worker = FakeWorker(config, **(worker_options or {}))
+    engine = Engine(config, worker, worker.clock)
+    engine.handle(Vocabulary(VOCAB, [EOS]))
+    return engine, worker
+
+
+def submit(seq_id, tokens, max_tokens=16, **fields):
+    defaults = {"request": seq_id, "prompt_length": len(tokens), "sampling": Sampling()}
+    return Submit(id=seq_id, tokens=list(tokens), max_tokens=max_tokens, **defaults | fields)
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    prompt_scores: list = field(default_factory=list)
+    finish: str | None = None
+
+    def add(self, update):
+        assert self.finish is None, "an update came after the last"
+        self.tokens += update.tokens
+        self.scores += update.scores
+        self.prompt_scores += update.prompt_scores
+        self.finish = update.finish
+
+
+def run(engine, submits, counts=None):
+    """Serve these to the end, and return their answers in order."""
+    answers = {each.id: Answer() for each in submits}
+    for each in submits:
+        engine.handle(each)
+    while engine.busy:
+        tally(engine.step(), answers, Counter() if counts is None else counts)
+    return list(answers.values())
+
+
+def tally(result, answers, counts):
+    counts.update(steps=1, preemptions=result.load.preemptions, cache_hits=result.load.cache_hits)
+    for update in result.updates:
+        answers[update.id].add(update)
+        counts.update(drafted=update.drafted, accepted=update.accepted)
+
+
+def expected(request, predictable=60):
+    """The answer by a plain loop, with none of the engine's code."""
+    answer, kv, tokens = Answer(), [], list(request.tokens)
+    for position, token in enumerate(tokens):
+        if request.prompt_logprobs and request.score_from <= position < request.prompt_length:
+            answer.prompt_scores.append(Score(token, kv[-1], 1))
+        kv.append(state_after(kv, token))
+
+    while len(output := tokens[request.prompt_length :]) < request.max_tokens:
+        barred = set(request.stop_token_ids if len(output) < request.min_tokens else ())
+        for *head, last in request.bad_words:
+            if not head or output[-len(head) :] == head:
+                barred.add(last)
+        if request.allowed_token_ids is not None:
+            barred |= set(range(VOCAB)) - set(request.allowed_token_ids)
+        history = tokens if request.sampling.has_penalties else ()
+        token = favourite(
+            kv[-1], tokens[-1], len(tokens), request.sampling, history, barred, predictable
+        )
+        if token < 0 or tokens[-1] == POISON:
+            answer.finish = "error"
+            return answer
+        answer.tokens.append(token)
+        if request.logprobs:
+            answer.scores.append(Score(token, kv[-1], 1))
+        if token in request.stop_token_ids:
+            answer.finish = "stop"
+            return answer
+        tokens.append(token)
+        kv.append(state_after(kv, token))
+    answer.finish = "length"
+    return answer

@@ -1,0 +1,151 @@
+"""The real engine over a fake worker, under random settings, arrivals and aborts."""
+
+import logging
+import math
+from collections import Counter
+from random import Random
+
+import pytest
+
+from surefoot.core.draws import Report, Sampling
+from surefoot.core.messages import Abort, FlushCache
+from surefoot.speculation.proposer import Proposer
+from tests.engine.fake import EOS, POISON, VOCAB, Answer, expected, fake_engine, submit, tally
+
+
+class Rogue(Proposer):
+    """Lies, talks nonsense and raises."""
+
+    wanted_candidates = 2
+
+    def __init__(self, random):
+        self.random = random
+
+    def offer(self, node):
+        self.misbehave(0.01)
+        token = self.random.choice([-1, POISON, 10**9, *range(VOCAB)])
+        odds = self.random.choice([math.nan, math.inf, -1, 0, *[0.5, 5, 500] * 20])
+        return [("rogue", {token: odds})]
+
+    def study(self, node, ranking):
+        self.misbehave(0.01)
+
+    def forget(self, seq):
+        self.misbehave(0.3)
+
+    def flush(self):
+        self.misbehave(0.5)
+
+    def misbehave(self, chance):
+        if self.random.random() < chance:
+            raise RuntimeError("a proposer's bug")
+
+
+def random_settings(random):
+    return {
+        "max_model_len": random.choice([70, 128]),
+        "max_total_tokens": 32 * random.choice([2, 3, 3, 4, 5, 40]),
+        "max_num_seqs": random.choice([1, 3, 128]),
+        "max_num_batched_tokens": random.choice([3, 17, 32, 1024]),
+        "enable_prefix_caching": random.random() < 0.8,
+        "speculation": random.random() < 0.8,
+        "lookup": random.random() < 0.7,
+        "shared_lookup": random.random() < 0.3,
+        "speculative_model": random.choice([None, "draft"]),
+        "speculative_max_model_len": random.choice([None, None, 50]),
+        "speculative_policy": random.choice(["fixed", "adaptive"]),
+        "num_speculative_tokens": random.choice([1, 3, 6]),
+        "speculative_eagle_topk": random.choice([1, 2, None]),
+        "speculative_num_draft_tokens": random.choice([2, 4, 4, 8]),
+    }
+
+
+def random_requests(random, limit):
+    """Their prefixes overlap, and their lengths crowd around page edges and the limit."""
+    stems = [random.choices(range(VOCAB), k=limit) for _ in range(2)]
+    # Sequences that are admitted small and then grow are the ones that exhaust the pool.
+    growing = random.random() < 0.3
+    lengths = [20, 30, 32] if growing else [1, 5, 28, 31, 32, 33, 60, 64, 65, limit - 2]
+    outputs = [45, 70] if growing else [0, 1, 2, 9, 9, 40]
+    requests = []
+    for seq_id in range(random.randint(1, 5)):
+        length = min(random.choice(lengths), limit - 1)
+        tokens = random.choice(stems)[:length]
+        if random.random() < 0.3:
+            tokens[random.randrange(length)] = random.randrange(VOCAB)
+        if random.random() < 0.03:
+            tokens[-1] = POISON
+        resumed = random.randrange(min(length, 4)) if random.random() < 0.2 else 0
+        requests.append(
+            submit(
+                seq_id,
+                tokens,
+                max_tokens=resumed + min(random.choice(outputs), limit - length),
+                prompt_length=length - resumed,
+                request=random.randrange(3),
+                priority=random.choice([0, 0, 0, -1, 1]),
+                sampling=Sampling(seed=random.randrange(2), presence_penalty=random.randrange(2)),
+                min_tokens=random.choice([0, 5]),
+                stop_token_ids=random.choice([[], [], [EOS], [EOS, 3]]),
+                allowed_token_ids=random.choice([None] * 8 + [[3], [0, 1, 2, 3, 10, 17]]),
+                bad_words=random.choice([[], [], [[10], [1, 2], [3, 0, 3]]]),
+                logprobs=random.choice([None, Report()]),
+                prompt_logprobs=random.choice([None, None, Report()]),
+                score_from=random.choice([1, random.randint(1, length)]),
+                cache_salt=random.choice([None, None, None, "other"]),
+            )
+        )
+    return requests
+
+
+def simulate(case, counts, rogue):
+    random = Random(case)
+    engine, _ = fake_engine(**random_settings(random))
+    if rogue:
+        engine._speculator.proposers.append(Rogue(random))
+    requests = random_requests(random, engine.info.context_limit)
+    answers = {request.id: Answer() for request in requests}
+    arrivals, aborted = list(requests), set()
+
+    # Each step computes a row for the oldest sequence, so no more than this many are needed.
+    for _ in range(len(requests) * 2 * engine.info.context_limit):
+        while arrivals and (not engine.busy or random.random() < 0.6):
+            engine.handle(arrivals.pop(0))
+        if random.random() < 0.02:
+            aborted.add(victim := random.randrange(len(requests) - len(arrivals)))
+            engine.handle(Abort([victim]))
+        if random.random() < 0.02:
+            engine.handle(FlushCache())
+        result = engine.step()
+        assert aborted.isdisjoint(update.id for update in result.updates)
+        assert result.load.running <= engine.info.config.max_num_seqs
+        tally(result, answers, counts)
+        if not arrivals and not engine.busy:
+            break
+
+    load = engine.load()
+    assert (engine.busy, load.running, load.waiting, load.pool_usage) == (False, 0, 0, 0)
+    for request in requests:
+        answer, right = answers[request.id], expected(request)
+        if request.id in aborted:
+            assert answer.tokens == right.tokens[: len(answer.tokens)]
+        else:
+            assert answer == right
+        counts[answer.finish] += 1
+
+
+@pytest.mark.parametrize("rogue", [False, True])
+@pytest.mark.parametrize("first_case", [0, 500])
+def test_sharing_the_engine_never_changes_an_answer(first_case, rogue, caplog):
+    caplog.set_level(logging.WARNING)
+    counts = Counter()
+    for case in range(first_case + 1000 * rogue, first_case + 1000 * rogue + 500):
+        try:
+            simulate(case, counts, rogue)
+        except AssertionError as error:
+            error.add_note(f"in case {case}")
+            raise
+
+    for event in ("preemptions", "cache_hits", "accepted", "stop", "length", "error", None):
+        assert counts[event] >= 10, f"too few cases had {event}"
+    assert bool(caplog.records) == rogue, "only the rogue may fail"
