@@ -14,6 +14,6 @@ def open_backend(config: EngineConfig, precision: Precision) -> "Backend":
 
         return ReferenceBackend(precision)
 
-    from surefoot.backends.cpu.backend import CpuBackend
+    from surefoot.backends.cpu.start import open_cpu_backend
 
-    return CpuBackend(precision, isa=config.isa, threads=config.threads)
+    return open_cpu_backend(config, precision)

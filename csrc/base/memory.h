@@ -1,0 +1,72 @@
+// Memory straight from the system: zeroed, taken on first touch, in huge pages where possible.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstddef>
+#include <memory>
+#include <new>
+#include <stdexcept>
+
+#include "base/numeric.h"
+
+namespace surefoot {
+
+inline void require(bool condition, const char* what) {
+  if (!condition) throw std::invalid_argument(what);
+}
+
+using Memory = std::shared_ptr<std::byte>;
+
+constexpr size_t kCacheLine = 64, kHugePage = 2 << 20;
+
+inline Memory map_memory(size_t bytes) {
+  size_t length = round_up(bytes, kHugePage) + kHugePage;
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (base == MAP_FAILED) throw std::bad_alloc();
+  auto* aligned = reinterpret_cast<std::byte*>(round_up(reinterpret_cast<size_t>(base), kHugePage));
+#ifdef MADV_HUGEPAGE
+  if (bytes >= kHugePage) madvise(base, length, MADV_HUGEPAGE);  // A refusal only costs speed.
+#endif
+  return Memory(aligned, [=](std::byte*) { munmap(base, length); });
+}
+
+// Lays weights end to end, so that small matrices share huge pages.
+class Arena {
+ public:
+  Memory take(size_t bytes) {
+    bytes = round_up(bytes, kCacheLine);
+    if (bytes > left_) {
+      left_ = std::max(bytes, kChunk);
+      next_ = map_memory(left_);
+    }
+    Memory taken = next_;
+    next_ = Memory(taken, taken.get() + bytes);
+    left_ -= bytes;
+    return taken;
+  }
+
+ private:
+  static constexpr size_t kChunk = size_t{512} << 20;
+  Memory next_;
+  size_t left_ = 0;
+};
+
+// Working memory that only grows. Its contents do not outlast a call to `get`.
+class Scratch {
+ public:
+  template <class T>
+  T* get(size_t count) {
+    size_t bytes = count * sizeof(T) + kSlack;
+    if (bytes > bytes_) memory_ = map_memory(2 * bytes), bytes_ = 2 * bytes;
+    return reinterpret_cast<T*>(memory_.get());
+  }
+
+ private:
+  static constexpr size_t kSlack = 4096;  // AMX reads and writes whole tiles, past the last row.
+  Memory memory_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace surefoot

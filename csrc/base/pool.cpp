@@ -1,0 +1,124 @@
+#include "base/pool.h"
+
+#include <chrono>
+#include <utility>
+
+namespace surefoot {
+namespace {
+
+// Long enough to bridge the Python between two steps, short enough that idling is free.
+constexpr auto kSpinTime = std::chrono::milliseconds(1);
+constexpr int kSpinsPerYield = 128;
+
+thread_local int upcoming_task = -1;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+// Yields now and then, because the front process shares these cores.
+template <class Condition>
+bool spin_until(Condition condition) {
+  auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  do {
+    for (int spin = 0; spin < kSpinsPerYield; ++spin) {
+      if (condition()) return true;
+      relax();
+    }
+    std::this_thread::yield();
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
+}
+
+}  // namespace
+
+Pool::Pool(int threads) : shares_(threads) {
+  try {
+    for (int self = 1; self < threads; ++self) workers_.emplace_back([this, self] { serve(self); });
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+Pool::~Pool() { stop(); }
+
+int Pool::upcoming() { return upcoming_task; }
+
+void Pool::stop() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+    ++round_;
+  }
+  wake_.notify_all();
+  for (auto& worker : workers_) worker.join();
+}
+
+void Pool::run(int count, const void* task, Call call) {
+  if (count <= 1 || workers_.empty()) {
+    for (int i = 0; i < count; ++i) upcoming_task = i + 1 < count ? i + 1 : -1, call(task, i);
+    return;
+  }
+  task_ = task;
+  call_ = call;
+  unfinished_.store(count, std::memory_order_relaxed);
+  auto edge = [&](int64_t share) { return int32_t((count * share + threads() - 1) / threads()); };
+  for (int share = 0; share < threads(); ++share) {
+    shares_[share].range.store({edge(share), edge(share + 1)}, std::memory_order_release);
+  }
+  ++round_;
+  if (sleepers_) {
+    std::lock_guard lock(mutex_);
+    wake_.notify_all();
+  }
+  work(0);
+  while (!spin_until([&] { return unfinished_ == 0; })) {
+    // The last task's thread may be waiting for a core: offer it this one.
+    std::this_thread::sleep_for(std::chrono::microseconds(20));
+  }
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+void Pool::serve(int self) {
+  uint32_t seen = 0;
+  auto called = [&] { return round_ != seen; };
+  while (true) {
+    if (!spin_until(called)) {
+      std::unique_lock lock(mutex_);
+      ++sleepers_;
+      wake_.wait(lock, called);
+      --sleepers_;
+    }
+    seen = round_;
+    if (stopping_) return;
+    work(self);
+  }
+}
+
+void Pool::work(int self) {
+  int finished = 0;
+  for (int offset = 0; offset < threads(); ++offset) {
+    bool own = offset == 0;
+    auto& share = shares_[(self + offset) % threads()].range;
+    for (Range range = share.load(); range.begin < range.end; range = share.load()) {
+      Range rest = own ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
+      if (!share.compare_exchange_weak(range, rest)) continue;
+      upcoming_task = rest.begin == rest.end ? -1 : own ? rest.begin : rest.end - 1;
+      try {
+        call_(task_, own ? range.begin : rest.end);
+      } catch (...) {
+        std::lock_guard lock(mutex_);
+        failure_ = std::current_exception();
+      }
+      ++finished;
+    }
+  }
+  if (finished) unfinished_ -= finished;
+}
+
+}  // namespace surefoot

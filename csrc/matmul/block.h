@@ -1,0 +1,92 @@
+// The unit of all weights and of the KV: a block of 32 inputs by 32 outputs.
+//
+// Within a block the outputs run along the lanes, and inputs are broadcast against them. Each lane
+// thus owns one output and sums its inputs in order, however many rows are multiplied at once.
+#pragma once
+
+#include <cstddef>
+#include <type_traits>
+
+#include "base/memory.h"
+
+namespace surefoot {
+
+constexpr int kBlock = 32;
+constexpr int kBlockVectors = kBlock / kLanes;
+
+// f32, f16 and fp8 blocks are [input][output]. The others fill each 32-bit lane with one output's
+// neighbouring inputs, as the dot-product instructions want: bf16 is [input / 2][output][2] and int8
+// is [input / 4][output][4], signed. int4 is like int8, with input k + 16 in input k's high nibble.
+enum class Format { f32, f16, bf16, fp8, int8, int4 };
+
+constexpr bool is_integer(Format format) { return format >= Format::int8; }
+constexpr bool is_scaled(Format format) { return format >= Format::fp8; }
+
+constexpr int bits_of(Format format) {
+  return format == Format::f32 ? 32 : format == Format::int4 ? 4 : is_scaled(format) ? 8 : 16;
+}
+
+constexpr size_t block_bytes(Format format) { return kBlock * kBlock * bits_of(format) / 8; }
+
+// Counted in the format's elements; for int4, in bytes.
+constexpr int place_in_block(Format format, int input, int output) {
+  int run = format == Format::bf16 ? 2 : is_integer(format) ? 4 : 1;
+  if (format == Format::int4) input %= kBlock / 2;
+  return (input / run * kBlock + output) * run + input % run;
+}
+
+template <Format F>
+using Element = std::conditional_t<F == Format::f32, uint32_t,
+                                   std::conditional_t<is_scaled(F), uint8_t, uint16_t>>;
+
+// Calls visit.operator()<F>() with the format as a constant.
+template <class Visit>
+void with_float_format(Format format, const Visit& visit) {
+  if (format == Format::f32) visit.template operator()<Format::f32>();
+  if (format == Format::f16) visit.template operator()<Format::f16>();
+  if (format == Format::bf16) visit.template operator()<Format::bf16>();
+}
+
+template <class Visit>
+void with_format(Format format, const Visit& visit) {
+  with_float_format(format, visit);
+  if (format == Format::fp8) visit.template operator()<Format::fp8>();
+  if (format == Format::int8) visit.template operator()<Format::int8>();
+  if (format == Format::int4) visit.template operator()<Format::int4>();
+}
+
+// Calls visit.operator()<R>() with a row count of at most kMost as a constant.
+template <int kMost, class Visit>
+INLINE void with_rows(int rows, const Visit& visit) {
+  if (rows == kMost) return visit.template operator()<kMost>();
+  if constexpr (kMost > 1) with_rows<kMost - 1>(rows, visit);
+}
+
+// Pulls memory that is needed next into the cache, a little with every step of the present work.
+class Prefetch {
+ public:
+  Prefetch() = default;
+  Prefetch(const std::byte* start, size_t bytes, int steps)
+      : next_(start),
+        stream_bytes_(round_up(bytes / kStreams, kCacheLine)),
+        step_bytes_(round_up(stream_bytes_ / steps, kCacheLine)),
+        end_(start + stream_bytes_) {}
+
+  INLINE void step() {
+    for (size_t done = 0; done < step_bytes_ && next_ < end_; done += kCacheLine) {
+      UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+        __builtin_prefetch(next_ + stream * stream_bytes_, 0, 2);
+      }
+      next_ += kCacheLine;
+    }
+  }
+
+ private:
+  // The hardware follows each stream with requests of its own, so several draw more bandwidth.
+  static constexpr int kStreams = 4;
+  const std::byte* next_ = nullptr;
+  size_t stream_bytes_ = 0, step_bytes_ = 0;
+  const std::byte* end_ = nullptr;
+};
+
+}  // namespace surefoot

@@ -1,0 +1,167 @@
+// Multiplies rows by a run of float blocks. Both the linear layers and attention end here.
+#pragma once
+
+#include "matmul/amx.h"
+
+namespace surefoot {
+
+#ifdef SUREFOOT_BF16_DOT
+template <Format F>
+using Input = std::conditional_t<F == Format::bf16, uint16_t, float>;
+INLINE void store_input(uint16_t* to, Floats value) { store(to, to_bf16(value)); }
+#else
+template <Format F>
+using Input = float;
+#endif
+INLINE void store_input(float* to, Floats value) { store(to, value); }
+
+// Rows to be multiplied, laid out as [step][row][32]: a step is one block's inputs.
+template <Format F>
+struct Inputs {
+  Input<F>* data;
+  int rows_per_step;
+
+  Input<F>* at(int step, int row) const {
+    return data + (size_t(step) * rows_per_step + row) * kBlock;
+  }
+  Inputs from(int step, int row) const { return {at(step, row), rows_per_step}; }
+};
+
+// `blocks(step)` gives a block's address, and for fp8 `blocks.scale(step, output)` its scales.
+template <Format F, int R, int V, class Blocks>
+[[gnu::noinline]] void multiply_in_registers(Inputs<F> inputs, const Blocks& blocks, int steps,
+                                             int output, float* sums, bool resume,
+                                             Prefetch& prefetch) {
+  Floats sum[R][V];
+  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
+    sum[r][v] = resume ? load(sums + r * kBlock + output + v * kLanes) : Floats{};
+  }
+  for (int step = 0; step < steps; ++step) {
+    prefetch.step();
+    const Input<F>* x = inputs.at(step, 0);
+    const auto* block = reinterpret_cast<const Element<F>*>(blocks(step));
+    auto weights = [&](int k, int v) { return block + place_in_block(F, k, output + v * kLanes); };
+    Floats scale[V];
+    if constexpr (F == Format::fp8) {
+      UNROLL for (int v = 0; v < V; ++v) scale[v] = blocks.scale(step, output + v * kLanes) * 256;
+    }
+    _Pragma("GCC unroll 2") for (unsigned k = 0; k < kBlock; k += 2) {
+#ifdef SUREFOOT_BF16_DOT
+      if constexpr (F == Format::bf16) {
+        UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
+          Ints pair = splat(load<int32_t>(x + r * kBlock + k));
+          sum[r][v] = dot_bf16(sum[r][v], load<Words>(weights(k, v)), pair);
+        }
+      } else
+#endif
+      {
+        UNROLL for (int odd = 0; odd < 2; ++odd) {
+          Floats w[V];
+          UNROLL for (int v = 0; v < V; ++v) {
+            if constexpr (F == Format::f32) w[v] = load(weights(k + odd, v));
+            if constexpr (F == Format::f16) w[v] = from_f16(load<Halves>(weights(k + odd, v)));
+            if constexpr (F == Format::fp8) {
+              w[v] = from_fp8_scaled(load<Bytes>(weights(k + odd, v))) * scale[v];
+            }
+            if constexpr (F == Format::bf16) {
+              const auto* pairs = weights(k, v);
+              asm("" : "+r"(pairs));  // Reading a pair twice beats spilling a sum to keep it.
+              w[v] = (Floats)(odd ? load<Words>(pairs) & 0xffff0000u : load<Words>(pairs) << 16);
+            }
+          }
+          UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
+            sum[r][v] = fma(splat(x[r * kBlock + k + odd]), w[v], sum[r][v]);
+          }
+        }
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
+    store(sums + r * kBlock + output + v * kLanes, sum[r][v]);
+  }
+}
+
+#ifdef SUREFOOT_AMX
+template <bool kTwoTiles, class Blocks>
+INLINE void multiply_in_tiles(Inputs<Format::bf16> inputs, const Blocks& blocks, int steps,
+                              float* sums, bool resume, Prefetch& prefetch) {
+  constexpr int kStride = kBlock * sizeof(float);  // Of the sums' rows, and of the block's.
+  float* lower = sums + kAmxRows * kBlock;
+  tile_fence();
+  if (resume) {
+    _tile_loadd(0, sums, kStride);
+    _tile_loadd(1, sums + kLanes, kStride);
+    if (kTwoTiles) _tile_loadd(2, lower, kStride);
+    if (kTwoTiles) _tile_loadd(3, lower + kLanes, kStride);
+  } else {
+    _tile_zero(0);
+    _tile_zero(1);
+    if (kTwoTiles) _tile_zero(2);
+    if (kTwoTiles) _tile_zero(3);
+  }
+  for (int step = 0; step < steps; ++step) {
+    const std::byte* block = blocks(step);
+    _tile_loadd(4, inputs.at(step, 0), 64);
+    _tile_loadd(6, block, kStride);
+    _tile_dpbf16ps(0, 4, 6);
+    _tile_loadd(7, block + 64, kStride);
+    _tile_dpbf16ps(1, 4, 7);
+    if (kTwoTiles) {
+      _tile_loadd(5, inputs.at(step, kAmxRows), 64);
+      _tile_dpbf16ps(2, 5, 6);
+      _tile_dpbf16ps(3, 5, 7);
+    }
+    prefetch.step();
+  }
+  _tile_stored(0, sums, kStride);
+  _tile_stored(1, sums + kLanes, kStride);
+  if (kTwoTiles) _tile_stored(2, lower, kStride);
+  if (kTwoTiles) _tile_stored(3, lower + kLanes, kStride);
+  tile_fence();
+}
+
+template <Format F>
+constexpr bool kUsesAmx = F == Format::bf16;
+#else
+template <Format F>
+constexpr bool kUsesAmx = false;
+#endif
+
+// The rows that share one read of a block.
+template <Format F>
+constexpr int kFloatRows = kUsesAmx<F> ? 32 : kTileRows;
+
+// A few rows take the block's whole width at once, to have enough sums in flight.
+constexpr int tile_vectors(int rows) { return rows <= 2 ? kBlockVectors : kTileVectors; }
+
+// How often `multiply_floats` steps its prefetch for each block.
+template <Format F>
+constexpr int float_passes(int rows) {
+  return ceil_div(rows, kFloatRows<F>) * (kUsesAmx<F> ? 1 : kBlockVectors / tile_vectors(rows));
+}
+
+// Fills `sums`, [rows][32], or with `resume` goes on from them, to the bits of an unbroken run.
+// AMX overwrites up to 15 rows more.
+template <Format F, class Blocks>
+INLINE void multiply_floats(Inputs<F> inputs, int rows, const Blocks& blocks, int steps,
+                            float* sums, bool resume, Prefetch& prefetch) {
+  for (int row = 0; row < rows; row += kFloatRows<F>) {
+    int count = std::min(rows - row, kFloatRows<F>);
+    Inputs<F> x = inputs.from(0, row);
+    float* to = sums + row * kBlock;
+#ifdef SUREFOOT_AMX
+    if constexpr (kUsesAmx<F>) {
+      if (count > kAmxRows) multiply_in_tiles<true>(x, blocks, steps, to, resume, prefetch);
+      else multiply_in_tiles<false>(x, blocks, steps, to, resume, prefetch);
+    } else
+#endif
+      with_rows<kTileRows>(count, [&]<int R>() {
+        constexpr int V = tile_vectors(R);
+        for (int output = 0; output < kBlock; output += V * kLanes) {
+          multiply_in_registers<F, R, V>(x, blocks, steps, output, to, resume, prefetch);
+        }
+      });
+  }
+}
+
+}  // namespace surefoot

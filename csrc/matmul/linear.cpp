@@ -1,0 +1,163 @@
+// Threads split the panels, never the inputs: each sum keeps one order for any number of threads.
+#include "matmul/linear.h"
+
+#include <unistd.h>
+
+#include "matmul/float_kernel.h"
+#include "matmul/integer_kernel.h"
+
+namespace surefoot {
+namespace {
+
+// Every panel reads all of the inputs at hand, so those should stay in a core's own cache.
+size_t input_budget() {
+  static const size_t bytes = [] {
+    long cache = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    return std::max(cache, 512L << 10) / 2;
+  }();
+  return bytes;
+}
+
+// The size of equal parts, of at most about `most`, in multiples of `unit`.
+int even_part(int count, int most, int unit) {
+  return round_up(ceil_div(count, ceil_div(count, std::max(most, unit))), unit);
+}
+
+// Rows that one pass over the weights serves.
+struct Product {
+  const Matrix& matrix;
+  In x;
+  int rows;
+  Out out;
+  In residual;
+
+  // Calls put(step, inputs) with each 32 inputs of a row, in the matrix's order.
+  template <class Put>
+  INLINE void read_row(int row, const Put& put) const {
+    const float* inputs = x[row];
+    int whole = matrix.order.empty() ? matrix.columns / kBlock : 0;
+    for (int step = 0; step < whole; ++step) put(step, inputs + step * kBlock);
+    for (int step = whole; step < matrix.steps; ++step) {
+      float picked[kBlock] = {};
+      for (int k = step * kBlock; k < std::min((step + 1) * kBlock, matrix.columns); ++k) {
+        picked[k % kBlock] = inputs[matrix.order.empty() ? k : matrix.order[k]];
+      }
+      put(step, picked);
+    }
+  }
+
+  // Turns some rows' finished sums over one panel into results.
+  void write(int panel, int first_row, int count, const float* sums) const {
+    const float* bias = matrix.bias.empty() ? nullptr : &matrix.bias[panel * kBlock];
+    int first = panel * matrix.panel_width;
+    int width = std::min(matrix.panel_width, matrix.width - first);
+    for (int row = first_row; row < first_row + count; ++row, sums += kBlock) {
+      auto biased = [&](int i) { return bias ? load(sums + i) + load(bias + i) : load(sums + i); };
+      for (int i = 0; i < width; i += kLanes) {
+        Floats value = activate(matrix.activation, biased(i));
+        if (matrix.gated) value *= biased(i + kBlock / 2);
+        if (residual) value += load_some(residual[row] + first + i, width - i);
+        store_some(out[row] + first + i, value, width - i);
+      }
+    }
+  }
+};
+
+template <Format F>
+void multiply_by_floats(Machine& machine, const Product& product) {
+  constexpr int kGroup = kFloatRows<F>;
+  const Matrix& matrix = product.matrix;
+  int rows = product.rows, steps = matrix.steps;
+  size_t step_size = size_t(rows) * kBlock;
+  auto* data = machine.inputs.get<Input<F>>(steps * step_size);
+  auto group_at = [&](int row) {
+    return Inputs<F>{data + size_t(row) * steps * kBlock, std::min(kGroup, rows - row)};
+  };
+  machine.for_each_row(rows, matrix.columns, [&](int row) {
+    Inputs<F> inputs = group_at(row / kGroup * kGroup);
+    product.read_row(row, [&](int step, const float* x) {
+      Input<F>* to = inputs.at(step, row % kGroup);
+      UNROLL for (int k = 0; k < kBlock; k += kLanes) store_input(to + k, load(x + k));
+    });
+  });
+
+  // Long rows go in stretches, and the sums wait in memory between them.
+  int stretch = even_part(steps, input_budget() / (step_size * sizeof *data), 1);
+  size_t panel_sums = round_up(rows, kGroup) * kBlock;
+  float* partial = nullptr;
+  if (stretch < steps) partial = machine.partial_sums.get<float>(matrix.panels * panel_sums);
+  for (int first = 0; first < steps; first += stretch) {
+    int count = std::min(stretch, steps - first);
+    machine.pool.for_each(matrix.panels, [&](int index) {
+      shape_tiles<F>();
+      Prefetch prefetch;
+      if (int next = Pool::upcoming(); next >= 0) {
+        int passes = float_passes<F>(rows);
+        prefetch = {matrix.panel(next)(first), count * block_bytes(F), count * passes};
+      }
+      Panel panel = matrix.panel(index).from(first);
+      alignas(64) float own[kGroup * kBlock];
+      for (int row = 0; row < rows; row += kGroup) {
+        Inputs<F> inputs = group_at(row).from(first, 0);
+        float* sums = partial ? partial + index * panel_sums + row * kBlock : own;
+        multiply_floats<F>(inputs, inputs.rows_per_step, panel, count, sums, first > 0, prefetch);
+        if (first + count == steps) product.write(index, row, inputs.rows_per_step, sums);
+      }
+    });
+  }
+}
+
+template <Format F>
+void multiply_by_integers(Machine& machine, const Product& product) {
+  constexpr int kGroup = kIntegerRows;
+  const Matrix& matrix = product.matrix;
+  int rows = product.rows, steps = matrix.steps;
+  size_t groups = size_t(rows) * steps;
+  auto* values = machine.inputs.get<int8_t>(groups * (kBlock + sizeof(InputScale)));
+  auto* scales = reinterpret_cast<InputScale*>(values + groups * kBlock);
+  auto group_at = [&](int row) {
+    size_t first = size_t(row) * steps;
+    return IntegerInputs{values + first * kBlock, scales + first, std::min(kGroup, rows - row)};
+  };
+  machine.for_each_row(rows, 2 * matrix.columns, [&](int row) {
+    IntegerInputs inputs = group_at(row / kGroup * kGroup);
+    product.read_row(row, [&](int step, const float* x) { inputs.set(step, row % kGroup, x); });
+  });
+
+  machine.pool.for_each(matrix.panels, [&](int index) {
+    Prefetch prefetch;
+    if (int next = Pool::upcoming(); next >= 0) {
+      prefetch = {matrix.panel(next).scales, matrix.panel_bytes(), steps * ceil_div(rows, kGroup)};
+    }
+    IntegerKernel<F> kernel(matrix.panel(index), steps, prefetch);
+    alignas(64) float sums[kGroup * kBlock];
+    for (int row = 0; row < rows; row += kGroup) {
+      IntegerInputs inputs = group_at(row);
+      kernel.multiply(inputs, inputs.rows_per_step, sums);
+      product.write(index, row, inputs.rows_per_step, sums);
+    }
+  });
+}
+
+}  // namespace
+
+void linear(Machine& machine, const Matrix& matrix, In x, int rows, Out out, In residual) {
+  if (rows == 0) return;
+  with_format(matrix.format, [&]<Format F>() {
+    // Enough rows to hide the reading of the weights behind the arithmetic.
+    int part = is_integer(F) ? even_part(rows, input_budget() / (matrix.steps * 40), kIntegerRows)
+                             : even_part(rows, kUsesAmx<F> ? 256 : 96, kFloatRows<F>);
+    for (int row = 0; row < rows; row += part) {
+      Product product{matrix, x.from(row), std::min(part, rows - row), out.from(row),
+                      residual.from(row)};
+      if constexpr (is_integer(F)) multiply_by_integers<F>(machine, product);
+      else multiply_by_floats<F>(machine, product);
+      ++machine.progress;
+    }
+  });
+}
+
+}  // namespace surefoot

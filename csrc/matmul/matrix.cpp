@@ -1,0 +1,130 @@
+#include "matmul/matrix.h"
+
+namespace surefoot {
+namespace {
+
+constexpr int middle_of(Format format) { return format == Format::int4 ? 8 : 128; }
+
+// Copies one output's inputs to their places in a block, a lane's worth at a time.
+template <Format F>
+INLINE void pack_output(const Element<F>* values, Element<F>* block, int output) {
+  auto to = [&](int k) { return block + place_in_block(F, k, output); };
+  auto word = [&](int k) { return load<uint32_t>(values + k); };
+  if constexpr (F == Format::int4) {
+    UNROLL for (int k = 0; k < kBlock / 2; k += 4) {
+      store(to(k), (word(k) & 0x0f0f0f0f) | (word(k + kBlock / 2) & 0x0f0f0f0f) << 4);
+    }
+  } else if constexpr (F == Format::int8) {
+    UNROLL for (int k = 0; k < kBlock; k += 4) store(to(k), word(k) ^ 0x80808080);
+  } else if constexpr (F == Format::bf16) {
+    UNROLL for (int k = 0; k < kBlock; k += 2) store(to(k), word(k));
+  } else {
+    UNROLL for (int k = 0; k < kBlock; ++k) *to(k) = values[k];
+  }
+}
+
+template <Format F>
+float read_weight(const Element<F>* block, int input, int output) {
+  Element<F> bits = block[place_in_block(F, input, output)];
+  if constexpr (F == Format::f32) return std::bit_cast<float>(bits);
+  if constexpr (F == Format::f16) return from_f16(bits);
+  if constexpr (F == Format::bf16) return from_bf16(bits);
+  if constexpr (F == Format::fp8) return from_fp8_scaled(int8_t(bits) - Bytes{})[0] * 256;
+  if constexpr (F == Format::int8) return int8_t(bits);
+  if constexpr (F == Format::int4) return (input < kBlock / 2 ? bits & 15 : bits >> 4) - 8;
+}
+
+}  // namespace
+
+Matrix::Matrix(Machine& machine, const Unpacked& source)
+    : format(source.format),
+      activation(source.activation),
+      gated(source.gated),
+      columns(source.columns),
+      steps(ceil_div(columns, kBlock)),
+      width(gated ? source.outputs / 2 : source.outputs),
+      panel_width(gated ? kBlock / 2 : kBlock),
+      panels(ceil_div(width, panel_width)),
+      order(source.order.begin(), source.order.end()),
+      bias(source.bias ? panels * kBlock : 0),
+      scale_format_(source.scale_format),
+      has_zeros_(source.zeros),
+      group_starts_(steps) {
+  require(width > 0 && columns > 0, "a matrix cannot be empty");
+  require(!gated || source.outputs % 2 == 0, "a gated matrix needs an even number of outputs");
+  require(order.empty() || int(order.size()) == columns, "the order needs one input per column");
+  require(is_scaled(format) == bool(source.scales), "quantized matrices alone have scales");
+  require(is_integer(format) || (!has_zeros_ && order.empty()), "zeros and orders need integers");
+  for (int input : order) {
+    require(input >= 0, "the order names a negative input");
+    last_input_ = std::max(last_input_, input);
+  }
+  if (is_scaled(format)) {
+    int size = source.group_size;
+    require(size > 0 && (size % kBlock == 0 || size >= columns), "groups must be whole blocks");
+    require(source.groups == ceil_div(columns, size), "the scales do not match the groups");
+    for (int step = 0; step < steps; ++step) group_starts_[step] = step * kBlock / size * kBlock;
+  }
+  size_t scales = size_t(source.groups) * kBlock;
+  zeros_offset_ = scales * bits_of(scale_format_) / 8;
+  blocks_offset_ = round_up(zeros_offset_ + (has_zeros_ ? scales : 0), kCacheLine);
+  memory_ = machine.weights.take(panels * panel_bytes());
+  with_format(format, [&]<Format F>() {
+    machine.pool.for_each(panels, [&](int panel) { pack<F>(source, panel); });
+  });
+}
+
+Panel Matrix::panel(int index) const {
+  const std::byte* start = memory_.get() + index * panel_bytes();
+  const std::byte* zeros = has_zeros_ ? start + zeros_offset_ : nullptr;
+  return {start, zeros, start + blocks_offset_, block_bytes(format), scale_format_,
+          group_starts_.data()};
+}
+
+// Padding stays zero. Padded inputs are zero as well, so it adds nothing to any sum.
+template <Format F>
+void Matrix::pack(const Unpacked& source, int panel) {
+  std::byte* start = memory_.get() + panel * panel_bytes();
+  size_t scale_bytes = bits_of(scale_format_) / 8;
+  for (int lane = 0; lane < kBlock; ++lane) {
+    size_t output = panel * panel_width + lane % panel_width;
+    if (int(output) >= width) continue;
+    if (lane >= panel_width) output += width;
+
+    const auto* values = static_cast<const Element<F>*>(source.values) + output * columns;
+    for (int step = 0; step < steps; ++step, values += kBlock) {
+      auto* block = reinterpret_cast<Element<F>*>(start + blocks_offset_ + step * block_bytes(F));
+      if (int left = columns - step * kBlock; left >= kBlock) {
+        pack_output<F>(values, block, lane);
+      } else {
+        Element<F> padded[kBlock] = {};
+        std::copy_n(values, left, padded);
+        pack_output<F>(padded, block, lane);
+      }
+    }
+    for (int group = 0; group < source.groups; ++group) {
+      size_t from = output * source.groups + group, to = group * kBlock + lane;
+      const auto* scale = static_cast<const std::byte*>(source.scales) + from * scale_bytes;
+      std::memcpy(start + to * scale_bytes, scale, scale_bytes);
+      if (has_zeros_) start[zeros_offset_ + to] = std::byte(source.zeros[from] - middle_of(F));
+    }
+    if (source.bias) bias[panel * kBlock + lane] = source.bias[output];
+  }
+}
+
+void Matrix::read(int output, float* weights) const {
+  Panel blocks = panel(output / kBlock);
+  int lane = output % kBlock, vector = lane / kLanes * kLanes;
+  with_format(format, [&]<Format F>() {
+    for (int step = 0; step < steps; ++step) {
+      const auto* block = reinterpret_cast<const Element<F>*>(blocks(step));
+      float scale = is_scaled(F) ? blocks.scale(step, vector)[lane % kLanes] : 1.0f;
+      float zero = blocks.zero(step, vector)[lane % kLanes];
+      for (int k = 0; k < std::min(kBlock, columns - step * kBlock); ++k) {
+        weights[step * kBlock + k] = (read_weight<F>(block, k, lane) - zero) * scale;
+      }
+    }
+  });
+}
+
+}  // namespace surefoot

@@ -1,0 +1,87 @@
+// Weights, packed once into the order in which they are read.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "base/machine.h"
+#include "matmul/block.h"
+
+namespace surefoot {
+
+// A matrix as Python hands it over: [outputs][columns], with a whole byte for each quantized value.
+struct Unpacked {
+  Format format;
+  int outputs, columns;
+  const void* values;
+  const float* bias = nullptr;
+  Activation activation = Activation::none;
+  bool gated = false;  // The first half of the outputs gates the second.
+
+  Format scale_format = Format::f32;
+  int groups = 0, group_size = 0;
+  const void* scales = nullptr;    // [outputs][groups]
+  const uint8_t* zeros = nullptr;  // Likewise. Without them, the middle of the range is zero.
+  std::span<const int32_t> order;  // The input that each column multiplies.
+};
+
+// The blocks of 32 outputs, one for each step along the inputs, and their scales and zeros.
+struct Panel {
+  const std::byte *scales, *zeros, *blocks;
+  size_t bytes_per_block;
+  Format scale_format;
+  const int* group_starts;  // For each step, where its group's 32 scales and zeros begin.
+
+  INLINE const std::byte* operator()(int step) const { return blocks + step * bytes_per_block; }
+
+  INLINE Floats scale(int step, int output) const {
+    int index = group_starts[step] + output;
+    if (scale_format == Format::f32) return load(scales + 4 * index);
+    Halves halves = load<Halves>(scales + 2 * index);
+    return scale_format == Format::f16 ? from_f16(halves) : from_bf16(halves);
+  }
+
+  // Measured from the middle of the range.
+  INLINE Floats zero(int step, int output) const {
+    return zeros ? to_floats(widen(load<Bytes>(zeros + group_starts[step] + output))) : Floats{};
+  }
+
+  Panel from(int step) const {
+    return {scales, zeros, (*this)(step), bytes_per_block, scale_format, group_starts + step};
+  }
+};
+
+// A gated panel holds 16 gates and then the 16 outputs that they gate.
+class Matrix {
+ public:
+  Matrix(Machine& machine, const Unpacked& source);
+
+  const Format format;
+  const Activation activation;
+  const bool gated;
+  const int columns, steps;
+  const int width;  // Of the result.
+  const int panel_width, panels;
+  const std::vector<int32_t> order;
+  std::vector<float> bias;  // [panels][32], or empty.
+
+  bool accepts(int inputs) const { return order.empty() ? inputs == columns : inputs > last_input_; }
+  size_t panel_bytes() const { return blocks_offset_ + steps * block_bytes(format); }
+  Panel panel(int index) const;
+
+  // Unpacks one output's weights: an embedding.
+  void read(int output, float* weights) const;
+
+ private:
+  template <Format F>
+  void pack(const Unpacked& source, int panel);
+
+  Format scale_format_;
+  bool has_zeros_;
+  int last_input_ = 0;
+  size_t zeros_offset_, blocks_offset_;
+  std::vector<int> group_starts_;
+  Memory memory_;
+};
+
+}  // namespace surefoot

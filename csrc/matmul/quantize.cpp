@@ -1,0 +1,62 @@
+#include "matmul/linear.h"
+
+namespace surefoot {
+namespace {
+
+// One group in each lane, so that nothing is summed across lanes and every set gives these bits.
+struct Groups {
+  Floats weights[kBlock];
+  float lowest, highest;
+
+  Floats level(int k, Floats inverse_scale) const {
+    return clamp(weights[k] * inverse_scale + kRounder - kRounder, lowest, highest);
+  }
+
+  // Tries several levels for the largest weight, fits a scale to each rounding by least squares,
+  // and keeps the scale with the least error.
+  Floats best_scales(std::initializer_list<float> overshoots) const {
+    Floats extreme{}, best_scale{}, best_fit{};
+    for (Floats w : weights) extreme = w * w > extreme * extreme ? w : extreme;
+    for (float overshoot : overshoots) {
+      Floats inverse = extreme == 0.0f ? Floats{} : (lowest - overshoot) / extreme;
+      Floats cross{}, square{};
+      for (int k = 0; k < kBlock; ++k) {
+        Floats q = level(k, inverse);
+        cross += q * weights[k];
+        square += q * q;
+      }
+      Floats scale = cross / larger(square, splat(1.0f)), fit = scale * cross;
+      best_scale = fit > best_fit ? scale : best_scale;
+      best_fit = larger(fit, best_fit);
+    }
+    return best_scale;
+  }
+};
+
+}  // namespace
+
+void quantize(Machine& machine, In weights, int outputs, int bits, uint8_t* values,
+              uint16_t* scales) {
+  const int columns = weights.width, steps = ceil_div(columns, kBlock), middle = 1 << (bits - 1);
+  machine.for_each_row(outputs, columns, [&](int output) {
+    for (int first = 0; first < steps; first += kLanes) {
+      int start = first * kBlock, count = std::min(kLanes * kBlock, columns - start);
+      Groups groups{{}, float(-middle), float(middle - 1)};
+      for (int i = 0; i < count; ++i) groups.weights[i % kBlock][i / kBlock] = weights[output][start + i];
+
+      Floats best = bits == 4 ? groups.best_scales({0, -1, -.75, -.5, -.25, .25, .5, .75, 1})
+                              : groups.best_scales({0, -1, -2, -3, -4, -5});
+      Floats inverse{};
+      for (int lane = 0; lane < std::min(kLanes, steps - first); ++lane) {
+        uint16_t scale = scales[size_t(output) * steps + first + lane] = to_f16(best[lane]);
+        if (float rounded = from_f16(scale)) inverse[lane] = 1 / rounded;
+      }
+      Ints levels[kBlock];
+      for (int k = 0; k < kBlock; ++k) levels[k] = nearest(groups.level(k, inverse) + float(middle));
+      uint8_t* to = values + size_t(output) * columns + start;
+      for (int i = 0; i < count; ++i) to[i] = levels[i % kBlock][i / kBlock];
+    }
+  });
+}
+
+}  // namespace surefoot

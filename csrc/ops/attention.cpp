@@ -1,0 +1,295 @@
+// A row's scores are laid out by position, whichever slots they came from. Their largest is exact,
+// and their weights are summed, and multiplied by the values, in the order of the positions. So a
+// row gets the same bits as part of a prompt, alone, or in a tree.
+#include "ops/attention.h"
+
+#include "matmul/float_kernel.h"
+#include "ops/norms.h"
+
+namespace surefoot {
+namespace {
+
+// Rows of one span, whose queries share each read of one KV head.
+struct Task {
+  const Span* span;
+  int first_row, rows, head;
+};
+
+// Norms and rotates one head's vector, and pads it to whole blocks.
+void prepare_head(const Attention& layer, const float* norm, int position, const float* from,
+                  int head_dim, float* to) {
+  std::fill(std::copy_n(from, head_dim, to), to + round_up(head_dim, kBlock), 0.0f);
+  if (norm) rms_norm(to, head_dim, norm, layer.norm_eps, to);
+  if (!layer.rope) return;
+  int half = layer.rope.width / 2;
+  const float *cos = layer.rope[position], *sin = cos + half;
+  for (int i = 0; i < half; i += kLanes) {
+    int left = half - i;
+    Floats a = load_some(to + i, left), b = load_some(to + half + i, left);
+    Floats c = load_some(cos + i, left), s = load_some(sin + i, left);
+    store_some(to + i, a * c - b * s, left);
+    store_some(to + half + i, b * c + a * s, left);
+  }
+}
+
+template <Format F>
+class Attender {
+ public:
+  Attender(const Attention& layer, const Rows& batch, const KVCache& cache, const Task& task)
+      : layer_(layer),
+        batch_(batch),
+        cache_(cache),
+        task_(task),
+        rows_(&batch.rows[task.first_row], task.rows),
+        pages_(batch.pages_of(*task.span)),
+        group_(layer.heads / cache.heads),
+        queries_(task.rows * group_),
+        page_size_(queries_ * kPageSize) {
+    int lowest = INT32_MAX, highest = 0;
+    for (const Row& row : rows_) {
+      lowest = std::min(lowest, row.position);
+      highest = std::max(highest, row.position);
+    }
+    first_page_ = oldest_seen(lowest) / kPageSize;
+    end_page_ = highest / kPageSize + 1;
+    // From the page on which the drafts begin, the rows' paths differ.
+    shared_end_ = rows_.back().drafts ? task.span->end / kPageSize : end_page_;
+    shared_end_ = std::max(shared_end_, first_page_);
+  }
+
+  void run(In qkv, Out out) {
+    shape_tiles<F>();
+    score(read_queries(qkv));
+    weigh();
+    mix(out);
+  }
+
+ private:
+  struct Buffers {
+    Scratch queries, scores, draft_scores, weights, totals, sums, row_sums, values;
+    std::vector<int> draft_pages, held;
+  };
+
+  static Buffers& thread_buffers() {
+    thread_local Buffers buffers;
+    return buffers;
+  }
+
+  int oldest_seen(int position) const { return std::max(0, position - (layer_.window - 1)); }
+  float* scores_of(int page) const { return scores_ + size_t(page - first_page_) * page_size_; }
+
+  Inputs<F> read_queries(In qkv) {
+    Inputs<F> queries{buffers_.queries.template get<Input<F>>(cache_.steps * page_size_), queries_};
+    for (int query = 0; query < queries_; ++query) {
+      int row = query / group_, head = task_.head * group_ + query % group_;
+      alignas(64) float vector[kMaxHeadDim];
+      prepare_head(layer_, layer_.q_norm, rows_[row].position,
+                   qkv[task_.first_row + row] + head * cache_.head_dim, cache_.head_dim, vector);
+      for (int d = 0; d < cache_.steps * kBlock; d += kLanes) {
+        store_input(queries.at(d / kBlock, query) + d % kBlock, load(vector + d) * layer_.scale);
+      }
+    }
+    return queries;
+  }
+
+  void score_page(Inputs<F> queries, int page, float* scores, Prefetch prefetch = {}) const {
+    const std::byte* keys = cache_.keys(page, task_.head);
+    auto blocks = [=](int step) { return keys + step * block_bytes(F); };
+    multiply_floats<F>(queries, queries_, blocks, cache_.steps, scores, false, prefetch);
+  }
+
+  void score(Inputs<F> queries) {
+    scores_ = buffers_.scores.template get<float>(size_t(end_page_ - first_page_) * page_size_);
+    int stored_end = std::min(end_page_, ceil_div(task_.span->end, kPageSize));
+    for (int page = first_page_; page < stored_end; ++page) {
+      // A span's later tasks find the keys and values in the cache already.
+      Prefetch prefetch;
+      if (task_.first_row == task_.span->first_row && page + 1 < stored_end) {
+        prefetch = {cache_.keys(pages_[page + 1], task_.head), 2 * cache_.half_bytes,
+                    cache_.steps * float_passes<F>(queries_)};
+      }
+      score_page(queries, pages_[page], scores_of(page), prefetch);
+    }
+    if (rows_.back().drafts) score_drafts(queries);
+  }
+
+  // Scores whole scratch pages, and moves each row's own scores to their positions.
+  void score_drafts(Inputs<F> queries) {
+    auto& pages = buffers_.draft_pages;
+    auto index_of = [&](int slot) { return std::ranges::find(pages, slot / kPageSize) - pages.begin(); };
+    pages.clear();
+    for (const Row& row : rows_) {
+      for (int slot : batch_.drafts_of(row)) {
+        if (index_of(slot) == std::ssize(pages)) pages.push_back(slot / kPageSize);
+      }
+    }
+    float* scores = buffers_.draft_scores.template get<float>(pages.size() * page_size_);
+    for (size_t i = 0; i < pages.size(); ++i) score_page(queries, pages[i], scores + i * page_size_);
+    for (int row = 0; row < task_.rows; ++row) {
+      int position = task_.span->end;
+      for (int slot : batch_.drafts_of(rows_[row])) {
+        if (int page = position / kPageSize; page >= first_page_) {
+          const float* from = scores + index_of(slot) * page_size_ + slot % kPageSize;
+          float* to = scores_of(page) + position % kPageSize;
+          for (int query = row * group_; query < (row + 1) * group_; ++query) {
+            to[query * kPageSize] = from[query * kPageSize];
+          }
+        }
+        ++position;
+      }
+    }
+  }
+
+  // Turns scores into the softmax's numerators, and keeps each query's denominator.
+  void weigh() {
+    int pages = end_page_ - first_page_;
+    weights_ = {buffers_.weights.template get<Input<F>>(size_t(pages) * page_size_), queries_};
+    Floats* peaks = buffers_.totals.template get<Floats>(2 * queries_);
+    totals_ = peaks + queries_;
+    std::fill_n(peaks, queries_, splat(-kInfinity));
+    std::fill_n(totals_, queries_, Floats{});
+    for (int page = first_page_; page < end_page_; ++page) {
+      float* scores = scores_of(page);
+      for (int row = 0, query = 0; row < task_.rows; ++row) {
+        int newest = rows_[row].position - page * kPageSize;
+        int oldest = oldest_seen(rows_[row].position) - page * kPageSize;
+        bool whole = oldest <= 0 && newest >= kPageSize - 1;
+        for (int head = 0; head < group_; ++head, ++query, scores += kPageSize) {
+          UNROLL for (int token = 0; token < kPageSize; token += kLanes) {
+            if (!whole) {
+              Ints tokens = lane_numbers() + token;
+              Floats seen = tokens >= oldest ? load(scores + token) : splat(-kInfinity);
+              store(scores + token, tokens <= newest ? seen : splat(-kInfinity));
+            }
+            peaks[query] = larger(load(scores + token), peaks[query]);
+          }
+        }
+      }
+    }
+    for (int query = 0; query < queries_; ++query) peaks[query] = splat(largest_of(peaks[query]));
+    for (int page = 0; page < pages; ++page) {
+      const float* scores = scores_of(first_page_ + page);
+      Input<F>* weights = weights_.at(page, 0);
+      for (int query = 0; query < queries_; ++query, scores += kPageSize, weights += kPageSize) {
+        Floats total = totals_[query], peak = peaks[query];
+        UNROLL for (int token = 0; token < kPageSize; token += kLanes) {
+          Floats weight = exp(load(scores + token) - peak);
+          store_input(weights + token, weight);
+          total += weight;
+        }
+        totals_[query] = total;
+      }
+    }
+  }
+
+  void mix(Out out) {
+    float* sums = buffers_.sums.template get<float>(cache_.steps * page_size_);
+    Prefetch none;
+    for (int step = 0; step < cache_.steps; ++step) {
+      auto blocks = [&](int page) {
+        return cache_.values(pages_[first_page_ + page], task_.head) + step * block_bytes(F);
+      };
+      multiply_floats<F>(weights_, queries_, blocks, shared_end_ - first_page_,
+                         sums + step * page_size_, false, none);
+    }
+    if (shared_end_ < end_page_) mix_paths(sums);
+    for (int query = 0; query < queries_; ++query) {
+      int head = task_.head * group_ + query % group_;
+      float* to = out[task_.first_row + query / group_] + head * cache_.head_dim;
+      float factor = 1 / sum_of(totals_[query]);
+      for (int d = 0; d < cache_.head_dim; d += kLanes) {
+        Floats sum = load(sums + d / kBlock * page_size_ + query * kBlock + d % kBlock);
+        store_some(to + d, sum * factor, cache_.head_dim - d);
+      }
+    }
+  }
+
+  // Finishes each row's sums over a copy of the last pages, into which its path is gathered.
+  void mix_paths(float* sums) {
+    int pages = end_page_ - shared_end_, first = shared_end_ * kPageSize, end = task_.span->end;
+    size_t bytes = cache_.half_bytes;
+    std::byte* values = buffers_.values.template get<std::byte>(pages * bytes);
+    size_t copied = first < end ? bytes : 0;
+    if (copied) std::memcpy(values, cache_.values(pages_[shared_end_], task_.head), copied);
+    std::memset(values + copied, 0, pages * bytes - copied);
+    auto& held = buffers_.held;
+    held.assign(pages * kPageSize, -1);
+
+    int size = group_ * kBlock;
+    float* own = buffers_.row_sums.template get<float>(size);
+    Prefetch none;
+    for (int row = 0; row < task_.rows; ++row) {
+      int at = end - first;
+      for (int slot : batch_.drafts_of(rows_[row])) {
+        if (at >= 0 && std::exchange(held[at], slot) != slot) {
+          cache_.copy_value<F>(slot, task_.head, values + at / kPageSize * bytes, at % kPageSize);
+        }
+        ++at;
+      }
+      int own_pages = rows_[row].position / kPageSize + 1 - shared_end_;
+      Inputs<F> weights = weights_.from(shared_end_ - first_page_, row * group_);
+      for (int step = 0; own_pages > 0 && step < cache_.steps; ++step) {
+        auto blocks = [=](int page) { return values + page * bytes + step * block_bytes(F); };
+        float* shared = sums + step * page_size_ + row * size;
+        std::copy_n(shared, size, own);  // AMX would overwrite the next rows' sums.
+        multiply_floats<F>(weights, group_, blocks, own_pages, own, true, none);
+        std::copy_n(own, size, shared);
+      }
+    }
+  }
+
+  const Attention& layer_;
+  const Rows& batch_;
+  const KVCache& cache_;
+  const Task& task_;
+  const std::span<const Row> rows_;
+  const int* const pages_;
+  const int group_, queries_, page_size_;
+  int first_page_, shared_end_, end_page_;
+  Buffers& buffers_ = thread_buffers();
+  float* scores_ = nullptr;  // [page][query][32]
+  Inputs<F> weights_{};
+  Floats* totals_ = nullptr;
+};
+
+template <Format F>
+void write_head(const Attention& layer, const Rows& batch, KVCache& cache, In qkv, int head) {
+  int size = cache.head_dim;
+  alignas(64) float key[kMaxHeadDim], value[kMaxHeadDim];
+  std::fill(value + size, value + round_up(size, kBlock), 0.0f);
+  for (int i = 0; i < batch.count(); ++i) {
+    const float* from = qkv[i] + (layer.heads + head) * size;
+    prepare_head(layer, layer.k_norm, batch.rows[i].position, from, size, key);
+    std::copy_n(from + cache.heads * size, size, value);
+    cache.write<F>(batch.rows[i].slot, head, key, value);
+  }
+}
+
+}  // namespace
+
+void attend(Machine& machine, const Attention& layer, const Rows& rows, KVCache& cache, In qkv,
+            Out out) {
+  require(cache.head_dim <= kMaxHeadDim, "the heads are too large");
+  require(rows.last_page < cache.pages, "a page lies outside the KV");
+  require(!layer.rope || rows.last_position < layer.rope_positions, "a position is past the limit");
+  with_float_format(cache.format, [&]<Format F>() {
+    // Neighbouring tokens share lanes, so only the heads are written in parallel.
+    machine.pool.for_each(cache.heads, [&](int head) { write_head<F>(layer, rows, cache, qkv, head); });
+
+    constexpr int kQueries = kUsesAmx<F> ? 32 : 36;
+    int rows_per_task = std::max(1, kQueries / (layer.heads / cache.heads));
+    std::vector<Task> tasks;
+    for (int head = 0; head < cache.heads; ++head) {
+      for (const Span& span : rows.spans) {
+        for (int row = 0; row < span.rows; row += rows_per_task) {
+          tasks.push_back({&span, span.first_row + row, std::min(rows_per_task, span.rows - row), head});
+        }
+      }
+    }
+    machine.pool.for_each(int(tasks.size()), [&](int i) {
+      Attender<F>(layer, rows, cache, tasks[i]).run(qkv, out);
+    });
+  });
+}
+
+}  // namespace surefoot

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "base/machine.h"
+#include "ops/kv_cache.h"
+
+namespace surefoot {
+
+constexpr int kMaxHeadDim = 1024;
+
+// As in backends/ops.py. The cache gives the number of KV heads and their size.
+struct Attention {
+  int heads;
+  float scale;
+  int window = INT32_MAX;
+  In rope;  // For each position, the cosines and then the sines.
+  int rope_positions = 0;
+  const float *q_norm = nullptr, *k_norm = nullptr;
+  float norm_eps = 0;
+};
+
+void attend(Machine& machine, const Attention& layer, const Rows& rows, KVCache& cache, In qkv,
+            Out out);
+
+}  // namespace surefoot

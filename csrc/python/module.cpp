@@ -1,0 +1,18 @@
+#include "python/bindings.h"
+
+#define MODULE(name, variable) NB_MODULE(name, variable)  // Expands the name first.
+
+MODULE(SUREFOOT_MODULE, module) {
+  using namespace surefoot;
+  nb::set_leak_warnings(false);  // An engine may live until the interpreter ends.
+  nb::class_<Machine>(module, "Machine")
+      .def("__init__",
+           [](Machine* self, int threads) {
+             require(threads > 0, "at least one thread is needed");
+             new (self) Machine(threads);
+           })
+      .def_prop_ro("progress", [](const Machine& self) { return self.progress.load(); });
+  bind_storage(module);
+  bind_ops(module);
+  bind_sampler(module);
+}

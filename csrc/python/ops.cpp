@@ -1,0 +1,183 @@
+// A program is a list of ops on fixed buffers. Shapes are checked as an op is added, and the number
+// of rows is an argument of `run`.
+#include <functional>
+
+#include "matmul/linear.h"
+#include "ops/attention.h"
+#include "ops/experts.h"
+#include "ops/norms.h"
+#include "python/bindings.h"
+
+namespace surefoot {
+namespace {
+
+using MatrixRef = std::shared_ptr<Matrix>;
+using RowsRef = std::shared_ptr<Rows>;
+using Residual = std::optional<Activations>;
+
+void require_width(const Activations& array, size_t width) {
+  require(array.shape(1) == width, "an activation has the wrong width");
+}
+
+void require_table(const Matrix& table, const Activations& out) {
+  require(!table.gated && table.order.empty(), "this matrix cannot serve as a table");
+  require_width(out, table.columns);
+}
+
+void require_batch(const Rows& rows, int count) {
+  require(rows.count() == count, "the batch has another number of rows");
+}
+
+// Each op's closure keeps its arrays alive.
+class Program {
+ public:
+  void run(Machine& machine, int rows) const {
+    require(rows >= 0 && rows <= capacity_, "there are more rows than the buffers hold");
+    for (const auto& op : ops_) op(machine, rows), ++machine.progress;
+  }
+
+  void embed(MatrixRef table, RowsRef batch, float scale, Activations out) {
+    require_table(*table, out);
+    append({out}, [=](Machine& machine, int rows) {
+      require_batch(*batch, rows);
+      require(batch->last_token < table->width, "a token id lies outside the vocabulary");
+      machine.for_each_row(rows, 8 * table->columns, [&](int row) {
+        float* to = view(out)[row];
+        table->read(batch->rows[row].token, to);
+        for (int i = 0; i < table->columns; ++i) to[i] *= scale;
+      });
+    });
+  }
+
+  void add_positions(Activations x, MatrixRef table, RowsRef batch, Activations out) {
+    require_table(*table, out);
+    require_width(x, table->columns);
+    append({x, out}, [=](Machine& machine, int rows) {
+      require_batch(*batch, rows);
+      require(batch->last_position < table->width, "a position is past the limit");
+      machine.for_each_row(rows, 8 * table->columns, [&](int row) {
+        float* to = view(out)[row];
+        table->read(batch->rows[row].position, to);
+        for (int i = 0; i < table->columns; ++i) to[i] += view(x)[row][i];
+      });
+    });
+  }
+
+  void add(Activations x, Activations y, Activations out) {
+    require_width(y, x.shape(1));
+    for_each_row(x, {y}, out, [=](int row, const float* from, int width, float* to) {
+      std::transform(from, from + width, view(y)[row], to, std::plus{});
+    });
+  }
+
+  void rms_norm(Activations x, Vector weight, float eps, Activations out) {
+    require_width(x, weight.size());
+    for_each_row(x, {}, out, [=](int, const float* from, int width, float* to) {
+      surefoot::rms_norm(from, width, weight.data(), eps, to);
+    });
+  }
+
+  void layer_norm(Activations x, Vector weight, Vector bias, float eps, Activations out) {
+    require_width(x, weight.size());
+    require_width(x, bias.size());
+    for_each_row(x, {}, out, [=](int, const float* from, int width, float* to) {
+      surefoot::layer_norm(from, width, weight.data(), bias.data(), eps, to);
+    });
+  }
+
+  void linear(Activations x, MatrixRef matrix, Residual residual, Activations out) {
+    require(matrix->accepts(view(x).width), "the input does not fit the matrix");
+    require_width(out, matrix->width);
+    if (residual) require_width(*residual, matrix->width);
+    append({x, residual, out}, [=](Machine& machine, int rows) {
+      surefoot::linear(machine, *matrix, view(x), rows, view(out), view(residual));
+    });
+  }
+
+  void experts(Activations x, Activations router_logits, std::vector<MatrixRef> gate_ups,
+               std::vector<MatrixRef> downs, int top_k, bool renormalize, Residual residual,
+               Activations out) {
+    require_width(router_logits, gate_ups.size());
+    require(downs.size() == gate_ups.size(), "each expert needs both of its matrices");
+    require(top_k > 0 && size_t(top_k) <= downs.size(), "top_k exceeds the number of experts");
+    for (size_t id = 0; id < downs.size(); ++id) {
+      require(gate_ups[id] && downs[id] && gate_ups[id]->accepts(view(x).width) &&
+                  downs[id]->accepts(gate_ups[id]->width),
+              "the input does not fit an expert");
+      require_width(out, downs[id]->width);
+    }
+    if (residual) require_width(*residual, out.shape(1));
+    Experts experts{gate_ups, downs, top_k, renormalize};
+    append({x, router_logits, residual, out}, [=](Machine& machine, int rows) {
+      mix_experts(machine, experts, view(x), view(router_logits), rows, view(out), view(residual));
+    });
+  }
+
+  void attention(Activations qkv, RowsRef batch, std::shared_ptr<KVCache> cache, int heads,
+                 float scale, std::optional<int> window, std::optional<Activations> rope,
+                 std::optional<Vector> q_norm, std::optional<Vector> k_norm, float norm_eps,
+                 Activations out) {
+    size_t head_dim = cache->head_dim;
+    require(heads > 0 && heads % cache->heads == 0, "the KV heads must divide the query heads");
+    require_width(qkv, (heads + 2 * size_t(cache->heads)) * head_dim);
+    require_width(out, heads * head_dim);
+    require(!window || *window > 0, "the window must hold the row itself");
+    require(!rope || (rope->shape(1) % 2 == 0 && rope->shape(1) <= head_dim), "rope is too wide");
+    for (const auto& norm : {q_norm, k_norm}) {
+      require(!norm || norm->size() == head_dim, "a norm's weights do not fit the heads");
+    }
+    append({qkv, out}, [=](Machine& machine, int rows) {
+      require_batch(*batch, rows);
+      Attention layer{heads, scale, window.value_or(INT32_MAX), view(rope), rope ? height(*rope) : 0,
+                      q_norm ? q_norm->data() : nullptr, k_norm ? k_norm->data() : nullptr, norm_eps};
+      attend(machine, layer, *batch, *cache, view(qkv), view(out));
+    });
+  }
+
+ private:
+  using Op = std::function<void(Machine&, int rows)>;
+
+  void append(std::initializer_list<std::optional<Activations>> buffers, Op op) {
+    for (const auto& buffer : buffers) {
+      if (buffer) capacity_ = std::min(capacity_, height(*buffer));
+    }
+    ops_.push_back(std::move(op));
+  }
+
+  template <class Compute>
+  void for_each_row(Activations x, std::optional<Activations> other, Activations out,
+                    Compute compute) {
+    require_width(out, x.shape(1));
+    append({x, other, out}, [=](Machine& machine, int rows) {
+      int width = view(x).width;
+      machine.for_each_row(rows, width, [&](int row) {
+        compute(row, view(x)[row], width, view(out)[row]);
+      });
+    });
+  }
+
+  std::vector<Op> ops_;
+  int capacity_ = INT32_MAX;
+};
+
+}  // namespace
+
+void bind_ops(nb::module_& module) {
+  auto out = "out"_a.noconvert();  // Results written to a converted copy would be lost.
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<>())
+      .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
+      .def("embed", &Program::embed, "table"_a, "rows"_a, "scale"_a, out)
+      .def("add_positions", &Program::add_positions, "x"_a, "table"_a, "rows"_a, out)
+      .def("add", &Program::add, "x"_a, "y"_a, out)
+      .def("rms_norm", &Program::rms_norm, "x"_a, "weight"_a, "eps"_a, out)
+      .def("layer_norm", &Program::layer_norm, "x"_a, "weight"_a, "bias"_a, "eps"_a, out)
+      .def("linear", &Program::linear, "x"_a, "matrix"_a, "residual"_a.none(), out)
+      .def("experts", &Program::experts, "x"_a, "router_logits"_a, "gate_ups"_a, "downs"_a,
+           "top_k"_a, "renormalize"_a, "residual"_a.none(), out)
+      .def("attention", &Program::attention, "qkv"_a, "rows"_a, "cache"_a, "heads"_a, "scale"_a,
+           "window"_a.none(), "rope"_a.none(), "q_norm"_a.none(), "k_norm"_a.none(), "norm_eps"_a,
+           out);
+}
+
+}  // namespace surefoot

@@ -1,0 +1,1 @@
+"""The native CPU backend. The kernels themselves are in `csrc/`."""

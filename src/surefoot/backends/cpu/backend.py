@@ -1,0 +1,189 @@
+"""The ops, on the native kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.cpu.isa import kernels
+from surefoot.backends.cpu.recording import Recording
+from surefoot.backends.ops import Activation, Attention, Experts, KVCache, Matrix, Rows
+from surefoot.backends.weights import Quantized, Weight
+from surefoot.core.batch import Batch
+from surefoot.core.config import Precision, Quantization
+from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
+
+_GROUP_SIZE = 32
+_WEIGHTS_PER_SLICE = 1 << 21  # Bounds the float32 copy that quantizing reads.
+
+
+class CpuBackend:
+    """Serves one thread at a time. `surefoot.backends.ops.Backend` describes the methods."""
+
+    def __init__(self, precision: Precision, isa: str, threads: int) -> None:
+        self.precision = precision
+        self.isa = isa
+        self.threads = threads
+        self._native = kernels(isa)
+        self._machine = self._native.Machine(threads)
+        self._format = self._native.Format[precision]
+        self._recording: Recording | None = None
+        self._logits = torch.empty(0, dtype=torch.float32)
+
+    def matrix(
+        self,
+        weight: Weight,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> Matrix:
+        formats = self._native.Format
+        if isinstance(weight, Quantized):
+            parts = {
+                "format": formats[weight.kind],
+                "values": _bytes(weight.values),
+                "scale_format": formats[str(weight.scales.dtype).removeprefix("torch.")],
+                "scales": _bytes(weight.scales),
+                "group_size": weight.group_size,
+                "zeros": None if weight.zeros is None else _bytes(weight.zeros),
+                "order": _array(weight.order),
+            }
+        else:
+            values = _bytes(weight.to(getattr(torch, self.precision)))
+            parts = {"format": self._format, "values": values}
+        return self._native.Matrix(
+            self._machine,
+            bias=None if bias is None else _array(bias.float()),
+            activation=self._native.Activation[activation or "none"],
+            gated=gated,
+            **parts,
+        )
+
+    def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:
+        outputs, inputs = weight.shape
+        values = torch.empty(outputs, inputs, dtype=torch.uint8)
+        scales = torch.empty(outputs, -(-inputs // _GROUP_SIZE), dtype=torch.float16)
+        bits = 4 if kind == "int4" else 8
+        rows = max(1, _WEIGHTS_PER_SLICE // inputs)
+        for part, *results in zip(*(t.split(rows) for t in (weight, values, scales)), strict=True):
+            self._native.quantize(self._machine, _array(part.float()), bits, *map(_bytes, results))
+        return Quantized(kind, values, scales, _GROUP_SIZE)
+
+    def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> KVCache:
+        return self._native.KVCache(self._format, pages, kv_heads, head_dim)
+
+    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
+        return int(self._native.KVCache.page_bytes(self._format, kv_heads, head_dim))
+
+    def embed(self, table: Matrix, rows: Rows, scale: float = 1.0) -> Tensor:
+        return self._issue("embed", (rows.count, table.columns), table, rows, scale)
+
+    def add_positions(self, x: Tensor, table: Matrix, rows: Rows) -> Tensor:
+        return self._issue("add_positions", x.shape, x, table, rows)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._issue("add", x.shape, x, y)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._issue("rms_norm", x.shape, x, weight, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self._issue("layer_norm", x.shape, x, weight, bias, eps)
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        return self._issue("linear", (len(x), matrix.width), x, matrix, residual)
+
+    def experts(
+        self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        mixture = experts.gate_ups, experts.downs, experts.top_k, experts.renormalize
+        shape = len(x), experts.downs[0].width
+        return self._issue("experts", shape, x, router_logits, *mixture, residual)
+
+    def attention(self, qkv: Tensor, rows: Rows, cache: KVCache, layer: Attention) -> Tensor:
+        rope = None if layer.rope is None else layer.rope.flatten(1)
+        settings = layer.heads, layer.scale, layer.window, rope
+        norms = layer.q_norm, layer.k_norm, layer.norm_eps
+        shape = len(qkv), layer.heads * layer.head_dim
+        return self._issue("attention", shape, qkv, rows, cache, *settings, *norms)
+
+    def compile(
+        self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool
+    ) -> Callable[[Batch], Tensor]:
+        rows, machine = self._native.Rows(), self._machine
+
+        def call(batch: Batch) -> Tensor:
+            rows.load(batch)
+            return forward(rows)
+
+        if eager:
+            return call
+
+        program = self._native.Program()
+        self._recording = Recording(program, max_rows)
+        try:
+            result = forward(rows)
+        finally:
+            self._recording = None
+
+        def replay(batch: Batch) -> Tensor:
+            rows.load(batch)
+            program.run(machine, rows.count)
+            return result[: rows.count]
+
+        return replay
+
+    def logits(self, states: Tensor, rows: Sequence[int], head: Matrix) -> Tensor:
+        size = len(rows) * head.width
+        if size > len(self._logits):  # Fresh memory for every step would cost a fault per page.
+            self._logits = torch.empty(size, dtype=torch.float32)
+        out = self._logits.numpy()[:size].reshape(len(rows), head.width)
+        program = self._native.Program()
+        program.linear(states.numpy().take(rows, axis=0), head, None, out)
+        program.run(self._machine, len(rows))
+        return torch.from_numpy(out)
+
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
+        return [
+            Drawn(answer) if isinstance(answer, int) else Drawn(answer[0], Score(*answer))
+            for answer in self._native.draw(self._machine, logits.numpy(), draws)
+        ]
+
+    def score(
+        self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], report: Report
+    ) -> list[Score | None]:
+        answers = self._native.score(self._machine, logits.numpy(), rows, tokens, report)
+        return [None if isinstance(answer, int) else Score(*answer) for answer in answers]
+
+    def rank(self, logits: Tensor, draws: Sequence[Draw], count: int) -> list[Ranking]:
+        answers = self._native.rank(self._machine, logits.numpy(), draws, count)
+        return [Ranking(*answer) for answer in answers]
+
+    def copy_slots(
+        self, caches: Sequence[KVCache], sources: Sequence[int], targets: Sequence[int]
+    ) -> None:
+        self._native.copy_slots(self._machine, caches, sources, targets)
+
+    def progress(self) -> int:
+        return int(self._machine.progress)
+
+    def _issue(self, op: str, shape: Sequence[int], *arguments: Any) -> Tensor:
+        """Add an op to the recording, or if there is none, run it at once."""
+        recording = self._recording
+        program = recording.program if recording else self._native.Program()
+        out = recording.lend(shape[1]) if recording else torch.empty(*shape, dtype=torch.float32)
+        arrays = (_array(value) if isinstance(value, Tensor) else value for value in arguments)
+        getattr(program, op)(*arrays, _array(out))
+        if not recording:
+            program.run(self._machine, len(out))
+        return out
+
+
+def _array(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.detach().contiguous().numpy()
+
+
+def _bytes(tensor: Tensor) -> Any:
+    return _array(tensor.flatten().contiguous().view(torch.uint8).view(len(tensor), -1))
