@@ -87,6 +87,19 @@ _CONFIGS = {
 }
 FAMILIES = tuple(_CONFIGS)
 
+# For `shared_quantized`. Their packers are in tests/models/packers.py.
+FORMATS = (
+    "gptq-int4",
+    "gptq-int4-act-order",
+    "gptq-v2-int8",
+    "marlin",
+    "awq",
+    "compressed-int4",
+    "compressed-int8",
+    "compressed-fp8",
+    "fp8-block",
+)
+
 
 @functools.cache
 def tokenizer():
@@ -215,3 +228,23 @@ def shared(family="llama", **options):
 def shared_draft(target, **options):
     """`build_draft`, once per process. Do not change the files."""
     return build_draft(_scratch_folder() / "tiny-draft", target, **options)
+
+
+def shared_wide(family="llama", **options):
+    """A float model that is wide enough for every format: the source of `shared_quantized`."""
+    sizes = {"hidden_size": 128}
+    if family != "gpt2":
+        sizes |= {"intermediate_size": 256, "moe_intermediate_size": 64}
+    if family == "phi3":
+        sizes |= {"num_attention_heads": 8}  # Its rope factors fix the size of a head.
+    return shared(family, **sizes | options)
+
+
+@functools.cache
+def shared_quantized(format, family="llama", **options):
+    """A checkpoint in one of `FORMATS`. For a draft, take `shared_draft(shared_wide(...))`."""
+    from tests.models import packers
+
+    folder = _scratch_folder() / f"tiny-{format}"
+    source = shared_wide(family, **options)
+    return packers.quantize_checkpoint(source, folder, *packers.FORMATS[format])

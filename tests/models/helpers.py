@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from surefoot.backends import open_backend
+from surefoot.backends.reference import dequantize
 from surefoot.checkpoints import open_checkpoint
 from surefoot.core.batch import PAGE_SIZE, Span
 from surefoot.core.config import EngineConfig
@@ -50,6 +51,24 @@ def transformers_logprobs(name, tokens=TOKENS, dtype=torch.float32):
 
 def distance(ours, theirs):
     return float((ours - theirs).abs().max())
+
+
+def divergence(ours, theirs):
+    """The mean KL divergence."""
+    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+
+
+def dense(weight, inputs):
+    """The float matrix that a `Quantized` stands for, once it is seen to keep the contract."""
+    outputs, columns = weight.shape
+    assert weight.group_size % 32 == 0 or weight.group_size == columns
+    assert weight.values.dtype == torch.uint8 and weight.values.is_contiguous()
+    assert weight.kind != "int4" or weight.values.max() < 16
+    assert weight.scales.shape == (outputs, -(-columns // weight.group_size))
+    assert weight.zeros is None or weight.zeros.shape == weight.scales.shape
+    assert weight.order is None or weight.order.dtype == torch.int32
+    order = torch.arange(inputs) if weight.order is None else weight.order
+    return torch.zeros(outputs, inputs).index_add_(1, order, dequantize(weight))
 
 
 def copy(source, folder, *, drop=(), **config):

@@ -55,17 +55,22 @@ def legacy_format(checkpoint: Checkpoint, tensors: Tensors) -> Format | None:
             "is quantized, but there is no quantization_config in config.json, "
             "nor a quantize_config.json or quant_config.json",
         )
-    return _open(read_json(path), path)
+    return _open(read_json(path), path, "gptq" if path.name == "quantize_config.json" else "awq")
 
 
-def _open(settings: Any, path: Path) -> Format:
+def _open(settings: Any, path: Path, usual_method: str | None = None) -> Format:
     if not isinstance(settings, dict):
         raise CheckpointError(f"{path}: quantization_config must be an object.")
-    method = _method(settings)
+    method = _method(settings) or usual_method
     if method not in _FORMATS:
+        problem = (
+            f"the quantization method {method!r} is not supported"
+            if method
+            else "quantization_config names no quant_method"
+        )
         raise CheckpointError(
-            f"{path}: the quantization method {method!r} is not supported. Use a checkpoint in one "
-            f"of these formats: {', '.join(_FORMATS)}; or a float one, with --quantization."
+            f"{path}: {problem}. Use a checkpoint in one of these formats: {', '.join(_FORMATS)}; "
+            "or a float one, with --quantization."
         )
     try:
         return _FORMATS[method](settings)
@@ -73,7 +78,7 @@ def _open(settings: Any, path: Path) -> Format:
         raise CheckpointError(f"{path}: unsupported {method} settings: {error}.") from error
 
 
-def _method(settings: dict[str, Any]) -> str:
+def _method(settings: dict[str, Any]) -> str | None:
     layout = settings.get("checkpoint_format") or settings.get("format")
     method = str(settings.get("quant_method") or "").lower()
     if method in ("", "gptq") and (layout == "marlin" or settings.get("is_marlin_format")):
@@ -82,4 +87,4 @@ def _method(settings: dict[str, Any]) -> str:
         return method
     if "w_bit" in settings or "zero_point" in settings:
         return "awq"
-    return "gptq" if "desc_act" in settings or "sym" in settings else "unknown"
+    return "gptq" if "desc_act" in settings or "sym" in settings else None

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import msgspec
+from torch import Tensor
 
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints.formats.module import Module, assemble, fields, integer_kind, word_count
@@ -19,6 +20,7 @@ class _Settings(msgspec.Struct):
     checkpoint_format: Literal["gptq", "gptq_v2"] | None = None
     format: Literal["gptq", "gptq_v2"] | None = None  # A later name for the same.
     dynamic: dict[str, _Override | bool] | None = None
+    meta: dict[str, Any] | None = None
 
 
 class Gptq:
@@ -28,8 +30,8 @@ class Gptq:
             raise ValueError(f"weights must have 4 or 8 bits, not {settings.bits}")
         self.bits = settings.bits
         self._shuffled = settings.desc_act
-        # The first version stores each zero point less one.
-        self._zero_offset = 0 if (settings.checkpoint_format or settings.format) == "gptq_v2" else 1
+        self._v2 = (settings.checkpoint_format or settings.format) == "gptq_v2"
+        self._by_gptqmodel = "gptqmodel" in str((settings.meta or {}).get("quantizer"))
         overrides = [o for o in (settings.dynamic or {}).values() if isinstance(o, _Override)]
         self._group_sizes = [settings.group_size, *(override.group_size for override in overrides)]
 
@@ -39,11 +41,19 @@ class Gptq:
         outputs, inputs = module.outputs, module.inputs
         bits, count = module.bits("qweight", axis=0), module.shape("scales")[0]
         values = fields(module.words("qweight", word_count(inputs, bits), outputs).T, bits)
-        zeros = fields(module.words("qzeros", count, word_count(outputs, bits)), bits)
-        zeros = (zeros[:, :outputs] + self._zero_offset) & (2**bits - 1)
+        zeros = self._zeros(module.words("qzeros", count, word_count(outputs, bits)), bits)
         scales = module.read("scales", [count, outputs])
         if module.has("g_idx") or (self._shuffled and count > 1):
             groups = module.stored_groups("g_idx", count)
         else:
             groups = module.groups("scales", inputs, count, self._group_sizes)
-        return assemble(integer_kind(bits), values[:, :inputs], scales.T, zeros.T, groups)
+        return assemble(integer_kind(bits), values[:, :inputs], scales.T, zeros.T[:outputs], groups)
+
+    def _zeros(self, words: Tensor, bits: int) -> Tensor:
+        """The first version of the format stores each zero point less one."""
+        if self._v2:
+            return fields(words, bits)
+        if self._by_gptqmodel:
+            # It subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
+            return fields(words + (0x11111111 if bits == 4 else 0x01010101), bits)
+        return (fields(words, bits) + 1) & (2**bits - 1)
