@@ -1,0 +1,118 @@
+from random import Random
+
+import pytest
+import torch
+
+from surefoot.backends.cpu.backend import CpuBackend
+from surefoot.backends.ops import Attention
+from surefoot.backends.reference import ReferenceBackend
+from surefoot.core.batch import PAGE_SIZE, Branch, Span
+
+TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
+PAGES, SCRATCH = 20, 16 * PAGE_SIZE
+TOKENS, POISON = 50, 49
+SHAPES = {
+    "plain": dict(heads=2, kv_heads=2, head_dim=64),
+    "grouped": dict(heads=6, kv_heads=2, head_dim=24, rotated=24),
+    "one group": dict(heads=40, kv_heads=1, head_dim=8, rotated=8),
+    "windowed": dict(heads=4, kv_heads=2, head_dim=96, rotated=36, window=41, normed=True),
+    "narrow window": dict(heads=2, kv_heads=1, head_dim=32, window=3),
+}
+
+pytestmark = [
+    pytest.mark.parametrize("precision", TOLERANCE),
+    pytest.mark.parametrize("shape", SHAPES),
+]
+
+
+class Layer:
+    """Attention over a table of each token's queries, keys and values."""
+
+    def __init__(self, backend, heads, kv_heads, head_dim, rotated=0, window=None, normed=False):
+        torch.manual_seed(0)
+        table = torch.randn(TOKENS, (heads + 2 * kv_heads) * head_dim)
+        table[POISON, -kv_heads * head_dim :: 2] = torch.inf
+        angles = torch.arange(PAGES * PAGE_SIZE)[:, None] * torch.rand(rotated // 2)
+        rope = torch.stack([angles.cos(), angles.sin()], dim=1) if rotated else None
+        norms = [torch.rand(head_dim) + 0.5 if normed else None for _ in "qk"]
+        layer = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, rope, *norms, 1e-6)
+        qkv = backend.matrix(table)
+        self.backend, self.cache = backend, backend.kv_cache(PAGES, kv_heads, head_dim)
+        self._run = backend.compile(
+            lambda rows: backend.attention(backend.embed(qkv, rows), rows, self.cache, layer),
+            max_rows=PAGES * PAGE_SIZE,
+            eager=False,
+        )
+
+    def __call__(self, *spans):
+        return self._run(spans).clone()
+
+
+def random_tokens(random, count):
+    return random.choices(range(POISON), k=count)
+
+
+def random_tree(random, count):
+    """Branches in scattered scratch slots, and the tokens on the path to each."""
+    branches, paths = [], []
+    for slot in random.sample(range(SCRATCH, PAGES * PAGE_SIZE), count):
+        parent = random.choice([len(paths) - 1] * 4 + list(range(-1, len(paths), 8)))
+        slots, path = (branches[parent].slots, paths[parent]) if parent >= 0 else ([], [])
+        branches.append(Branch(random.randrange(POISON), [*slots, slot]))
+        paths.append([*path, branches[-1].token])
+    return branches, paths
+
+
+def test_attention_matches_the_reference(isa, precision, shape):
+    random = Random(0)
+    batches = [
+        [Span([5, 2, 9], 0, random_tokens(random, 70)), Span([1], 0, [3])],
+        [Span([1], 1, [4]), Span([5, 2, 9], 70, [7], random_tree(random, 30)[0])],
+    ]
+
+    ours, expected = (
+        torch.cat([layer(*batch) for batch in batches])
+        for backend in (CpuBackend(precision, isa, 2), ReferenceBackend(precision))
+        for layer in [Layer(backend, **SHAPES[shape])]
+    )
+
+    assert ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max() < TOLERANCE[precision]
+
+
+def test_chunks_threads_and_stale_slots_change_no_bit(isa, precision, shape):
+    random = Random(1)
+    tokens = random_tokens(random, 150)
+    whole = Layer(CpuBackend(precision, isa, 1), **SHAPES[shape])(Span(range(5), 0, tokens))
+    layer = Layer(CpuBackend(precision, isa, 3), **SHAPES[shape])
+    layer(Span(range(PAGES), 0, [POISON] * (PAGES * PAGE_SIZE)))
+
+    start = 0
+    while start < len(tokens):
+        chunk = tokens[start : start + random.choice([1, 1, 2, 7, 33])]
+        out = layer(Span([0], 0, [1, POISON]), Span([9, 3, 7, 12, 4], start, chunk))
+        assert torch.equal(out[2:], whole[start : start + len(chunk)]), start
+        assert out[0].isfinite().all() and out[1].isnan().all()
+        start += len(chunk)
+
+
+@pytest.mark.parametrize("length", [1, 29, 64, 95])
+def test_a_draft_row_has_the_bits_of_its_path_as_a_prompt(isa, precision, shape, length):
+    random = Random(length)
+    tokens, (branches, paths) = random_tokens(random, length), random_tree(random, 45)
+    layer = Layer(CpuBackend(precision, isa, 2), **SHAPES[shape])
+    layer(Span(range(PAGES), 0, [POISON] * (PAGES * PAGE_SIZE)))
+    expected = [layer(Span(range(8, 14), 0, tokens + path))[length - 1 :] for path in paths]
+
+    # The tree grows over two passes.
+    pages = [4, 2, 6, 0, 1]
+    first = layer(Span(pages, 0, tokens, branches[:20]))[length - 1 :]
+    second = layer(Span(pages, length, [], branches[20:]))
+    assert torch.equal(first[0], expected[0][0])
+    assert torch.equal(torch.cat([first[1:], second]), torch.stack([rows[-1] for rows in expected]))
+
+    # An accepted path, once copied into the pages, serves as if it had been computed there.
+    slots, path = branches[-1].slots, paths[-1]
+    places = [divmod(length + depth, PAGE_SIZE) for depth in range(len(path))]
+    layer.backend.copy_slots([layer.cache], slots, [pages[p] * PAGE_SIZE + at for p, at in places])
+    following = layer(Span(pages, length + len(path), [5]))
+    assert torch.equal(following[0], layer(Span(range(8, 14), 0, tokens + path + [5]))[-1])

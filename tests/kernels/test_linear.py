@@ -1,0 +1,168 @@
+import pytest
+import torch
+
+from surefoot.backends.cpu.backend import CpuBackend
+from surefoot.backends.ops import Experts
+from surefoot.backends.reference import ReferenceBackend
+from surefoot.backends.weights import Quantized
+from surefoot.core.batch import Span
+
+FLOATS = ("float32", "float16", "bfloat16")
+QUANTIZED = ("int8", "int8+zeros", "int4", "int4+zeros", "int4+order", "fp8")
+# Rounding the inputs to 8 bits, of a bfloat16 or of an integer, errs by well under 1%.
+TOLERANCE = {"float32": 1e-5, "float16": 1e-3}
+
+
+def precision_of(kind):
+    return kind if kind in FLOATS else "float32"
+
+
+def random_weight(kind, outputs, inputs, group_size=64, scale_dtype=torch.float16):
+    if kind in FLOATS:
+        return torch.randn(outputs, inputs) / inputs**0.5
+    kind, _, extra = kind.partition("+")
+    order = torch.randint(inputs, (inputs + 40,), dtype=torch.int32) if extra == "order" else None
+    columns = inputs if order is None else len(order)
+    group_size = group_size or columns
+    shape = outputs, -(-columns // group_size)
+    levels = 16 if kind == "int4" else 256
+    values = torch.randint(levels, (outputs, columns), dtype=torch.uint8)
+    if kind == "fp8":
+        values[values & 0x7F == 0x7F] = 0  # The two NaNs.
+    scales = (torch.randn(shape) * 3 / levels / inputs**0.5).to(scale_dtype)
+    zeros = torch.randint(levels, shape, dtype=torch.uint8) if extra == "zeros" else None
+    return Quantized(kind, values, scales, group_size, zeros, order)
+
+
+def error(ours, expected):
+    assert ours.shape == expected.shape
+    return float((ours - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("kind", FLOATS + QUANTIZED)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "activation", "gated", "group_size", "scale_dtype"),
+    [
+        (1, 64, 32, None, False, 32, torch.float16),
+        (3, 6, 45, "gelu", False, None, torch.float32),
+        (19, 70, 100, "silu", True, 64, torch.bfloat16),
+        (50, 97, 700, "gelu_tanh", False, 128, torch.float16),
+    ],
+)
+def test_linear_matches_the_reference(
+    isa, kind, rows, outputs, inputs, activation, gated, group_size, scale_dtype
+):
+    weight = random_weight(kind, outputs, inputs, group_size, scale_dtype)
+    x, bias = torch.randn(rows, inputs), torch.randn(outputs) / 4
+    residual = torch.randn(rows, outputs // 2 if gated else outputs) / 4
+    precision = precision_of(kind)
+
+    ours, expected = (
+        backend.linear(x, backend.matrix(weight, bias, activation=activation, gated=gated), residual)
+        for backend in (CpuBackend(precision, isa, 2), ReferenceBackend(precision))
+    )
+
+    assert error(ours, expected) < TOLERANCE.get(kind, 1.5e-2)
+
+
+@pytest.mark.parametrize("kind", FLOATS + QUANTIZED)
+@pytest.mark.parametrize("inputs", [75, 5000])  # Many long rows are summed in stretches.
+def test_a_row_has_the_same_bits_for_any_rows_and_threads(isa, kind, inputs):
+    weight, x = random_weight(kind, 70, inputs), torch.randn(300, inputs)
+    one, three = (CpuBackend(precision_of(kind), isa, threads) for threads in (1, 3))
+    matrix = one.matrix(weight, activation="silu")
+    alone = torch.cat([one.linear(row, matrix) for row in x.split(1)])
+
+    for rows in [*range(2, 20), 31, 32, 33, 49, 130, 300]:
+        assert torch.equal(three.linear(x[-rows:], matrix), alone[-rows:]), rows
+
+
+@pytest.mark.parametrize("kind", ["int8", "int8+zeros", "int4", "int4+zeros"])
+@pytest.mark.parametrize("rows", [1, 16])
+def test_integer_sums_are_exact_at_the_ends_of_the_range(isa, kind, rows):
+    top = 15 if "int4" in kind else 255
+    values = torch.tensor([0, top, top, 0], dtype=torch.uint8)[:, None].repeat(1, 64)
+    zeros = torch.tensor([[top], [0], [top], [0]], dtype=torch.uint8) if "zeros" in kind else None
+    weight = Quantized(kind[:4], values, torch.ones(4, 1), 64, zeros)
+    x = torch.tensor([-127.0, 127.0]).repeat(8)[:rows, None].repeat(1, 64)
+    backend = CpuBackend("float32", isa, 1)
+
+    expected = x @ (values.float() - ((top + 1) // 2 if zeros is None else zeros)).T
+    assert torch.equal(backend.linear(x, backend.matrix(weight)), expected)
+
+
+@pytest.mark.parametrize("kind", FLOATS + QUANTIZED)
+def test_a_nan_reaches_its_own_row_and_no_other(isa, kind):
+    backend = CpuBackend(precision_of(kind), isa, 2)
+    x = torch.randn(20, 64)
+    x[7, :32] = torch.nan
+
+    out = backend.linear(x, backend.matrix(random_weight(kind, 40, 64), activation="silu"))
+
+    assert out.isnan().all(dim=1).tolist() == [row == 7 for row in range(20)]
+    assert out.isnan().sum() == 40
+
+
+@pytest.mark.parametrize("kind", [kind for kind in FLOATS + QUANTIZED if "order" not in kind])
+def test_a_packed_table_gives_back_its_weights(isa, kind):
+    weight, positions = random_weight(kind, 70, 100), torch.randn(70, 100)
+
+    def look_up(backend):
+        tokens, places = backend.matrix(weight), backend.matrix(positions)
+        run = backend.compile(
+            lambda rows: backend.add_positions(backend.embed(tokens, rows, 2.0), places, rows),
+            max_rows=70,
+            eager=False,
+        )
+        return run([Span([0, 1, 2], 0, range(69, -1, -1))])
+
+    precision = precision_of(kind)
+    assert torch.equal(look_up(CpuBackend(precision, isa, 2)), look_up(ReferenceBackend(precision)))
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_quantizing_errs_less_than_plain_rounding(isa, kind):
+    weight = torch.randn(40, 1000) / 30
+    weight[3] = 0
+
+    def restored(backend):
+        rounded = backend.quantize(weight, kind)
+        scales = rounded.scales.float().repeat_interleave(32, dim=1)[:, :1000]
+        return (rounded.values.float() - (8 if kind == "int4" else 128)) * scales
+
+    ours = restored(CpuBackend("float32", isa, 2))
+
+    assert error(ours, weight) < 0.97 * error(restored(ReferenceBackend("float32")), weight)
+    assert torch.equal(ours, restored(CpuBackend("float32", "portable", 1)))
+
+
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "int4"])
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_experts_match_the_reference_and_ignore_the_batch(isa, kind, renormalize):
+    weights = [(random_weight(kind, 100, 40), random_weight(kind, 40, 50)) for _ in range(6)]
+    x, router, residual = torch.randn(23, 40), torch.randn(23, 6), torch.randn(23, 40) / 10
+    router[0] = 1  # A tie goes to the lowest ids.
+
+    def mix(backend, rows):
+        gate_ups = [backend.matrix(w, activation="silu", gated=True) for w, _ in weights]
+        experts = Experts(gate_ups, [backend.matrix(w) for _, w in weights], 3, renormalize)
+        parts = zip(x.split(rows), router.split(rows), residual.split(rows), strict=True)
+        return torch.cat([backend.experts(a, b, experts, c) for a, b, c in parts])
+
+    precision = precision_of(kind)
+    ours = mix(CpuBackend(precision, isa, 2), 23)
+
+    assert error(ours, mix(ReferenceBackend(precision), 23)) < TOLERANCE.get(kind, 2e-2)
+    assert torch.equal(ours, mix(CpuBackend(precision, isa, 1), 1))
+
+
+@pytest.mark.parametrize("width", [1, 7, 64, 577])
+def test_norms_match_the_reference(isa, width):
+    x, weight, bias = torch.randn(40, width) + 3, torch.randn(width), torch.randn(width)
+
+    ours, expected = (
+        backend.add(backend.rms_norm(x, weight, 1e-5), backend.layer_norm(x, weight, bias, 1e-5))
+        for backend in (CpuBackend("float32", isa, 2), ReferenceBackend("float32"))
+    )
+
+    assert error(ours, expected) < 1e-5
