@@ -63,7 +63,6 @@ class FakeRunner:
             assert span.rows
             kv = []
             for page in span.pages:
-                assert 0 <= page * PAGE_SIZE < self._scratch.start
                 kv += self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
             del kv[span.start :]
             for position, token in enumerate(span.tokens, span.start):
@@ -162,6 +161,8 @@ def fake_engine(worker_options=None, **settings):
     worker = FakeWorker(config, **(worker_options or {}))
     engine = Engine(config, worker, worker.clock)
     engine.handle(Vocabulary(VOCAB, [EOS]))
+    for runner in filter(None, [worker.target, worker.draft]):
+        runner.counts.clear()
     return engine, worker
 
 

@@ -61,6 +61,8 @@ class Engine:
         match command:
             case Vocabulary():
                 self._intake = Intake(command, self.info)
+                # Not before: until now, the front was loading its tokenizer on the same cores.
+                self._speculator.calibrate()
             case Submit():
                 self._intake.add(command)
             case Abort():

@@ -61,7 +61,7 @@ class Intake:
                     Rules(self._seq(submit), self._vocabulary, grammar and grammar.result())
                 )
             except Exception as error:
-                refused.append(Update(seq_id, finish="error", error=str(error)))
+                refused.append(Update(seq_id, finish="error", error=str(error), invalid=True))
         return accepted, refused
 
     def close(self) -> None:

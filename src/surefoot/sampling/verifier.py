@@ -53,13 +53,14 @@ class Walk:
         try:
             return self.rules.draw(self.root_logits + self._node, self.update.tokens)
         except SurefootError as error:
-            self.fail(str(error))
+            self.fail(str(error), invalid=True)
             return None
 
     def take(self, drawn: Drawn) -> bool:
         """Emit a token. Returns whether a draft had guessed it, so that the walk goes on."""
         if drawn.token < 0:
-            self.fail(_NOT_FINITE if drawn.token == NOT_FINITE else _NONE_ALLOWED)
+            finite = drawn.token != NOT_FINITE
+            self.fail(_NONE_ALLOWED if finite else _NOT_FINITE, invalid=finite)
             return False
         self.update.tokens.append(drawn.token)
         if drawn.score:
@@ -72,14 +73,14 @@ class Walk:
         self.update.accepted += 1
         return True
 
-    def fail(self, message: str) -> None:
-        self.update.finish, self.update.error = "error", message
+    def fail(self, message: str, invalid: bool = False) -> None:
+        self.update.finish, self.update.error, self.update.invalid = "error", message, invalid
 
     def _ended(self) -> bool:
         try:
             self.update.finish = self.rules.finish(self.update.tokens)
         except SurefootError as error:
-            self.fail(str(error))
+            self.fail(str(error), invalid=True)
         return self.update.finish is not None
 
 

@@ -1,13 +1,16 @@
-"""How long a pass takes on this machine, learnt from the passes that run anyway."""
+"""How long a pass takes on this machine: timed at start, and then learnt from every pass."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from surefoot.core.batch import Batch
+from surefoot.core.batch import PAGE_SIZE, Batch, Span
+from surefoot.workers.worker import Runner
 
+Clock = Callable[[], float]
 Floats = NDArray[np.float64]
 
 
@@ -34,28 +37,50 @@ class Work(NamedTuple):
 # rows begun (matrix units work on whole blocks), and a price for each other field of `Work`.
 _KNOTS = np.array([1, 4, 8, 16, 32, 64, 128, math.inf])
 _BLOCKS = np.array([16, 32])
-_PRIOR = np.log([1.0, *[0.01] * 4, *[0.02] * 3, 0.05, 0.1, 0.003, 1e-5, 6e-5, 0.003])
 _ROW_TERMS = len(_KNOTS) + len(_BLOCKS)
+# The prices that are assumed at first and their standard deviations, in passes of one row.
+_PRIOR = np.array([1.0, *[0.02] * 7, 0.02, 0.02, 0.002, 1e-5, 6e-5, 0.003])
+_DOUBT = np.array([0.3, 0.2, 0.1, 0.05, *[0.02] * 4, 0.3, 0.5, 0.005, 2e-5, 1e-4, 0.005])
+_SLOPES = np.array([0.0, 0.0, *[0.2] * 6, *[0.0] * 6])  # Doubt that these terms share.
 
-# Standard deviations, in logs.
+# Standard deviations, as shares.
 _NOISE = 0.08  # Of one measurement.
-_PACE_DRIFT = 0.02  # Of all terms together, per pass: the machine's speed changes.
-_TERM_DRIFT = 0.01
+_PACE_DRIFT = 0.02  # Of all prices together, per pass: the machine's speed changes.
+_PRICE_DRIFT = 0.005  # Of each price's first doubt, per pass.
 _OUTLIER = 2.0  # A surprise is cut to this many of them, since a pass can be held up for any time.
+
+_TRIAL_ROWS = (1, 4, 16, 32, 8, 48)
+_TRIAL_SECONDS = 1.5
 
 
 class CostModel:
-    """An extended Kalman filter on the logs of the terms' prices, which keeps them positive."""
+    """A Kalman filter on the terms' prices."""
 
-    def __init__(self) -> None:
-        self.measured = False
-        self._logs = _PRIOR.copy()
-        self._prices = np.exp(self._logs)
-        size = len(_PRIOR)
-        per_row = np.arange(size) > 0  # A machine that is slow at one of these is slow at all.
-        self._covariance = 0.8 * np.eye(size) + 0.5 * np.outer(per_row, per_row) + 4.0
-        self._drift = _TERM_DRIFT**2 * np.eye(size) + _PACE_DRIFT**2
+    def __init__(self, row_seconds: float) -> None:
+        self._prices = row_seconds * _PRIOR
+        doubt = np.diag(_DOUBT**2)
+        self._covariance = row_seconds**2 * (doubt + np.outer(_SLOPES, _SLOPES))
+        self._drift = (row_seconds * _PRICE_DRIFT) ** 2 * doubt
         self._table = np.empty((0, _ROW_TERMS))
+
+    @classmethod
+    def measure(cls, runner: Runner, scratch: range, clock: Clock) -> "CostModel":
+        """Time a few sizes of pass, twice if they are quick."""
+        pages = range(scratch.start // PAGE_SIZE, scratch.stop // PAGE_SIZE)
+        trials: dict[Work, float] = {}
+        began = clock()
+        for rows in (1, *_TRIAL_ROWS, *_TRIAL_ROWS[1:]):
+            batch = [Span(list(pages), 0, [0] * min(rows, runner.context))]
+            work, started = Work.of(batch, batch[0].rows), clock()
+            runner.forward(batch)
+            runner.project(range(work.rows))
+            trials[work] = max(min(trials.get(work, math.inf), clock() - started), 1e-9)
+            if rows > 1 and clock() - began > _TRIAL_SECONDS:
+                break
+        model = cls(next(iter(trials.values())))
+        for work, seconds in trials.items():
+            model.record(work, seconds, outlier=math.inf)
+        return model
 
     def seconds(self, work: Work) -> float:
         return float(self._terms(work) @ self._prices)
@@ -66,20 +91,24 @@ class CostModel:
         output, attended = self._prices[_ROW_TERMS : _ROW_TERMS + 2]
         return by_rows - by_rows[0] + np.arange(count + 1) * (output + attended * context)
 
-    def record(self, work: Work, seconds: float) -> None:
-        parts = self._terms(work) * self._prices
-        expected = parts.sum()
-        surprise = math.log(max(seconds, 1e-9) / expected)
-        if not self.measured:
-            self._logs += surprise
-            self.measured, surprise = True, 0.0
-        shares = parts / expected
-        spread = self._covariance @ shares
-        variance = shares @ spread + _NOISE**2
-        limit = _OUTLIER * math.sqrt(variance)
-        self._logs += spread * (min(max(surprise, -limit), limit) / variance)
-        self._covariance += self._drift - np.outer(spread, spread / variance)
-        self._prices = np.exp(self._logs)
+    def record(self, work: Work, seconds: float, outlier: float = _OUTLIER) -> None:
+        terms, prices, covariance = self._terms(work), self._prices, self._covariance
+        expected = terms @ prices
+        spread = covariance @ terms
+        variance = terms @ spread + (_NOISE * expected) ** 2
+        limit = outlier * math.sqrt(variance)
+        prices += spread * (min(max(seconds - expected, -limit), limit) / variance)
+        covariance -= np.outer(spread, spread / variance)
+        covariance += self._drift + np.outer(prices, _PACE_DRIFT**2 * prices)
+
+        # No price is negative. Raising one to zero moves those that were inferred from it.
+        for _ in prices:
+            term = prices.argmin()
+            if prices[term] >= 0:
+                break
+            prices -= covariance[term] * (prices[term] / covariance[term, term])
+            prices[term] = 0
+        np.maximum(prices, 1e-12, out=prices)
 
     def _terms(self, work: Work) -> Floats:
         return np.concatenate([self._rows(work.rows)[work.rows], work[1:]])

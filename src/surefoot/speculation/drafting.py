@@ -4,14 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from surefoot.core.sequence import Seq
-from surefoot.speculation.controller import PROBE_SHARE, Clock
-from surefoot.speculation.costs import CostModel, Work
+from surefoot.speculation.controller import PROBE_SHARE
+from surefoot.speculation.costs import Clock, CostModel, Work
 from surefoot.speculation.forest import Forest, Selection
 from surefoot.speculation.proposer import Drafter
 from surefoot.speculation.tree import Node
 
 _USUAL_BACKLOG = 12  # What a step leaves. More is an investment, read in a pass of its own.
-_GUESSED_COST = 0.2  # Of a drafter that has yet to run, against its target.
 _YIELD_MEMORY = 40  # In passes.
 
 
@@ -48,11 +47,10 @@ def draft_fully(drafter: Drafter, forest: Forest, rows: int) -> Selection:
 class Drafting:
     """The adaptive policy. It weighs tokens against seconds at the rate that the step now has."""
 
-    def __init__(self, drafter: Drafter, target_costs: CostModel, clock: Clock) -> None:
+    def __init__(self, drafter: Drafter, costs: CostModel, clock: Clock) -> None:
         self._drafter = drafter
-        self._target_costs = target_costs
         self._clock = clock
-        self._costs = CostModel()
+        self._costs = costs
         # By the order of magnitude of the load, since rows are dearer in a full batch.
         self._yields: defaultdict[int, _Yield] = defaultdict(_Yield)
         self._probe_seconds = 0.0
@@ -86,7 +84,7 @@ class Drafting:
             nodes = _unexpanded(forest, selection, backlogs)
             nodes = _doubtful(nodes, rate * row_seconds / max(earnings.ratio, 1e-3))
             doubt, work = sum(node.doubt for node in nodes), _work(nodes, backlogs)
-            if not nodes or not (probing or earnings.ratio * doubt > rate * self._seconds(work)):
+            if not nodes or not (probing or earnings.ratio * doubt > rate * self._costs.seconds(work)):
                 return selection
             _expand(self._drafter, nodes)
             before, selection = selection, forest.select(seconds, self._clock() - began)
@@ -102,7 +100,7 @@ class Drafting:
         roots = [root for root in forest.roots if root.tree.seq in backlogs]
         gain = seconds_per_doubt * sum(root.doubt for root in roots)
         # Later passes save more, but a step yields more than one token too. The two about cancel.
-        per_token = (gain - self._seconds(_work(roots, backlogs))) / len(roots)
+        per_token = (gain - self._costs.seconds(_work(roots, backlogs))) / len(roots)
         if per_token <= 0:
             return {}
         return {
@@ -115,7 +113,7 @@ class Drafting:
         """The sequence that is cheapest to try, if enough time has been put by for it."""
         seq, backlog = min(backlogs.items(), key=lambda item: item[1])
         length = len(seq.tokens)
-        cost = self._seconds(Work(backlog, 1, backlog * length, length, 1))
+        cost = self._costs.seconds(Work(backlog, 1, backlog * length, length, 1))
         if cost > self._probe_seconds:
             return {}
         self._probe_seconds = 0.0
@@ -139,18 +137,13 @@ class Drafting:
         if backlog <= _USUAL_BACKLOG:
             return 0.0
         length = len(seq.tokens)
-        return self._seconds(Work(backlog, 0, backlog * (length - backlog / 2), length, 1))
+        return self._costs.seconds(Work(backlog, 0, backlog * (length - backlog / 2), length, 1))
 
     def _row_seconds(self, backlogs: dict[Seq, int]) -> float:
-        if not backlogs or not self._costs.measured:
+        if not backlogs:
             return 0.0
         context = sum(len(seq.tokens) for seq in backlogs) / len(backlogs)
         return float(self._costs.added_seconds(len(backlogs), context, 8)[8]) / 8
-
-    def _seconds(self, work: Work) -> float:
-        if self._costs.measured:
-            return self._costs.seconds(work)
-        return _GUESSED_COST * self._target_costs.seconds(work)
 
 
 def _backlogs(drafter: Drafter, forest: Forest) -> dict[Seq, int]:

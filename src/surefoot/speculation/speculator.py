@@ -12,8 +12,8 @@ from surefoot.core.draws import Draw, Sampling
 from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
 from surefoot.sampling.verifier import Walk
-from surefoot.speculation.controller import Clock, Controller
-from surefoot.speculation.costs import Work
+from surefoot.speculation.controller import Controller
+from surefoot.speculation.costs import Clock, CostModel, Work
 from surefoot.speculation.draft_model import DraftModel
 from surefoot.speculation.drafting import Drafting, draft_fully
 from surefoot.speculation.forced import Forced
@@ -47,27 +47,35 @@ class Speculator:
         self, config: EngineConfig, worker: Worker, draft_marks: bytearray, clock: Clock
     ) -> None:
         self.proposers = _proposers(config)
-        self._target = worker.target
+        self._worker = worker
         self._clock = clock
         self._limits = Limits.of(config)
         self._max_rows = max_draft_rows(config)
         self._scratch = scratch_slots(config, worker.info.pages)
+        self._adaptive = config.speculation and config.speculative_policy == "adaptive"
         self._trusts: defaultdict[int, Trust] = defaultdict(Trust)
         self._drafter: Drafter | None = worker.draft and DraftModel(
             worker.draft, draft_marks, self._scratch, config.max_num_batched_tokens
         )
         self._controller: Controller | None = None
         self._drafting: Drafting | None = None
-        if config.speculation and config.speculative_policy == "adaptive":
-            self._controller = Controller(self._max_rows)
-            if self._drafter:
-                self._drafting = Drafting(self._drafter, self._controller.costs, clock)
         self._has_failed = False
 
         # Of the current step.
         self._nodes: dict[int, list[Node]] = {}  # By sequence: the root, and then each branch.
         self._began = self._proposed = 0.0
         self._growing_seconds = self._studying_seconds = 0.0
+
+    def calibrate(self) -> None:
+        """Time the models. The adaptive policy needs this before the first step."""
+        if not self._adaptive:
+            return
+        target, draft, clock = self._worker.target, self._worker.draft, self._clock
+        costs = CostModel.measure(target, self._scratch, clock)
+        self._controller = Controller(costs, self._max_rows)
+        if draft and self._drafter:
+            costs = CostModel.measure(draft, self._scratch, clock)
+            self._drafting = Drafting(self._drafter, costs, clock)
 
     def propose(self, chains: list[tuple[Rules, int]]) -> dict[int, list[Branch]]:
         """The branches to verify after each chain, by sequence id."""
@@ -108,7 +116,7 @@ class Speculator:
             students = [proposer for proposer in self.proposers if proposer.wanted_candidates]
             if students and draws:
                 count = max(student.wanted_candidates for student in students)
-                rankings = list(zip(nodes, self._target.rank(draws, count), strict=True))
+                rankings = list(zip(nodes, self._worker.target.rank(draws, count), strict=True))
                 # The likeliest paths last, so that they weigh most.
                 for node, ranking in reversed(rankings):
                     for student in students:
@@ -122,10 +130,9 @@ class Speculator:
             return
         ended = self._clock()
         # While speculation rests, so does the measuring, except in the long steps of prompts.
-        costs = self._controller.costs
-        if nodes or not costs.measured or any(len(walk.span.tokens) > 1 for walk in walks):
+        if nodes or any(len(walk.span.tokens) > 1 for walk in walks):
             work = Work.of([walk.span for walk in walks], sum(walk.outputs for walk in walks))
-            costs.record(work, ended - self._proposed - self._studying_seconds)
+            self._controller.costs.record(work, ended - self._proposed - self._studying_seconds)
         overhead = self._growing_seconds + self._studying_seconds + self._clock() - ended
         self._controller.settle(ended - self._began, overhead if nodes else 0.0, nodes)
         if self._drafting:
