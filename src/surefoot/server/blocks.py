@@ -1,0 +1,118 @@
+"""A reply as a series of blocks, each of thinking, text or one call.
+
+Anthropic's messages and OpenAI's responses are both built this way, from the same steps whether
+they are streamed or not.
+"""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from surefoot.frontend.async_engine import OutputStream
+from surefoot.frontend.outputs import CompletionOutput, RequestOutput
+from surefoot.frontend.parsers import Arguments, CallStart, Content, Reasoning, ReplyPlan
+from surefoot.server.conversation import read_delta
+from surefoot.server.errors import ApiError
+from surefoot.server.exchange import EventStream
+from surefoot.server.routes import Answer
+from surefoot.server.service import Service, new_id
+from surefoot.server.wire import Json, json_response, typed_frame
+
+Kind = Literal["thinking", "text", "call"]
+_KINDS: dict[Any, Kind] = {
+    Reasoning: "thinking",
+    Content: "text",
+    CallStart: "call",
+    Arguments: "call",
+}
+
+
+@dataclass
+class Block:
+    index: int
+    kind: Kind
+    call_id: str = ""
+    name: str = ""
+    id: str = field(default_factory=new_id)
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockReply:
+    """Follows one sample. A subclass words the events, and the whole reply."""
+
+    def __init__(self, service: Service, plan: ReplyPlan) -> None:
+        self.service = service
+        self.blocks: list[Block] = []
+        self._parser = plan.parser()
+
+    def began(self, output: RequestOutput) -> Iterator[Json]:
+        raise NotImplementedError
+
+    def opened(self, block: Block) -> Iterator[Json]:
+        raise NotImplementedError
+
+    def grew(self, block: Block, text: str) -> Json:
+        raise NotImplementedError
+
+    def closed(self, block: Block, whole: bool) -> Iterator[Json]:
+        raise NotImplementedError
+
+    async def result(self, output: RequestOutput, last: CompletionOutput) -> Json:
+        raise NotImplementedError
+
+    def ended(self, result: Json) -> Iterator[Json]:
+        raise NotImplementedError
+
+    def failed(self, error: ApiError) -> Json:
+        raise NotImplementedError
+
+    def frame(self, event: Json) -> bytes:
+        return typed_frame(event)
+
+    async def answer(self, stream: OutputStream, streamed: bool) -> Answer:
+        if streamed:
+            frames = self._frames(self.service.paced(stream))
+            return EventStream(stream, frames, lambda error: self.frame(self.failed(error)))
+        with stream:
+            [output] = await stream.results()
+        [sample] = output.outputs
+        list(self._events(sample))
+        return json_response(await self.result(output, sample))
+
+    async def _frames(self, outputs: AsyncIterator[RequestOutput]) -> AsyncGenerator[bytes, None]:
+        first = True
+        async for output in outputs:
+            events = [*self.began(output)] if first else []
+            first = False
+            for delta in output.outputs:
+                events += self._events(delta)
+                if delta.finish_reason:
+                    events += self.ended(await self.result(output, delta))
+            yield b"".join(map(self.frame, events))
+
+    def _events(self, delta: CompletionOutput) -> Iterator[Json]:
+        if delta.finish_reason == "abort":  # Neither protocol has a word for it.
+            raise ApiError(409, "The request was aborted through /abort_request.")
+        for event in read_delta(self._parser, delta):
+            kind = _KINDS[type(event)]
+            if isinstance(event, CallStart):
+                yield from self._open(Block(len(self.blocks), kind, event.id, event.name))
+                continue
+            if not self.blocks or self.blocks[-1].kind != kind:
+                yield from self._open(Block(len(self.blocks), kind))
+            self.blocks[-1].pieces.append(event.text)
+            yield self.grew(self.blocks[-1], event.text)
+        if delta.finish_reason:
+            if not self.blocks:  # Clients read the first block without looking.
+                yield from self._open(Block(0, "text"))
+            yield from self.closed(self.blocks[-1], delta.finish_reason == "stop")
+
+    def _open(self, block: Block) -> Iterator[Json]:
+        if self.blocks:
+            yield from self.closed(self.blocks[-1], True)
+        self.blocks.append(block)
+        yield from self.opened(block)

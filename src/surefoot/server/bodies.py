@@ -1,0 +1,118 @@
+"""Reads a request's JSON into a typed body, within limits that keep the reading itself cheap."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+import numpy as np
+from starlette.requests import Request
+
+from surefoot.core.errors import InvalidRequest
+from surefoot.server.errors import ApiError
+
+logger = logging.getLogger(__name__)
+
+MAX_JSON_DEPTH = 128
+MAX_JSON_VALUES = 2**21
+
+_SMALL_BODY = 2**16  # Parsing one costs less than handing it to a thread.
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_MEDIA = re.compile("image|audio|video|file|document")
+_MAX_REPORTED_FIELDS = 100
+_reported_fields: set[str] = set()
+
+
+class Body(msgspec.Struct, kw_only=True):
+    # Fields of the protocol that this server lacks, each with the reason. Setting one to anything
+    # but null, false or empty is refused, since the reply would not be what was asked for.
+    refused: ClassVar[Mapping[str, str]] = {}
+
+    def spelling(self) -> Mapping[str, str]:
+        """This body's names for the engine's parameters, so that an error names the right field."""
+        return {}
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_body(request: Request, kind: type[B], max_bytes: int) -> B:
+    too_large = ApiError(413, f"The request's body is over the limit of {max_bytes} bytes.")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    raw = bytearray()
+    async for chunk in request.stream():
+        raw += chunk
+        if len(raw) > max_bytes:
+            raise too_large
+    if len(raw) <= _SMALL_BODY:
+        return _parse(raw, kind)
+    return await asyncio.to_thread(_parse, raw, kind)
+
+
+def parse_json(raw: bytes | bytearray, what: str, param: str | None = None) -> Any:
+    _check_structure(raw, what, param)
+    try:
+        return msgspec.json.decode(raw)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InvalidRequest(f"{what} is not valid JSON: {error}.", param) from None
+
+
+def _check_structure(raw: bytes | bytearray, what: str, param: str | None) -> None:
+    """Measure JSON without parsing it: a parser holds the interpreter until it is done."""
+    if len(raw) < MAX_JSON_VALUES and raw.count(b"[") + raw.count(b"{") <= MAX_JSON_DEPTH:
+        return
+    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    opens = (marks == ord("[")) | (marks == ord("{"))
+    commas = marks == ord(",")
+    if np.count_nonzero(opens | commas) > MAX_JSON_VALUES:
+        raise InvalidRequest(f"{what} holds over {MAX_JSON_VALUES} values, the limit.", param)
+    brackets = opens[~commas][: 2 * MAX_JSON_VALUES]
+    if np.where(brackets, 1, -1).cumsum().max(initial=0) > MAX_JSON_DEPTH:
+        raise InvalidRequest(f"{what} is nested over {MAX_JSON_DEPTH} deep, the limit.", param)
+
+
+def _parse(raw: bytearray, kind: type[B]) -> B:
+    data = parse_json(raw, "The request's body")
+    if not isinstance(data, dict):
+        raise InvalidRequest("The request's body must be a JSON object.")
+    for name in data.keys() - kind.__struct_fields__:
+        if name not in kind.refused:
+            _report_unknown(name)
+        elif data[name]:
+            raise InvalidRequest(f"`{name}` is not supported: {kind.refused[name]}.", name)
+    # Clients send null for what they leave unset. Only for `max_tokens` does it mean more.
+    given = {
+        name: value for name, value in data.items() if value is not None or name == "max_tokens"
+    }
+    return _convert(given, kind)
+
+
+def _convert(data: Any, kind: type[B]) -> B:
+    """`data` as a `kind`, or an error that names the field."""
+    try:
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at ")
+        path = where.rpartition("`$")[2].rstrip("`")
+        if named := re.fullmatch(
+            r"Object (?:missing required|contains unknown) field `(.*)`", problem
+        ):
+            path += "." + named[1][:100]
+        param = path.lstrip(".")
+        if param.endswith(".type") and _MEDIA.search(problem):
+            problem += "; this server takes only text"
+        raise InvalidRequest(f"`{param}` is invalid: {problem}.", param) from None
+
+
+def _report_unknown(name: str) -> None:
+    """Unknown fields are let through, as other servers do, but the log names each one once."""
+    name = name[:60]
+    if name not in _reported_fields and len(_reported_fields) < _MAX_REPORTED_FIELDS:
+        _reported_fields.add(name)
+        logger.warning("Requests carry the unknown field %a, which has no effect.", name)

@@ -1,0 +1,53 @@
+"""Whether the server is alive, whether it is ready, and which version it is."""
+
+import asyncio
+
+from starlette.responses import Response
+
+import surefoot
+from surefoot.frontend.inputs import Request
+from surefoot.frontend.params import SamplingParams
+from surefoot.server.errors import ApiError
+from surefoot.server.routes import Route
+from surefoot.server.service import Service
+from surefoot.server.wire import json_response
+
+PROBE_SECONDS = 20
+
+
+async def live(service: Service) -> Response:
+    """200 while the server runs, also while its engine is being replaced."""
+    return Response()
+
+
+async def ready(service: Service) -> Response:
+    """200 if the engine is up, and 503 if not."""
+    if not service.engine.ready:
+        raise service.engine.error or ApiError(503, "The engine is being started again.")
+    return Response()
+
+
+async def generates(service: Service) -> Response:
+    """200 if the model gives a token in time, and 503 if not."""
+    await ready(service)
+    probe = Request([0], SamplingParams(max_tokens=1, temperature=0), priority=-(2**63))
+    try:
+        async with asyncio.timeout(PROBE_SECONDS):
+            with await service.engine.submit([probe]) as stream:
+                await stream.results()
+    except TimeoutError:
+        raise ApiError(503, f"The model gave no token within {PROBE_SECONDS} s.") from None
+    return Response()
+
+
+async def version(service: Service) -> Response:
+    """Surefoot's version."""
+    return json_response({"version": surefoot.__version__})
+
+
+ROUTES = [
+    Route(["GET"], ["/health/live"], live, public=True),
+    Route(["GET"], ["/health"], ready, public=True),
+    Route(["GET"], ["/health_generate"], generates, public=True),
+    Route(["GET"], ["/version"], version),
+]

@@ -1,0 +1,200 @@
+"""/v1/chat/completions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
+
+from msgspec import field
+
+from surefoot.core.errors import InvalidRequest
+from surefoot.frontend.outputs import CompletionOutput, RequestOutput
+from surefoot.frontend.parsers import (
+    Arguments,
+    CallStart,
+    Content,
+    Event,
+    Reasoning,
+    ReplyParser,
+    ReplyPlan,
+    Tool,
+)
+from surefoot.server.conversation import (
+    Conversation,
+    Effort,
+    FunctionTool,
+    Message,
+    effort_variables,
+    read_delta,
+)
+from surefoot.server.openai.envelope import Envelope, ending
+from surefoot.server.openai.fields import GenerationBody
+from surefoot.server.openai.logprobs import LogprobWriter, prompt_logprobs
+from surefoot.server.routes import Answer, Route
+from surefoot.server.service import Service
+from surefoot.server.wire import Json
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    refused: ClassVar[Mapping[str, str]] = {
+        **GenerationBody.refused,
+        "audio": "this server gives only text",
+        "chat_template": "start the server with it instead",
+        "documents": "pass them in `chat_template_kwargs`",
+        "echo": "only /v1/completions echoes its prompt",
+        "function_call": "use `tool_choice`",
+        "functions": "use `tools`",
+        "store": "this server stores nothing",
+        "web_search_options": "this server runs no tools itself",
+    }
+
+    messages: list[Message]
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    modalities: Sequence[Literal["text"]] = ()
+    logprobs: bool = False
+    top_logprobs: int | None = None
+
+    tools: Sequence[FunctionTool] = ()
+    tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    separate_reasoning: bool = True
+
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+    def spelling(self) -> Mapping[str, str]:
+        limit = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        own = {"prompt": "messages", "logprobs": "top_logprobs", "max_tokens": limit}
+        return {**super().spelling(), **own}
+
+    def conversation(self) -> Conversation:
+        choice = self.tool_choice
+        return Conversation(
+            self.messages,
+            self.tools,
+            choice if isinstance(choice, str) else Tool(choice.function.name),
+            self.parallel_tool_calls,
+            effort_variables(self.reasoning_effort) | self.chat_template_kwargs,
+            self.add_generation_prompt,
+            self.continue_final_message,
+            self.separate_reasoning,
+        )
+
+
+async def chat(service: Service, body: ChatBody) -> Answer:
+    """Answer a conversation."""
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    params = body.params(
+        service,
+        max_tokens=limit,
+        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+        prompt_logprobs=body.prompt_logprobs,
+    )
+    id = body.reply_id("chatcmpl-")
+    stream, plan = await service.converse(
+        body.conversation(),
+        params,
+        id,
+        add_special_tokens=body.add_special_tokens,
+        cache_salt=body.cache_salt,
+        priority=body.priority,
+    )
+    return await _ChatCompletion(service, body, id, plan).answer(stream)
+
+
+class _ChatCompletion(Envelope):
+    reply_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    _body: ChatBody
+
+    def __init__(self, service: Service, body: ChatBody, id: str, plan: ReplyPlan) -> None:
+        super().__init__(service, body, id)
+        self._plan = plan
+        self._parsers: dict[int, ReplyParser] = {}
+        self._writer = LogprobWriter(
+            service.engine.tokenizer, body.top_logprobs or 0, body.tokens_as_ids(service)
+        )
+
+    def choice(self, output: RequestOutput, sample: CompletionOutput) -> Json:
+        reply = self._plan.parser().parse(sample.text)
+        message: Json = {"role": "assistant", "content": reply.content}
+        if reply.reasoning:
+            message["reasoning"] = message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["content"] = reply.content or None
+            message["tool_calls"] = [
+                _call(call.id, call.name, call.arguments) for call in reply.tool_calls
+            ]
+        choice = {"index": sample.index, "message": message}
+        choice |= self._details(sample, bool(reply.tool_calls))
+        if self._body.return_token_ids:  # SGLang's names and place.
+            choice["response_token_ids"] = sample.token_ids
+            choice["prompt_token_ids"] = output.prompt_token_ids
+        return choice
+
+    def chunks(self, output: RequestOutput, delta: CompletionOutput, first: bool) -> list[Json]:
+        chunks = []
+        if first:
+            opening = {"index": delta.index, "delta": {"role": "assistant", "content": ""}}
+            extras = {} if self._parsers else self.extras(output)
+            chunks.append(
+                {"choices": [opening | {"logprobs": None, "finish_reason": None}]} | extras
+            )
+            self._parsers[delta.index] = self._plan.parser()
+        parser = self._parsers[delta.index]
+        news = _delta(read_delta(parser, delta))
+        if news or delta.finish_reason or self._body.logprobs or self._body.return_token_ids:
+            choice = {"index": delta.index, "delta": news} | self._details(delta, parser.calls > 0)
+            chunks.append({"choices": [choice]})
+        return chunks
+
+    def extras(self, output: RequestOutput) -> Json:
+        extras: Json = {}
+        if self._body.return_token_ids:
+            extras["prompt_token_ids"] = output.prompt_token_ids
+        if (top := self._body.prompt_logprobs) is not None:
+            extras["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs, top)
+        return extras
+
+    def _details(self, sample: CompletionOutput, called: bool) -> Json:
+        details = {"logprobs": None, **ending(sample)}
+        if called and sample.finish_reason == "stop":
+            details["finish_reason"] = "tool_calls"
+        if self._body.logprobs:
+            entries = self._writer.for_chat(sample.token_ids, sample.logprobs or [])
+            details["logprobs"] = {"content": entries}
+        if self._body.return_token_ids:
+            details["token_ids"] = sample.token_ids
+        return details
+
+
+def _call(id: str, name: str, arguments: str) -> Json:
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _delta(events: list[Event]) -> Json:
+    delta: Json = {}
+    calls: dict[int, Json] = field(
+        default_factory=dict
+    )  # Clients expect at most one entry for a call in a chunk.
+    for event in events:
+        match event:
+            case Content(text):
+                delta["content"] = delta.get("content", "") + text
+            case Reasoning(text):
+                delta["reasoning"] = delta["reasoning_content"] = delta.get("reasoning", "") + text
+            case CallStart(index, id, name):
+                calls[index] = {"index": index} | _call(id, name, "")
+            case Arguments(index, text):
+                call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
+                call["function"]["arguments"] += text
+    if calls:
+        delta["tool_calls"] = list(calls.values())
+    return delta
+
+
+ROUTES = [Route(["POST"], ["/v1/chat/completions"], chat, ChatBody)]

@@ -1,0 +1,118 @@
+"""What surrounds the choices of a completion or a chat completion: ids, usage and frames."""
+
+import time
+from collections.abc import AsyncGenerator, Collection
+
+from starlette.responses import Response
+
+from surefoot.frontend.async_engine import OutputStream
+from surefoot.frontend.outputs import CompletionOutput, RequestOutput
+from surefoot.server.errors import openai_failure
+from surefoot.server.exchange import EventStream
+from surefoot.server.openai.fields import GenerationBody, StreamOptions
+from surefoot.server.service import Service, aside
+from surefoot.server.wire import DONE, Json, frame, json_response
+
+
+class Envelope:
+    """Sends one request's choices, as one reply or as chunks. A subclass writes the choices."""
+
+    reply_object: str
+    chunk_object: str
+
+    def __init__(self, service: Service, body: GenerationBody, id: str) -> None:
+        self._service = service
+        self._body = body
+        self._id = id
+        self._created = int(time.time())
+
+    def choice(self, output: RequestOutput, sample: CompletionOutput) -> Json:
+        raise NotImplementedError
+
+    def chunks(self, output: RequestOutput, delta: CompletionOutput, first: bool) -> list[Json]:
+        """The chunks that a sample's delta calls for, without their ids and usage."""
+        raise NotImplementedError
+
+    def extras(self, output: RequestOutput) -> Json:
+        """Further fields of a whole reply, given its first prompt's output."""
+        return {}
+
+    async def answer(self, stream: OutputStream) -> Response | EventStream:
+        if self._body.stream:
+            return EventStream(stream, self._frames(stream), openai_failure)
+        with stream:
+            outputs = await stream.results()
+        return await aside(outputs, lambda: self._reply(outputs))
+
+    def _head(self, kind: str) -> Json:
+        return {
+            "id": self._id,
+            "object": kind,
+            "created": self._created,
+            "model": self._service.name,
+            "system_fingerprint": self._service.engine.info.fingerprint,
+        }
+
+    def _reply(self, outputs: list[RequestOutput]) -> Response:
+        choices = [self.choice(output, sample) for output in outputs for sample in output.outputs]
+        usage = _total_usage(outputs, [sample for output in outputs for sample in output.outputs])
+        content = {"choices": choices, "usage": usage} | self.extras(outputs[0])
+        return json_response(self._head(self.reply_object) | content)
+
+    async def _frames(self, stream: OutputStream) -> AsyncGenerator[bytes, None]:
+        head = self._head(self.chunk_object)
+        options = self._body.stream_options or StreamOptions()
+        outputs: dict[int, RequestOutput] = {}
+        samples: dict[tuple[int, int], CompletionOutput] = {}
+
+        def write() -> bytes:
+            frames = b""
+            for delta in output.outputs:
+                key = (output.prompt_index, delta.index)
+                for chunk in self.chunks(output, delta, key not in samples):
+                    if options.continuous_usage_stats:
+                        chunk["usage"] = _usage([output], [delta], delta.num_tokens)
+                    frames += frame(head | chunk)
+                samples[key] = delta
+            return frames
+
+        async for output in self._service.paced(stream):
+            # The prompt's logprobs come once, but each sample's first chunk may show them.
+            if earlier := outputs.get(output.prompt_index):
+                output.prompt_logprobs = earlier.prompt_logprobs
+            outputs[output.prompt_index] = output
+            yield write() if earlier else await aside([output], write)
+        if options.include_usage:
+            usage = _total_usage(outputs.values(), samples.values())
+            yield frame(head | {"choices": [], "usage": usage}) + DONE
+        else:
+            yield DONE
+
+
+def ending(sample: CompletionOutput) -> Json:
+    """A choice's `finish_reason`, and the stop that it met under vLLM's name and SGLang's."""
+    if sample.finish_reason is None:
+        return {"finish_reason": None}
+    stop = sample.stop_reason
+    return {"finish_reason": sample.finish_reason, "stop_reason": stop, "matched_stop": stop}
+
+
+def _total_usage(outputs: Collection[RequestOutput], samples: Collection[CompletionOutput]) -> Json:
+    return _usage(outputs, samples, sum(output.num_generated_tokens for output in outputs))
+
+
+def _usage(
+    outputs: Collection[RequestOutput], samples: Collection[CompletionOutput], generated: int
+) -> Json:
+    prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
+    accepted = sum(sample.num_accepted for sample in samples)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": generated,
+        "total_tokens": prompt_tokens + generated,
+        "prompt_tokens_details": {"cached_tokens": sum(out.num_cached_tokens for out in outputs)},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": accepted,
+            "rejected_prediction_tokens": sum(sample.num_drafted for sample in samples) - accepted,
+        },
+    }

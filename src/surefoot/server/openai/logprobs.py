@@ -1,0 +1,63 @@
+"""Logprobs in the three shapes that OpenAI's routes use."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from surefoot.frontend.outputs import Logprob, Logprobs, best
+from surefoot.frontend.tokenizer import Tokenizer
+from surefoot.server.wire import LOWEST_LOGPROB
+
+
+class LogprobWriter:
+    def __init__(self, tokenizer: Tokenizer, top: int, tokens_as_ids: bool) -> None:
+        self._tokenizer = tokenizer
+        self._top = top
+        self._tokens_as_ids = tokens_as_ids
+
+    def for_completion(
+        self, ids: Sequence[int], positions: Sequence[Logprobs | None], offsets: Sequence[int]
+    ) -> dict[str, Any]:
+        scored = list(zip(ids, positions, strict=True))
+        return {
+            "tokens": [self._name(id) for id in ids],
+            "token_logprobs": [position and _value(position[id]) for id, position in scored],
+            "top_logprobs": [position and self._by_name(id, position) for id, position in scored],
+            "text_offset": offsets,
+        }
+
+    def for_chat(self, ids: Sequence[int], positions: Sequence[Logprobs]) -> list[dict[str, Any]]:
+        return [
+            self._entry(id, position[id])
+            | {"top_logprobs": [self._entry(*rival) for rival in best(position, self._top)]}
+            for id, position in zip(ids, positions, strict=True)
+        ]
+
+    def _name(self, id: int) -> str:
+        return f"token_id:{id}" if self._tokens_as_ids else self._tokenizer.token_text(id)
+
+    def _by_name(self, own: int, position: Logprobs) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for id, logprob in (*best(position, self._top), (own, position[own])):
+            # Parts of characters all have the same name. The likeliest keeps it.
+            named.setdefault(self._name(id), _value(logprob))
+        return named
+
+    def _entry(self, id: int, logprob: Logprob) -> dict[str, Any]:
+        spelling = list(self._tokenizer.token_bytes(id))
+        return {"token": self._name(id), "logprob": _value(logprob), "bytes": spelling}
+
+
+def prompt_logprobs(positions: Sequence[Logprobs | None] | None, top: int) -> list[Any]:
+    """vLLM's `prompt_logprobs`: at each position, the prompt's own token and the `top` best."""
+    return [
+        position
+        and {
+            id: {"logprob": _value(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
+            for id, entry in (next(iter(position.items())), *best(position, top))
+        }
+        for position in positions or ()
+    ]
+
+
+def _value(logprob: Logprob) -> float:
+    return max(logprob.logprob, LOWEST_LOGPROB)

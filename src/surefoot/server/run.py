@@ -1,0 +1,67 @@
+"""The server's process, from taking its port to its exit status."""
+
+import errno
+import gc
+import socket
+
+from surefoot.core.config import EngineConfig
+from surefoot.core.errors import ConfigError
+from surefoot.server.config import ServerConfig
+
+
+def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
+    """Serve until a signal (0) or until the engine is lost for good (1).
+
+    A fault at start-up raises `SurefootError`.
+    """
+    with _reserve(server_config.host, server_config.port) as listener:
+        # In this order, the engine's process loads the model while this one imports.
+        from surefoot.frontend.async_engine import AsyncLLMEngine
+
+        with AsyncLLMEngine(engine_config) as engine:
+            from surefoot.server.app import create_app
+            from surefoot.server.web import WebServer
+
+            server = WebServer(create_app(engine, server_config), engine, server_config)
+            gc.freeze()  # Or each full collection would pause all streams to walk the libraries.
+            _listen(listener)
+            server.run([listener])
+            return 1 if server.engine_lost else 0
+
+
+def _reserve(host: str, port: int) -> socket.socket:
+    """Take the port but do not listen yet: while the model loads, clients are refused at once."""
+    try:
+        addresses = socket.getaddrinfo(
+            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+        family, kind, protocol, _, address = min(addresses)  # IPv4, if the name has both.
+        listener = socket.socket(family, kind, protocol)
+    except (OSError, UnicodeError, OverflowError) as error:
+        raise _cannot_listen(host, port, error) from None
+    try:
+        # Reuse lets a restart take the port from closing connections. Left on, it would also let
+        # a second server take the port until this one listens.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+    except OSError as error:
+        listener.close()
+        raise _cannot_listen(host, port, error) from None
+    return listener
+
+
+def _listen(listener: socket.socket) -> None:
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.listen()
+    except OSError as error:
+        host, port = listener.getsockname()[:2]
+        raise _cannot_listen(host, port, error) from None
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> ConfigError:
+    if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+        return ConfigError(f"Port {port} on {host} is in use. Free it, or pass another --port.")
+    reason = getattr(error, "strerror", None) or error
+    return ConfigError(f"Cannot listen on {host}, port {port}: {reason}. Check --host and --port.")

@@ -1,0 +1,158 @@
+"""What every protocol is translated into: requests to one engine, under the server's options."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta
+
+from surefoot.core.errors import InvalidRequest
+from surefoot.frontend.async_engine import AsyncLLMEngine, OutputStream
+from surefoot.frontend.inputs import Chat, Request
+from surefoot.frontend.outputs import CompletionOutput, RequestOutput
+from surefoot.frontend.params import RequestOutputKind, SamplingParams
+from surefoot.frontend.parsers import ReplyFormat, ReplyPlan
+from surefoot.server.config import ServerConfig
+from surefoot.server.conversation import Conversation
+from surefoot.server.errors import ApiError
+
+MAX_PROMPTS = 2048  # In one request.
+
+T = TypeVar("T")
+Label = Annotated[str, Meta(max_length=512)]  # A request's id, which each chunk repeats.
+
+
+class Rate:
+    """How fast a total grows, from one reading to the next that is at least a second later."""
+
+    def __init__(self) -> None:
+        self._time, self._total, self._rate = time.monotonic(), 0, 0.0
+
+    def at(self, total: int) -> float:
+        now = time.monotonic()
+        if now - self._time >= 1:
+            self._rate = (total - self._total) / (now - self._time)
+            self._time, self._total = now, total
+        return self._rate
+
+
+class Service:
+    def __init__(self, engine: AsyncLLMEngine, config: ServerConfig) -> None:
+        self.engine = engine
+        self.config = config
+        self.names = config.served_model_names or (engine.info.config.model,)
+        self.name = self.names[0]
+        self.started = int(time.time())
+        self.throughput = Rate()
+        self._reply_format = ReplyFormat(
+            engine.tokenizer.hf,
+            engine.tokenizer.chat_template,
+            config.tool_call_parser,
+            config.reasoning_parser,
+        )
+
+    def check_model(self, name: str) -> None:
+        # "default" is what SGLang's examples send.
+        if name not in ("", "default", *self.names):
+            served = ", ".join(f"`{served}`" for served in self.names)
+            message = f"The model `{name}` does not exist. This server has {served}."
+            raise ApiError(404, message, "model")
+
+    def params(self, stream: bool, **given: Any) -> SamplingParams:
+        """What a request gave (None is not given), over the model's defaults."""
+        settings: dict[str, Any] = {"max_tokens": None} | self.engine.default_sampling_params
+        settings |= {name: value for name, value in given.items() if value is not None}
+        return SamplingParams(**settings, output_kind=output_kind(stream))
+
+    async def converse(
+        self,
+        conversation: Conversation,
+        params: SamplingParams,
+        id: str,
+        *,
+        add_special_tokens: bool = False,
+        cache_salt: str | None = None,
+        priority: int = 0,
+    ) -> tuple[OutputStream, ReplyPlan]:
+        """Submit a chat. The plan makes the parsers of its replies."""
+
+        def prepare() -> tuple[Request, ReplyPlan]:
+            text = self.engine.tokenizer.render(self._chat(conversation))
+            plan = self._reply_format.plan(
+                text,
+                conversation.callable_tools(),
+                conversation.tool_choice,
+                conversation.parallel_tool_calls,
+                params.structured_outputs,
+                conversation.separate_reasoning,
+            )
+            planned = replace(
+                params, structured_outputs=plan.constraint, keep_token_ids=plan.keep_token_ids
+            )
+            return Request(text, planned, id, add_special_tokens, cache_salt, priority), plan
+
+        request, plan = await asyncio.to_thread(prepare)
+        return await self.engine.submit([request]), plan
+
+    async def tokenize(self, prompt: str | Conversation, special: bool | None = None) -> list[int]:
+        source = prompt if isinstance(prompt, str) else self._chat(prompt)
+        return (await self.engine.tokenize(source, special)).token_ids
+
+    def paced(self, stream: OutputStream) -> AsyncIterator[RequestOutput]:
+        """The stream, with deltas joined until they hold `stream_interval` tokens."""
+        interval = self.config.stream_interval
+        return stream if interval <= 1 else _joined(stream, interval)
+
+    def _chat(self, conversation: Conversation) -> Chat:
+        return conversation.chat(self.config.default_chat_template_kwargs)
+
+
+def output_kind(stream: bool) -> RequestOutputKind:
+    return RequestOutputKind.DELTA if stream else RequestOutputKind.FINAL_ONLY
+
+
+def new_id(prefix: str = "") -> str:
+    return prefix + uuid.uuid4().hex
+
+
+def check_prompt_count(count: int, param: str) -> None:
+    if not 1 <= count <= MAX_PROMPTS:
+        raise InvalidRequest(f"`{param}` must hold 1 to {MAX_PROMPTS} prompts, not {count}.", param)
+
+
+async def aside(outputs: Sequence[RequestOutput], write: Callable[[], T]) -> T:
+    """Write outputs out: in a thread if they are many or hold logprobs, which can be millions."""
+    scored = any(
+        output.prompt_logprobs or any(sample.logprobs for sample in output.outputs)
+        for output in outputs
+    )
+    return await asyncio.to_thread(write) if scored or len(outputs) > 16 else write()
+
+
+async def _joined(stream: OutputStream, interval: int) -> AsyncIterator[RequestOutput]:
+    held: dict[tuple[int, int], CompletionOutput] = {}
+    async for output in stream:
+        due = []
+        for delta in output.outputs:
+            key = (output.prompt_index, delta.index)
+            if key in held:
+                delta = _join(held.pop(key), delta)
+            count = len(delta.token_ids)
+            if count >= interval or count == delta.num_tokens or delta.finish_reason:
+                due.append(delta)  # A sample's first tokens never wait.
+            else:
+                held[key] = delta
+        yield replace(output, outputs=due)
+
+
+def _join(earlier: CompletionOutput, later: CompletionOutput) -> CompletionOutput:
+    joined = replace(
+        later, text=earlier.text + later.text, token_ids=earlier.token_ids + later.token_ids
+    )
+    if earlier.logprobs is not None:
+        joined.logprobs = earlier.logprobs + (later.logprobs or [])
+        joined.text_offsets = (earlier.text_offsets or []) + (later.text_offsets or [])
+    return joined

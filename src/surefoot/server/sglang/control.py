@@ -1,0 +1,78 @@
+"""The routes that describe the server, abort its requests and flush its cache."""
+
+from msgspec import structs
+from starlette.responses import PlainTextResponse, Response
+
+import surefoot
+from surefoot.core.errors import InvalidRequest
+from surefoot.server.bodies import Body
+from surefoot.server.metrics import pool_tokens
+from surefoot.server.routes import Route
+from surefoot.server.service import (
+    Service,
+)
+from surefoot.server.wire import Json, json_response
+
+
+class AbortBody(Body, kw_only=True):
+    rid: str = ""
+    abort_all: bool = False
+
+
+async def abort(service: Service, body: AbortBody) -> Response:
+    """End the requests that have this id, or all requests."""
+    if body.abort_all:
+        await service.engine.abort_all()
+    elif body.rid:
+        await service.engine.abort(body.rid)
+    else:
+        raise InvalidRequest("Give `rid`, or set `abort_all`.", "rid")
+    return Response()
+
+
+async def flush_cache(service: Service) -> Response:
+    """Empty the prefix cache, unless requests are running or waiting."""
+    if service.engine.num_requests:
+        return PlainTextResponse("The cache was not flushed, since requests are open.\n", 400)
+    await service.engine.reset_prefix_cache()
+    return PlainTextResponse("Cache flushed.\n")
+
+
+def _model(service: Service) -> Json:
+    config = service.engine.info.config
+    return {
+        "model_path": config.model,
+        "tokenizer_path": config.tokenizer or config.model,
+        "is_generation": True,
+        "served_model_name": service.name,
+        "weight_version": config.revision or "default",
+    }
+
+
+async def model_info(service: Service) -> Response:
+    """The model, by the name that it was launched with."""
+    return json_response(_model(service))
+
+
+async def server_info(service: Service) -> Response:
+    """The settings in force, but for the API keys."""
+    info, stats = service.engine.info, service.engine.stats()
+    settings = structs.asdict(info.config) | structs.asdict(service.config)
+    del settings["api_keys"]
+    accept_length = stats.generation_tokens / max(stats.decode_steps, 1)
+    under_sglangs_names = {
+        "version": surefoot.__version__,
+        "context_length": info.context_limit,
+        "max_running_requests": info.config.max_num_seqs,
+        "max_total_num_tokens": pool_tokens(service),
+        "internal_states": [{"avg_spec_accept_length": accept_length}],
+    }
+    return json_response(settings | _model(service) | under_sglangs_names)
+
+
+ROUTES = [
+    Route(["POST"], ["/abort_request"], abort, AbortBody),
+    Route(["GET", "POST"], ["/flush_cache"], flush_cache),
+    Route(["GET"], ["/get_model_info", "/model_info"], model_info),
+    Route(["GET"], ["/get_server_info", "/server_info"], server_info),
+]

@@ -1,0 +1,142 @@
+"""/generate."""
+
+import time
+from collections.abc import AsyncGenerator, Sequence
+from itertools import accumulate
+
+from starlette.responses import Response
+
+from surefoot.frontend.async_engine import OutputStream
+from surefoot.frontend.inputs import Request
+from surefoot.frontend.outputs import CompletionOutput, Logprobs, RequestOutput, best
+from surefoot.frontend.params import SamplingParams
+from surefoot.server.errors import openai_failure
+from surefoot.server.exchange import EventStream
+from surefoot.server.routes import Answer, Route
+from surefoot.server.service import (
+    Service,
+    aside,
+)
+from surefoot.server.sglang.fields import GenerateBody
+from surefoot.server.wire import DONE, LOWEST_LOGPROB, Json, frame, json_response
+
+
+async def generate(service: Service, body: GenerateBody) -> Answer:
+    """Continue one prompt or a batch, with no chat template and no defaults from the model."""
+    prompts, batch = body.prompts()
+    requests = body.requests(prompts)
+    stream = await service.engine.submit(requests)
+    generation = _Generation(service, body, requests)
+    several = batch or requests[0].params.n > 1
+    if body.stream:
+        return EventStream(stream, generation.frames(stream, several), openai_failure)
+    with stream:
+        outputs = await stream.results()
+
+    def write() -> Response:
+        replies = [generation.reply(out, sample) for out in outputs for sample in out.outputs]
+        return json_response(replies if several else replies[0])
+
+    return await aside(outputs, write)
+
+
+class _Generation:
+    def __init__(self, service: Service, body: GenerateBody, requests: list[Request]) -> None:
+        self._service = service
+        self._with_text = body.return_text_in_logprobs
+        self._params = [request.params for request in requests]
+
+    async def frames(self, stream: OutputStream, indexed: bool) -> AsyncGenerator[bytes, None]:
+        first_index = [0, *accumulate(params.n for params in self._params)]
+        cumulative = not self._service.config.incremental_streaming_output
+        so_far: dict[int, Json] = {}
+        prompt_scores: dict[int, list[Logprobs | None] | None] = {}
+
+        def write() -> bytes:
+            frames = b""
+            for delta in output.outputs:
+                index = first_index[output.prompt_index] + delta.index
+                # The prompt's logprobs come once, but each sample's first chunk shows them.
+                scores = prompt_scores[output.prompt_index]
+                output.prompt_logprobs = None if index in so_far else scores
+                reply = self.reply(output, delta)
+                if cumulative and index in so_far:
+                    _prepend(so_far[index], reply)
+                so_far[index] = reply
+                frames += frame(reply | {"index": index} if indexed else reply)
+            return frames
+
+        async for output in self._service.paced(stream):
+            first = output.prompt_index not in prompt_scores
+            prompt_scores.setdefault(output.prompt_index, output.prompt_logprobs)
+            yield await aside([output], write) if first else write()
+        yield DONE
+
+    def reply(self, output: RequestOutput, sample: CompletionOutput) -> Json:
+        params = self._params[output.prompt_index]
+        meta: Json = {
+            "id": output.request_id,
+            "finish_reason": _finish_reason(sample),
+            "prompt_tokens": len(output.prompt_token_ids),
+            "completion_tokens": sample.num_tokens,
+            "cached_tokens": output.num_cached_tokens,
+        }
+        if params.logprobs is not None:
+            start = params.score_from
+            scores = (output.prompt_logprobs or [])[start:]
+            meta |= self._scores("input", params, output.prompt_token_ids[start:], scores)
+            meta |= self._scores("output", params, sample.token_ids, sample.logprobs or [])
+        if sample.finish_reason:
+            meta["e2e_latency"] = time.time() - output.metrics.arrival_time
+            if self._service.engine.info.config.speculation:
+                meta["spec_verify_ct"] = sample.num_steps
+                meta["spec_accept_length"] = sample.num_tokens / max(sample.num_steps, 1)
+                meta["spec_accept_rate"] = sample.num_accepted / max(sample.num_drafted, 1)
+        return {"text": sample.text, "output_ids": sample.token_ids, "meta_info": meta}
+
+    def _scores(
+        self,
+        side: str,
+        params: SamplingParams,
+        ids: list[int],
+        positions: Sequence[Logprobs | None],
+    ) -> Json:
+        def triple(id: int, position: Logprobs | None) -> tuple[float | None, int, str | None]:
+            text = self._service.engine.tokenizer.token_text(id) if self._with_text else None
+            return max(position[id].logprob, LOWEST_LOGPROB) if position else None, id, text
+
+        own = [triple(id, position) for id, position in zip(ids, positions, strict=False)]
+        scores: Json = {f"{side}_token_logprobs": own}
+        if top := params.logprobs:
+            scores[f"{side}_top_logprobs"] = [
+                position and [triple(id, position) for id, _ in best(position, top)]
+                for position in positions
+            ]
+        if asked := params.token_ids_logprob:
+            scores[f"{side}_token_ids_logprobs"] = [
+                position and [triple(id, position) for id in asked] for position in positions
+            ]
+        return scores
+
+
+def _prepend(earlier: Json, reply: Json) -> None:
+    """Make a delta cumulative: its text and its lists are all that grows."""
+    for before, after in ((earlier, reply), (earlier["meta_info"], reply["meta_info"])):
+        for key, value in after.items():
+            if key == "text" or isinstance(value, list):
+                after[key] = before[key] + value
+
+
+def _finish_reason(sample: CompletionOutput) -> Json | None:
+    match sample.finish_reason:
+        case "stop":
+            eos = sample.token_ids[-1] if sample.token_ids else None  # No reason means EOS.
+            return {"type": "stop", "matched": sample.stop_reason or eos}
+        case "length":
+            return {"type": "length", "length": sample.num_tokens}
+        case "abort":
+            return {"type": "abort", "message": "Aborted", "status_code": None}
+    return None
+
+
+ROUTES = [Route(["POST", "PUT"], ["/generate"], generate, GenerateBody)]

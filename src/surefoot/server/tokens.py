@@ -1,0 +1,71 @@
+"""Text into tokens and back, in vLLM's shapes and SGLang's at once."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from msgspec import field
+from starlette.responses import Response
+
+from surefoot.core.errors import InvalidRequest
+from surefoot.server.bodies import Body
+from surefoot.server.conversation import Conversation, FunctionTool, Message
+from surefoot.server.routes import Route
+from surefoot.server.service import Service
+from surefoot.server.wire import json_response
+
+
+class TokenizeBody(Body, kw_only=True):
+    refused: ClassVar[Mapping[str, str]] = {"chat_template": "start the server with it instead"}
+
+    model: str = ""
+    prompt: str | None = None
+    messages: list[Message] | None = None
+    tools: Sequence[FunctionTool] = ()
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body, kw_only=True):
+    model: str = ""
+    tokens: list[int]
+    skip_special_tokens: bool = False
+
+
+async def tokenize(service: Service, body: TokenizeBody) -> Response:
+    """The tokens of a prompt, or of a conversation under the chat template."""
+    if (body.prompt is None) == (body.messages is None):
+        raise InvalidRequest("Give either `prompt` or `messages`.", "prompt")
+    engine = service.engine
+    conversation = Conversation(
+        body.messages or [],
+        body.tools,
+        variables=body.chat_template_kwargs,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+    )
+    source = conversation if body.prompt is None else body.prompt
+    ids = await service.tokenize(source, body.add_special_tokens)
+    spelt = None
+    if body.return_token_strs:
+        spelt = await asyncio.to_thread(engine.tokenizer.hf.convert_ids_to_tokens, ids)
+    limit = engine.info.context_limit
+    return json_response(
+        {"tokens": ids, "count": len(ids), "max_model_len": limit, "token_strs": spelt}
+    )
+
+
+async def detokenize(service: Service, body: DetokenizeBody) -> Response:
+    """The text of some tokens."""
+    decode = service.engine.tokenizer.decode
+    text = await asyncio.to_thread(decode, body.tokens, body.skip_special_tokens)
+    return json_response({"prompt": text, "text": text})
+
+
+ROUTES = [
+    Route(["POST"], ["/tokenize", "/v1/tokenize"], tokenize, TokenizeBody),
+    Route(["POST"], ["/detokenize", "/v1/detokenize"], detokenize, DetokenizeBody),
+]
