@@ -1,6 +1,7 @@
 """Reads a request's JSON into a typed body, within limits that keep the reading itself cheap."""
 
 import asyncio
+import json
 import logging
 import re
 from collections.abc import Mapping
@@ -52,15 +53,17 @@ async def read_body(request: Request, kind: type[B], max_bytes: int) -> B:
     return await asyncio.to_thread(_parse, raw, kind)
 
 
-def parse_json(raw: bytes | bytearray, what: str, param: str | None = None) -> Any:
-    _check_structure(raw, what, param)
+def parse_json(raw: bytes | bytearray, what: str) -> Any:
     try:
+        if (encoding := json.detect_encoding(raw)) != "utf-8":  # As Windows saves a file.
+            raw = raw.decode(encoding).encode()
+        _check_structure(raw, what)
         return msgspec.json.decode(raw)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidRequest(f"{what} is not valid JSON: {error}.", param) from None
+        raise InvalidRequest(f"{what} is not valid JSON: {error}.") from None
 
 
-def _check_structure(raw: bytes | bytearray, what: str, param: str | None) -> None:
+def _check_structure(raw: bytes | bytearray, what: str) -> None:
     """Measure JSON without parsing it: a parser holds the interpreter until it is done."""
     if len(raw) < MAX_JSON_VALUES and raw.count(b"[") + raw.count(b"{") <= MAX_JSON_DEPTH:
         return
@@ -71,10 +74,10 @@ def _check_structure(raw: bytes | bytearray, what: str, param: str | None) -> No
     opens = (marks == ord("[")) | (marks == ord("{"))
     commas = marks == ord(",")
     if np.count_nonzero(opens | commas) > MAX_JSON_VALUES:
-        raise InvalidRequest(f"{what} holds over {MAX_JSON_VALUES} values, the limit.", param)
+        raise InvalidRequest(f"{what} holds over {MAX_JSON_VALUES} values, the limit.")
     brackets = opens[~commas][: 2 * MAX_JSON_VALUES]
     if np.where(brackets, 1, -1).cumsum().max(initial=0) > MAX_JSON_DEPTH:
-        raise InvalidRequest(f"{what} is nested over {MAX_JSON_DEPTH} deep, the limit.", param)
+        raise InvalidRequest(f"{what} is nested over {MAX_JSON_DEPTH} deep, the limit.")
 
 
 def _parse(raw: bytearray, kind: type[B]) -> B:

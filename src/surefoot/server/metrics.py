@@ -11,6 +11,7 @@ from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.utils import floatToGoString
 from starlette.responses import Response
 
+from surefoot.core.batch import PAGE_SIZE
 from surefoot.frontend.stats import BUCKETS, Histogram
 from surefoot.server.routes import Route
 from surefoot.server.service import Service
@@ -63,7 +64,7 @@ def _families(service: Service) -> Iterator[_Family]:
     yield _gauge("vllm:num_requests_swapped", "Always 0: nothing is swapped.", 0)
     yield _gauge("vllm:kv_cache_usage_perc", "The share of the pool in use.", stats.pool_usage)
     pool = {
-        "block_size": str(pool_tokens(service) // info.pages),
+        "block_size": str(PAGE_SIZE),
         "num_gpu_blocks": str(info.pages),
         "enable_prefix_caching": str(info.config.enable_prefix_caching),
     }
@@ -116,12 +117,6 @@ def _families(service: Service) -> Iterator[_Family]:
 
     for name, description in _HISTOGRAMS.items():
         yield f"vllm:{name}_seconds", "histogram", description, _buckets(getattr(stats, name))
-
-
-def pool_tokens(service: Service) -> int:
-    tokens = service.engine.info.config.max_total_tokens
-    assert tokens is not None
-    return tokens
 
 
 def _gauge(name: str, description: str, value: float) -> _Family:

@@ -178,9 +178,7 @@ def _call(id: str, name: str, arguments: str) -> Json:
 
 def _delta(events: list[Event]) -> Json:
     delta: Json = {}
-    calls: dict[int, Json] = field(
-        default_factory=dict
-    )  # Clients expect at most one entry for a call in a chunk.
+    calls: dict[int, Json] = {}  # Clients expect at most one entry for a call in a chunk.
     for event in events:
         match event:
             case Content(text):

@@ -4,9 +4,9 @@ from msgspec import structs
 from starlette.responses import PlainTextResponse, Response
 
 import surefoot
+from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.errors import InvalidRequest
 from surefoot.server.bodies import Body
-from surefoot.server.metrics import pool_tokens
 from surefoot.server.routes import Route
 from surefoot.server.service import (
     Service,
@@ -64,7 +64,7 @@ async def server_info(service: Service) -> Response:
         "version": surefoot.__version__,
         "context_length": info.context_limit,
         "max_running_requests": info.config.max_num_seqs,
-        "max_total_num_tokens": pool_tokens(service),
+        "max_total_num_tokens": info.pages * PAGE_SIZE,
         "internal_states": [{"avg_spec_accept_length": accept_length}],
     }
     return json_response(settings | _model(service) | under_sglangs_names)

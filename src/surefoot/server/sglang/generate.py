@@ -130,8 +130,8 @@ def _prepend(earlier: Json, reply: Json) -> None:
 def _finish_reason(sample: CompletionOutput) -> Json | None:
     match sample.finish_reason:
         case "stop":
-            eos = sample.token_ids[-1] if sample.token_ids else None  # No reason means EOS.
-            return {"type": "stop", "matched": sample.stop_reason or eos}
+            matched = sample.token_ids[-1] if sample.stop_reason is None else sample.stop_reason
+            return {"type": "stop", "matched": matched}
         case "length":
             return {"type": "length", "length": sample.num_tokens}
         case "abort":
