@@ -10,14 +10,14 @@ from surefoot.backends.ops import Backend, KVCache, Rows
 from surefoot.models.layers import Block, Norm
 from surefoot.models.llama import Llama, WindowedConfig
 from surefoot.models.loader import Loader
-from surefoot.models.model import Positive, Size
+from surefoot.models.model import Depth, Positive, Size
 
 
 class Gemma3Config(WindowedConfig, kw_only=True):
     vocab_size: Size = 262208
     hidden_size: Size = 2304
     intermediate_size: Size = 9216
-    num_hidden_layers: Size = 26
+    num_hidden_layers: Depth = 26
     num_attention_heads: Size = 8
     num_key_value_heads: Size | None = 4
     head_dim: Size | None = 256

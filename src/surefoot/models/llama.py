@@ -8,7 +8,7 @@ from torch import Tensor
 from surefoot.backends.ops import Attention, KVCache, Matrix, Rows
 from surefoot.models.layers import Block, Mixture, Mlp, Norm, SelfAttention
 from surefoot.models.loader import Loader
-from surefoot.models.model import Config, Model, Positive, Size, activation
+from surefoot.models.model import Config, Depth, Model, Positive, Size, activation
 from surefoot.models.rope import Rope
 
 
@@ -16,7 +16,7 @@ class LlamaConfig(Config, kw_only=True):
     vocab_size: Size = 32000
     hidden_size: Size = 4096
     intermediate_size: Size = 11008
-    num_hidden_layers: Size = 32
+    num_hidden_layers: Depth = 32
     num_attention_heads: Size = 32
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None

@@ -10,7 +10,8 @@ from torch import Tensor
 from surefoot.backends.ops import Activation, KVCache, Matrix, Rows
 from surefoot.models.loader import Loader
 
-Size = Annotated[int, Meta(gt=0)]
+Size = Annotated[int, Meta(gt=0, lt=2**31)]
+Depth = Annotated[int, Meta(gt=0, le=4096)]
 Positive = Annotated[float, Meta(gt=0)]
 
 _ACTIVATIONS: dict[str, Activation] = {

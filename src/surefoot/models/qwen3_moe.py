@@ -4,14 +4,14 @@ from surefoot.models.experts import load_mixture
 from surefoot.models.layers import Mixture, Mlp
 from surefoot.models.llama import Llama
 from surefoot.models.loader import Loader
-from surefoot.models.model import Size
+from surefoot.models.model import Depth, Size
 from surefoot.models.qwen2 import Qwen2Config
 
 
 class Qwen3MoeConfig(Qwen2Config, kw_only=True):
     hidden_size: Size = 2048
     intermediate_size: Size = 6144
-    num_hidden_layers: Size = 24
+    num_hidden_layers: Depth = 24
     num_key_value_heads: Size | None = 4
     num_experts: Size = 128
     num_local_experts: Size | None = None  # A later name for the same.

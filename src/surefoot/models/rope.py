@@ -5,13 +5,13 @@ longest sequence to be served: cached keys could not follow a change.
 """
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import torch
 from torch import Tensor
 
-from surefoot.models.model import Positive, Size
+from surefoot.models.model import Positive
 
 _REQUIRED = {
     "default": (),
@@ -25,10 +25,10 @@ _REQUIRED = {
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
     rope_type: str
-    rope_theta: Positive
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
     head_dim: int
     max_position_embeddings: int
-    original_max_position_embeddings: Size
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=1)]
     partial_rotary_factor: Positive = 1.0
     factor: Positive | None = None
     attention_factor: float | None = None
@@ -58,7 +58,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         for key in _REQUIRED[rope.rope_type]:
             if key not in given:
                 raise ValueError(f"the rope type {rope.rope_type!r} needs `{key}`")
-        if rope.dimensions % 2 or not 0 < rope.dimensions <= rope.head_dim:
+        if rope.dimensions % 2 or not 2 < rope.dimensions <= rope.head_dim:
             raise ValueError(f"rope cannot rotate {rope.dimensions} of {rope.head_dim} dimensions")
         if rope.rope_type == "longrope" and not (
             len(rope.short_factor) == len(rope.long_factor) == rope.dimensions // 2

@@ -1,0 +1,156 @@
+"""Fetching by name, from a small stand-in for the hub that, like a mirror, lists nothing."""
+
+import hashlib
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+import pytest
+from huggingface_hub import constants
+
+from surefoot.checkpoints import open_checkpoint, open_tokenizer_folder
+from surefoot.core.errors import CheckpointError
+from tests import tiny
+from tests.models.helpers import copy, load
+
+MAIN, OLD = "a" * 40, "b" * 40
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        name, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, file = rest.partition("/")
+        commit = {"main": MAIN, "v1": OLD, "refs/pr/1": OLD}.get(unquote(revision), revision)
+        self.server.asked.append(file)
+        path = self.server.folder / file
+        if self.server.failure:
+            return self.answer(*self.server.failure)
+        if name != "owner/model" or commit not in (MAIN, OLD) or not path.is_file():
+            return self.answer(404, {})
+        body = path.read_bytes()
+        self.answer(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body)
+
+    do_GET = do_HEAD
+
+    def answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder = copy(tiny.shared(max_shard_size="200KB"), tmp_path / "repository")
+        server.asked, server.failure = [], None
+        url = f"http://127.0.0.1:{server.server_port}"
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def fetch_everything(name="owner/model", **options):
+    checkpoint = open_checkpoint(name, **options)
+    checkpoint.weight_files()
+    return checkpoint.tokenizer_folder()
+
+
+def test_files_are_fetched_only_when_needed(hub):
+    (hub.folder / "consolidated.safetensors").write_bytes(b"never fetched")
+    checkpoint = open_checkpoint("owner/model")
+    assert (checkpoint.revision, checkpoint.identity) == (MAIN, f"owner/model@{MAIN}")
+    assert {file for file in hub.asked if file} == {"config.json", "generation_config.json"}
+
+    assert (checkpoint.tokenizer_folder() / "chat_template.jinja").is_file()
+    assert not any("safetensors" in file for file in hub.asked)
+
+    assert load("owner/model")[1].layers == 2
+    assert "consolidated.safetensors" not in hub.asked
+
+
+def test_a_cached_model_asks_the_hub_nothing(hub):
+    (hub.folder / "generation_config.json").unlink()
+    first = fetch_everything()
+    hub.asked.clear()
+    assert fetch_everything() == fetch_everything(revision=MAIN) == first
+    assert hub.asked == []
+
+
+def test_a_model_that_another_tool_cached_gets_its_missing_files(hub):
+    folder = fetch_everything()
+    (folder / "generation_config.json").unlink()
+    assert open_checkpoint("owner/model").generation_config["eos_token_id"] == tiny.EOS_ID
+
+
+def test_a_model_that_another_tool_cached_starts_while_the_hub_is_down(hub, caplog):
+    folder = fetch_everything()
+    shutil.rmtree(folder.parents[1] / ".no_exist")
+    hub.asked.clear()
+    hub.failure = (503, {})
+
+    assert fetch_everything() == folder
+    assert len(hub.asked) == 1, "no retries"
+    assert "Using the cached files" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("url", "revision"),
+    [
+        ("https://huggingface.co/owner/model", MAIN),
+        ("https://huggingface.co/owner/model/", MAIN),
+        ("https://huggingface.co/owner/model.git", MAIN),
+        ("hf.co/owner/model?library=vllm#usage", MAIN),
+        ("https://huggingface.co/owner/model/tree/v1", OLD),
+        ("https://huggingface.co/owner/model/tree/refs%2Fpr%2F1", OLD),
+        (f"https://huggingface.co/owner/model/blob/{OLD}/config.json", OLD),
+    ],
+)
+def test_the_url_of_a_page(hub, url, revision):
+    checkpoint = open_checkpoint(url)
+    assert (checkpoint.name, checkpoint.revision) == ("owner/model", revision)
+
+
+def test_revision_and_download_dir(hub, tmp_path):
+    folder = fetch_everything(revision="v1", download_dir=str(tmp_path / "elsewhere"))
+    assert folder.is_relative_to(tmp_path / "elsewhere") and folder.name == OLD
+
+
+def test_a_repository_of_only_a_tokenizer(hub):
+    (hub.folder / "config.json").unlink()
+    assert (open_tokenizer_folder("owner/model") / "tokenizer_config.json").is_file()
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "failure", "message"),
+    [
+        ("owner/typo", None, None, "not a folder, and the hub has no config.json"),
+        ("owner/model", "v9", None, "at revision 'v9'"),
+        ("owner/model-GGUF", None, None, "GGUF format"),
+        ("owner/model", None, (401, {"X-Error-Code": "RepoNotFound"}), "set HF_TOKEN"),
+        ("owner/model", None, (403, {"X-Error-Code": "GatedRepo"}), "is gated"),
+        ("owner/model", None, (403, {}), "config.json .* answered with status 403"),
+    ],
+)
+def test_refusals_are_explained(hub, name, revision, failure, message):
+    hub.failure = failure
+    with pytest.raises(CheckpointError, match=message):
+        open_checkpoint(name, revision)
+
+
+def test_offline_mode(hub, monkeypatch):
+    open_checkpoint("owner/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match="not cached: HF_HUB_OFFLINE is set"):
+        load("owner/model")

@@ -1,0 +1,42 @@
+"""Published checkpoints, fetched by name, against transformers."""
+
+import functools
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from surefoot.checkpoints import open_checkpoint
+from tests.models.helpers import distance, logprobs, transformers_logprobs
+
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+TEXT = (
+    "The mountain goat is not a true goat, but it climbs better than any. Its hooves have a hard "
+    "rim and a soft pad, which grip ledges a few centimetres wide. In 1911, a surveyor wrote:\n\n"
+    '"We watched one for 3 hours, and it never slipped."\n\n'
+    "def climb(height):\n    return height + 1"
+)
+
+
+@functools.cache
+def oracle(name):
+    """The tokens, their logprobs in float32, and the folder of the model."""
+    checkpoint = open_checkpoint(name)
+    folder = checkpoint.tokenizer_folder()
+    checkpoint.weight_files()
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+    return tokens, transformers_logprobs(folder, tokens), folder
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_matches_transformers(name):
+    tokens, expected, _ = oracle(name)
+    assert distance(logprobs(name, "cpu", tokens), expected) < 1e-3
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_bfloat16_errs_no_more_than_transformers(name):
+    tokens, expected, folder = oracle(name)
+    ours = logprobs(name, "cpu", tokens, precision="bfloat16")
+    theirs = transformers_logprobs(folder, tokens, torch.bfloat16)
+    assert (ours - expected).abs().mean() <= (theirs - expected).abs().mean()

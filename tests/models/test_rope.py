@@ -1,0 +1,79 @@
+import pytest
+import torch
+
+from surefoot.checkpoints import open_checkpoint
+from surefoot.core.errors import CheckpointError
+from surefoot.models import context_length
+from tests import tiny
+from tests.models.helpers import TOKENS, copy, distance, logprobs, transformers_logprobs
+
+ORIGINAL = {"original_max_position_embeddings": 32}
+FACTORS = {"short_factor": [1.5] * 8, "long_factor": [1.0 + i for i in range(8)]}
+
+# A type, its settings, and the context length that they give a model of 64 positions.
+SCALINGS = [
+    ("default", {}, 64),
+    ("linear", {"factor": 4.0}, 256),
+    ("dynamic", {"factor": 2.0}, 128),
+    ("llama3", ORIGINAL | {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}, 64),
+    ("yarn", ORIGINAL | {"factor": 4.0}, 128),
+    ("yarn", {"factor": 4.0, "attention_factor": 1.3}, 256),
+    ("yarn", {"factor": 2.0, "beta_fast": 4.0, "beta_slow": 0.5, "truncate": False}, 128),
+    ("yarn", {"factor": 4.0, "mscale": 1.0, "mscale_all_dim": 0.5}, 256),
+    ("longrope", ORIGINAL | FACTORS, 64),
+    ("longrope", ORIGINAL | FACTORS | {"factor": 16.0}, 64),
+    ("longrope", ORIGINAL | FACTORS | {"attention_factor": 1.4}, 64),
+]
+
+
+@pytest.mark.parametrize(("kind", "settings", "context"), SCALINGS)
+def test_every_spelling_matches_transformers(tmp_path, tiny_llama, kind, settings, context):
+    spellings = [
+        {"rope_theta": 500.0, "rope_scaling": settings | {"type": kind}},
+        {"rope_theta": 500, "rope_scaling": settings | {"rope_type": kind}},
+        {"rope_parameters": settings | {"rope_type": kind, "rope_theta": 500.0}},
+    ]
+    results = []
+    for spelling in spellings:
+        copy(tiny_llama, tmp_path, drop=["rope_parameters"], max_position_embeddings=64, **spelling)
+        results.append(logprobs(tmp_path, max_model_len=len(TOKENS)))
+        assert context_length(open_checkpoint(tmp_path)) == context
+
+    assert all(torch.equal(result, results[0]) for result in results)
+    assert distance(results[0], transformers_logprobs(tmp_path)) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["su", "yarn", "longrope"])
+def test_phi3_has_three_names_for_longrope(tmp_path, name):
+    def spelt(name):
+        scaling = FACTORS | {"type": name}
+        return copy(tiny.shared("phi3"), tmp_path, drop=["rope_parameters"], rope_scaling=scaling)
+
+    assert distance(logprobs(spelt(name)), transformers_logprobs(spelt("longrope"))) < 1e-3
+
+
+def test_longrope_factors_follow_the_longest_sequence_to_be_served():
+    folder, short = tiny.shared("phi3"), TOKENS[:32]
+    with_short_factors = transformers_logprobs(folder, short)
+    with_long_factors = transformers_logprobs(folder)[:32]
+    assert distance(with_short_factors, with_long_factors) > 0.1
+
+    assert distance(logprobs(folder, tokens=short, max_model_len=32), with_short_factors) < 1e-3
+    assert distance(logprobs(folder, tokens=short, max_model_len=33), with_long_factors) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"type": "wibble"}, "'wibble' is not one of .*yarn"),
+        ({"rope_type": "linear"}, "needs `factor`"),
+        ({"rope_type": "linear", "factor": 0}, "factor"),
+        ({"rope_type": "longrope"} | FACTORS | {"long_factor": [1.0]}, "need 8 entries"),
+        ({"partial_rotary_factor": 2}, "cannot rotate 32 of 16"),
+        ({"rope_theta": "large"}, "rope_theta"),
+    ],
+)
+def test_bad_settings_fail_at_load(tmp_path, tiny_llama, settings, message):
+    folder = copy(tiny_llama, tmp_path, rope_parameters=settings)
+    with pytest.raises(CheckpointError, match=rf"config\.json: .*{message}"):
+        context_length(open_checkpoint(folder))
