@@ -33,11 +33,15 @@ class Owner(pydantic.BaseModel):
 LANGUAGES = [
     ({"json": '{"type": "integer"}'}, ["-12"], ["1.5", " 1", ""]),
     ({"json": {}}, ["[1, null]", '"a"'], ["[1,  2]", "a"]),
-    ({"json_object": True}, ['{"a": [1]}', "{}"], ["[]", '{\n"a": 1}', "{} "]),
     (
-        {"json": {"type": "array", "x-guidance": {"whitespace_pattern": "\n"}}},
-        ["[\n1\n]"],
-        ["[\n\n1]"],
+        {"json_object": True},
+        ['{\n  "a":[1]\n}', "{}"],
+        ["[]", "{\n\n}", "{} ", "{\n" + " " * 41 + "}"],
+    ),
+    (
+        {"json": {"type": "array", "x-guidance": {"whitespace_flexible": False}}},
+        ["[1,2]"],
+        ["[1, 2]"],
     ),
     (
         {"json": Owner.model_json_schema()},

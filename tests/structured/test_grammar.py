@@ -67,9 +67,10 @@ def test_each_eos_is_allowed_exactly_where_the_text_may_end():
 
 
 def test_keys_and_punctuation_are_forced():
-    grammar = vocab().grammar(json=closed({"city": {"const": "Paris"}, "n": {"type": "integer"}}))
+    schema = closed({"city": {"const": "Paris"}, "n": {"type": "integer"}})
+    grammar = vocab().grammar(json=schema | {"x-guidance": {"whitespace_flexible": False}})
     forced = grammar.forced([])
-    assert vocab().decode(forced).startswith('{"city": "Paris", "n')
+    assert vocab().decode(forced).startswith('{"city":"Paris","n')
     assert all(members(grammar.allowed(forced[:i])) == [t] for i, t in enumerate(forced))
 
 

@@ -103,7 +103,9 @@ class ReplyFormat:
             return only_calls(builder, self._form, tools, several, forced=True)
         if constraint:
             calls = only_calls(builder, self._form, tools, several, forced=False)
-            return f"{builder.constraint(constraint)} | {calls}"
+            # A call that is bare JSON can stand only beside JSON of the same layout.
+            answer = builder.constraint(constraint, one_line=not self._form.follows_text)
+            return f"{answer} | {calls}"
         if not several or any(tool.strict for tool in tools):
             return text_or_calls(builder, self._form, tools, several)
         return None

@@ -13,9 +13,10 @@ from surefoot.sampling.grammar import GrammarError, on_deep_stack
 
 ANY_TEXT = "/(?s:.*)/"
 
-# JSON is laid out as json.dumps does it. A model then cannot loop on whitespace, and all that lies
-# between two values is forced.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Models answer better in a layout of their own choice. The bound keeps them from looping.
+_FREE_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
+# As chat templates write a call's arguments. All that lies between two values is then forced.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _JSON_LEXEME = re.compile(r'"(?:[^"\\]|\\.)*"|[,:] |.', re.DOTALL)
 
 
@@ -58,12 +59,12 @@ class GrammarBuilder:
             raise InvalidRequest(f"The constraint cannot be used: {problem}")
         return grammar
 
-    def constraint(self, params: StructuredOutputsParams) -> str:
+    def constraint(self, params: StructuredOutputsParams, one_line: bool = False) -> str:
         match params:
             case StructuredOutputsParams(json=dict() | str() as schema):
-                return self.schema(schema, "The JSON schema")
+                return self.schema(schema, "The JSON schema", one_line)
             case StructuredOutputsParams(json_object=True):
-                return self.schema({"type": "object"}, "The JSON schema")
+                return self.schema({"type": "object"}, "The JSON schema", one_line)
             case StructuredOutputsParams(regex=str(regex)):
                 return self._regex(regex)
             case StructuredOutputsParams(choice=[_, *_] as choices):
@@ -78,12 +79,16 @@ class GrammarBuilder:
             "choice a list of one or more strings, and json_object true."
         )
 
-    def schema(self, schema: Any, subject: str) -> str:
+    def schema(self, schema: Any, subject: str, one_line: bool = True) -> str:
         schema = limits.read_json(schema, subject)
         options = schema.get("x-guidance", {}) if isinstance(schema, dict) else None
         if not isinstance(options, dict):
             raise InvalidRequest(f"{subject} must be an object, as must its x-guidance.")
-        return self._part({"json_schema": schema | {"x-guidance": _LAYOUT | options}}, subject)
+        if one_line:
+            options = _ONE_LINE | options
+        elif "whitespace_flexible" not in options:
+            options = _FREE_LAYOUT | options
+        return self._part({"json_schema": schema | {"x-guidance": options}}, subject)
 
     def text(self, text: str) -> str:
         """Exactly this text, in which the tokenizer's markers are tokens."""
