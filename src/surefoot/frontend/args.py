@@ -219,7 +219,8 @@ KEYWORDS |= {alias: KEYWORDS[name] for alias, name in ALIASES.items()}
 
 # Numbers are at least 1, but for these.
 MINIMUMS = {"seed": -(2**63), "max_logprobs": 0, "max_model_len": 2, "num_speculative_tokens": 0}
-MAXIMUMS = {"seed": 2**64 - 1, "threads": 1024}  # The rest are below 2**31.
+# And they are below 2**31, but for these.
+MAXIMUMS = {"seed": 2**64 - 1, "threads": 1024, "speculative_num_draft_tokens": 1024}
 
 
 def engine_config(keywords: Mapping[str, Any], spell: Callable[[str], str] = str) -> EngineConfig:

@@ -30,7 +30,7 @@ class AsyncLLMEngine:
         self._finalizer = weakref.finalize(self, self._supervisor.close)
         try:
             texts = load_texts(config)
-            self.info = self._supervisor.started.result()
+            self.info = self._supervisor.loaded.result()
             self._intake = Intake(texts, self.info)
             self._supervisor.begin(self._intake.vocabulary())
         except BaseException:

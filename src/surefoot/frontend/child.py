@@ -20,7 +20,17 @@ from msgspec import Struct
 from surefoot.core.errors import SurefootError
 from surefoot.core.messages import StepResult
 from surefoot.frontend.recovery import Evidence
-from surefoot.frontend.wire import Frames, Log, Ping, Pong, Start, StartFailed, ToEngine, frame
+from surefoot.frontend.wire import (
+    Frames,
+    Log,
+    Ping,
+    Pong,
+    Ready,
+    Start,
+    StartFailed,
+    ToEngine,
+    frame,
+)
 
 if TYPE_CHECKING:
     from surefoot.engine.engine import Engine
@@ -84,11 +94,14 @@ def main(front: int, socket_fd: int, evidence_fd: int) -> None:
             traceback.print_exc()
         link.send(StartFailed(type(error).__name__, _encodable(str(error))))
         return
+    link.send(engine.info)
+    engine.handle(link.inbox.get())  # The vocabulary.
+    engine.prepare_grammars()
     gc.collect()
     gc.freeze()
     gc.enable()
     link.progress = engine.progress
-    link.send(engine.info)
+    link.send(Ready())
     _serve(engine, link, evidence_fd)
 
 
@@ -112,8 +125,6 @@ def _serve(engine: "Engine", link: Link, evidence_fd: int) -> NoReturn:
         evidence.completed, evidence.attempted = evidence.attempted, list(attempted)
         os.pwrite(evidence_fd, frame(evidence), 0)
 
-    engine.handle(link.inbox.get())  # The vocabulary.
-    engine.prepare_grammars()
     while True:
         if not engine.busy:
             engine.handle(link.inbox.get())

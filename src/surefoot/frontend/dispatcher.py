@@ -4,6 +4,7 @@ It does no I/O and takes no lock. `LLM` drives it inline, and `AsyncLLMEngine` f
 """
 
 import itertools
+import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,8 @@ from surefoot.frontend.jobs import Job, Sample
 from surefoot.frontend.outputs import FinishReason
 from surefoot.frontend.recovery import Evidence, Suspects
 from surefoot.frontend.stats import Stats
+
+logger = logging.getLogger(__name__)
 
 _ids = itertools.count()
 
@@ -116,6 +119,9 @@ class Dispatcher:
                     self._update(sample, update, now)
                 except SurefootError as error:
                     self.abort([sample.job], error)
+                except Exception as error:  # Say, a tokenizer that cannot decode some token.
+                    logger.exception("A request's output could not be handled.")
+                    self.abort([sample.job], RequestFailed(f"Internal error: {error!r}"))
 
     def recover(self, evidence: Evidence | None) -> bool:
         """Prepares for a new engine after a crash. Returns whether a request was found to blame."""

@@ -60,7 +60,8 @@ class Intake:
                     params=params,
                     submit=self._submit(request, prompt, params, fields, first_arrival + index),
                     stops=stops,
-                    eos_token_ids=() if params.ignore_eos else self._eos,
+                    # A grammar ends at EOS whatever the request says.
+                    eos_token_ids=() if params.ignore_eos and not fields["grammar"] else self._eos,
                     tokenizer=self._tokenizer,
                     arrival_time=now,
                 )
@@ -252,4 +253,6 @@ def _grammar(params: SamplingParams, added_tokens: dict[str, int]) -> str | None
         raise InvalidRequest(
             "structured_outputs must be StructuredOutputsParams.", "structured_outputs"
         )
-    return compile_grammar(params.structured_outputs, added_tokens)
+    grammar = compile_grammar(params.structured_outputs, added_tokens)
+    require_unicode("structured_outputs", grammar)
+    return grammar

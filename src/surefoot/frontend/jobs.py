@@ -90,15 +90,15 @@ class Sample:
 
     def _spell(self, token: int, last: bool) -> None:
         job, params = self.job, self.job.params
-        if last and token in job.submit.stop_token_ids:
+        if last and (token in job.eos_token_ids or token in job.submit.stop_token_ids):
             self.stop_reason = None if token in job.eos_token_ids else token
             if not params.include_stop_str_in_output:
                 return
         if not params.detokenize:
             return
         changed = self._text.push(token)
-        match = self._finder.find(changed) if self._finder else None
-        if match and len(self.tokens) > params.min_tokens:
+        too_early = len(self.tokens) <= params.min_tokens
+        if self._finder and (match := self._finder.find(changed, too_early)):
             self._text.cut(match.end if params.include_stop_str_in_output else match.start)
             self.finish_reason, self.stop_reason = "stop", match.text
 

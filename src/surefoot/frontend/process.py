@@ -25,7 +25,7 @@ class EngineDied(Exception):
 
 
 class EngineProcess:
-    """Use it from one thread, which must outlive it: Linux kills the child when that thread ends."""
+    """Belongs to one thread, which must outlive it: Linux kills the child when the thread ends."""
 
     def __init__(self, config: EngineConfig, cwd: str, doorbell: socket.socket) -> None:
         self._frames = Frames(ToFront)

@@ -32,7 +32,6 @@ class Stops:
 
     def __init__(self, strings: Sequence[str], patterns: Sequence[str]) -> None:
         self.strings = sorted(strings)
-        self.longest = max(map(len, strings), default=0)
         self.patterns = [_compile(pattern) for pattern in patterns]
 
     def begin_with(self, text: str) -> bool:
@@ -72,19 +71,24 @@ class StopFinder:
         # No string, and no pattern, can match from before these positions.
         self._string_from = 0
         self._pattern_from = [0] * len(stops.patterns)
+        self._passed = 0  # Matches that end by here came too early to count.
         self._allowance = PATTERN_SECONDS
 
     @property
     def safe(self) -> int:
         """The text before this is no part of any stop to come."""
-        return min([self._string_from, *self._pattern_from])
+        return min([self._text.settled, self._string_from, *self._pattern_from])
 
-    def find(self, changed: int) -> Match | None:
-        """The stop, if any, that ends in the text that is new from `changed` on."""
+    def find(self, changed: int, too_early: bool) -> Match | None:
+        """The stop, if any, that the text from `changed` on completes. Call it after each token."""
+        if too_early:
+            self._passed = self._text.length
+        self._string_from = min(self._string_from, changed)  # Unsettled text may have changed.
         matches = self._find_strings(changed)
         if self._stops.patterns:
-            matches += self._find_patterns(changed)
-        return min(matches, default=None)
+            self._pattern_from = [min(start, changed) for start in self._pattern_from]
+            matches += self._find_patterns()
+        return None if too_early else min(matches, default=None)
 
     def _find_strings(self, changed: int) -> list[Match]:
         text, start = self._text, self._string_from
@@ -95,39 +99,35 @@ class StopFinder:
             if at >= 0:
                 matches.append(Match(start + at + len(string), start + at, string))
 
-        while self._string_from < text.settled and not self._stops.begin_with(
-            tail[self._string_from - start : text.settled - start]
-        ):
-            self._string_from += 1
+        while tail and not self._stops.begin_with(tail):
+            tail = tail[1:]
+        self._string_from = text.length - len(tail)
         return matches
 
-    def _find_patterns(self, changed: int) -> list[Match]:
+    def _find_patterns(self) -> list[Match]:
         deadline = time.thread_time() + self._allowance + PATTERN_SECONDS_PER_TOKEN
         try:
-            found = [
-                self._find_pattern(i, changed, deadline) for i in range(len(self._pattern_from))
-            ]
+            found = [self._find_pattern(i, deadline) for i in range(len(self._pattern_from))]
         except TimeoutError:
             raise InvalidRequest("stop_regex takes too long to match.", "stop_regex") from None
         self._allowance = min(deadline - time.thread_time(), PATTERN_SECONDS)
         return [match for match in found if match]
 
-    def _find_pattern(self, index: int, changed: int, deadline: float) -> Match | None:
-        def search(start: int, end: int, partial: bool = False) -> Any:
+    def _find_pattern(self, index: int, deadline: float) -> Match | None:
+        def search(start: int, partial: bool) -> Match | None:
             if (seconds := deadline - time.thread_time()) <= 0:
                 raise TimeoutError
             pattern = self._stops.patterns[index]
-            return pattern.search(
-                window, start - offset, end - offset, partial=partial, timeout=seconds
-            )
+            found = pattern.search(window, start - offset, partial=partial, timeout=seconds)
+            return Match(offset + found.end(), offset + found.start(), found[0]) if found else None
 
-        text, start = self._text, self._pattern_from[index]
+        start, end = self._pattern_from[index], self._text.length
         offset = max(start - LOOKBEHIND, 0)
-        window = text.read(offset, text.length)
-        while start <= text.length and (match := search(start, text.length)):
-            if offset + match.end() > changed:
-                return Match(offset + match.end(), offset + match.start(), match[0])
-            start = offset + match.start() + 1  # It was passed over, for `min_tokens`.
-        match = search(min(start, text.settled), text.settled, partial=True)
-        self._pattern_from[index] = offset + match.start() if match else text.settled
+        window = self._text.read(offset, end)
+        while start < end and (match := search(start, partial=False)):
+            if match.end > self._passed:
+                return match
+            start = match.start + 1
+        match = search(min(start, end), partial=True)
+        self._pattern_from[index] = match.start if match else end
         return None

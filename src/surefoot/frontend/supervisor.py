@@ -23,7 +23,7 @@ from surefoot.frontend.dispatcher import Dispatcher, Order
 from surefoot.frontend.process import EngineDied, EngineProcess
 from surefoot.frontend.recovery import Restarts
 from surefoot.frontend.stats import Stats, summary
-from surefoot.frontend.wire import Ping, Pong, StartFailed
+from surefoot.frontend.wire import Ping, Pong, Ready, StartFailed
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +37,7 @@ class _Closed(Exception):
 
 
 class Watchdog:
-    """Counts unanswered checks instead of time, so that a pause of the front is not held against
-    the engine."""
+    """Counts fruitless checks and not time, so a pause of the front is no fault of the engine."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -73,27 +72,33 @@ class Supervisor:
         self.waiters: dict[Order, asyncio.Future[None]] = {}
         self.error: EngineUnavailable | None = None
         self.dispatcher = Dispatcher(config)
-        self.started: Future[EngineInfo] = Future()
+        self.loaded: Future[EngineInfo] = (
+            Future()
+        )  # Each of these two fails if the first start does.
+        self._started: Future[None] = Future()
         self.ended: Future[None] = Future()
         self.ended.set_running_or_notify_cancel()  # So that no waiter can cancel it.
-        self.ready = False
         self.pid: int | None = None
 
         self._config = config
         self._cwd = os.getcwd()  # A restart must find a relative path where the first start did.
         self._vocabulary: Vocabulary | None = None
-        self._closing = False
+        self._restarting = self._closing = False
         self._logged: tuple[float, Stats] | None = None
         self._bell, self._doorbell = socket.socketpair()
         self._bell.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="surefoot-supervisor", daemon=True)
         self._thread.start()
 
+    @property
+    def ready(self) -> bool:
+        return not (self._restarting or self.error)
+
     def begin(self, vocabulary: Vocabulary) -> None:
         """Completes the first start, once the front has its tokenizer."""
         self._vocabulary = vocabulary
-        self.ready = True
         self._ring()
+        self._started.result()
 
     def close(self) -> None:
         self._closing = True
@@ -133,20 +138,20 @@ class Supervisor:
             logger.exception("The engine's supervisor failed.")
             error = EngineUnavailable(f"The engine's supervisor failed: {failure!r}")
         finally:
-            self.ready = False
             with self.lock:
                 self.error = EngineUnavailable(str(error))
                 self.dispatcher.abort(self.dispatcher.all_jobs(), self.error)
                 self._wake_readers()
             self._bell.close()
             self._doorbell.close()
-            if not self.started.done():
-                self.started.set_exception(error)
+            for stage in (self.loaded, self._started):
+                if not stage.done():
+                    stage.set_exception(error)
             self.ended.set_result(None)
 
     def _supervise(self) -> None:
         process, first = self._start(self._config)
-        self.started.set_result(first)
+        self._started.set_result(None)
         restarts = Restarts()
         while True:
             began = time.monotonic()
@@ -154,7 +159,7 @@ class Supervisor:
                 try:
                     self._serve(process)
                 except EngineDied as cause:
-                    self.ready = False
+                    self._restarting = True
                     logger.error("The engine %s. Starting another.", cause)
                     evidence = process.evidence()
             with self.lock:
@@ -164,7 +169,7 @@ class Supervisor:
                 logger.error("A request crashed the engine each time it ran, and has been failed.")
             restarts.note_crash(time.monotonic() - began, explained)
             process = self._restart(first, restarts)
-            self.ready = True
+            self._restarting = False
 
     def _restart(self, first: EngineInfo, restarts: Restarts) -> EngineProcess:
         for _ in range(START_ATTEMPTS):
@@ -199,30 +204,35 @@ class Supervisor:
             raise EngineUnavailable(f"The engine's process cannot be started: {error}") from None
         self.pid = process.pid
         try:
-            return process, self._await_info(process)
+            return process, self._await_ready(process)
         except BaseException:
             process.close()
             raise
 
-    def _await_info(self, process: EngineProcess) -> EngineInfo:
+    def _await_ready(self, process: EngineProcess) -> EngineInfo:
         watchdog = Watchdog(self._config.watchdog_timeout * LOADING_PATIENCE)
+        info, vocabulary = None, None
         try:
             while not self._closing:
+                if vocabulary is None and (vocabulary := self._vocabulary):
+                    process.send([vocabulary])
                 for message in process.receive(watchdog.check(process)):
-                    if isinstance(message, EngineInfo):
-                        return message
-                    if isinstance(message, StartFailed):
-                        raise _start_error(message)
-                    if isinstance(message, Pong):
-                        watchdog.hear(message)
+                    match message:
+                        case Pong():
+                            watchdog.hear(message)
+                        case StartFailed():
+                            raise _start_error(message)
+                        case EngineInfo():
+                            info = message
+                            if not self.loaded.done():
+                                self.loaded.set_result(info)
+                        case Ready() if info:
+                            return info
         except EngineDied as cause:
             raise EngineUnavailable(f"While it was starting, the engine {cause}.") from None
         raise _Closed
 
     def _serve(self, process: EngineProcess) -> None:
-        while self._vocabulary is None:
-            self._sleep(0.01)
-        process.send([self._vocabulary])
         watchdog = Watchdog(self._config.watchdog_timeout)
         while not self._closing:
             with self.lock:
@@ -253,7 +263,7 @@ class Supervisor:
             raise _Closed
 
     def _log(self, busy: bool) -> float | None:
-        """Writes the periodic line if it is due. Returns the seconds to the next, if one is owed."""
+        """Writes the periodic line if it is due. Returns the seconds until one is, if any."""
         now = time.monotonic()
         if self._logged and now >= self._logged[0] + LOG_SECONDS:
             logger.info("%s", summary(self._logged[1], self.stats(), now - self._logged[0]))

@@ -32,13 +32,17 @@ class Log(Struct, tag=True):
     message: str
 
 
+class Ready(Struct, tag=True):
+    """Follows `EngineInfo`, once the vocabulary has been taken in."""
+
+
 class StartFailed(Struct, tag=True):
     error_type: str
     message: str
 
 
 ToEngine = Start | Ping | Command
-ToFront = EngineInfo | StartFailed | StepResult | Pong | Log
+ToFront = EngineInfo | Ready | StartFailed | StepResult | Pong | Log
 
 
 def frame(message: Struct) -> bytes:

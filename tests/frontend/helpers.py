@@ -1,0 +1,84 @@
+import asyncio
+import functools
+import time
+
+from surefoot import RequestOutputKind, SamplingParams
+from surefoot.core.config import EngineConfig
+from surefoot.core.messages import EngineInfo
+from surefoot.frontend.inputs import Request
+from surefoot.frontend.intake import Intake
+from surefoot.frontend.texts import ModelTexts
+from surefoot.frontend.tokenizer import Tokenizer
+from tests import tiny
+
+DELTA = RequestOutputKind.DELTA
+SMALL = {"max_total_tokens": 4096, "max_num_seqs": 8, "threads": 1}
+
+
+@functools.cache
+def byte_level():
+    return Tokenizer(tiny.tokenizer())
+
+
+@functools.cache
+def sentencepiece(decoder="llama"):
+    """As Llama 2's: it adds BOS and a first space, and falls back to bytes."""
+    from tokenizers import Tokenizer as Backend
+    from tokenizers import decoders, models, normalizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    words = ["▁The", "▁sky", "▁is", "▁blue", "▁▁"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += [*"▁Theskyiblué.", *(word[:end] for word in words for end in range(2, 6))]
+    vocabulary = {piece: id for id, piece in enumerate(dict.fromkeys(pieces))}
+    merges = [(piece[:-1], piece[-1]) for piece in vocabulary if piece[0] == "▁" and piece[1:]]
+    backend = Backend(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    fuse = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = {
+        "llama": decoders.Sequence([*fuse, decoders.Strip(" ", 1, 0)]),
+        "gemma": decoders.Sequence(fuse),
+        "metaspace": decoders.Metaspace(),
+    }[decoder]
+    template = "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}{% endfor %}"
+    hf = PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+    return Tokenizer(hf)
+
+
+def intake(tokenizer=None, context=512, **config):
+    """The front's checks, without an engine."""
+    tokenizer = tokenizer or byte_level()
+    config = EngineConfig(model="none", max_model_len=context, **config)
+    info = EngineInfo(config, context, vocab_size=tokenizer.size + 8, pages=64, fingerprint="")
+    return Intake(ModelTexts(tokenizer, frozenset([2]), {}), info)
+
+
+def job(prompt="The sky", tokenizer=None, **params):
+    return intake(tokenizer).jobs([Request(prompt, SamplingParams(**params))], 0)[0]
+
+
+def essence(output):
+    """All that must not depend on how a request was run."""
+    samples = [
+        (c.index, c.text, c.token_ids, c.logprobs, c.cumulative_logprob, c.finish_reason)
+        for c in output.outputs
+    ]
+    return samples, output.prompt_logprobs
+
+
+async def complete(engine, requests):
+    """Each as a request of its own, all at once."""
+    streams = [await engine.submit([request]) for request in requests]
+    return [output for stream in streams for output in await stream.results()]
+
+
+async def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        await asyncio.sleep(0.005)

@@ -1,0 +1,152 @@
+"""The front's books and its search for culprits, against a simulated engine that crashes."""
+
+from random import Random
+
+import pytest
+
+from surefoot import SamplingParams
+from surefoot.core.config import EngineConfig
+from surefoot.core.draws import Score
+from surefoot.core.messages import Abort, EngineInfo, Load, StepResult, Submit, Update
+from surefoot.frontend.dispatcher import Dispatcher, Order
+from surefoot.frontend.inputs import Request
+from surefoot.frontend.recovery import CALM_SECONDS, Evidence, Restarts, Suspects
+from tests.frontend.helpers import essence, intake
+
+
+class Crash(Exception):
+    pass
+
+
+class FakeEngine:
+    """Each token is a hash of its path and seed. Prompts take several steps."""
+
+    def __init__(self, random, poisoned=lambda path: False):
+        self.random, self.poisoned = random, poisoned
+        self.sequences, self.computed, self.most = {}, {}, 0
+        self.evidence = Evidence(0, [], [])
+
+    def handle(self, command):
+        if isinstance(command, Submit):
+            self.sequences[command.id], self.computed[command.id] = command, 0
+        elif isinstance(command, Abort):
+            for id in command.ids:
+                self.sequences.pop(id, None)
+        self.most = max(self.most, len(self.sequences))
+
+    def step(self, crash):
+        ids = self.random.sample(list(self.sequences), min(len(self.sequences), 4))
+        ends = {
+            id: min(self.computed[id] + self.random.randint(1, 9), len(self.sequences[id].tokens))
+            for id in ids
+        }
+        self.evidence = Evidence(0, list(ends.items()), self.evidence.attempted)
+        if crash or any(self.poisoned(self.sequences[id].tokens[: ends[id]]) for id in ids):
+            raise Crash
+        return StepResult([self.advance(self.sequences[id], ends[id]) for id in ids], Load())
+
+    def advance(self, sequence, end):
+        tokens, update = sequence.tokens, Update(sequence.id)
+        start, self.computed[sequence.id] = self.computed[sequence.id], end
+        if sequence.prompt_logprobs:
+            first = max(start + 1, sequence.score_from)
+            positions = range(first, min(end + 1, sequence.prompt_length))
+            update.prompt_scores = [Score(tokens[at], -at, 1) for at in positions]
+        for _ in range(self.random.randint(1, 4) if end == len(tokens) else 0):
+            token = 40 + hash((*tokens, sequence.sampling.seed)) % 50
+            self.computed[sequence.id] = len(tokens)
+            tokens.append(token)
+            update.tokens.append(token)
+            update.scores += [Score(token, -token / 7, 1)] if sequence.logprobs else []
+            if len(tokens) - sequence.prompt_length == sequence.max_tokens:
+                update.finish = "length"
+                del self.sequences[sequence.id]
+                break
+        return update
+
+
+def simulate(orders, random, crashes_at=(), poisoned=lambda path: False):
+    dispatcher = Dispatcher(EngineConfig(model="none", max_num_seqs=2))
+    orders = [Order(intake().jobs(requests, 0)) for requests in orders]
+    for order in orders:
+        dispatcher.admit(order)
+    engine = FakeEngine(random, poisoned)
+    for step in range(10_000):
+        for command in dispatcher.take_commands():
+            engine.handle(command)
+        if not dispatcher.orders:
+            break
+        try:
+            dispatcher.apply(engine.step(crash=step in crashes_at))
+        except Crash:
+            dispatcher.recover(engine.evidence if random.random() < 0.8 else None)
+            engine = FakeEngine(random, poisoned)
+    assert not (engine.sequences or dispatcher.sequences or dispatcher.all_jobs())
+    return [job.whole() for order in orders for job in order.jobs], dispatcher.stats, engine
+
+
+def random_orders(random):
+    def request():
+        n = random.randint(1, 3)
+        params = SamplingParams(
+            n=n,
+            best_of=n + random.choice([0, 0, 2]),
+            seed=random.randrange(99),
+            max_tokens=random.randint(1, 20),
+            stop=random.choice([None, "a", ["P", "Q"]]),
+            logprobs=random.choice([None, 0]),
+            prompt_logprobs=random.choice([None, 0]),
+            score_from=random.choice([0, 5]),
+        )
+        return Request([random.randrange(40, 90) for _ in range(random.randint(1, 30))], params)
+
+    return [[request() for _ in range(random.randint(1, 2))] for _ in range(4)]
+
+
+@pytest.mark.parametrize("case", range(60))
+def test_crashes_change_nothing_and_a_poisoned_request_fails_alone(case):
+    random = Random(case)
+    orders = random_orders(random)
+    calm, calm_stats, _ = simulate(orders, random)
+
+    crashed, stats, _ = simulate(orders, random, crashes_at=random.sample(range(10), 3))
+    assert list(map(essence, crashed)) == list(map(essence, calm))
+    assert (stats.restarts, stats.generation_tokens) == (3, calm_stats.generation_tokens)
+
+    poison = Request([50] * 12 + [7] + [50] * 12, SamplingParams(n=random.randint(1, 3)))
+    (*others, failed), _, _ = simulate([*orders, [poison]], random, poisoned=lambda path: 7 in path)
+    assert list(map(essence, others)) == list(map(essence, calm))
+    assert "crashed the engine" in failed.error
+
+
+def test_a_request_that_gets_further_each_time_is_never_blamed():
+    suspects = Suspects()
+    for position in range(100, 1000, 100):
+        evidence = Evidence(0, attempted=[(1, position)], completed=[(1, position - 50)])
+        assert suspects.charge({1: "long prompt"}, evidence) is None
+    stuck = Evidence(0, attempted=[(1, 900)], completed=[(1, 850)])
+    verdicts = [suspects.charge({1: "long prompt"}, stuck) for _ in range(3)]
+    assert verdicts == [None, None, "long prompt"]
+
+
+def test_the_engine_holds_a_bounded_part_of_a_huge_request():
+    [output], _, engine = simulate(
+        [[Request([50], SamplingParams(n=500, max_tokens=2))]], Random(0)
+    )
+    assert len(output.outputs) == 500
+    assert engine.most == 4
+
+
+def test_crashes_without_a_culprit_shrink_the_engine_and_back_off():
+    config = EngineConfig(model="none", max_total_tokens=32 * 100)
+    first = EngineInfo(config, context_limit=500, vocab_size=9, pages=100, fingerprint="")
+    restarts, seen = Restarts(), []
+    for _ in range(30):
+        restarts.note_crash(uptime=1)
+        config = restarts.config(first)
+        seen.append((config.max_total_tokens, config.max_num_batched_tokens, restarts.pause()))
+    assert seen[:4] == [(3200, 1024, 0), (3200, 1024, 0), (1600, 512, 0.25), (800, 256, 0.75)]
+    assert seen[-1] == (512, 64, 15)
+
+    restarts.note_crash(uptime=CALM_SECONDS)
+    assert restarts.config(first) == first.config

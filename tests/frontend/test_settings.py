@@ -1,0 +1,126 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import surefoot
+from surefoot import AsyncEngineArgs, CheckpointError, ConfigError
+from surefoot.core.config import EngineConfig
+from surefoot.frontend.args import engine_config
+from surefoot.frontend.texts import load_texts
+from tests import tiny
+from tests.frontend.helpers import sentencepiece
+
+
+def config(**keywords):
+    return engine_config({"model": "m"} | keywords)
+
+
+@pytest.fixture
+def model(tiny_llama, tmp_path):
+    return shutil.copytree(tiny_llama, tmp_path / "model")
+
+
+def test_every_dialect_of_speculation_ends_in_one_config():
+    expected = EngineConfig(model="m", speculative_model="d", num_speculative_tokens=5)
+    assert config(speculative_model="d", num_speculative_tokens=5) == expected
+    assert config(speculative_config={"model": "d", "num_speculative_tokens": 5}) == expected
+    sglang = {"speculative_draft_model_path": "d", "speculative_num_steps": "5"}
+    assert config(speculative_algorithm="STANDALONE", **sglang) == expected
+    assert config(speculative_model="[ngram]") == config(speculative_config='{"method": "ngram"}')
+    assert not config(num_speculative_tokens=0).speculation
+
+
+def test_values_are_taken_as_the_peers_write_them():
+    given = config(context_length="32K", dtype="half", max_total_tokens="1.5k", threads=None)
+    assert (given.max_model_len, given.dtype, given.max_total_tokens) == (32768, "float16", 1500)
+    assert config(max_model_len=-1, chunked_prefill_size=-1, tensor_parallel_size=1) == config()
+    assert not config(disable_radix_cache=True).enable_prefix_caching
+
+
+def test_a_keyword_without_meaning_here_gets_one_log_line(caplog):
+    old = {"engine_use_ray": True, "distributed_executor_backend": "ray", "swap_space": 0}
+    assert config(**old) == config()
+    assert [message.split()[0] for message in caplog.messages] == list(old)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"max_model_length": 5}, "Did you mean max_model_len?"),
+        ({"speculative_config": {"modle": "d"}}, "Did you mean 'model'?"),
+        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        ({"enable_lora": True}, "LoRA"),
+        ({"speculative_config": {"method": "wibble"}}, "wibble"),
+        ({"speculative_config": {"method": "draft_model"}}, "needs speculative_model"),
+        ({"speculative_config": "{"}, "JSON object"),
+        ({"max_num_seqs": 0}, "max_num_seqs must be from 1"),
+        ({"max_num_seqs": 1.5}, "an integer"),
+        ({"watchdog_timeout": "nan"}, "watchdog_timeout"),
+        ({"dtype": "int3"}, "one of bfloat16"),
+        ({"max_model_len": 64, "context_length": 32}, "one setting"),
+        ({"model": None}, "No model"),
+    ],
+)
+def test_a_bad_keyword_is_refused_with_its_cause(keywords, cause):
+    with pytest.raises(ConfigError) as refusal:
+        config(**keywords)
+    assert cause in str(refusal.value)
+
+
+def test_engine_args_can_be_read_and_assigned():
+    args = AsyncEngineArgs(model="m")
+    args.max_num_seqs += 1
+    assert args.create_engine_config().max_num_seqs == 129
+
+
+def test_defaults_and_eos_ids_come_from_the_generation_config(model):
+    stored = {"temperature": 0.6, "max_new_tokens": 9, "top_p": 7, "eos_token_id": [0, 1]}
+    (model / "generation_config.json").write_text(json.dumps(stored))
+
+    def texts(**keywords):
+        return load_texts(config(model=model, **keywords))
+
+    assert texts().eos_token_ids == {0, 1, tiny.EOS_ID}
+    assert texts().sampling_defaults == {"temperature": 0.6, "max_tokens": 9}
+    overridden = texts(generation_config="vllm", override_generation_config={"top_k": 3})
+    assert overridden.sampling_defaults == {"top_k": 3}
+    with pytest.raises(ConfigError, match="top_k"):
+        texts(override_generation_config={"top_k": 0.5})
+
+
+def test_a_draft_must_share_the_tokenizer_if_it_has_one(tiny_llama, model):
+    pair = config(model=tiny_llama, speculative_model=model)
+    load_texts(pair)
+    sentencepiece().hf.save_pretrained(model)
+    with pytest.raises(ConfigError, match="another tokenizer"):
+        load_texts(pair)
+    (model / "tokenizer.json").unlink()
+    load_texts(pair)
+
+
+def test_a_damaged_tokenizer_is_one_clear_error(model):
+    (model / "tokenizer.json").write_text('{"version": "1.0", "mod')
+    with pytest.raises(CheckpointError, match=r"tokenizer of .* cannot be read"):
+        load_texts(config(model=model))
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(surefoot, name).__name__.endswith(name) for name in surefoot.__all__)
+
+
+def test_nothing_heavy_is_imported_before_it_is_used(tiny_llama):
+    script = """
+import sys
+def absent(*names):
+    assert not (found := sys.modules.keys() & set(names)), found
+import surefoot
+absent("msgspec", "surefoot.frontend")
+from surefoot import LLM, SamplingParams
+absent("torch", "transformers", "fastapi", "llguidance", "surefoot.frontend.process")
+engine = surefoot.AsyncLLMEngine.from_engine_args(surefoot.AsyncEngineArgs(sys.argv[1]))
+absent("torch", "fastapi")
+"""
+    subprocess.run([sys.executable, "-c", script, tiny_llama], check=True)
