@@ -71,7 +71,8 @@ def describe_result(result: Result) -> str:
     rows = [[label, *_cells(result.overall, key)] for key, (label, _) in _ROWS.items()]
     parts = [f"## {result.title}", _table([f"median of {result.workload.rounds}", *header], rows)]
     if len(result.categories) > 1:
-        key = "tokens_per_second" if result.workload.output_tokens > 1 else "time_to_first_token"
+        has_rate = "tokens_per_second" in result.overall.servers[first]
+        key = "tokens_per_second" if has_rate else "time_to_first_token"
         rows = [[name, *_cells(own, key)] for name, own in result.categories.items()]
         parts.append(_table([_ROWS[key][0], *header], rows))
     return "\n\n".join(parts + _warnings(result)) + "\n"
