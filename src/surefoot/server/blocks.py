@@ -4,7 +4,7 @@ Anthropic's messages and OpenAI's responses are both built this way, from the sa
 they are streamed or not.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from surefoot.frontend.parsers import Arguments, CallStart, Content, Reasoning, 
 from surefoot.server.conversation import read_delta
 from surefoot.server.errors import ApiError
 from surefoot.server.exchange import EventStream
+from surefoot.server.pacing import deltas
 from surefoot.server.routes import Answer
 from surefoot.server.service import Service, new_id
 from surefoot.server.wire import Json, json_response, typed_frame
@@ -75,7 +76,7 @@ class BlockReply:
 
     async def answer(self, stream: OutputStream, streamed: bool) -> Answer:
         if streamed:
-            frames = self._frames(self.service.paced(stream))
+            frames = self._frames(stream)
             return EventStream(stream, frames, lambda error: self.frame(self.failed(error)))
         with stream:
             [output] = await stream.results()
@@ -83,15 +84,12 @@ class BlockReply:
         list(self._events(sample))
         return json_response(await self.result(output, sample))
 
-    async def _frames(self, outputs: AsyncIterator[RequestOutput]) -> AsyncGenerator[bytes, None]:
-        first = True
-        async for output in outputs:
+    async def _frames(self, stream: OutputStream) -> AsyncGenerator[bytes, None]:
+        async for output, delta, first in deltas(stream, self.service.config.stream_interval):
             events = [*self.began(output)] if first else []
-            first = False
-            for delta in output.outputs:
-                events += self._events(delta)
-                if delta.finish_reason:
-                    events += self.ended(await self.result(output, delta))
+            events += self._events(delta)
+            if delta.finish_reason:
+                events += self.ended(await self.result(output, delta))
             yield b"".join(map(self.frame, events))
 
     def _events(self, delta: CompletionOutput) -> Iterator[Json]:

@@ -40,11 +40,13 @@ def _reserve(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError, OverflowError) as error:
         raise _cannot_listen(host, port, error) from None
     try:
-        # Reuse lets a restart take the port from closing connections. Left on, it would also let
-        # a second server take the port until this one listens.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        try:
+            listener.bind(address)
+        except OSError:
+            # Reuse takes the port from an earlier server's closing connections. It is the second
+            # choice, since it would let another server take the port too, until this one listens.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
     except OSError as error:
         listener.close()
         raise _cannot_listen(host, port, error) from None
@@ -53,7 +55,7 @@ def _reserve(host: str, port: int) -> socket.socket:
 
 def _listen(listener: socket.socket) -> None:
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # For the next server.
         listener.listen()
     except OSError as error:
         host, port = listener.getsockname()[:2]

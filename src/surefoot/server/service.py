@@ -3,16 +3,14 @@
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from msgspec import Meta
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.async_engine import AsyncLLMEngine, OutputStream
 from surefoot.frontend.inputs import Chat, Request
-from surefoot.frontend.outputs import CompletionOutput, RequestOutput
 from surefoot.frontend.params import RequestOutputKind, SamplingParams
 from surefoot.frontend.parsers import ReplyFormat, ReplyPlan
 from surefoot.server.config import ServerConfig
@@ -21,7 +19,6 @@ from surefoot.server.errors import ApiError
 
 MAX_PROMPTS = 2048  # In one request.
 
-T = TypeVar("T")
 Label = Annotated[str, Meta(max_length=512)]  # A request's id, which each chunk repeats.
 
 
@@ -101,11 +98,6 @@ class Service:
         source = prompt if isinstance(prompt, str) else self._chat(prompt)
         return (await self.engine.tokenize(source, special)).token_ids
 
-    def paced(self, stream: OutputStream) -> AsyncIterator[RequestOutput]:
-        """The stream, with deltas joined until they hold `stream_interval` tokens."""
-        interval = self.config.stream_interval
-        return stream if interval <= 1 else _joined(stream, interval)
-
     def _chat(self, conversation: Conversation) -> Chat:
         return conversation.chat(self.config.default_chat_template_kwargs)
 
@@ -121,38 +113,3 @@ def new_id(prefix: str = "") -> str:
 def check_prompt_count(count: int, param: str) -> None:
     if not 1 <= count <= MAX_PROMPTS:
         raise InvalidRequest(f"`{param}` must hold 1 to {MAX_PROMPTS} prompts, not {count}.", param)
-
-
-async def aside(outputs: Sequence[RequestOutput], write: Callable[[], T]) -> T:
-    """Write outputs out: in a thread if they are many or hold logprobs, which can be millions."""
-    scored = any(
-        output.prompt_logprobs or any(sample.logprobs for sample in output.outputs)
-        for output in outputs
-    )
-    return await asyncio.to_thread(write) if scored or len(outputs) > 16 else write()
-
-
-async def _joined(stream: OutputStream, interval: int) -> AsyncIterator[RequestOutput]:
-    held: dict[tuple[int, int], CompletionOutput] = {}
-    async for output in stream:
-        due = []
-        for delta in output.outputs:
-            key = (output.prompt_index, delta.index)
-            if key in held:
-                delta = _join(held.pop(key), delta)
-            count = len(delta.token_ids)
-            if count >= interval or count == delta.num_tokens or delta.finish_reason:
-                due.append(delta)  # A sample's first tokens never wait.
-            else:
-                held[key] = delta
-        yield replace(output, outputs=due)
-
-
-def _join(earlier: CompletionOutput, later: CompletionOutput) -> CompletionOutput:
-    joined = replace(
-        later, text=earlier.text + later.text, token_ids=earlier.token_ids + later.token_ids
-    )
-    if earlier.logprobs is not None:
-        joined.logprobs = earlier.logprobs + (later.logprobs or [])
-        joined.text_offsets = (earlier.text_offsets or []) + (later.text_offsets or [])
-    return joined

@@ -1,7 +1,7 @@
 """What surrounds the choices of a completion or a chat completion: ids, usage and frames."""
 
 import time
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, Collection, Sequence
 
 from starlette.responses import Response
 
@@ -10,7 +10,8 @@ from surefoot.frontend.outputs import CompletionOutput, RequestOutput
 from surefoot.server.errors import openai_failure
 from surefoot.server.exchange import EventStream
 from surefoot.server.openai.fields import GenerationBody, StreamOptions
-from surefoot.server.service import Service, aside
+from surefoot.server.pacing import deltas, write_delta, write_whole
+from surefoot.server.service import Service
 from surefoot.server.wire import DONE, Json, frame, json_response
 
 
@@ -42,7 +43,7 @@ class Envelope:
             return EventStream(stream, self._frames(stream), openai_failure)
         with stream:
             outputs = await stream.results()
-        return await aside(outputs, lambda: self._reply(outputs))
+        return await write_whole(self._reply, outputs)
 
     def _head(self, kind: str) -> Json:
         return {
@@ -53,7 +54,7 @@ class Envelope:
             "system_fingerprint": self._service.engine.info.fingerprint,
         }
 
-    def _reply(self, outputs: list[RequestOutput]) -> Response:
+    def _reply(self, outputs: Sequence[RequestOutput]) -> Response:
         choices = [self.choice(output, sample) for output in outputs for sample in output.outputs]
         usage = _total_usage(outputs, [sample for output in outputs for sample in output.outputs])
         content = {"choices": choices, "usage": usage} | self.extras(outputs[0])
@@ -65,23 +66,18 @@ class Envelope:
         outputs: dict[int, RequestOutput] = {}
         samples: dict[tuple[int, int], CompletionOutput] = {}
 
-        def write() -> bytes:
+        def write(output: RequestOutput, delta: CompletionOutput, first: bool) -> bytes:
             frames = b""
-            for delta in output.outputs:
-                key = (output.prompt_index, delta.index)
-                for chunk in self.chunks(output, delta, key not in samples):
-                    if options.continuous_usage_stats:
-                        chunk["usage"] = _usage([output], [delta], delta.num_tokens)
-                    frames += frame(head | chunk)
-                samples[key] = delta
+            for chunk in self.chunks(output, delta, first):
+                if options.continuous_usage_stats:
+                    chunk["usage"] = _usage([output], [delta], delta.num_tokens)
+                frames += frame(head | chunk)
             return frames
 
-        async for output in self._service.paced(stream):
-            # The prompt's logprobs come once, but each sample's first chunk may show them.
-            if earlier := outputs.get(output.prompt_index):
-                output.prompt_logprobs = earlier.prompt_logprobs
+        async for output, delta, first in deltas(stream, self._service.config.stream_interval):
             outputs[output.prompt_index] = output
-            yield write() if earlier else await aside([output], write)
+            samples[output.prompt_index, delta.index] = delta
+            yield await write_delta(write, output, delta, first)
         if options.include_usage:
             usage = _total_usage(outputs.values(), samples.values())
             yield frame(head | {"choices": [], "usage": usage}) + DONE

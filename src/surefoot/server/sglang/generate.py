@@ -12,10 +12,10 @@ from surefoot.frontend.outputs import CompletionOutput, Logprobs, RequestOutput,
 from surefoot.frontend.params import SamplingParams
 from surefoot.server.errors import openai_failure
 from surefoot.server.exchange import EventStream
+from surefoot.server.pacing import deltas, write_delta, write_whole
 from surefoot.server.routes import Answer, Route
 from surefoot.server.service import (
     Service,
-    aside,
 )
 from surefoot.server.sglang.fields import GenerateBody
 from surefoot.server.wire import DONE, LOWEST_LOGPROB, Json, frame, json_response
@@ -33,11 +33,11 @@ async def generate(service: Service, body: GenerateBody) -> Answer:
     with stream:
         outputs = await stream.results()
 
-    def write() -> Response:
+    def write(outputs: Sequence[RequestOutput]) -> Response:
         replies = [generation.reply(out, sample) for out in outputs for sample in out.outputs]
         return json_response(replies if several else replies[0])
 
-    return await aside(outputs, write)
+    return await write_whole(write, outputs)
 
 
 class _Generation:
@@ -50,26 +50,17 @@ class _Generation:
         first_index = [0, *accumulate(params.n for params in self._params)]
         cumulative = not self._service.config.incremental_streaming_output
         so_far: dict[int, Json] = {}
-        prompt_scores: dict[int, list[Logprobs | None] | None] = {}
 
-        def write() -> bytes:
-            frames = b""
-            for delta in output.outputs:
-                index = first_index[output.prompt_index] + delta.index
-                # The prompt's logprobs come once, but each sample's first chunk shows them.
-                scores = prompt_scores[output.prompt_index]
-                output.prompt_logprobs = None if index in so_far else scores
-                reply = self.reply(output, delta)
-                if cumulative and index in so_far:
-                    _prepend(so_far[index], reply)
-                so_far[index] = reply
-                frames += frame(reply | {"index": index} if indexed else reply)
-            return frames
+        def write(output: RequestOutput, delta: CompletionOutput, first: bool) -> bytes:
+            index = first_index[output.prompt_index] + delta.index
+            reply = self.reply(output, delta)
+            if cumulative and not first:
+                _prepend(so_far[index], reply)
+            so_far[index] = reply
+            return frame(reply | {"index": index} if indexed else reply)
 
-        async for output in self._service.paced(stream):
-            first = output.prompt_index not in prompt_scores
-            prompt_scores.setdefault(output.prompt_index, output.prompt_logprobs)
-            yield await aside([output], write) if first else write()
+        async for output, delta, first in deltas(stream, self._service.config.stream_interval):
+            yield await write_delta(write, output, delta, first)
         yield DONE
 
     def reply(self, output: RequestOutput, sample: CompletionOutput) -> Json:

@@ -1,0 +1,37 @@
+"""A model that always says the same: a thought, some text and two tool calls."""
+
+import copy
+
+from tests import tiny
+
+THOUGHT = "Hmm, the weather."
+TEXT = "Let me look."
+CALLS = [("get_weather", {"city": "Zürich"}), ("get_time", {})]
+
+# Each piece is one token, and the model maps each to the next. So none may come twice.
+PIECES = [
+    *("<think>", "Hmm, ", "the weather.", "</think>", "Let me", " look", ".<tool_"),
+    *('call>\n{"name": "get_', 'weather", "arguments": {"ci', 'ty": "Zürich"}}\n</tool_call>'),
+    *("\n<tool_call>\n", '{"name": "get_time", "arguments": {}}\n', "</tool_call>", tiny.EOS),
+]
+
+
+def build(folder):
+    from safetensors.torch import load_file, save_file
+
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    added = tokenizer.add_tokens([piece for piece in PIECES if piece not in tokenizer.vocab])
+    tiny.build(folder, vocab_padding=added)
+    tokenizer.save_pretrained(folder)
+
+    file = folder / "model.safetensors"
+    weights = {name: tensor.clone().zero_() for name, tensor in load_file(file).items()}
+    weights["model.norm.weight"] += 1
+    embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+    embedding[:, 0] = 1  # Any other token leads to the first piece.
+    for place, token in enumerate(tokenizer.convert_tokens_to_ids(PIECES)):
+        head[token, place] = 10
+        embedding[token, 0], embedding[token, place + 1] = 0, 1
+    file.unlink()
+    save_file(weights, file, metadata={"format": "pt"})
+    return folder

@@ -1,0 +1,153 @@
+import json
+from typing import Literal
+
+import pydantic
+import pytest
+
+from tests.server import scripted as script
+from tests.server.helpers import HELLO, TOOLS, post, streamed
+
+PATH = "/v1/chat/completions"
+
+
+def prompt_of(server, tokenizer, **fields):
+    reply = post(server, PATH, max_tokens=1, return_token_ids=True, **fields)
+    return tokenizer.decode(reply["prompt_token_ids"])
+
+
+def calls_of(message):
+    return [(c.function.name, json.loads(c.function.arguments)) for c in message.tool_calls]
+
+
+def test_a_stream_joins_to_the_unstreamed_reply(server):
+    client = server.openai()
+    options = {"model": server.model, "messages": HELLO, "n": 2, "seed": 3}
+    options |= {"max_completion_tokens": 30, "max_tokens": 2, "logprobs": True, "top_logprobs": 2}
+    whole = client.chat.completions.create(**options, extra_body={"ignore_eos": True})
+    *chunks, last = client.chat.completions.create(
+        **options,
+        stream=True,
+        stream_options={"include_usage": True},
+        extra_body={"ignore_eos": True},
+    )
+
+    for choice in whole.choices:
+        opening, *parts = [c.choices[0] for c in chunks if c.choices[0].index == choice.index]
+        assert opening.delta.role == "assistant"
+        assert "".join(part.delta.content or "" for part in parts) == choice.message.content
+        entries = choice.logprobs.content
+        assert [entry for part in parts for entry in part.logprobs.content] == entries
+        assert [len(entry.top_logprobs) for entry in entries] == [2] * 30
+        spelt = b"".join(bytes(entry.bytes) for entry in entries if "<|" not in entry.token)
+        assert spelt.decode(errors="replace") == choice.message.content
+        assert [part.finish_reason for part in parts if part.finish_reason] == ["length"]
+    assert last.usage.completion_tokens == whole.usage.completion_tokens == 60
+
+
+def test_the_prompt_is_the_templates(server, tokenizer):
+    arguments = {"city": "Paris"}
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    history = [
+        {"role": "system", "content": "Be brief"},
+        *HELLO,
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "sunny"},
+    ]
+    expected = tokenizer.apply_chat_template(
+        history, tools=TOOLS[:1], add_generation_prompt=True, tokenize=False
+    )
+    call["function"]["arguments"] = json.dumps(arguments)
+    history[0] = {"role": "developer", "content": [{"type": "text", "text": "Be brief"}]}
+
+    assert prompt_of(server, tokenizer, messages=history, tools=TOOLS[:1]) == expected
+    counted = post(server, "/tokenize", messages=history, tools=TOOLS[:1])
+    assert tokenizer.decode(counted["tokens"]) == expected
+
+
+def test_a_reply_can_be_begun_for_the_model(server, tokenizer):
+    begun = [*HELLO, {"role": "assistant", "content": "The sky"}]
+    continued = prompt_of(server, tokenizer, messages=begun, continue_final_message=True)
+    assert continued.endswith("assistant\nThe sky")
+    bare = prompt_of(server, tokenizer, messages=HELLO, add_generation_prompt=False)
+    assert bare.endswith("Hello<|im_end|>\n")
+
+
+def test_ids_and_prompt_logprobs_come_in_both_dialects(server):
+    fields = {"messages": HELLO, "max_tokens": 9, "seed": 1, "prompt_logprobs": 0}
+    whole = post(server, PATH, return_token_ids=True, **fields)
+    opening, *chunks = streamed(server, PATH, return_token_ids=True, **fields)
+
+    [choice] = whole["choices"]
+    assert choice["token_ids"] == choice["response_token_ids"]
+    assert choice["token_ids"] == [id for c in chunks for id in c["choices"][0]["token_ids"]]
+    assert whole["prompt_token_ids"] == choice["prompt_token_ids"] == opening["prompt_token_ids"]
+    assert whole["prompt_logprobs"] == opening["prompt_logprobs"]
+    assert len(whole["prompt_logprobs"]) == whole["usage"]["prompt_tokens"]
+
+
+class Forecast(pydantic.BaseModel):
+    city: Literal["Paris", "Zürich"]
+    sunny: bool
+
+
+def test_parse_gives_a_pydantic_model(server):
+    reply = server.openai().chat.completions.parse(
+        model=server.model, messages=HELLO, response_format=Forecast, seed=0
+    )
+    assert isinstance(reply.choices[0].message.parsed, Forecast)
+
+
+def test_json_mode_starts_an_object(server):
+    reply = post(
+        server, PATH, messages=HELLO, response_format={"type": "json_object"}, max_tokens=9
+    )
+    assert reply["choices"][0]["message"]["content"].lstrip().startswith("{")
+
+
+@pytest.mark.parametrize(
+    "choice", ["required", {"type": "function", "function": {"name": "get_time"}}]
+)
+def test_a_call_can_be_demanded(server, choice):
+    reply = server.openai().chat.completions.create(
+        model=server.model,
+        messages=HELLO,
+        tools=TOOLS[1:],
+        tool_choice=choice,
+        parallel_tool_calls=False,
+        seed=0,
+    )
+    assert calls_of(reply.choices[0].message) == [("get_time", {})]
+    assert reply.choices[0].finish_reason == "tool_calls"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_thought_text_and_calls_are_told_apart(scripted, stream):
+    completions = scripted.openai().chat.completions
+    options = {"model": "second", "messages": HELLO, "tools": TOOLS}
+    if stream:
+        with completions.stream(**options) as events:
+            reply = events.until_done().current_completion_snapshot
+    else:
+        reply = completions.create(**options)
+
+    message = reply.choices[0].message
+    assert message.reasoning == message.reasoning_content == script.THOUGHT
+    assert message.content == script.TEXT
+    assert calls_of(message) == script.CALLS
+    assert len({call.id for call in message.tool_calls}) == 2
+    assert (reply.choices[0].finish_reason, reply.model) == ("tool_calls", "first")
+
+
+def test_parsing_can_be_switched_off(scripted):
+    fields = {"tools": TOOLS, "tool_choice": "none", "separate_reasoning": False}
+    [choice] = post(scripted, PATH, messages=HELLO, **fields)["choices"]
+    assert choice["message"] == {"role": "assistant", "content": "".join(script.PIECES[:-1])}
+    assert choice["finish_reason"] == "stop"
+
+
+def test_chunks_hold_the_stream_interval(scripted):
+    chunks = streamed(scripted, "/v1/completions", prompt="Hi", logprobs=0, max_tokens=12)
+    tokens = [chunk["choices"][0]["logprobs"]["tokens"] for chunk in chunks]
+    assert all(len(some) >= 2 for some in tokens[1:-1])
+    assert [token for some in tokens for token in some] == script.PIECES[:12]
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "".join(script.PIECES[:12])
