@@ -131,6 +131,10 @@ def test_experts_may_be_stored_stacked(tmp_path, family):
     for device in DEVICES:
         assert torch.equal(logprobs(folder, device), logprobs(source, device))
 
+    (folder / "model.safetensors").unlink()
+    torch.save(state, folder / "pytorch_model.bin")
+    assert torch.equal(logprobs(folder, quantization="int8"), logprobs(source, quantization="int8"))
+
 
 @pytest.mark.parametrize(("family", "prefix"), [("llama", "model."), ("gpt2", "transformer.")])
 def test_the_prefix_is_optional_and_buffers_are_skipped(tmp_path, family, prefix):

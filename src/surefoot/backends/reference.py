@@ -6,6 +6,7 @@ Each op computes in float64 and rounds its result to float32, which hides the or
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -346,8 +347,8 @@ def _mix64(z: int) -> int:
     return z ^ z >> 31
 
 
-def _mix32(h: NDArray[np.uint32]) -> NDArray[np.uint32]:
-    """The finalizer of MurmurHash3."""
+def _mix32(h: NDArray[Any]) -> NDArray[Any]:
+    """The finalizer of MurmurHash3, on uint32."""
     h = (h ^ h >> 16) * np.uint32(0x85EBCA6B)
     h = (h ^ h >> 13) * np.uint32(0xC2B2AE35)
-    return h ^ h >> 16
+    return np.asarray(h ^ h >> 16)

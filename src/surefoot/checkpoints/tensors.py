@@ -1,5 +1,6 @@
 """The tensors in a checkpoint's files, read one at a time and checked as they are read."""
 
+import ctypes
 import json
 import pickle
 import zipfile
@@ -16,6 +17,9 @@ from surefoot.core.errors import CheckpointError
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
+# Memory that reading has left behind is given back after this many bytes.
+_RELEASE_INTERVAL = 128 << 20
+
 
 class _SafetensorsFile:
     def __init__(self, path: Path) -> None:
@@ -30,9 +34,13 @@ class _SafetensorsFile:
     def shape(self, name: str) -> list[int]:
         return list(self._file.get_slice(name).get_shape())
 
-    def read(self, name: str) -> Tensor:
+    def read(self, name: str, index: int | None) -> Tensor:
+        tensor: Tensor
         try:
-            tensor: Tensor = self._file.get_tensor(name)
+            if index is None:
+                tensor = self._file.get_tensor(name)
+            else:  # With pread, a slice costs the whole tensor. This mapping ends with the slice.
+                tensor = safe_open(self.path, "pt").get_slice(name)[index]
         except (SafetensorError, OSError) as error:
             raise CheckpointError(f"Cannot read {name} from {self.path}: {error}.") from error
         return tensor
@@ -51,10 +59,11 @@ class _PickledFile:
     def shape(self, name: str) -> list[int]:
         return list(self._tensors[name].shape)
 
-    def read(self, name: str) -> Tensor:
-        tensor = self._tensors[name].detach().contiguous()
+    def read(self, name: str, index: int | None) -> Tensor:
+        tensor = self._tensors[name].detach()
+        tensor = (tensor if index is None else tensor[index]).contiguous()
         self._bytes_touched += tensor.nbytes
-        if self._mapped and self._bytes_touched > 64 << 20:
+        if self._mapped and self._bytes_touched > _RELEASE_INTERVAL:
             # A fresh mapping lets go of the pages that were read through the old one.
             self._tensors, self._bytes_touched = self._load(), 0
         return tensor
@@ -85,6 +94,7 @@ class Tensors:
             self._files |= dict.fromkeys(file.names, file)
         self._whole = paths[0] if len(paths) == 1 else paths[0].parent
         self.unread = set(self._files)
+        self._bytes_since_release = 0
         size = sum(path.stat().st_size for path in paths)
         self._bar = tqdm(
             desc="Loading weights", total=size, unit="B", unit_scale=True, leave=False, disable=None
@@ -101,18 +111,27 @@ class Tensors:
         return self._files[name].shape(name)
 
     def read(
-        self, name: str, shape: Sequence[int] | None, dtypes: Sequence[torch.dtype] = FLOATS
+        self,
+        name: str,
+        shape: Sequence[int] | None,
+        dtypes: Sequence[torch.dtype] = FLOATS,
+        index: int | None = None,
     ) -> Tensor:
+        """With an `index`, only that entry of the first axis. `shape` is that of the whole."""
         stored = self.shape(name)
         if shape is not None and stored != list(shape):
             raise self.error(name, f"has shape {stored}, but config.json implies {list(shape)}")
-        tensor = self._files[name].read(name)
+        tensor = self._files[name].read(name, index)
         if tensor.dtype not in dtypes:
             raise self.error(
                 name, f"is of type {tensor.dtype}, but config.json implies {dtypes[0]}"
             )
         self.unread.discard(name)
         self._bar.update(tensor.nbytes)
+        self._bytes_since_release += tensor.nbytes
+        if self._bytes_since_release > _RELEASE_INTERVAL:
+            self._bytes_since_release = 0
+            _release_freed_memory()
         return tensor
 
     def error(self, name: str, problem: str) -> CheckpointError:
@@ -121,6 +140,13 @@ class Tensors:
     def close(self) -> None:
         self._bar.close()
         self._files.clear()
+        _release_freed_memory()
+
+
+def _release_freed_memory() -> None:
+    """glibc keeps the holes that passing tensors leave between lasting ones: hundreds of MB."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _damage(path: Path, error: Exception) -> str:

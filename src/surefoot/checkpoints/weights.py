@@ -1,6 +1,7 @@
 """A model's weights by name: from its files, whatever their format, or drawn at random."""
 
 import logging
+from collections.abc import Iterator
 from typing import Protocol
 
 import torch
@@ -38,6 +39,9 @@ class Weights(Protocol):
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A float tensor."""
 
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Tensor]:
+        """The float matrices of one tensor, which may be too large to read at once."""
+
     def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight:
         """A module's matrix. If `transposed`, a float one is stored as `[inputs, outputs]`."""
 
@@ -60,6 +64,9 @@ class StoredWeights:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self._tensors.read(name, shape)
+
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Tensor]:
+        return (self._tensors.read(name, (count, outputs, inputs), index=i) for i in range(count))
 
     def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight:
         if self._format is not None:
@@ -107,6 +114,9 @@ class RandomWeights:
         values.uniform_(-(shape[-1] ** -0.5), shape[-1] ** -0.5, generator=self._generator)
         is_norm = len(shape) == 1 and name.endswith(".weight")
         return values + 1 if is_norm else values
+
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Tensor]:
+        return (self.tensor(name, outputs, inputs) for _ in range(count))
 
     def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight:
         return self.tensor(f"{module}.weight", outputs, inputs)

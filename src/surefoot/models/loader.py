@@ -46,14 +46,11 @@ class Loader:
         transposed: bool = False,
     ) -> Matrix:
         """One matrix from the modules in `parts`, each given with its number of outputs."""
-        weight = fuse(
-            [self._weights.matrix(name, size, inputs, transposed) for name, size in parts.items()],
-            inputs,
-        )
+        # Rounded one by one, so that no float copy of the whole is ever made.
+        stored = (self._weights.matrix(n, size, inputs, transposed) for n, size in parts.items())
+        weight = fuse([self._round(part, self._quantization) for part in stored], inputs)
         biases = [self.vector(f"{name}.bias", size) for name, size in parts.items() if bias]
-        return self._pack(
-            weight, self._quantization, torch.cat(biases) if bias else None, activation, gated
-        )
+        return self._pack(weight, torch.cat(biases) if bias else None, activation, gated)
 
     def stacked_linears(
         self,
@@ -64,18 +61,19 @@ class Loader:
         gated: bool = False,
     ) -> list[Matrix]:
         """The matrices of one tensor `[count, outputs, inputs]`."""
-        stack = self._weights.tensor(name, *shape)
-        return [self._pack(part, self._quantization, None, activation, gated) for part in stack]
+        return [
+            self._pack(self._round(part, self._quantization), None, activation, gated)
+            for part in self._weights.stacked(name, *shape)
+        ]
 
     def sensitive(self, module: str, outputs: int, inputs: int) -> Matrix:
         """A small matrix that is never quantized at load: a router, or learned positions."""
-        return self._pack(self._weights.matrix(module, outputs, inputs), None)
+        return self._pack(self._weights.matrix(module, outputs, inputs))
 
     def embedding_and_head(
         self, embedding: str, head: str, shape: tuple[int, int], tied: bool
     ) -> tuple[Matrix, Matrix]:
         """Load these first: they are the largest, so their passing copies would set the peak."""
-        quantization: Quantization | None = "int8" if self._quantization else None
         if tied and self.has(head) and not self.has(embedding):
             embedding = head
         elif tied and self.has(head):
@@ -86,25 +84,30 @@ class Loader:
                     head,
                     embedding,
                 )
-        table = self._pack(self._weights.matrix(embedding, *shape), quantization)
-        return table, table if tied else self._pack(
-            self._weights.matrix(head, *shape), quantization
-        )
+        table = self._table(embedding, shape)
+        return table, table if tied else self._table(head, shape)
+
+    def _table(self, module: str, shape: tuple[int, int]) -> Matrix:
+        """The embedding and the output layer get eight bits in either mode."""
+        kind: Quantization | None = "int8" if self._quantization else None
+        return self._pack(self._round(self._weights.matrix(module, *shape), kind))
 
     def _equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
         a, b = self._weights.matrix(first, *shape), self._weights.matrix(second, *shape)
         return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
 
+    def _round(self, weight: Weight, kind: Quantization | None) -> Weight:
+        return (
+            self.backend.quantize(weight, kind) if kind and isinstance(weight, Tensor) else weight
+        )
+
     def _pack(
         self,
         weight: Weight,
-        quantization: Quantization | None,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
     ) -> Matrix:
-        if quantization and isinstance(weight, Tensor):
-            weight = self.backend.quantize(weight, quantization)
         if isinstance(weight, Quantized):
             self.bytes_loaded += weight.values.numel() // (2 if weight.kind == "int4" else 1)
             self.bytes_loaded += weight.scales.nbytes

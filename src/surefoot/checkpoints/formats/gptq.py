@@ -56,4 +56,4 @@ class Gptq:
         if self._by_gptqmodel:
             # It subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
             return fields(words + (0x11111111 if bits == 4 else 0x01010101), bits)
-        return (fields(words, bits) + 1) & (2**bits - 1)
+        return fields(words, bits).add(1).bitwise_and(2**bits - 1)
