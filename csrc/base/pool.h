@@ -18,9 +18,9 @@ class Pool {
 
   int threads() const { return static_cast<int>(shares_.size()); }
 
-  // Calls task(i) for each i below `count`, on this thread and the pool's. Each thread works through
-  // its own run of tasks in order, and then takes from the ends of the others' runs. So a thread
-  // that the system has set aside holds up one task at the most.
+  // Calls task(i) for each i below `count`, on this thread and the pool's. Each thread works
+  // through its own run of tasks in order, and then takes from the ends of the others' runs. So a
+  // thread that the system has set aside holds up one task at the most.
   template <class Task>
   void for_each(int count, const Task& task) {
     run(count, &task, [](const void* task, int i) { (*static_cast<const Task*>(task))(i); });

@@ -15,8 +15,9 @@ constexpr int kBlock = 32;
 constexpr int kBlockVectors = kBlock / kLanes;
 
 // f32, f16 and fp8 blocks are [input][output]. The others fill each 32-bit lane with one output's
-// neighbouring inputs, as the dot-product instructions want: bf16 is [input / 2][output][2] and int8
-// is [input / 4][output][4], signed. int4 is like int8, with input k + 16 in input k's high nibble.
+// neighbouring inputs, as the dot-product instructions want: bf16 is [input / 2][output][2] and
+// int8 is [input / 4][output][4], signed. int4 is like int8, with input k + 16 in input k's high
+// nibble.
 enum class Format { f32, f16, bf16, fp8, int8, int4 };
 
 constexpr bool is_integer(Format format) { return format >= Format::int8; }

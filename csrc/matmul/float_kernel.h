@@ -32,9 +32,13 @@ template <Format F, int R, int V, class Blocks>
 [[gnu::noinline]] void multiply_in_registers(Inputs<F> inputs, const Blocks& blocks, int steps,
                                              int output, float* sums, bool resume,
                                              Prefetch& prefetch) {
+  // float32 is chosen for accuracy. Summing each block apart loses several times less to rounding.
+  constexpr bool kByBlock = F == Format::f32;
+  auto total = [&](int r, int v) { return sums + r * kBlock + output + v * kLanes; };
   Floats sum[R][V];
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
-    sum[r][v] = resume ? load(sums + r * kBlock + output + v * kLanes) : Floats{};
+    sum[r][v] = resume ? load(total(r, v)) : Floats{};
+    if (kByBlock) store(total(r, v), std::exchange(sum[r][v], Floats{}));
   }
   for (int step = 0; step < steps; ++step) {
     prefetch.step();
@@ -75,9 +79,12 @@ template <Format F, int R, int V, class Blocks>
         }
       }
     }
+    UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
+      if (kByBlock) store(total(r, v), load(total(r, v)) + std::exchange(sum[r][v], Floats{}));
+    }
   }
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
-    store(sums + r * kBlock + output + v * kLanes, sum[r][v]);
+    if (!kByBlock) store(total(r, v), sum[r][v]);
   }
 }
 

@@ -42,8 +42,6 @@ struct IntegerInputs {
   }
 };
 
-constexpr int kIntegerTileRows = kTileRows * 2 / 3;
-
 template <Format F, int R>
 [[gnu::noinline]] void multiply_integers_in_registers(IntegerInputs inputs, const Panel& panel,
                                                       int steps, float* sums, Prefetch& prefetch) {
@@ -86,70 +84,91 @@ template <Format F, int R>
 #ifdef SUREFOOT_AMX
 
 constexpr int kIntegerRows = kAmxRows;  // The rows that share one read of a block.
-constexpr int kFewestRowsForAmx = 6;
 
-// The tiles multiply a run of steps into a buffer, while the vector units scale the run before.
-template <bool kZeros>
-[[gnu::noinline]] void multiply_integers_in_tiles(IntegerInputs inputs, int rows,
-                                                  const Panel& panel, int steps, float* sums,
-                                                  Prefetch& prefetch) {
-  constexpr int kRun = kAmxRows / 2;
-  alignas(64) int32_t dots[2][kRun][kAmxRows][kBlock];
-  std::fill_n(sums, rows * kBlock, 0.0f);
-  for (int first = -kRun; first < steps; first += kRun) {
-    int ready = first < 0 ? 0 : std::min(kRun, steps - first);
-    auto& done = dots[first / kRun & 1];
-    auto& next = dots[~(first / kRun) & 1];
-    Floats scale[kRun][2];
-    UNROLL for (int s = 0; s < kRun; ++s) UNROLL for (int v = 0; v < 2; ++v) {
-      scale[s][v] = s < ready ? panel.scale(first + s, v * kLanes) : Floats{};
-    }
-    auto add_row = [&](int row, int count) __attribute__((always_inline)) {
-      Floats sum[2] = {load(sums + row * kBlock), load(sums + row * kBlock + kLanes)};
-      UNROLL for (int s = 0; s < kRun; ++s) {
-        if (s >= count) break;
-        InputScale input = inputs.scale(first + s, row);
-        UNROLL for (int v = 0; v < 2; ++v) {
-          Floats exact = to_floats(load<Ints>(&done[s][row][v * kLanes]));
-          if (kZeros) exact = fma(panel.zero(first + s, v * kLanes), splat(input.minus_sum), exact);
-          sum[v] = fma(exact, scale[s][v] * input.scale, sum[v]);
-        }
-      }
-      store(sums + row * kBlock, sum[0]), store(sums + row * kBlock + kLanes, sum[1]);
-    };
-    tile_fence();
-    for (int s = 0; s < kRun; ++s) {
-      int step = first + kRun + s;
-      if (step < steps) {
-        _tile_zero(0);
-        _tile_zero(1);
-        _tile_loadd(4, inputs.at(step, 0), kBlock);
-        _tile_loadd(6, panel(step), 4 * kBlock);
-        _tile_loadd(7, panel(step) + 64, 4 * kBlock);
-        _tile_dpbssd(0, 4, 6);
-        _tile_dpbssd(1, 4, 7);
-        prefetch.step();
-      }
-      for (int row = 2 * s; row < std::min(rows, 2 * s + 2); ++row) {
-        if (ready == kRun) add_row(row, kRun);
-        else add_row(row, ready);
-      }
-      if (step < steps) {
-        _tile_stored(0, &next[s][0][0], sizeof next[s][0]);
-        _tile_stored(1, &next[s][0][kLanes], sizeof next[s][0]);
-      }
-    }
-    tile_fence();
+// Fewer rows are faster in the registers. Nibbles must first be widened for the tiles.
+constexpr int fewest_rows_for_tiles(Format format) { return format == Format::int4 ? 13 : 9; }
+
+using Dots = int32_t[kAmxRows][kBlock];
+
+// Tile numbers must be literals. Even and odd steps take different tiles, so that one step's
+// products are stored while the next step's are computed.
+#define MULTIPLY_STEP(left, right, input, x, block) \
+  _tile_zero(left);                                 \
+  _tile_zero(right);                                \
+  _tile_loadd(input, x, kBlock);                    \
+  _tile_loadd(6, block, 4 * kBlock);                \
+  _tile_dpbssd(left, input, 6);                     \
+  _tile_loadd(7, block + 64, 4 * kBlock);           \
+  _tile_dpbssd(right, input, 7)
+
+INLINE void start_dots(int parity, const int8_t* x, const std::byte* block) {
+  if (parity) {
+    MULTIPLY_STEP(2, 3, 5, x, block);
+  } else {
+    MULTIPLY_STEP(0, 1, 4, x, block);
   }
 }
 
+INLINE void store_dots(int parity, Dots& dots) {
+  if (parity) {
+    _tile_stored(2, dots[0], sizeof dots[0]);
+    _tile_stored(3, dots[0] + kLanes, sizeof dots[0]);
+  } else {
+    _tile_stored(0, dots[0], sizeof dots[0]);
+    _tile_stored(1, dots[0] + kLanes, sizeof dots[0]);
+  }
+}
+
+// The tiles multiply a run of steps into a buffer, while the vector units scale the run before.
+template <bool kZeros>
+[[gnu::noinline]] void multiply_integers_in_tiles(IntegerInputs inputs, int rows, Panel panel,
+                                                  int steps, float* sums, Prefetch& prefetch) {
+  constexpr int kRun = 4, kRowsPerStep = kAmxRows / kRun;
+  alignas(64) Dots buffers[2][kRun];
+  Dots *done = buffers[0], *next = buffers[1];
+  std::fill_n(sums, rows * kBlock, 0.0f);
+  tile_fence();
+  start_dots(0, inputs.at(0, 0), panel(0));
+
+  // Adds `count` finished steps from `first` on, and moves the tiles on by a run.
+  auto advance = [&](int first, int count, bool far_from_end) __attribute__((always_inline)) {
+    Floats scale[kRun][2] = {}, zero[kRun][2] = {};
+    UNROLL for (int s = 0; s < kRun; ++s) UNROLL for (int v = 0; v < 2 && s < count; ++v) {
+      scale[s][v] = panel.scale(first + s, v * kLanes);
+      if (kZeros) zero[s][v] = panel.zero(first + s, v * kLanes);
+    }
+    UNROLL for (int turn = 0; turn < kRun; ++turn) {
+      int step = first + kRun + turn;
+      if (far_from_end || step + 1 < steps)
+        start_dots(~turn & 1, inputs.at(step + 1, 0), panel(step + 1));
+      if (far_from_end || step < steps) store_dots(turn & 1, next[turn]), prefetch.step();
+      UNROLL for (int row = turn * kRowsPerStep; row < (turn + 1) * kRowsPerStep; ++row) {
+        if (row >= rows) break;
+        Floats sum[2] = {load(sums + row * kBlock), load(sums + row * kBlock + kLanes)};
+        UNROLL for (int s = 0; s < kRun; ++s) UNROLL for (int v = 0; v < 2 && s < count; ++v) {
+          InputScale input = inputs.scale(first + s, row);
+          Floats exact = to_floats(load<Ints>(done[s][row] + v * kLanes));
+          if (kZeros) exact = fma(zero[s][v], splat(input.minus_sum), exact);
+          sum[v] = fma(exact, scale[s][v] * input.scale, sum[v]);
+        }
+        store(sums + row * kBlock, sum[0]), store(sums + row * kBlock + kLanes, sum[1]);
+      }
+      tile_fence();
+    }
+    std::swap(done, next);
+  };
+  advance(-kRun, 0, false);
+  int first = 0;
+  for (; first + 2 * kRun < steps; first += kRun) advance(first, kRun, true);
+  for (; first < steps; first += kRun) advance(first, std::min(kRun, steps - first), false);
+}
+
 // The same weights as int8, which is all that the tiles multiply.
-inline Panel widen_nibbles(Panel panel, int steps, Prefetch& prefetch) {
+inline Panel widen_nibbles(Panel panel, int steps) {
   thread_local Scratch scratch;
   constexpr size_t kHalf = block_bytes(Format::int4);
   std::byte* blocks = scratch.get<std::byte>(steps * 2 * kHalf);
   for (int step = 0; step < steps; ++step) {
-    prefetch.step();
     UNROLL for (size_t at = 0; at < kHalf; at += sizeof(Words)) {
       Words pairs = load<Words>(panel(step) + at);
       store(blocks + step * 2 * kHalf + at, (PackedBytes)(pairs & 0x0f0f0f0f) - 8);
@@ -162,7 +181,7 @@ inline Panel widen_nibbles(Panel panel, int steps, Prefetch& prefetch) {
 }
 
 #else
-constexpr int kIntegerRows = kIntegerTileRows;
+constexpr int kIntegerRows = kTileRows * 2 / 3;
 #endif
 
 // Multiplies groups of up to kIntegerRows rows by one panel.
@@ -175,15 +194,16 @@ class IntegerKernel {
   // Fills `sums`, [rows][32].
   void multiply(IntegerInputs inputs, int rows, float* sums) {
 #ifdef SUREFOOT_AMX
-    if (rows >= kFewestRowsForAmx) {
+    if (rows >= fewest_rows_for_tiles(F)) {
       if (!bytes_.blocks) {
         shape_tiles<F>();
-        bytes_ = F == Format::int4 ? widen_nibbles(panel_, steps_, prefetch_) : panel_;
+        bytes_ = F == Format::int4 ? widen_nibbles(panel_, steps_) : panel_;
       }
-      auto kernel = panel_.zeros ? multiply_integers_in_tiles<true> : multiply_integers_in_tiles<false>;
+      auto kernel =
+          panel_.zeros ? multiply_integers_in_tiles<true> : multiply_integers_in_tiles<false>;
       return kernel(inputs, rows, bytes_, steps_, sums, prefetch_);
     }
-    constexpr int kMostRows = kFewestRowsForAmx - 1;
+    constexpr int kMostRows = fewest_rows_for_tiles(F) - 1;
 #else
     constexpr int kMostRows = kIntegerRows;
 #endif

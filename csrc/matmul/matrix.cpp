@@ -19,7 +19,7 @@ INLINE void pack_output(const Element<F>* values, Element<F>* block, int output)
   } else if constexpr (F == Format::bf16) {
     UNROLL for (int k = 0; k < kBlock; k += 2) store(to(k), word(k));
   } else {
-    UNROLL for (int k = 0; k < kBlock; ++k) *to(k) = values[k];
+    UNROLL for (int k = 0; k < kBlock; ++k) * to(k) = values[k];
   }
 }
 
@@ -77,7 +77,11 @@ Matrix::Matrix(Machine& machine, const Unpacked& source)
 Panel Matrix::panel(int index) const {
   const std::byte* start = memory_.get() + index * panel_bytes();
   const std::byte* zeros = has_zeros_ ? start + zeros_offset_ : nullptr;
-  return {start, zeros, start + blocks_offset_, block_bytes(format), scale_format_,
+  return {start,
+          zeros,
+          start + blocks_offset_,
+          block_bytes(format),
+          scale_format_,
           group_starts_.data()};
 }
 

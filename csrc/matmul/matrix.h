@@ -65,7 +65,9 @@ class Matrix {
   const std::vector<int32_t> order;
   std::vector<float> bias;  // [panels][32], or empty.
 
-  bool accepts(int inputs) const { return order.empty() ? inputs == columns : inputs > last_input_; }
+  bool accepts(int inputs) const {
+    return order.empty() ? inputs == columns : inputs > last_input_;
+  }
   size_t panel_bytes() const { return blocks_offset_ + steps * block_bytes(format); }
   Panel panel(int index) const;
 

@@ -33,6 +33,16 @@ struct Groups {
   }
 };
 
+// Calls visit(i, place) with each weight's index in its row, and its place among the lanes.
+template <class Visit>
+INLINE void for_each_place(int count, const Visit& visit) {
+  int i = 0;
+  for (int lane = 0; i + kBlock <= count; ++lane, i += kBlock) {
+    UNROLL for (int k = 0; k < kBlock; ++k) visit(i + k, k * kLanes + lane);
+  }
+  for (; i < count; ++i) visit(i, i % kBlock * kLanes + i / kBlock);
+}
+
 }  // namespace
 
 void quantize(Machine& machine, In weights, int outputs, int bits, uint8_t* values,
@@ -42,7 +52,9 @@ void quantize(Machine& machine, In weights, int outputs, int bits, uint8_t* valu
     for (int first = 0; first < steps; first += kLanes) {
       int start = first * kBlock, count = std::min(kLanes * kBlock, columns - start);
       Groups groups{{}, float(-middle), float(middle - 1)};
-      for (int i = 0; i < count; ++i) groups.weights[i % kBlock][i / kBlock] = weights[output][start + i];
+      auto* across = reinterpret_cast<float*>(groups.weights);
+      const float* from = weights[output] + start;
+      for_each_place(count, [=](int i, int place) { across[place] = from[i]; });
 
       Floats best = bits == 4 ? groups.best_scales({0, -1, -.75, -.5, -.25, .25, .5, .75, 1})
                               : groups.best_scales({0, -1, -2, -3, -4, -5});
@@ -51,10 +63,12 @@ void quantize(Machine& machine, In weights, int outputs, int bits, uint8_t* valu
         uint16_t scale = scales[size_t(output) * steps + first + lane] = to_f16(best[lane]);
         if (float rounded = from_f16(scale)) inverse[lane] = 1 / rounded;
       }
-      Ints levels[kBlock];
-      for (int k = 0; k < kBlock; ++k) levels[k] = nearest(groups.level(k, inverse) + float(middle));
+      int32_t levels[kBlock * kLanes];
+      for (int k = 0; k < kBlock; ++k) {
+        store(levels + k * kLanes, nearest(groups.level(k, inverse) + float(middle)));
+      }
       uint8_t* to = values + size_t(output) * columns + start;
-      for (int i = 0; i < count; ++i) to[i] = levels[i % kBlock][i / kBlock];
+      for_each_place(count, [&](int i, int place) { to[i] = levels[place]; });
     }
   });
 }

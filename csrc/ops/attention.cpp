@@ -116,7 +116,9 @@ class Attender {
   // Scores whole scratch pages, and moves each row's own scores to their positions.
   void score_drafts(Inputs<F> queries) {
     auto& pages = buffers_.draft_pages;
-    auto index_of = [&](int slot) { return std::ranges::find(pages, slot / kPageSize) - pages.begin(); };
+    auto index_of = [&](int slot) {
+      return std::ranges::find(pages, slot / kPageSize) - pages.begin();
+    };
     pages.clear();
     for (const Row& row : rows_) {
       for (int slot : batch_.drafts_of(row)) {
@@ -124,7 +126,8 @@ class Attender {
       }
     }
     float* scores = buffers_.draft_scores.template get<float>(pages.size() * page_size_);
-    for (size_t i = 0; i < pages.size(); ++i) score_page(queries, pages[i], scores + i * page_size_);
+    for (size_t i = 0; i < pages.size(); ++i)
+      score_page(queries, pages[i], scores + i * page_size_);
     for (int row = 0; row < task_.rows; ++row) {
       int position = task_.span->end;
       for (int slot : batch_.drafts_of(rows_[row])) {
@@ -274,7 +277,8 @@ void attend(Machine& machine, const Attention& layer, const Rows& rows, KVCache&
   require(!layer.rope || rows.last_position < layer.rope_positions, "a position is past the limit");
   with_float_format(cache.format, [&]<Format F>() {
     // Neighbouring tokens share lanes, so only the heads are written in parallel.
-    machine.pool.for_each(cache.heads, [&](int head) { write_head<F>(layer, rows, cache, qkv, head); });
+    machine.pool.for_each(cache.heads,
+                          [&](int head) { write_head<F>(layer, rows, cache, qkv, head); });
 
     constexpr int kQueries = kUsesAmx<F> ? 32 : 36;
     int rows_per_task = std::max(1, kQueries / (layer.heads / cache.heads));
@@ -282,13 +286,13 @@ void attend(Machine& machine, const Attention& layer, const Rows& rows, KVCache&
     for (int head = 0; head < cache.heads; ++head) {
       for (const Span& span : rows.spans) {
         for (int row = 0; row < span.rows; row += rows_per_task) {
-          tasks.push_back({&span, span.first_row + row, std::min(rows_per_task, span.rows - row), head});
+          tasks.push_back(
+              {&span, span.first_row + row, std::min(rows_per_task, span.rows - row), head});
         }
       }
     }
-    machine.pool.for_each(int(tasks.size()), [&](int i) {
-      Attender<F>(layer, rows, cache, tasks[i]).run(qkv, out);
-    });
+    machine.pool.for_each(int(tasks.size()),
+                          [&](int i) { Attender<F>(layer, rows, cache, tasks[i]).run(qkv, out); });
   });
 }
 

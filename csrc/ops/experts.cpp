@@ -45,11 +45,11 @@ void mix_experts(Machine& machine, const Experts& experts, In x, In router_logit
     const auto& routed = routes[id];
     if (routed.empty()) continue;
     int count = int(routed.size()), inner = experts.gate_ups[id]->width;
-    Out gathered{machine.expert_rows.get<float>(routed.size() * (x.width + inner + out.width)), x.width};
+    Out gathered{machine.expert_rows.get<float>(routed.size() * (x.width + inner + out.width)),
+                 x.width};
     Out hidden{gathered[count], inner}, results{hidden[count], out.width};
-    machine.for_each_row(count, x.width, [&](int i) {
-      std::copy_n(x[routed[i].row], x.width, gathered[i]);
-    });
+    machine.for_each_row(count, x.width,
+                         [&](int i) { std::copy_n(x[routed[i].row], x.width, gathered[i]); });
     linear(machine, *experts.gate_ups[id], gathered, count, hidden);
     linear(machine, *experts.downs[id], hidden, count, results);
     machine.for_each_row(count, out.width, [&](int i) {

@@ -36,7 +36,9 @@ class KVCache {
   // Both vectors are padded with zeros to whole blocks.
   template <Format F>
   void write(int slot, int head, const float* key, const float* value) {
-    constexpr Element<F> kExponent = F == Format::f32 ? 0x7f800000 : F == Format::f16 ? 0x7c00 : 0x7f80;
+    constexpr Element<F> kExponent = F == Format::f32   ? 0x7f800000
+                                     : F == Format::f16 ? 0x7c00
+                                                        : 0x7f80;
     int page = slot / kPageSize, token = slot % kPageSize;
     auto* key_block = reinterpret_cast<Element<F>*>(keys(page, head));
     auto* value_block = reinterpret_cast<Element<F>*>(values(page, head));
@@ -67,7 +69,8 @@ class KVCache {
     for (int step = 0; step < steps; ++step, from += block_bytes(F), page += block_bytes(F)) {
       if constexpr (F == Format::bf16) {  // Two tokens share each lane.
         UNROLL for (size_t at = 0; at < 4 * kBlock; at += sizeof(Words)) {
-          Words value = load<Words>(from + source / 2 * 4 * kBlock + at) >> source % 2 * 16 & 0xffff;
+          Words value =
+              load<Words>(from + source / 2 * 4 * kBlock + at) >> source % 2 * 16 & 0xffff;
           std::byte* to = page + token / 2 * 4 * kBlock + at;
           store(to, (load<Words>(to) & 0xffff0000u >> token % 2 * 16) | value << token % 2 * 16);
         }

@@ -128,8 +128,14 @@ class Program {
     }
     append({qkv, out}, [=](Machine& machine, int rows) {
       require_batch(*batch, rows);
-      Attention layer{heads, scale, window.value_or(INT32_MAX), view(rope), rope ? height(*rope) : 0,
-                      q_norm ? q_norm->data() : nullptr, k_norm ? k_norm->data() : nullptr, norm_eps};
+      Attention layer{heads,
+                      scale,
+                      window.value_or(INT32_MAX),
+                      view(rope),
+                      rope ? height(*rope) : 0,
+                      q_norm ? q_norm->data() : nullptr,
+                      k_norm ? k_norm->data() : nullptr,
+                      norm_eps};
       attend(machine, layer, *batch, *cache, view(qkv), view(out));
     });
   }
@@ -150,9 +156,8 @@ class Program {
     require_width(out, x.shape(1));
     append({x, other, out}, [=](Machine& machine, int rows) {
       int width = view(x).width;
-      machine.for_each_row(rows, width, [&](int row) {
-        compute(row, view(x)[row], width, view(out)[row]);
-      });
+      machine.for_each_row(rows, width,
+                           [&](int row) { compute(row, view(x)[row], width, view(out)[row]); });
     });
   }
 

@@ -36,9 +36,15 @@ Draw read_draw(nb::handle from, RowOfLogits row) {
   Draw draw;
   draw.position = field<int>(from, "position");
   draw.vocab_size = std::max(0, field<int>(from, "vocab_size"));
-  draw.prompt_length = field<int>(from, "prompt_length");
-  draw.history = tokens(from.attr("history"), row);
-  draw.banned = tokens(from.attr("banned"), row);
+  // The rules are the target's, and a draft model may have fewer padding ids.
+  auto foreign = [&](int token) { return token < 0 || size_t(token) >= row.size(); };
+  draw.history = ints(from.attr("history"));
+  int prompt = std::clamp<int>(field<int>(from, "prompt_length"), 0, draw.history.size());
+  draw.prompt_length =
+      prompt - std::count_if(draw.history.begin(), draw.history.begin() + prompt, foreign);
+  std::erase_if(draw.history, foreign);
+  draw.banned = ints(from.attr("banned"));
+  std::erase_if(draw.banned, foreign);
   if (nb::object allowed = from.attr("allowed"); !allowed.is_none()) {
     nb::bytes mask(allowed);
     draw.allowed.emplace(mask.c_str(), mask.size());
@@ -54,9 +60,7 @@ Draw read_draw(nb::handle from, RowOfLogits row) {
     return float(std::clamp(exact, -1e30, 1e30));
   };
   for (auto [token, bias] : field<nb::dict>(sampling, "logit_bias")) {
-    int id = nb::cast<int>(token);
-    require(id >= 0 && size_t(id) < row.size(), "a token id lies outside the logits");
-    draw.logit_bias.push_back({number(bias), id});
+    if (int id = nb::cast<int>(token); !foreign(id)) draw.logit_bias.push_back({number(bias), id});
   }
   draw.repetition_penalty = number(sampling.attr("repetition_penalty"));
   draw.frequency_penalty = number(sampling.attr("frequency_penalty"));

@@ -16,9 +16,9 @@ int raw_columns(const Raw& array, Format format) {
 }
 
 void make_matrix(Matrix* self, Machine& machine, Format format, Raw values,
-                 std::optional<Vector> bias, Activation activation, bool gated,
-                 Format scale_format, std::optional<Raw> scales, int group_size,
-                 std::optional<Raw> zeros, std::optional<Array<const int32_t, 1>> order) {
+                 std::optional<Vector> bias, Activation activation, bool gated, Format scale_format,
+                 std::optional<Raw> scales, int group_size, std::optional<Raw> zeros,
+                 std::optional<Array<const int32_t, 1>> order) {
   size_t outputs = values.shape(0);
   Unpacked source{format, int(outputs), raw_columns(values, format), values.data()};
   source.activation = activation;

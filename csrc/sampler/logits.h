@@ -20,7 +20,9 @@ struct Candidate {
 class Logits {
  public:
   Logits(std::span<const float> row, Scratch& memory)
-      : size_(int(row.size())), vectors_(ceil_div(size_, kLanes)), data_(memory.get<Floats>(vectors_)) {
+      : size_(int(row.size())),
+        vectors_(ceil_div(size_, kLanes)),
+        data_(memory.get<Floats>(vectors_)) {
     Floats faults{};
     for (int v = 0; v < vectors_; ++v) {
       data_[v] = load_some(&row[v * kLanes], size_ - v * kLanes);
@@ -43,7 +45,8 @@ class Logits {
   INLINE void update(const Change& change) {
     Floats* data = data_;
     Ints tokens = lane_numbers();
-    for (int v = 0, end = vectors_; v < end; ++v, tokens += kLanes) data[v] = change(data[v], tokens);
+    for (int v = 0, end = vectors_; v < end; ++v, tokens += kLanes)
+      data[v] = change(data[v], tokens);
   }
 
   float largest() const {

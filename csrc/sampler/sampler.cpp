@@ -27,7 +27,7 @@ void apply_masks(Logits& logits, const Draw& rules) {
 
 void apply_penalties(Logits& logits, const Draw& rules) {
   std::span<const int> path = rules.history;
-  auto output = path.subspan(std::min<size_t>(rules.prompt_length, path.size()));
+  auto output = path.subspan(rules.prompt_length);
   auto repeated = rules.penalize_prompt ? path : output;
   // Each use leaves this all zero. An entry is one more than its token's count in the output.
   int* marks = token_counts.get<int>(logits.size());
@@ -37,7 +37,8 @@ void apply_penalties(Logits& logits, const Draw& rules) {
     int count = std::exchange(marks[token], 0) - 1;
     if (count < 0) continue;
     double value = logits[token];
-    if (value != 0) value = value > 0 ? value / rules.repetition_penalty : value * rules.repetition_penalty;
+    if (value != 0)
+      value = value > 0 ? value / rules.repetition_penalty : value * rules.repetition_penalty;
     if (count) value -= double(rules.frequency_penalty) * count + rules.presence_penalty;
     change(logits[token], value);
   }
@@ -95,8 +96,11 @@ Score describe(const Logits& logits, int token, const Report& report, float offs
   float peak = report.normalized ? logits.largest() : -offset;
   float log_mass = report.normalized ? std::log(logits.mass(peak)) : 0;
   auto reported = [&](float value) { return value - peak - log_mass; };
-  Score result{token, reported(logits[token]), 1 + logits.count_above(logits[token]),
-               logits.best(report.top), {}};
+  Score result{token,
+               reported(logits[token]),
+               1 + logits.count_above(logits[token]),
+               logits.best(report.top),
+               {}};
   for (Candidate& candidate : result.top) candidate.value = reported(candidate.value);
   for (int asked : report.token_ids) result.asked.push_back(reported(logits[asked]));
   return result;
@@ -118,7 +122,8 @@ Score draw(std::span<const float> row, const Draw& rules) {
   if (sampling) add_noise(logits, rules);
   int token = logits.best(1)[0].token;
   if (!reported) return {token};
-  return describe(*reported, token, *rules.report, processed && sampling ? peak / rules.temperature : 0);
+  return describe(*reported, token, *rules.report,
+                  processed && sampling ? peak / rules.temperature : 0);
 }
 
 Score score(std::span<const float> row, int token, const Report& report) {

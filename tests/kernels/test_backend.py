@@ -143,8 +143,7 @@ def test_shapes_and_indices_that_do_not_fit_are_refused():
         lambda: backend.matrix(Quantized("int4", values, torch.ones(4, 4), 16)),
         lambda: backend.copy_slots([backend.kv_cache(1, 1, 8)], [0], [32]),
         lambda: backend.draw(x, [Draw(2, 0, Sampling(), 8)]),
-        lambda: backend.draw(x, [Draw(0, 0, Sampling(), 8, banned=[8])]),
-        lambda: backend.draw(x, [Draw(0, 0, Sampling(logit_bias={8: 1.0}), 8)]),
+        lambda: backend.draw(x, [Draw(0, 0, Sampling(), 8, report=Report(token_ids=[8]))]),
         lambda: backend.score(x, [0], [8], Report()),
     ]
     for mistake in mistakes:

@@ -58,7 +58,9 @@ def test_linear_matches_the_reference(
     precision = precision_of(kind)
 
     ours, expected = (
-        backend.linear(x, backend.matrix(weight, bias, activation=activation, gated=gated), residual)
+        backend.linear(
+            x, backend.matrix(weight, bias, activation=activation, gated=gated), residual
+        )
         for backend in (CpuBackend(precision, isa, 2), ReferenceBackend(precision))
     )
 

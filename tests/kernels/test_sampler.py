@@ -105,3 +105,12 @@ def test_extreme_settings_still_give_an_allowed_token(isa, penalty, temperature)
     [drawn] = CpuBackend("float32", isa, 1).draw(torch.tensor([[-9.0, 0, 9, 20, 30]]), [draw])
 
     assert drawn.token in (0, 1, 2)
+
+
+def test_rules_for_ids_past_the_logits_are_passed_over(isa):
+    sampling = Sampling(logit_bias={7: 100.0}, presence_penalty=2.0)
+    draw = Draw(0, 0, sampling, 10, history=[9, 9, 1, 2, 8], prompt_length=3, banned=[5])
+
+    [drawn] = CpuBackend("float32", isa, 1).draw(torch.tensor([[0.0, 1, 2]]), [draw])
+
+    assert drawn.token == 1

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from surefoot.core.cgroups import cgroup_folders, read_setting
+
 
 def default_threads(root: Path = Path("/")) -> int:
     """One per physical core that the affinity mask allows, within the cgroup's quota."""
@@ -16,27 +18,14 @@ def _physical_cores(root: Path) -> int:
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({_read(root / topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    allowed = os.sched_getaffinity(0)
+    return len({read_setting(root / topology.format(cpu)) or cpu for cpu in allowed})
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    """The quota of this process's cgroup and of each one above it, in whole cores."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / folder
-            first_version = [_read(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-            quota, period = _read(folder / "cpu.max").split() or first_version
-            if quota.isdigit() and period.isdigit():
-                # Rounded down: a throttled thread would stall all the others.
-                yield int(quota) // int(period)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    """In whole cores, rounded down: a throttled thread would stall all the others."""
+    for folder in cgroup_folders("cpu", root):
+        version_1 = [read_setting(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota, period = read_setting(folder / "cpu.max").split() or version_1
+        if quota.isdigit() and period.isdigit():
+            yield int(quota) // int(period)

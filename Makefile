@@ -1,0 +1,35 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: serve test lint
+
+# ARGS goes to the command, as in: make serve ARGS="--port 9000"
+serve: $(VENV)/.installed
+	$(BIN)/surefoot serve "$(MODEL)" $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Surefoot needs Python 3.11 or newer. Name one with PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+# The build tools live in the environment, so that a rebuild compiles only what has changed.
+$(VENV)/.installed: pyproject.toml constraints.txt $(wildcard csrc/*.txt csrc/*/*) | $(BIN)/python
+	@echo "Installing the dependencies and building the kernels. The first time takes a few minutes."
+	$(PIP) scikit-build-core nanobind cmake ninja
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation --editable ".[dev]"
+	touch $@
