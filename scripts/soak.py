@@ -49,6 +49,7 @@ FEATURES: list[dict[str, Any]] = [
     {"min_tokens": 4},
     {"stop": [" the", ".\n"]},
     {"bad_words": ["is"]},
+    {"max_tokens": 160, "ignore_eos": True},  # Outgrows its pages, and so causes preemptions.
 ]
 COMPLETION_FEATURES: list[dict[str, Any]] = [
     {},

@@ -129,11 +129,13 @@ IGNORED = {
         "prompts are always computed in chunks, sized by time",
         enable_chunked_prefill=bool,
         max_prefill_tokens=int,
+        enable_mixed_chunk=bool,
     ),
     **_ignored(
         "there is one scheduler, and it always honours priorities",
         scheduling_policy=str,
         schedule_policy=str,
+        schedule_conservativeness=float,
         num_scheduler_steps=int,
         async_scheduling=bool,
         disable_async_output_proc=bool,
@@ -142,6 +144,8 @@ IGNORED = {
     **_ignored(
         "the device's own kernels are always used",
         attention_backend=str,
+        sampling_backend=str,
+        disable_flashinfer=bool,
         max_seq_len_to_capture=int,
         cuda_graph_max_bs=int,
         compilation_config=str,
@@ -154,12 +158,17 @@ IGNORED = {
         worker_use_ray=bool,
         engine_use_ray=bool,
         use_ray=bool,
+        enable_p2p_check=bool,
+        max_parallel_loading_workers=int,
     ),
-    **_ignored("code from a checkpoint is never run", trust_remote_code=bool),
+    **_ignored("code from a checkpoint is never run", trust_remote_code=bool, code_revision=str),
+    **_ignored("prompts hold only text", limit_mm_per_prompt=str),
+    **_ignored("an idle engine always sleeps", sleep_on_idle=bool),
+    **_ignored("the server always splits reasoning from the answer", enable_reasoning=bool),
     **_ignored("there is one kind of tokenizer", tokenizer_mode=str),
     **_ignored("results never depend on the batch", enable_deterministic_inference=bool),
     **_ignored("prompts are never logged", disable_log_requests=bool, enable_log_requests=bool),
-    **_ignored("each step's tokens are sent at once", stream_interval=int),
+    **_ignored("the engine reports each step's tokens at once", stream_interval=int),
     **_ignored(
         "grammars always run on llguidance",
         guided_decoding_backend=str,
@@ -192,6 +201,17 @@ LACKING = {
     "data_parallel_size": Lacking(int, "data parallelism", (1,)),
     "enable_expert_parallel": Lacking(bool, "expert parallelism", (False,)),
     "enable_lora": Lacking(bool, "LoRA adapters", (False,)),
+    "max_loras": Lacking(int, "LoRA adapters", (1,)),
+    "max_lora_rank": Lacking(int, "LoRA adapters", (16,)),
+    "nnodes": Lacking(int, "serving across machines", (1,)),
+    "node_rank": Lacking(int, "serving across machines", (0,)),
+    "dist_init_addr": Lacking(str, "serving across machines"),
+    "ep_size": Lacking(int, "expert parallelism", (1,)),
+    "enable_dp_attention": Lacking(bool, "data parallelism", (False,)),
+    "disable_sliding_window": Lacking(bool, "turning a model's sliding window off", (False,)),
+    "task": Lacking(str, "tasks other than generation", ("auto", "generate")),
+    "runner": Lacking(str, "tasks other than generation", ("auto", "generate")),
+    "model_impl": Lacking(str, "other libraries' model code", ("auto",)),
     "kv_cache_dtype": Lacking(str, "a KV precision other than the model's", ("auto",)),
     "cpu_offload_gb": Lacking(float, "offloading weights", (0,)),
     "skip_tokenizer_init": Lacking(bool, "running without a tokenizer", (False,)),
@@ -206,7 +226,7 @@ def _value_type(hint: Any) -> type:
         return str
     if get_origin(hint) is dict:
         return dict
-    return _value_type(get_args(hint)[0]) if get_args(hint) else hint  # type: ignore[no-any-return]
+    return _value_type(get_args(hint)[0]) if get_args(hint) else hint
 
 
 # Every keyword, with the type of its value. On the command line, those of type bool are switches.

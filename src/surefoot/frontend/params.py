@@ -1,5 +1,6 @@
 """What a request may ask for, and the limits on it."""
 
+import contextlib
 import dataclasses
 import enum
 import math
@@ -152,9 +153,9 @@ def integer(param: str, value: Any, low: int | None = None, high: int | None = N
 
 def _number(param: str, value: Any, low: float, high: float) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number: Any = value
-        if low <= number <= high:  # False for NaN.
-            return float(number)
+        with contextlib.suppress(OverflowError):
+            if low <= float(value) <= high:  # False for NaN.
+                return float(value)
     raise _invalid(param, f"a number from {low:g} to {high:g}", value)
 
 
@@ -189,10 +190,8 @@ def _biases(biases: Any) -> dict[int, float]:
     for key in _list("logit_bias", biases.keys(), MAX_TOKEN_LIST):
         is_numeral = isinstance(key, str) and key.isdecimal() and len(key) < 20
         token = integer("logit_bias", int(key) if is_numeral else key, 0)
-        bias = biases[key]
-        if not isinstance(bias, int | float | numbers.Real) or not -math.inf <= bias <= math.inf:
-            raise _invalid("logit_bias", "a map from token ids to numbers", bias)
-        result[token] = float(min(100.0, max(-100.0, bias)))
+        bias = _number("logit_bias", biases[key], -math.inf, math.inf)
+        result[token] = min(100.0, max(-100.0, bias))
     return result
 
 
