@@ -22,6 +22,8 @@ def scripted(tmp_path_factory):
     flags += ["--reasoning-parser", "qwen3", "--no-speculation", "--threads", 1]
     flags += ["--incremental-streaming-output", "--stream-interval", 2]
     flags += ["--max-body-bytes", 100_000, "--allowed-origins", "https://app.example"]
+    flags += ["--chat-template", script.TEMPLATE]
+    flags += ["--default-chat-template-kwargs", '{"mood": "calm"}']
     with servers.launch(script.build(tmp_path_factory.mktemp("scripted")), *flags) as server:
         yield server
         assert "unexpected" not in server.log()

@@ -8,6 +8,9 @@ THOUGHT = "Hmm, the weather."
 TEXT = "Let me look."
 CALLS = [("get_weather", {"city": "Zürich"}), ("get_time", {})]
 
+# It shows its variables.
+TEMPLATE = "{{ mood }}/{{ reasoning_effort }}/{{ enable_thinking }}|" + tiny.CHAT_TEMPLATE
+
 # Each piece is one token, and the model maps each to the next. So none may come twice.
 PIECES = [
     *("<think>", "Hmm, ", "the weather.", "</think>", "Let me", " look", ".<tool_"),

@@ -138,6 +138,31 @@ def test_thought_text_and_calls_are_told_apart(scripted, stream):
     assert (reply.choices[0].finish_reason, reply.model) == ("tool_calls", "first")
 
 
+@pytest.mark.parametrize(
+    ("fields", "shown"),
+    [
+        ({}, "calm//"),
+        ({"reasoning_effort": "high"}, "calm/high/True"),
+        ({"reasoning_effort": "none", "chat_template_kwargs": {"mood": "wild"}}, "wild/none/False"),
+    ],
+)
+def test_variables_reach_the_template(scripted, fields, shown):
+    reply = post(scripted, PATH, messages=HELLO, return_token_ids=True, **fields)
+    prompt = post(scripted, "/detokenize", tokens=reply["prompt_token_ids"])["prompt"]
+    assert prompt.partition("|")[0] == shown
+
+
+def test_the_other_protocols_set_the_same_variables(scripted):
+    chat = post(scripted, PATH, messages=HELLO, reasoning_effort="low")
+    response = post(scripted, "/v1/responses", input="Hello", reasoning={"effort": "low"})
+    assert response["usage"]["input_tokens"] == chat["usage"]["prompt_tokens"]
+
+    plain = {"model": "first", "messages": HELLO}
+    off = post(scripted, "/tokenize", **plain, chat_template_kwargs={"enable_thinking": False})
+    counted = post(scripted, "/v1/messages/count_tokens", **plain, thinking={"type": "disabled"})
+    assert counted["input_tokens"] == off["count"] > post(scripted, "/tokenize", **plain)["count"]
+
+
 def test_parsing_can_be_switched_off(scripted):
     fields = {"tools": TOOLS, "tool_choice": "none", "separate_reasoning": False}
     [choice] = post(scripted, PATH, messages=HELLO, **fields)["choices"]

@@ -11,8 +11,10 @@ import openai
 import psutil
 import pytest
 
+from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
-from surefoot.server.run import _reserve
+from surefoot.server.config import ServerConfig
+from surefoot.server.run import _reserve, serve
 from tests.server.helpers import (
     ENDLESS,
     HELLO,
@@ -152,6 +154,12 @@ def test_a_busy_port_is_reported_before_the_model_is_read(small):
         assert second.process.wait(PATIENCE) != 0
         [line] = second.log().splitlines()
         assert f"Port {small.port}" in line and "--port" in line
+
+
+@pytest.mark.parametrize("option", ["tool_call_parser", "reasoning_parser", "host"])
+def test_a_bad_option_is_reported_before_the_model_is_read(option):
+    with pytest.raises(ConfigError, match="--" + option.replace("_", "-")):
+        serve(EngineConfig(model="/no/such/model"), ServerConfig(port=0, **{option: "a..b"}))
 
 
 def test_a_port_is_held_but_closed_while_the_model_loads():

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.server.bodies import MAX_JSON_DEPTH, MAX_JSON_VALUES, parse_json
+from surefoot.server.bodies import MAX_JSON_DEPTH, MAX_JSON_NODES, MAX_JSON_VALUES, parse_json
 from tests.server.helpers import HELLO, SHORT, TOOLS, complete
 from tests.tiny import VOCAB_SIZE
 
@@ -109,15 +109,17 @@ def test_a_bad_field_is_named(server, path, fields, param, words):
     [
         (b"", "not valid JSON"),
         (b'{"prompt": "a"', "not valid JSON"),
-        (b'{"prompt": "\\ud83c"}', "not valid JSON"),
+        (b'{"prompt": "\\ud83c"}', "\\ud83c is half of a surrogate pair"),
+        (b'{"prompt": "\\udf89 and more"}', "surrogate"),
         (b'{"prompt": "\xff"}', "not valid JSON"),
         (b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
         (b'{"prompt": "a", "temperature": 1e999}', "out of range"),
         (b'{"prompt": "a", "temperature": 1' + b"0" * 400 + b"}", "out of range"),
         (b'{"prompt": "a", "seed": ' + b"9" * 10_000 + b"}", "out of range"),
         (b"[]", "JSON object"),
-        (b'{"guided_json": ' + b'{"items":' * 10_000 + b"{}" + b"}" * 10_001, "nested"),
-        (b'{"prompt": [' + b"[]," * MAX_JSON_VALUES + b"[]]}", "values"),
+        (b'{"guided_json": ' + b'{"items":' * 10_000 + b"{}" + b"}" * 10_001, "nesting"),
+        (b'{"prompt": [' + b"1," * MAX_JSON_VALUES + b"1]}", "values"),
+        (b'{"prompt": [' + b"[]," * MAX_JSON_NODES + b"[]]}", "arrays"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -138,7 +140,7 @@ def test_nesting_is_measured_exactly_whatever_the_strings_hold(case):
     rng = random.Random(case)
 
     def text():
-        return "".join(rng.choices('[]{}",\\a', k=rng.randrange(6)))
+        return "".join(rng.choices('[]{}":,\\a', k=rng.randrange(6)))
 
     depth = MAX_JSON_DEPTH + case % 2
     value = text()
@@ -147,10 +149,10 @@ def test_nesting_is_measured_exactly_whatever_the_strings_hold(case):
     raw = json.dumps(value).encode()
 
     if depth > MAX_JSON_DEPTH:
-        with pytest.raises(InvalidRequest, match="nested"):
-            parse_json(raw, "It")
+        with pytest.raises(InvalidRequest, match="nesting"):
+            parse_json(raw)
     else:
-        assert parse_json(raw, "It") == value
+        assert parse_json(raw) == value
 
 
 @pytest.mark.parametrize("chunked", [False, True])

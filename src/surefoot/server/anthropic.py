@@ -264,7 +264,7 @@ def _block(block: Block) -> Json:
 def _input(arguments: str) -> Json:
     """The protocol needs an object, even if the model's arguments were cut short or malformed."""
     try:
-        parsed = parse_json(arguments.encode() or b"{}", "arguments")
+        parsed = parse_json(arguments.encode() or b"{}")
     except InvalidRequest:
         parsed = None
     return parsed if isinstance(parsed, dict) else {"invalid_json": arguments}

@@ -17,10 +17,12 @@ from surefoot.server.errors import ApiError
 logger = logging.getLogger(__name__)
 
 MAX_JSON_DEPTH = 128
-MAX_JSON_VALUES = 2**21
+MAX_JSON_VALUES = 2**21  # Room for the token ids of any context.
+MAX_JSON_NODES = 2**18  # These cost ten times as much. Room for a bias on each token.
 
 _SMALL_BODY = 2**16  # Parsing one costs less than handing it to a thread.
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
+_LONE_SURROGATE = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 _MEDIA = re.compile("image|audio|video|file|document")
 _MAX_REPORTED_FIELDS = 100
 _reported_fields: set[str] = set()
@@ -53,35 +55,44 @@ async def read_body(request: Request, kind: type[B], max_bytes: int) -> B:
     return await asyncio.to_thread(_parse, raw, kind)
 
 
-def parse_json(raw: bytes | bytearray, what: str) -> Any:
+def parse_json(raw: bytes | bytearray) -> Any:
     try:
         if (encoding := json.detect_encoding(raw)) != "utf-8":  # As Windows saves a file.
             raw = raw.decode(encoding).encode()
-        _check_structure(raw, what)
+        _check_structure(raw)
         return msgspec.json.decode(raw)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidRequest(f"{what} is not valid JSON: {error}.") from None
+        # msgspec reports some of these as truncated input.
+        lone = _LONE_SURROGATE.search(raw.replace(b"\\\\", b""))
+        cause = f"{lone[0].decode()} is half of a surrogate pair" if lone else error
+        raise InvalidRequest(f"The request's body is not valid JSON: {cause}.") from None
 
 
-def _check_structure(raw: bytes | bytearray, what: str) -> None:
+def _check_structure(raw: bytes | bytearray) -> None:
     """Measure JSON without parsing it: a parser holds the interpreter until it is done."""
-    if len(raw) < MAX_JSON_VALUES and raw.count(b"[") + raw.count(b"{") <= MAX_JSON_DEPTH:
+    if len(raw) <= _SMALL_BODY and raw.count(b"[") + raw.count(b"{") <= MAX_JSON_DEPTH:
         return
     unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
     quotes = marks == ord('"')
-    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]  # Those outside strings.
     opens = (marks == ord("[")) | (marks == ord("{"))
-    commas = marks == ord(",")
+    commas, colons = marks == ord(","), marks == ord(":")
     if np.count_nonzero(opens | commas) > MAX_JSON_VALUES:
-        raise InvalidRequest(f"{what} holds over {MAX_JSON_VALUES} values, the limit.")
-    brackets = opens[~commas][: 2 * MAX_JSON_VALUES]
+        raise _over(f"{MAX_JSON_VALUES} values")
+    if np.count_nonzero(opens | colons) > MAX_JSON_NODES:
+        raise _over(f"{MAX_JSON_NODES} arrays, objects and keys")
+    brackets = opens[~(commas | colons)][: 2 * MAX_JSON_NODES]
     if np.where(brackets, 1, -1).cumsum().max(initial=0) > MAX_JSON_DEPTH:
-        raise InvalidRequest(f"{what} is nested over {MAX_JSON_DEPTH} deep, the limit.")
+        raise _over(f"{MAX_JSON_DEPTH} levels of nesting")
+
+
+def _over(limit: str) -> InvalidRequest:
+    return InvalidRequest(f"The request's body is over the limit of {limit}.")
 
 
 def _parse(raw: bytearray, kind: type[B]) -> B:
-    data = parse_json(raw, "The request's body")
+    data = parse_json(raw)
     if not isinstance(data, dict):
         raise InvalidRequest("The request's body must be a JSON object.")
     for name in data.keys() - kind.__struct_fields__:

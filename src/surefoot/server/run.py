@@ -6,6 +6,8 @@ import socket
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
+from surefoot.frontend.async_engine import AsyncLLMEngine
+from surefoot.frontend.parsers.formats import find_thinking, find_tool_format
 from surefoot.server.config import ServerConfig
 
 
@@ -14,19 +16,22 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
 
     A fault at start-up raises `SurefootError`.
     """
-    with _reserve(server_config.host, server_config.port) as listener:
-        # In this order, the engine's process loads the model while this one imports.
-        from surefoot.frontend.async_engine import AsyncLLMEngine
+    # A misspelt parser is refused now, rather than after the model has loaded.
+    find_tool_format(server_config.tool_call_parser, "", ())
+    find_thinking(server_config.reasoning_parser, "")
+    with (
+        _reserve(server_config.host, server_config.port) as listener,
+        AsyncLLMEngine(engine_config) as engine,
+    ):
+        # Imported only now, so that the engine's process starts as early as it can.
+        from surefoot.server.app import create_app
+        from surefoot.server.web import WebServer
 
-        with AsyncLLMEngine(engine_config) as engine:
-            from surefoot.server.app import create_app
-            from surefoot.server.web import WebServer
-
-            server = WebServer(create_app(engine, server_config), engine, server_config)
-            gc.freeze()  # Or each full collection would pause all streams to walk the libraries.
-            _listen(listener)
-            server.run([listener])
-            return 1 if server.engine_lost else 0
+        server = WebServer(create_app(engine, server_config), engine, server_config)
+        gc.freeze()  # Or each full collection would pause all streams to walk the libraries.
+        _listen(listener)
+        server.run([listener])
+        return 1 if server.engine_lost else 0
 
 
 def _reserve(host: str, port: int) -> socket.socket:
