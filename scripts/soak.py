@@ -49,7 +49,7 @@ FEATURES: list[dict[str, Any]] = [
     {"min_tokens": 4},
     {"stop": [" the", ".\n"]},
     {"bad_words": ["is"]},
-    {"max_tokens": 160, "ignore_eos": True},  # Outgrows its pages, and so causes preemptions.
+    {"n": 4, "max_tokens": 160, "ignore_eos": True},  # Outgrows the headroom, so others give way.
 ]
 COMPLETION_FEATURES: list[dict[str, Any]] = [
     {},
@@ -256,7 +256,7 @@ def server(model: str, flags: list[str], log: Path) -> Iterator[tuple[psutil.Pro
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [str(Path(sys.executable).with_name("surefoot")), "serve", model]
-    # A small pool forces preemptions, and is soon all touched, so that it does not pass for a leak.
+    # A small pool invites preemptions, and is soon all touched, so it does not pass for a leak.
     command += ["--max-total-tokens", "1536", *flags, "--host", "127.0.0.1", "--port", str(port)]
     env = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
     with log.open("w") as file:
