@@ -2,6 +2,7 @@ import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -227,3 +228,15 @@ sys.exit(" ".join({"torch", "transformers", "fastapi", "numpy"} & sys.modules.ke
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines() == f"{serve.HELP}\n{chat.HELP}\n{run_batch.HELP}".splitlines()
+
+
+def test_the_docs_list_each_flag_that_is_ignored_or_refused():
+    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    _, ignored, refused = re.split(r"### (?:Accepted|Refused)", page.partition("## Sampling")[0])
+
+    def flags_in(section, column):
+        cells = [row.split("|")[column] for row in section.splitlines() if row.startswith("|")]
+        return {name.replace("-", "_") for name in re.findall(r"`--([\w-]+)`", "".join(cells))}
+
+    assert flags_in(ignored, 1) == (args.IGNORED | settings.IGNORED).keys() - settings.FIELDS
+    assert flags_in(refused, 2) == (args.LACKING | settings.LACKING).keys()

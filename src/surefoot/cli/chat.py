@@ -59,7 +59,7 @@ def main(arguments: list[str]) -> int:
                 f"{settings.engine.model} has no chat template. Choose a model that is tuned for "
                 "chat, or give one with --chat-template."
             )
-        sampling = {"max_tokens": None} | engine.default_sampling_params | own
+        sampling: dict[str, Any] = {"max_tokens": None} | engine.default_sampling_params | own
         params = SamplingParams(**sampling, output_kind=RequestOutputKind.DELTA)
         _converse(engine, params, opening, settings.server.default_chat_template_kwargs)
     return 0
