@@ -49,7 +49,7 @@ FEATURES: list[dict[str, Any]] = [
     {"min_tokens": 4},
     {"stop": [" the", ".\n"]},
     {"bad_words": ["is"]},
-    {"n": 4, "max_tokens": 160, "ignore_eos": True},  # Outgrows the headroom, so others give way.
+    {"n": 4, "max_tokens": 160, "ignore_eos": True},  # Outgrows its admission, to press the pool.
 ]
 COMPLETION_FEATURES: list[dict[str, Any]] = [
     {},
