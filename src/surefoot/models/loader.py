@@ -48,7 +48,15 @@ class Loader:
         """One matrix from the modules in `parts`, each given with its number of outputs."""
         # Rounded one by one, so that no float copy of the whole is ever made.
         stored = (self._weights.matrix(n, size, inputs, transposed) for n, size in parts.items())
-        weight = fuse([self._round(part, self._quantization) for part in stored], inputs)
+        rounded = [self._round(part, self._quantization) for part in stored]
+        weight = fuse(rounded, inputs)
+        if isinstance(weight, Tensor) and any(isinstance(part, Quantized) for part in rounded):
+            logger.warning(
+                "%s run as one matrix but mix formats, so it is kept in %s.",
+                ", ".join(parts),
+                self.backend.precision,
+            )
+        del rounded
         biases = [self.vector(f"{name}.bias", size) for name, size in parts.items() if bias]
         return self._pack(weight, torch.cat(biases) if bias else None, activation, gated)
 
