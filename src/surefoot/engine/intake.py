@@ -58,7 +58,9 @@ class Intake:
             del self._held[seq_id]
             try:
                 accepted.append(
-                    Rules(self._seq(submit), self._vocabulary, grammar and grammar.result())
+                    Rules(
+                        self._seq(submit), self._vocabulary, grammar.result() if grammar else None
+                    )
                 )
             except Exception as error:
                 refused.append(Update(seq_id, finish="error", error=str(error), invalid=True))

@@ -136,7 +136,7 @@ class Scheduler:
         """The pages that a sequence can start from, or None if another is computing the next."""
         # The cache holds no logits, so a row must run if a token is drawn or scored after it.
         first_wanted = seq.unscored if seq.unscored < seq.submit.prompt_length else len(seq.tokens)
-        pages = []
+        pages: list[int] = []
         for index in range((first_wanted - 1) // PAGE_SIZE if self._caching else 0):
             key = seq.page_key(index)
             page = self._pool.find(key)

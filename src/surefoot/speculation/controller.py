@@ -62,13 +62,15 @@ class Controller:
         self._probe_seconds -= max(lost, 0.02 * seconds[0])
         return probe
 
-    def settle(self, seconds: float, overhead: float, nodes: int) -> None:
-        """A step took `seconds`, of which the proposers spent `overhead` on `nodes` nodes."""
-        earned, plain = PROBE_SHARE * seconds, self._plain_seconds
-        self._probe_seconds = min(self._probe_seconds + earned, plain)
-        # The overhead is capped, lest one stall of the machine stop speculation for long.
-        self._savings = min(self._savings + earned - min(overhead, plain / 2), 2 * plain)
-        if nodes:
-            # It rises slowly, or a stall would price out the nodes that could lower it again.
-            spent = min(overhead / nodes, 2 * self._node_seconds or plain / 100)
-            self._node_seconds += 0.1 * (spent - self._node_seconds)
+    def charge(self, own_seconds: float, proposer_seconds: float, nodes: int) -> None:
+        """Pay for a step's deciding, and for what its proposers spent on this many nodes."""
+        # Both are capped, lest one stall of the machine stop speculation for long.
+        self._savings -= min(own_seconds + proposer_seconds, self._plain_seconds / 2)
+        spent = min(proposer_seconds / nodes, 2 * self._node_seconds or self._plain_seconds / 100)
+        self._node_seconds += 0.1 * (spent - self._node_seconds)
+
+    def earn(self, seconds: float) -> None:
+        """Put by a share of a step's time. Little is kept, so that little can be lost."""
+        earned = PROBE_SHARE * seconds
+        self._probe_seconds = min(self._probe_seconds + earned, self._plain_seconds / 4)
+        self._savings = min(self._savings + earned, self._plain_seconds)

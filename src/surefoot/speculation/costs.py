@@ -89,7 +89,9 @@ class CostModel:
         """What 0 to `count` more rows with logits add to a pass of `rows` rows."""
         by_rows = self._rows(rows + count)[rows : rows + count + 1] @ self._prices[:_ROW_TERMS]
         output, attended = self._prices[_ROW_TERMS : _ROW_TERMS + 2]
-        return by_rows - by_rows[0] + np.arange(count + 1) * (output + attended * context)
+        each = float(output + attended * context)
+        added: Floats = by_rows - by_rows[0] + each * np.arange(count + 1)
+        return added
 
     def record(self, work: Work, seconds: float, outlier: float = _OUTLIER) -> None:
         terms, prices, covariance = self._terms(work), self._prices, self._covariance

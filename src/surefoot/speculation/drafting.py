@@ -84,7 +84,9 @@ class Drafting:
             nodes = _unexpanded(forest, selection, backlogs)
             nodes = _doubtful(nodes, rate * row_seconds / max(earnings.ratio, 1e-3))
             doubt, work = sum(node.doubt for node in nodes), _work(nodes, backlogs)
-            if not nodes or not (probing or earnings.ratio * doubt > rate * self._costs.seconds(work)):
+            if not nodes or not (
+                probing or earnings.ratio * doubt > rate * self._costs.seconds(work)
+            ):
                 return selection
             _expand(self._drafter, nodes)
             before, selection = selection, forest.select(seconds, self._clock() - began)

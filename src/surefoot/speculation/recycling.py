@@ -1,7 +1,6 @@
 """Proposes the target's own recent candidates after the same token (Token Recycling)."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
 from operator import itemgetter
 
 from surefoot.core.draws import Ranking
@@ -12,30 +11,30 @@ from surefoot.speculation.trust import Offer
 _ENTRIES = 1 << 15
 _KEPT = 10  # Candidates per entry.
 _MEMORY = 8  # An entry is the mean of about this many rankings.
+_KINDS = [f"recycled, seen {count}" for count in range(_MEMORY + 1)]
+
+_Key = tuple[bytes, str]
 
 
 class Recycling(Proposer):
     """Every verified row teaches it, the rejected ones too.
 
-    It is keyed by a node's last `length` tokens. If `shared`, a scope's sequences pool what they
-    learn; otherwise each keeps to its own.
+    A scope's sequences pool what they learn: what tends to follow one token says little of
+    anybody's text.
     """
 
     wanted_candidates = 8
 
-    def __init__(self, length: int, shared: bool) -> None:
-        self._length = length
-        self._shared = shared
-        self._kinds = [f"recycled {length}, seen {count}" for count in range(_MEMORY + 1)]
+    def __init__(self) -> None:
         # The number of rankings seen, and their mean. Least recently written first.
-        self._entries: OrderedDict[Hashable, tuple[int, dict[int, float]]] = OrderedDict()
+        self._entries: OrderedDict[_Key, tuple[int, dict[int, float]]] = OrderedDict()
 
     def offer(self, node: Node) -> list[Offer]:
-        entry = self._entries.get(self._key(node))
-        return [(self._kinds[entry[0]], entry[1])] if entry else []
+        entry = self._entries.get(_key(node))
+        return [(_KINDS[entry[0]], entry[1])] if entry else []
 
     def study(self, node: Node, ranking: Ranking) -> None:
-        key = self._key(node)
+        key = _key(node)
         count, old = self._entries.pop(key, (0, {}))
         count = min(count + 1, _MEMORY)
         kept = 1 - 1 / count
@@ -51,6 +50,6 @@ class Recycling(Proposer):
     def flush(self) -> None:
         self._entries.clear()
 
-    def _key(self, node: Node) -> Hashable:
-        seq = node.tree.seq
-        return seq.scope, None if self._shared else seq.id, node.context[-self._length :]
+
+def _key(node: Node) -> _Key:
+    return node.tree.seq.scope, node.context[-1]

@@ -1,8 +1,7 @@
 """Speculation as the engine sees it: branches go out, and what became of them comes back."""
 
 import logging
-import math
-from collections import defaultdict
+from bisect import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +11,7 @@ from surefoot.core.draws import Draw, Sampling
 from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
 from surefoot.sampling.verifier import Walk
+from surefoot.speculation.common import Common
 from surefoot.speculation.controller import Controller
 from surefoot.speculation.costs import Clock, CostModel, Work
 from surefoot.speculation.draft_model import DraftModel
@@ -28,13 +28,15 @@ from surefoot.workers.worker import Worker, max_draft_rows, scratch_slots
 logger = logging.getLogger(__name__)
 
 _RAW = Sampling()
+# Guesses fare worse as the temperature rises. From each of these on, they have a record of their
+# own, and this factor until they have one.
+_TEMPERATURE_BANDS = {0.0: 1.0, 0.4: 0.8, 0.85: 0.5, 1.15: 0.2, 1.4: 0.1}
 
 
 def _proposers(config: EngineConfig) -> list[Proposer]:
     proposers: list[Proposer] = [Forced()]
     if config.lookup:
-        # What tends to follow one token says little of anybody's text; longer keys would.
-        proposers += [OwnLookup(), Recycling(1, shared=True), Recycling(2, config.shared_lookup)]
+        proposers += [OwnLookup(), Recycling(), Common()]
         if config.shared_lookup:
             proposers.append(SharedLookup())
     return proposers
@@ -53,10 +55,11 @@ class Speculator:
         self._max_rows = max_draft_rows(config)
         self._scratch = scratch_slots(config, worker.info.pages)
         self._adaptive = config.speculation and config.speculative_policy == "adaptive"
-        self._trusts: defaultdict[int, Trust] = defaultdict(Trust)
-        self._drafter: Drafter | None = worker.draft and DraftModel(
-            worker.draft, draft_marks, self._scratch, config.max_num_batched_tokens
-        )
+        self._trusts = [Trust(prior) for prior in _TEMPERATURE_BANDS.values()]
+        self._drafter: Drafter | None = None
+        if worker.draft:
+            rows = config.max_num_batched_tokens
+            self._drafter = DraftModel(worker.draft, draft_marks, self._scratch, rows)
         self._controller: Controller | None = None
         self._drafting: Drafting | None = None
         self._has_failed = False
@@ -64,7 +67,7 @@ class Speculator:
         # Of the current step.
         self._nodes: dict[int, list[Node]] = {}  # By sequence: the root, and then each branch.
         self._began = self._proposed = 0.0
-        self._growing_seconds = self._studying_seconds = 0.0
+        self._pricing_seconds = self._growing_seconds = self._studying_seconds = 0.0
 
     def calibrate(self) -> None:
         """Time the models. The adaptive policy needs this before the first step."""
@@ -81,7 +84,7 @@ class Speculator:
         """The branches to verify after each chain, by sequence id."""
         branches: dict[int, list[Branch]] = {}
         self._began = self._clock()
-        self._growing_seconds = self._studying_seconds = 0.0
+        self._pricing_seconds = self._growing_seconds = self._studying_seconds = 0.0
         # A first token never waits for drafts.
         streams = [
             rules
@@ -133,8 +136,12 @@ class Speculator:
         if nodes or any(len(walk.span.tokens) > 1 for walk in walks):
             work = Work.of([walk.span for walk in walks], sum(walk.outputs for walk in walks))
             self._controller.costs.record(work, ended - self._proposed - self._studying_seconds)
-        overhead = self._growing_seconds + self._studying_seconds + self._clock() - ended
-        self._controller.settle(ended - self._began, overhead if nodes else 0.0, nodes)
+        if nodes:
+            own_seconds = self._pricing_seconds + self._clock() - ended
+            self._controller.charge(
+                own_seconds, self._growing_seconds + self._studying_seconds, nodes
+            )
+        self._controller.earn(ended - self._began)
         if self._drafting:
             self._drafting.earn(ended - self._began)
 
@@ -161,9 +168,11 @@ class Speculator:
         prices = self._controller.prices([rules.seq for rules in streams], chain_rows)
         if prices is None:
             return []
+        started = self._clock()
         forest = self._plant(streams)
         selection = forest.select(prices.charged)
-        self._growing_seconds = self._clock() - self._began
+        self._pricing_seconds = started - self._began
+        self._growing_seconds = self._clock() - started
         if self._drafting:
             selection = self._drafting.grow(forest, selection, prices.charged)
         return forest.roots + self._controller.decide(forest, selection, prices).nodes
@@ -173,8 +182,7 @@ class Speculator:
         return Forest(trees, self.proposers)
 
     def _trust(self, seq: Seq) -> Trust:
-        """Guesses fare worse as the temperature rises, so each band of it has its own record."""
-        return self._trusts[math.ceil(min(seq.submit.sampling.temperature, 2.0) / 0.4)]
+        return self._trusts[bisect(list(_TEMPERATURE_BANDS), seq.submit.sampling.temperature) - 1]
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:

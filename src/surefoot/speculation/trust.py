@@ -17,9 +17,10 @@ class Trust:
     running maximum-likelihood estimates: wins over the wins that were due at face value.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, prior: float = 1.0) -> None:
+        self._prior = prior  # The factor of a kind that has no record.
         self._factors: dict[str, float] = {}
-        self._records: dict[str, tuple[float, float]] = {}
+        self._records: dict[str, tuple[float, float, float]] = {}  # Wins, dues and age.
 
     def chances(self, offers: list[Offer]) -> list[tuple[int, float]]:
         weights = self._weights(offers)
@@ -30,18 +31,21 @@ class Trust:
         weights = self._weights(offers)
         total = 1 + sum(weights.values())
         for kind, odds in offers:
-            factor = self._factors.get(kind, 1.0)
+            factor = self._factors.get(kind, self._prior)
             won = factor * odds[token] / weights[token] if odds.get(token) else 0.0
             due = sum(odds.values()) / total
-            kept = 1 - max(won, factor * due) / _MEMORY
-            wins, dues = self._records.get(kind, (0.0, 0.0))
-            wins, dues = self._records[kind] = kept * wins + won, kept * dues + due
-            self._factors[kind] = (wins + _PRIOR_WINS) / (dues + _PRIOR_WINS)
+            wins, dues, age = self._records.get(kind) or (_PRIOR_WINS, _PRIOR_WINS / factor, 0.0)
+            # Dues were reckoned with the factors of their day, so the first ones must fade fast.
+            news = max(won, factor * due)
+            kept = 1 - news / min(4 * _PRIOR_WINS + age / 4, _MEMORY)
+            wins, dues = kept * wins + won, kept * dues + due
+            self._records[kind] = wins, dues, age + news
+            self._factors[kind] = wins / dues
 
     def _weights(self, offers: list[Offer]) -> dict[int, float]:
         weights: dict[int, float] = {}
         for kind, odds in offers:
-            factor = self._factors.get(kind, 1.0)
+            factor = self._factors.get(kind, self._prior)
             for token, value in odds.items():
                 weights[token] = weights.get(token, 0.0) + factor * value
         return weights

@@ -6,9 +6,13 @@ from typing import NamedTuple
 
 import psutil
 
-# The folder, the limit, the usage, and the entry of `memory.stat` that can be reclaimed.
-_CGROUP_V1 = ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-_CGROUP_V2 = ("", "memory.max", "memory.current", "inactive_file")
+from surefoot.core.cgroups import cgroup_folders, read_setting
+
+# For each version of cgroups: the limit, the usage, and the prefix of the entries in `memory.stat`.
+_CGROUP_FILES = (
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ("memory.max", "memory.current", ""),
+)
 
 
 class Memory(NamedTuple):
@@ -23,25 +27,12 @@ def memory(root: Path = Path("/")) -> Memory:
 
 
 def _cgroup_limits(root: Path) -> Iterator[Memory]:
-    """The limit of this process's group and of each group above it."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, limit_file, usage_file, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
-        path = Path(group.lstrip("/"))
-        for level in (path, *path.parents):
-            folder = root / "sys/fs/cgroup" / mount / level
-            try:
-                limit = int((folder / limit_file).read_text())
-                usage = int((folder / usage_file).read_text())
-                stats = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            except (OSError, ValueError):  # Not visible from this container, or "max".
-                continue
-            # The page cache, which holds the checkpoint just read, gives way when asked.
-            cache = (reclaimable, reclaimable.replace("inactive", "active"))
-            yield Memory(limit, limit - usage + sum(int(stats.get(name, 0)) for name in cache))
+    for folder in cgroup_folders("memory", root):
+        for limit_file, usage_file, prefix in _CGROUP_FILES:
+            limit = read_setting(folder / limit_file)
+            if limit.isdecimal():  # Else it is "max", or this is the other version.
+                usage = int(read_setting(folder / usage_file) or 0)
+                stats = dict(map(str.split, read_setting(folder / "memory.stat").splitlines()))
+                # The page cache, which holds the checkpoint just read, gives way when asked.
+                cache = sum(int(stats.get(prefix + k, 0)) for k in ("active_file", "inactive_file"))
+                yield Memory(int(limit), int(limit) - usage + cache)

@@ -1,0 +1,138 @@
+"""What each proposer guesses. A bad guess changes no text, so these look at acceptance."""
+
+from collections import Counter
+from random import Random
+
+import pytest
+
+from surefoot.core.draws import Ranking, Sampling
+from surefoot.core.messages import FlushCache, Vocabulary
+from surefoot.core.sequence import Seq
+from surefoot.sampling.rules import Rules
+from surefoot.speculation import common, lookup, recycling
+from surefoot.speculation.tree import Limits, Node, Tree
+from surefoot.speculation.trust import Trust
+from tests.engine.fake import VOCAB, expected, fake_engine, run, submit
+
+CHAIN = {"speculative_policy": "fixed", "num_speculative_tokens": 4, "speculative_eagle_topk": 1}
+
+
+def text(length, seed=0):
+    return Random(seed).choices(range(VOCAB), k=length)
+
+
+def served(engine, requests, predictable=60):
+    counts = Counter()
+    assert run(engine, requests, counts) == [expected(each, predictable) for each in requests]
+    return counts
+
+
+def root(tokens, seq_id=0, **fields):
+    rules = Rules(Seq(submit(seq_id, tokens, **fields)), Vocabulary(200_000, []))
+    return Node(Tree(rules, Trust(), Limits(8, 8, 8)))
+
+
+@pytest.mark.parametrize("caching", [False, True])
+@pytest.mark.parametrize("chunk", [9, 1024])
+def test_a_perfect_draft_stays_perfect_after_hits_chunks_and_preemptions(chunk, caching):
+    engine, _ = fake_engine(
+        {"draft_wrong": 0, "predictable": 0},
+        **CHAIN,
+        speculative_model="draft",
+        lookup=False,
+        max_total_tokens=8 * 32,
+        max_num_batched_tokens=chunk,
+        enable_prefix_caching=caching,
+    )
+    requests = [submit(i, text(40, seed=i // 3), 130, sampling=Sampling(seed=i)) for i in range(9)]
+    counts = served(engine, requests, predictable=0)
+    assert counts["preemptions"] > 0 and (counts["cache_hits"] > 0) == caching
+    assert counts["accepted"] == counts["drafted"] > 9 * 130 / 2
+
+
+def test_a_draft_does_not_read_a_cached_prompt_again():
+    engine, worker = fake_engine(**CHAIN, speculative_model="draft")
+    served(engine, [submit(0, text(200), 4)])
+    worker.draft.counts.clear()
+    served(engine, [submit(1, text(200), 4)])
+    assert 0 < worker.draft.counts["rows"] < 32
+
+
+def test_a_draft_with_a_shorter_context_helps_up_to_its_end():
+    settings = {"speculative_model": "draft", "speculative_max_model_len": 128, "lookup": False}
+    engine, _ = fake_engine({"draft_wrong": 0}, **CHAIN, **settings)
+    assert 15 < served(engine, [submit(0, text(100), 100)])["accepted"] < 30
+
+
+@pytest.mark.parametrize(("depth", "branching", "nodes"), [(5, 1, 64), (2, 2, 64), (8, 3, 12)])
+def test_the_fixed_policy_spends_its_limits(depth, branching, nodes):
+    engine, _ = fake_engine(
+        speculative_model="draft",
+        speculative_policy="fixed",
+        num_speculative_tokens=depth,
+        speculative_eagle_topk=branching,
+        speculative_num_draft_tokens=nodes,
+    )
+    engine.handle(submit(0, text(10), 100))
+    sizes = [engine.step().updates[0].drafted for _ in range(4)]
+    full = min(nodes - 1, sum(branching**level for level in range(1, depth + 1)))
+    assert sizes == [0, full, full, full]
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_another_request_s_text_is_used_only_if_lookup_is_shared_and_the_salt_is_equal(shared):
+    engine, _ = fake_engine({"predictable": 0}, **CHAIN, shared_lookup=shared)
+
+    def is_quick(**fields):
+        return served(engine, [submit(0, text(10), 100, **fields)], predictable=0)["steps"] < 50
+
+    assert not is_quick()
+    assert is_quick() == shared
+    assert not is_quick(cache_salt="other")
+    engine.handle(FlushCache())
+    assert not is_quick()
+
+
+def test_recycled_candidates_are_kept_apart_by_salt():
+    proposer = recycling.Recycling()
+    proposer.study(root([1, 2]), Ranking([7, 8], [0.5, 0.25]))
+    assert [odds for _, odds in proposer.offer(root([3, 2], seq_id=1))] == [{7: 0.5, 8: 0.25}]
+    assert proposer.offer(root([1, 2], cache_salt="other")) == []
+
+
+def test_the_commonest_tokens_are_offered_anywhere_but_only_under_the_same_salt():
+    proposer = common.Common()
+    for token in [7, 7, 7, 8] * 32:
+        proposer.study(root([token]), Ranking([token], [1.0]))
+    ((_, odds),) = proposer.offer(root([1], seq_id=1))
+    assert odds == pytest.approx({7: 0.75, 8: 0.25})
+    assert proposer.offer(root([1], cache_salt="other")) == []
+
+
+def test_lookup_prefers_the_longest_match_and_takes_any_id():
+    a, b, c = 0xD800, 0xDC00, 150_000  # As characters, the first two would make a surrogate pair.
+    node = root([a, b, c, 7, 5, c, 8, a, b, c])
+    node.add(lookup.OwnLookup().offer(node))
+    assert [token for _, token in node.candidates] == [7, 8]
+
+
+def test_what_outlasts_a_sequence_is_bounded(monkeypatch):
+    monkeypatch.setattr(recycling, "_ENTRIES", 10)
+    monkeypatch.setattr(lookup, "_SCOPES", 3)
+    monkeypatch.setattr(common, "_SCOPES", 3)
+    monkeypatch.setattr(lookup, "_WINDOW", 40)
+    engine, _ = fake_engine(**CHAIN, shared_lookup=True)
+    served(engine, [submit(i, text(30, i), cache_salt=str(i // 4)) for i in range(20)])
+    kept = {type(proposer): proposer for proposer in engine._speculator.proposers}
+    assert len(kept[recycling.Recycling]._entries) == 10
+    assert [len(text) for text in kept[lookup.SharedLookup]._texts.values()] == [40] * 3
+    assert len(kept[common.Common]._tallies) == 3
+    assert not kept[lookup.OwnLookup]._texts
+
+
+def test_chances_come_to_match_what_happens():
+    random, trust = Random(0), Trust()
+    offers = [("boastful", {1: 50.0}), ("modest", {2: 0.1}), ("wrong", {3: 5.0})]
+    for token in random.choices([0, 1, 2], [0.3, 0.1, 0.6], k=2000):
+        trust.learn(offers, token)
+    assert dict(trust.chances(offers)) == pytest.approx({1: 0.1, 2: 0.6, 3: 0.0}, abs=0.05)
