@@ -44,7 +44,7 @@ def test_a_perfect_draft_stays_perfect_after_hits_chunks_and_preemptions(chunk, 
         max_num_batched_tokens=chunk,
         enable_prefix_caching=caching,
     )
-    requests = [submit(i, text(40, seed=i // 3), 130, sampling=Sampling(seed=i)) for i in range(9)]
+    requests = [submit(i, text(40), 130, sampling=Sampling(seed=i)) for i in range(9)]
     counts = served(engine, requests, predictable=0)
     assert counts["preemptions"] > 0 and (counts["cache_hits"] > 0) == caching
     assert counts["accepted"] == counts["drafted"] > 9 * 130 / 2

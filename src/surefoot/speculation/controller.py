@@ -11,9 +11,7 @@ from surefoot.speculation.costs import CostModel, Work
 from surefoot.speculation.forest import Forest, Selection
 
 PROBE_SHARE = 0.003  # Of the engine's time, for each of the three accounts.
-_MARGIN = (
-    1.1  # On the price of draft rows, since the ones that are chosen are those that look good.
-)
+_MARGIN = 1.25  # On the price of draft rows: those that are chosen look better than they are.
 # What a probe may cost, against the best step. One that asks for more gets at least one more row.
 _PROBES = (0.0, 1.15, 0.85, 1.5)
 
