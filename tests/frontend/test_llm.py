@@ -1,3 +1,5 @@
+import json
+import shutil
 import signal
 
 import pytest
@@ -6,6 +8,7 @@ import torch
 from surefoot import LLM, EngineUnavailable, InvalidRequest, SamplingParams
 from surefoot.engine.engine import Engine
 from surefoot.frontend.outputs import best
+from tests import tiny
 from tests.frontend.helpers import SMALL, essence
 
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
@@ -154,3 +157,28 @@ def test_a_seeded_script_repeats_and_a_closed_engine_says_so(tiny_llama):
     assert runs[0] == runs[1] and runs[0][0] != runs[0][1]
     with pytest.raises(EngineUnavailable, match="closed"):
         llm.generate("Hello")
+
+
+def test_two_engines_without_a_seed_sample_differently(tiny_llama):
+    texts = []
+    for _ in range(2):
+        with LLM(tiny_llama, **SMALL) as fresh:
+            texts.append(one(fresh, max_tokens=40, ignore_eos=True).outputs[0].text)
+    assert texts[0] != texts[1]
+
+
+def test_padding_ids_are_never_sampled_though_the_model_favours_them():
+    with LLM(tiny.shared("llama", vocab_padding=48), **SMALL) as llm:
+        output = one(llm, temperature=2, seed=0, max_tokens=300, ignore_eos=True, logprobs=1)
+    [sample] = output.outputs
+    assert max(sample.token_ids) < tiny.VOCAB_SIZE
+    assert any(best(position, 1)[0][0] >= tiny.VOCAB_SIZE for position in sample.logprobs)
+
+
+def test_each_eos_id_of_the_generation_config_ends_a_reply(tiny_llama, tmp_path):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [70, 71]}))
+    with LLM(model, **SMALL) as llm:
+        for id in (70, 71, tiny.EOS_ID):
+            [sample] = one(llm, logit_bias={id: 100}).outputs
+            assert (sample.token_ids, sample.text, sample.finish_reason) == ([id], "", "stop")
