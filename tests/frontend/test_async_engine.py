@@ -19,7 +19,7 @@ from surefoot import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from surefoot.frontend import supervisor
+from surefoot.frontend import allowance, supervisor
 from surefoot.frontend.inputs import Request
 from tests.frontend.helpers import DELTA, SMALL, complete, essence, until
 
@@ -166,6 +166,32 @@ def test_the_queue_is_bounded_in_requests_and_in_sequences(engine, paused):
             await submit(1)
         assert engine.stats().waiting == 10
         await engine.abort_all()
+
+    asyncio.run(main())
+
+
+def test_a_request_is_refused_as_soon_as_it_is_sure_to_be_too_large(engine, monkeypatch):
+    monkeypatch.setattr(allowance, "MAX_SIZE", 0)  # That leaves one context with all logprobs.
+    # Nothing can end these samples early, but the front cannot know that.
+    endless = {"n": 4, "max_tokens": None, "logprobs": 20, "allowed_token_ids": [70]}
+
+    async def main():
+        whole_context = SamplingParams(max_tokens=0, prompt_logprobs=20)
+        [scored] = await complete(engine, [Request([70] * 512, whole_context)])
+        assert len(scored.prompt_logprobs) == 512
+        for requests in (
+            [Request([70] * 300, whole_context)] * 2,
+            [Request([70], SamplingParams(**endless, ignore_eos=True))],
+        ):
+            with pytest.raises(InvalidRequest, match="size limit"):
+                await engine.submit(requests)
+
+        before = engine.stats().generation_tokens
+        stream = await engine.submit([Request([70], SamplingParams(**endless))])
+        with pytest.raises(InvalidRequest, match="size limit"):
+            await stream.results()
+        assert 480 < engine.stats().generation_tokens - before <= 512
+        assert engine.num_requests == 0
 
     asyncio.run(main())
 

@@ -32,7 +32,7 @@ SHORT = {
 # Half a million tokens: it is still running whenever a test gets round to ending it.
 ENDLESS = {"prompt": "Hello", "n": 1024, "max_tokens": 500, "ignore_eos": True}
 # Streamed, a few dozen of its samples are more than a socket's buffers hold.
-BULKY = {"prompt": [[7] * 400] * 8, "n": 1024, "max_tokens": 8, "ignore_eos": True}
+BULKY = {"prompt": [7] * 400, "n": 380, "max_tokens": 100, "ignore_eos": True}
 BULKY |= {"echo": True, "logprobs": 20, "stream": True}
 
 
@@ -94,5 +94,5 @@ def deaf_client(server):
 
     before = finished()
     with send_only(server, "/v1/completions", BULKY):
-        wait_until(lambda: finished() > before + 50, "the buffers are full")
+        wait_until(lambda: finished() > before + 30, "the buffers are full")
         yield

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, Overloaded
+from surefoot.frontend.allowance import Allowance
 from surefoot.frontend.args import AsyncEngineArgs
 from surefoot.frontend.dispatcher import Order
 from surefoot.frontend.inputs import Chat, Prompt, PromptType, Request, request_for
@@ -75,7 +76,7 @@ class AsyncLLMEngine:
             jobs = self._intake.jobs(requests, arrival)
         else:
             jobs = await asyncio.to_thread(self._intake.jobs, requests, arrival)
-        order = Order(jobs)
+        order = Order(jobs, Allowance(jobs, self.info))
         with self._supervisor.changing() as dispatcher:
             self._require_room(sequences)
             dispatcher.admit(order)

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import InvalidRequest, RequestFailed, SurefootError
 from surefoot.core.messages import Abort, Command, FlushCache, StepResult, Update
+from surefoot.frontend.allowance import Allowance
 from surefoot.frontend.jobs import Job, Sample
 from surefoot.frontend.outputs import FinishReason
 from surefoot.frontend.recovery import Evidence, Suspects
@@ -25,9 +26,10 @@ _ids = itertools.count()
 class Order:
     """Jobs that were submitted together. To the engine they are one request, with one turn."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
+    def __init__(self, jobs: Sequence[Job], allowance: Allowance | None = None) -> None:
         self.id = next(_ids)
         self.jobs = jobs
+        self.allowance = allowance
         self.unfinished = len(jobs)
         self.news: dict[Job, None] = {}  # Jobs that have an output to take.
         by_priority = sorted(jobs, key=lambda job: job.submit.priority)
@@ -165,7 +167,9 @@ class Dispatcher:
         if sample.index == 0 and job.cached_tokens is None:
             job.cached_tokens = update.cached_tokens
             stats.prompt_tokens += job.submit.prompt_length
-        job.prompt_scores += update.prompt_scores
+        if allowance := self._order_of[job].allowance:
+            allowance.spend(job, len(update.tokens))
+        job.prompt_logprobs += map(job.logprobs, update.prompt_scores)
 
         if kept := sample.extend(update):
             self._suspects.clear(sample)

@@ -35,7 +35,6 @@ class Sample:
         self.index = index
         self.id: int | None = None  # What the engine calls it, while the engine has it.
         self.tokens: list[int] = []
-        self.scores: list[Score] = []
         self.cumulative_logprob = 0.0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
@@ -60,7 +59,7 @@ class Sample:
             tokens=first.tokens + self.tokens,
             sampling=replace(first.sampling, seed=(first.sampling.seed + self.index) % 2**64),
             prompt_logprobs=first.prompt_logprobs if scores_prompt else None,
-            score_from=first.score_from + len(job.prompt_scores) if scores_prompt else 1,
+            score_from=first.score_from + len(job.prompt_logprobs) if scores_prompt else 1,
         )
 
     def extend(self, update: Update) -> int:
@@ -68,8 +67,9 @@ class Sample:
         before = len(self.tokens)
         for i, token in enumerate(update.tokens):
             if update.scores:
-                self.scores.append(update.scores[i])
                 self.cumulative_logprob += update.scores[i].logprob
+            if self.job.wants_logprobs:
+                self._logprobs.append(self.job.logprobs(update.scores[i]))
                 self._offsets.append(self._text.length)
             self.tokens.append(token)
             self._spell(token, last=update.finish == "stop" and i == len(update.tokens) - 1)
@@ -128,11 +128,7 @@ class Sample:
             num_accepted=self.accepted,
         )
         if job.wants_logprobs:
-            if job.params.output_kind is RequestOutputKind.CUMULATIVE:  # Asked for again and again.
-                self._logprobs += map(job.logprobs, self.scores[len(self._logprobs) :])
-                output.logprobs = self._logprobs[token:]
-            else:
-                output.logprobs = list(map(job.logprobs, self.scores[token:]))
+            output.logprobs = self._logprobs[token:]
             output.text_offsets = self._offsets[token:]
         return output
 
@@ -170,19 +166,18 @@ class Job:
         self.metrics = RequestMetrics(arrival_time)
         self.cached_tokens: int | None = None
         self.generated_tokens = 0
-        self.prompt_scores: list[Score] = []
+        self.prompt_logprobs: list[Logprobs] = []  # From `score_from` on.
         self.error: SurefootError | None = None
         self.samples = [Sample(self, i) for i in range(params.best_of or params.n)]
         self.unfinished = len(self.samples)
         self.changed: dict[Sample, None] = {}  # Since the last `take`.
-        self._prompt_logprobs: list[Logprobs | None] | None = None
         self._prompt_taken = False
 
     @property
     def prompt_scores_due(self) -> int:
         if self.submit.prompt_logprobs is None:
             return 0
-        return self.submit.prompt_length - self.submit.score_from - len(self.prompt_scores)
+        return self.submit.prompt_length - self.submit.score_from - len(self.prompt_logprobs)
 
     @property
     def has_output(self) -> bool:
@@ -228,14 +223,13 @@ class Job:
         )
 
     def _all_prompt_logprobs(self) -> list[Logprobs | None] | None:
-        if self._prompt_logprobs is None and self.params.prompt_logprobs is not None:
-            positions: list[Logprobs | None] = [None] * self.submit.prompt_length
-            for position, score in enumerate(self.prompt_scores, self.submit.score_from):
-                positions[position] = self.logprobs(score)
-            self._prompt_logprobs = positions  # An abort may have left its end unscored.
-        return self._prompt_logprobs
+        if self.params.prompt_logprobs is None:
+            return None
+        unscored = [None] * self.prompt_scores_due  # What an abort has left.
+        return [*[None] * self.submit.score_from, *self.prompt_logprobs, *unscored]
 
     def logprobs(self, score: Score) -> Logprobs:
+        """Made as scores arrive: a long prompt's, all at once, would hold up every stream."""
         position = {score.token: Logprob(score.logprob, score.rank)}
         for rank, token in enumerate(score.top_tokens, 1):
             position[token] = Logprob(score.top_logprobs[rank - 1], rank)
@@ -245,5 +239,5 @@ class Job:
         if self.params.detokenize:
             for token, entry in position.items():
                 entry.token_bytes = self.tokenizer.token_bytes(token)
-                entry.decoded_token = entry.token_bytes.decode(errors="replace")
+                entry.decoded_token = self.tokenizer.token_text(token)
         return position

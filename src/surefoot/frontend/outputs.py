@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec import Struct
+
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-@dataclass(slots=True)
-class Logprob:
+class Logprob(Struct, gc=False):  # There may be millions, which each collection would walk.
     logprob: float  # May be -inf under `logprobs_mode="processed_logprobs"`.
     rank: int | None = None  # The best is 1. None if listed only for `token_ids_logprob`.
     decoded_token: str | None = None  # Holds U+FFFD where the token has only part of a character,

@@ -38,6 +38,7 @@ class Tokenizer:
         self.byte_level = "ByteLevel" in decoders
         self._byte_fallback = "ByteFallback" in decoders
         self._bytes: dict[int, bytes] = {}
+        self._texts: dict[int, str] = {}
 
     @property
     def chat_template(self) -> str | None:
@@ -79,7 +80,9 @@ class Tokenizer:
         return text.read(0, text.length), offsets
 
     def token_text(self, id: int) -> str:
-        return self.token_bytes(id).decode(errors="replace")
+        if (text := self._texts.get(id)) is None:  # One copy, however many logprobs name it.
+            text = self._texts[id] = self.token_bytes(id).decode(errors="replace")
+        return text
 
     def token_bytes(self, id: int) -> bytes:
         """What a token spells in the middle of a text. Padding ids spell nothing."""

@@ -17,6 +17,11 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(encode(content), status, media_type="application/json")
 
 
+def packed(data: Any) -> msgspec.Raw:
+    """A part of a large reply, encoded now: as objects it takes several times the memory."""
+    return msgspec.Raw(encode(data))
+
+
 def frame(data: Any) -> bytes:
     return b"data: %b\n\n" % encode(data)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from surefoot.frontend.outputs import Logprob, Logprobs, best
 from surefoot.frontend.tokenizer import Tokenizer
-from surefoot.server.wire import LOWEST_LOGPROB
+from surefoot.server.wire import LOWEST_LOGPROB, packed
 
 
 class LogprobWriter:
@@ -21,16 +21,18 @@ class LogprobWriter:
         return {
             "tokens": [self._name(id) for id in ids],
             "token_logprobs": [position and _value(position[id]) for id, position in scored],
-            "top_logprobs": [position and self._by_name(id, position) for id, position in scored],
+            "top_logprobs": [
+                position and packed(self._by_name(id, position)) for id, position in scored
+            ],
             "text_offset": offsets,
         }
 
-    def for_chat(self, ids: Sequence[int], positions: Sequence[Logprobs]) -> list[dict[str, Any]]:
-        return [
-            self._entry(id, position[id])
-            | {"top_logprobs": [self._entry(*rival) for rival in best(position, self._top)]}
-            for id, position in zip(ids, positions, strict=True)
-        ]
+    def for_chat(self, ids: Sequence[int], positions: Sequence[Logprobs]) -> list[Any]:
+        def with_rivals(id: int, position: Logprobs) -> dict[str, Any]:
+            rivals = [self._entry(*rival) for rival in best(position, self._top)]
+            return self._entry(id, position[id]) | {"top_logprobs": rivals}
+
+        return [packed(with_rivals(*scored)) for scored in zip(ids, positions, strict=True)]
 
     def _name(self, id: int) -> str:
         return f"token_id:{id}" if self._tokens_as_ids else self._tokenizer.token_text(id)
@@ -49,14 +51,14 @@ class LogprobWriter:
 
 def prompt_logprobs(positions: Sequence[Logprobs | None] | None, top: int) -> list[Any]:
     """vLLM's `prompt_logprobs`: at each position, the prompt's own token and the `top` best."""
-    return [
-        position
-        and {
+
+    def by_id(position: Logprobs) -> dict[int, Any]:
+        return {
             id: {"logprob": _value(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
             for id, entry in (next(iter(position.items())), *best(position, top))
         }
-        for position in positions or ()
-    ]
+
+    return [position and packed(by_id(position)) for position in positions or ()]
 
 
 def _value(logprob: Logprob) -> float:

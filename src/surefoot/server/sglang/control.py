@@ -8,9 +8,7 @@ from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.errors import InvalidRequest
 from surefoot.server.bodies import Body
 from surefoot.server.routes import Route
-from surefoot.server.service import (
-    Service,
-)
+from surefoot.server.service import Service
 from surefoot.server.wire import Json, json_response
 
 

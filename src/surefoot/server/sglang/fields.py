@@ -10,12 +10,7 @@ from surefoot.frontend.inputs import Request
 from surefoot.frontend.params import SamplingParams
 from surefoot.server.bodies import Body
 from surefoot.server.constraints import Schema, Spellings, constraint_spelling, one_constraint
-from surefoot.server.service import (
-    Label,
-    check_prompt_count,
-    new_id,
-    output_kind,
-)
+from surefoot.server.service import Label, check_prompt_count, new_id, output_kind
 
 Start = Annotated[int, Meta(ge=-1)]
 

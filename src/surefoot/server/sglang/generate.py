@@ -14,11 +14,9 @@ from surefoot.server.errors import openai_failure
 from surefoot.server.exchange import EventStream
 from surefoot.server.pacing import deltas, write_delta, write_whole
 from surefoot.server.routes import Answer, Route
-from surefoot.server.service import (
-    Service,
-)
+from surefoot.server.service import Service
 from surefoot.server.sglang.fields import GenerateBody
-from surefoot.server.wire import DONE, LOWEST_LOGPROB, Json, frame, json_response
+from surefoot.server.wire import DONE, LOWEST_LOGPROB, Json, frame, json_response, packed
 
 
 async def generate(service: Service, body: GenerateBody) -> Answer:
@@ -100,12 +98,13 @@ class _Generation:
         scores: Json = {f"{side}_token_logprobs": own}
         if top := params.logprobs:
             scores[f"{side}_top_logprobs"] = [
-                position and [triple(id, position) for id, _ in best(position, top)]
+                position and packed([triple(id, position) for id, _ in best(position, top)])
                 for position in positions
             ]
         if asked := params.token_ids_logprob:
             scores[f"{side}_token_ids_logprobs"] = [
-                position and [triple(id, position) for id in asked] for position in positions
+                position and packed([triple(id, position) for id in asked])
+                for position in positions
             ]
         return scores
 
