@@ -35,7 +35,7 @@ def logprobs(name, device="reference", tokens=TOKENS, **options):
     caches = [
         backend.kv_cache(len(pages), model.kv_heads, model.head_dim) for _ in range(model.layers)
     ]
-    run = backend.compile(lambda rows: model.forward(rows, caches), len(tokens), eager=False)
+    run = model.compile(caches, len(tokens), eager=False)
     half, results = len(tokens) // 2, []
     for start, chunk in ((0, tokens[:half]), (half, tokens[half:])):
         states = run([Span(pages, start, chunk)])

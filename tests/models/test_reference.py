@@ -158,7 +158,7 @@ def test_a_draft_row_equals_the_same_path_as_a_chain(family):
     caches = [ops.kv_cache(6, model.kv_heads, model.head_dim) for _ in range(model.layers)]
     for cache in caches:
         cache.fill_(math.nan)
-    run = ops.compile(lambda rows: model.forward(rows, caches), 64, eager=True)
+    run = model.compile(caches, 64, eager=True)
     prompt, (a, b, c) = TOKENS[:31], range(5 * PAGE_SIZE, 5 * PAGE_SIZE + 3)
     chain = run([Span([0, 1], 0, [*prompt, 11, 12, 13])])
 

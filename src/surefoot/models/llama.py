@@ -6,10 +6,11 @@ from typing import Any, ClassVar, Literal
 from torch import Tensor
 
 from surefoot.backends.ops import Attention, KVCache, Matrix, Rows
+from surefoot.core.batch import Batch
 from surefoot.models.layers import Block, Mixture, Mlp, Norm, SelfAttention
 from surefoot.models.loader import Loader
 from surefoot.models.model import Config, Depth, Model, Positive, Size, activation
-from surefoot.models.rope import Rope
+from surefoot.models.rope import Rope, Rotations
 
 
 class LlamaConfig(Config, kw_only=True):
@@ -112,7 +113,7 @@ class Llama(Model):
         self.layers, self.kv_heads = config.num_hidden_layers, config.kv_heads
         self.head_dim = config.head_size
         ropes = {config.rope(layer) for layer in range(self.layers)}
-        self.rope_tables = {rope: rope.table(max_model_len) for rope in ropes}
+        self.rotations = {rope: Rotations(rope, max_model_len) for rope in ropes}
 
         root = load.prefix("norm", *self.prefixes)
         self.embedding, self.head = load.embedding_and_head(
@@ -123,6 +124,14 @@ class Llama(Model):
         )
         self.blocks = [self.load_block(load, f"{root}layers.{i}", i) for i in range(self.layers)]
         self.norm = self.load_norm(load, f"{root}norm", self.hidden_size)
+
+    def prepare(self, batch: Batch) -> None:
+        end = 0
+        for span in batch:
+            depth = max((len(branch.slots) for branch in span.branches), default=0)
+            end = max(end, span.start + len(span.tokens) + depth)
+        for rotations in self.rotations.values():
+            rotations.fill(end)
 
     def forward(self, rows: Rows, caches: Sequence[KVCache]) -> Tensor:
         x = self.embed(rows)
@@ -159,7 +168,7 @@ class Llama(Model):
             head_dim=self.head_dim,
             scale=config.attention_scale(),
             window=config.window(layer),
-            rope=self.rope_tables[config.rope(layer)],
+            rope=self.rotations[config.rope(layer)].table,
             q_norm=q_norm,
             k_norm=k_norm,
             norm_eps=config.rms_norm_eps,

@@ -1,13 +1,14 @@
 """What every family provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from surefoot.backends.ops import Activation, KVCache, Matrix, Rows
+from surefoot.backends.ops import Activation, Backend, KVCache, Matrix, Rows
+from surefoot.core.batch import Batch
 from surefoot.models.loader import Loader
 
 Size = Annotated[int, Meta(gt=0, lt=2**31)]
@@ -45,6 +46,7 @@ class Model(ABC):
     model_types: ClassVar[tuple[str, ...]]
     config_type: ClassVar[type[Config]]
 
+    ops: Backend
     vocab_size: int
     hidden_size: int
     layers: int
@@ -59,3 +61,18 @@ class Model(ABC):
     @abstractmethod
     def forward(self, rows: Rows, caches: Sequence[KVCache]) -> Tensor:
         """Each row's state after the final norm. It calls ops alone, so it can be recorded."""
+
+    def compile(
+        self, caches: Sequence[KVCache], max_rows: int, eager: bool
+    ) -> Callable[[Batch], Tensor]:
+        """The way to run `forward`. A result lasts until the next call."""
+        run = self.ops.compile(lambda rows: self.forward(rows, caches), max_rows, eager)
+
+        def prepared(batch: Batch) -> Tensor:
+            self.prepare(batch)
+            return run(batch)
+
+        return prepared
+
+    def prepare(self, batch: Batch) -> None:  # noqa: B027
+        """Whatever must precede a pass and cannot be recorded."""

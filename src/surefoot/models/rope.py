@@ -82,16 +82,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
             return max(self.max_position_embeddings, stretched)
         return self.max_position_embeddings
 
-    def table(self, positions: int) -> Tensor:
-        """Cosines and sines, `[positions, 2, dimensions / 2]`."""
-        frequencies, amplitude = self._frequencies(positions), self._amplitude()
-        table = torch.empty(positions, 2, len(frequencies))
-        for part, rows in zip(table.split(4096), torch.arange(positions).split(4096), strict=True):
-            angles = (rows[:, None] * frequencies).double()  # Rounded to float32, as in training.
-            part[:, 0], part[:, 1] = angles.cos() * amplitude, angles.sin() * amplitude
-        return table
-
-    def _frequencies(self, positions: int) -> Tensor:
+    def frequencies(self, positions: int) -> Tensor:
         d, theta, stretch = self.dimensions, self.rope_theta, self.stretch
         original = self.original_max_position_embeddings
         if self.rope_type == "dynamic" and positions > self.max_position_embeddings:
@@ -120,7 +111,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
                 return plain / torch.tensor(factors)
         return plain
 
-    def _amplitude(self) -> float:
+    def amplitude(self) -> float:
         if self.rope_type not in ("yarn", "longrope"):
             return 1.0
         if self.attention_factor is not None:
@@ -131,6 +122,29 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         if self.mscale and self.mscale_all_dim:
             return (1 + 0.1 * self.mscale * growth) / (1 + 0.1 * self.mscale_all_dim * growth)
         return 1 + 0.1 * growth
+
+
+class Rotations:
+    """A table of cosines and sines, `[positions, 2, dimensions / 2]`, filled as far as it is used.
+
+    For a long context it would take hundreds of MB, but memory that is never written costs nothing.
+    """
+
+    _RUN = 1024  # Positions are always computed in these same runs, and so to the same bits.
+
+    def __init__(self, rope: Rope, positions: int) -> None:
+        self._frequencies, self._amplitude = rope.frequencies(positions), rope.amplitude()
+        self.table = torch.empty(positions, 2, len(self._frequencies), dtype=torch.float32)
+        self._filled = 0
+        self.fill(positions)
+
+    def fill(self, positions: int) -> None:
+        while self._filled < min(positions, len(self.table)):
+            part = self.table[self._filled : self._filled + self._RUN]
+            rows = torch.arange(self._filled, self._filled + len(part))
+            angles = (rows[:, None] * self._frequencies).double()  # In float32, as in training.
+            part[:, 0], part[:, 1] = angles.cos() * self._amplitude, angles.sin() * self._amplitude
+            self._filled += len(part)
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:
