@@ -21,7 +21,6 @@ struct Machine {
   Pool pool;
   Arena weights;
   Scratch inputs, partial_sums, expert_rows;
-  std::atomic<uint64_t> progress{0};
 };
 
 // Rows of floats, end to end.

@@ -20,14 +20,18 @@ using Memory = std::shared_ptr<std::byte>;
 
 constexpr size_t kCacheLine = 64, kHugePage = 2 << 20;
 
-inline Memory map_memory(size_t bytes) {
+// The first and last `sparse_ends` bytes keep small pages, for memory of which little may be used.
+inline Memory map_memory(size_t bytes, size_t sparse_ends = 0) {
   size_t length = round_up(bytes, kHugePage) + kHugePage;
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (base == MAP_FAILED) throw std::bad_alloc();
   auto* aligned = reinterpret_cast<std::byte*>(round_up(reinterpret_cast<size_t>(base), kHugePage));
 #ifdef MADV_HUGEPAGE
-  if (bytes >= kHugePage) madvise(base, length, MADV_HUGEPAGE);  // A refusal only costs speed.
+  madvise(base, length, MADV_NOHUGEPAGE);  // A refusal of either only costs memory or speed.
+  if (bytes >= 2 * sparse_ends + kHugePage) {
+    madvise(aligned + sparse_ends, bytes - 2 * sparse_ends, MADV_HUGEPAGE);
+  }
 #endif
   return Memory(aligned, [=](std::byte*) { munmap(base, length); });
 }

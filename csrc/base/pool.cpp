@@ -49,6 +49,19 @@ Pool::~Pool() { stop(); }
 
 int Pool::upcoming() { return upcoming_task; }
 
+uint64_t Pool::progress() const {
+  uint64_t tasks = 0;
+  for (const Share& share : shares_) tasks += share.tasks_run.load(std::memory_order_relaxed);
+  return tasks;
+}
+
+void Pool::run_task(int self, const void* task, Call call, int index, int upcoming) {
+  upcoming_task = upcoming;
+  call(task, index);
+  auto& count = shares_[self].tasks_run;
+  count.store(count.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+}
+
 void Pool::stop() {
   {
     std::lock_guard lock(mutex_);
@@ -61,7 +74,7 @@ void Pool::stop() {
 
 void Pool::run(int count, const void* task, Call call) {
   if (count <= 1 || workers_.empty()) {
-    for (int i = 0; i < count; ++i) upcoming_task = i + 1 < count ? i + 1 : -1, call(task, i);
+    for (int i = 0; i < count; ++i) run_task(0, task, call, i, i + 1 < count ? i + 1 : -1);
     return;
   }
   task_ = task;
@@ -108,9 +121,9 @@ void Pool::work(int self) {
     for (Range range = share.load(); range.begin < range.end; range = share.load()) {
       Range rest = own ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
       if (!share.compare_exchange_weak(range, rest)) continue;
-      upcoming_task = rest.begin == rest.end ? -1 : own ? rest.begin : rest.end - 1;
+      int upcoming = rest.begin == rest.end ? -1 : own ? rest.begin : rest.end - 1;
       try {
-        call_(task_, own ? range.begin : rest.end);
+        run_task(self, task_, call_, own ? range.begin : rest.end, upcoming);
       } catch (...) {
         std::lock_guard lock(mutex_);
         failure_ = std::current_exception();

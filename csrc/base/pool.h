@@ -26,6 +26,9 @@ class Pool {
     run(count, &task, [](const void* task, int i) { (*static_cast<const Task*>(task))(i); });
   }
 
+  // Rises with every task, so it stands still only in a hang. Any thread may read it.
+  uint64_t progress() const;
+
   // The task that the calling thread expects to run after its present one, or -1.
   static int upcoming();
 
@@ -36,9 +39,11 @@ class Pool {
   };
   struct alignas(128) Share {
     std::atomic<Range> range{};
+    std::atomic<uint64_t> tasks_run{0};  // Written by its own thread alone.
   };
 
   void run(int count, const void* task, Call call);
+  void run_task(int self, const void* task, Call call, int index, int upcoming);
   void serve(int self);
   void work(int self);
   void stop();

@@ -84,29 +84,34 @@ void multiply_by_floats(Machine& machine, const Product& product) {
     });
   });
 
-  // Long rows go in stretches, and the sums wait in memory between them.
+  // Long rows go in stretches. The sums wait in memory between them, for a run of panels at a time.
   int stretch = even_part(steps, input_budget() / (step_size * sizeof *data), 1);
+  int run = stretch < steps ? even_part(matrix.panels, 512, 1) : matrix.panels;
   size_t panel_sums = round_up(rows, kGroup) * kBlock;
-  float* partial = nullptr;
-  if (stretch < steps) partial = machine.partial_sums.get<float>(matrix.panels * panel_sums);
-  for (int first = 0; first < steps; first += stretch) {
-    int count = std::min(stretch, steps - first);
-    machine.pool.for_each(matrix.panels, [&](int index) {
-      shape_tiles<F>();
-      Prefetch prefetch;
-      if (int next = Pool::upcoming(); next >= 0) {
-        int passes = float_passes<F>(rows);
-        prefetch = {matrix.panel(next)(first), count * block_bytes(F), count * passes};
-      }
-      Panel panel = matrix.panel(index).from(first);
-      alignas(64) float own[kGroup * kBlock];
-      for (int row = 0; row < rows; row += kGroup) {
-        Inputs<F> inputs = group_at(row).from(first, 0);
-        float* sums = partial ? partial + index * panel_sums + row * kBlock : own;
-        multiply_floats<F>(inputs, inputs.rows_per_step, panel, count, sums, first > 0, prefetch);
-        if (first + count == steps) product.write(index, row, inputs.rows_per_step, sums);
-      }
-    });
+  float* partial = stretch < steps ? machine.partial_sums.get<float>(run * panel_sums) : nullptr;
+
+  auto multiply = [&](int first_panel, int task, int first) {
+    int index = first_panel + task, count = std::min(stretch, steps - first);
+    shape_tiles<F>();
+    Prefetch prefetch;
+    if (int next = Pool::upcoming(); next >= 0) {
+      const std::byte* blocks = matrix.panel(first_panel + next)(first);
+      prefetch = {blocks, count * block_bytes(F), count * float_passes<F>(rows)};
+    }
+    Panel panel = matrix.panel(index).from(first);
+    alignas(64) float own[kGroup * kBlock];
+    for (int row = 0; row < rows; row += kGroup) {
+      Inputs<F> inputs = group_at(row).from(first, 0);
+      float* sums = partial ? partial + task * panel_sums + row * kBlock : own;
+      multiply_floats<F>(inputs, inputs.rows_per_step, panel, count, sums, first > 0, prefetch);
+      if (first + count == steps) product.write(index, row, inputs.rows_per_step, sums);
+    }
+  };
+  for (int panel = 0; panel < matrix.panels; panel += run) {
+    for (int first = 0; first < steps; first += stretch) {
+      int count = std::min(run, matrix.panels - panel);
+      machine.pool.for_each(count, [&](int task) { multiply(panel, task, first); });
+    }
   }
 }
 
@@ -155,7 +160,6 @@ void linear(Machine& machine, const Matrix& matrix, In x, int rows, Out out, In 
                       residual.from(row)};
       if constexpr (is_integer(F)) multiply_by_integers<F>(machine, product);
       else multiply_by_floats<F>(machine, product);
-      ++machine.progress;
     }
   });
 }

@@ -13,19 +13,25 @@ struct Groups {
   }
 
   // Tries several levels for the largest weight, fits a scale to each rounding by least squares,
-  // and keeps the scale with the least error.
-  Floats best_scales(std::initializer_list<float> overshoots) const {
-    Floats extreme{}, best_scale{}, best_fit{};
-    for (Floats w : weights) extreme = w * w > extreme * extreme ? w : extreme;
+  // and keeps the scale with the least error. `emphasis` makes errors in large weights count for
+  // more: with few levels the plain best fit clips them, which a model tolerates badly.
+  Floats best_scales(float emphasis, std::initializer_list<float> overshoots) const {
+    Floats extreme{}, energy{}, importance[kBlock], best_scale{}, best_fit{};
+    for (Floats w : weights) {
+      extreme = w * w > extreme * extreme ? w : extreme;
+      energy += w * w;
+    }
+    Floats unit = emphasis / larger(energy, splat(1e-30f));
+    for (int k = 0; k < kBlock; ++k) importance[k] = weights[k] * weights[k] * unit + 1.0f / kBlock;
     for (float overshoot : overshoots) {
       Floats inverse = extreme == 0.0f ? Floats{} : (lowest - overshoot) / extreme;
       Floats cross{}, square{};
       for (int k = 0; k < kBlock; ++k) {
-        Floats q = level(k, inverse);
-        cross += q * weights[k];
-        square += q * q;
+        Floats q = level(k, inverse), weighted = q * importance[k];
+        cross += weighted * weights[k];
+        square += weighted * q;
       }
-      Floats scale = cross / larger(square, splat(1.0f)), fit = scale * cross;
+      Floats scale = cross / larger(square, splat(1e-30f)), fit = scale * cross;
       best_scale = fit > best_fit ? scale : best_scale;
       best_fit = larger(fit, best_fit);
     }
@@ -56,8 +62,8 @@ void quantize(Machine& machine, In weights, int outputs, int bits, uint8_t* valu
       const float* from = weights[output] + start;
       for_each_place(count, [=](int i, int place) { across[place] = from[i]; });
 
-      Floats best = bits == 4 ? groups.best_scales({0, -1, -.75, -.5, -.25, .25, .5, .75, 1})
-                              : groups.best_scales({0, -1, -2, -3, -4, -5});
+      Floats best = bits == 4 ? groups.best_scales(1, {0, -1, -.75, -.5, -.25, .25, .5, .75, 1})
+                              : groups.best_scales(0, {0, -1, -2, -3, -4, -5});
       Floats inverse{};
       for (int lane = 0; lane < std::min(kLanes, steps - first); ++lane) {
         uint16_t scale = scales[size_t(output) * steps + first + lane] = to_f16(best[lane]);

@@ -268,6 +268,13 @@ void write_head(const Attention& layer, const Rows& batch, KVCache& cache, In qk
   }
 }
 
+// Enough queries to fill the kernel's tiles, unless a long context would make their scores large.
+template <Format F>
+int rows_per_task(int group, int context) {
+  constexpr int kQueries = kUsesAmx<F> ? 32 : 36, kScores = 1 << 20;
+  return std::max(1, std::min(kQueries, kScores / std::max(context, 1)) / group);
+}
+
 }  // namespace
 
 void attend(Machine& machine, const Attention& layer, const Rows& rows, KVCache& cache, In qkv,
@@ -280,14 +287,12 @@ void attend(Machine& machine, const Attention& layer, const Rows& rows, KVCache&
     machine.pool.for_each(cache.heads,
                           [&](int head) { write_head<F>(layer, rows, cache, qkv, head); });
 
-    constexpr int kQueries = kUsesAmx<F> ? 32 : 36;
-    int rows_per_task = std::max(1, kQueries / (layer.heads / cache.heads));
     std::vector<Task> tasks;
     for (int head = 0; head < cache.heads; ++head) {
       for (const Span& span : rows.spans) {
-        for (int row = 0; row < span.rows; row += rows_per_task) {
-          tasks.push_back(
-              {&span, span.first_row + row, std::min(rows_per_task, span.rows - row), head});
+        int most = rows_per_task<F>(layer.heads / cache.heads, std::min(span.end, layer.window));
+        for (int row = 0; row < span.rows; row += most) {
+          tasks.push_back({&span, span.first_row + row, std::min(most, span.rows - row), head});
         }
       }
     }

@@ -16,7 +16,8 @@ class KVCache {
       : format(format), pages(pages), heads(heads), head_dim(head_dim) {
     require(!is_scaled(format), "the KV holds floats");
     require(pages > 0 && heads > 0 && head_dim > 0, "the KV cannot be empty");
-    memory_ = map_memory(pages * page_bytes(format, heads, head_dim));
+    // The first pages and the drafts' slots, which come last, are touched in every layer at once.
+    memory_ = map_memory(pages * page_bytes(format, heads, head_dim), kHugePage);
   }
 
   static size_t page_bytes(Format format, int heads, int head_dim) {

@@ -11,7 +11,7 @@ MODULE(SUREFOOT_MODULE, module) {
              require(threads > 0, "at least one thread is needed");
              new (self) Machine(threads);
            })
-      .def_prop_ro("progress", [](const Machine& self) { return self.progress.load(); });
+      .def_prop_ro("progress", [](const Machine& self) { return self.pool.progress(); });
   bind_storage(module);
   bind_ops(module);
   bind_sampler(module);

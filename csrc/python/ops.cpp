@@ -33,7 +33,7 @@ class Program {
  public:
   void run(Machine& machine, int rows) const {
     require(rows >= 0 && rows <= capacity_, "there are more rows than the buffers hold");
-    for (const auto& op : ops_) op(machine, rows), ++machine.progress;
+    for (const auto& op : ops_) op(machine, rows);
   }
 
   void embed(MatrixRef table, RowsRef batch, float scale, Activations out) {

@@ -98,7 +98,6 @@ nb::list answer_all(Machine& machine, size_t count, const Answer& answer) {
   {
     nb::gil_scoped_release unlocked;
     machine.pool.for_each(int(count), [&](int i) { answers[i] = answer(i); });
-    ++machine.progress;
   }
   nb::list results;
   for (const auto& one : answers) results.append(to_python(one));

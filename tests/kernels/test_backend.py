@@ -101,6 +101,15 @@ def test_a_replay_reuses_buffers_and_equals_the_eager_pass(isa):
         assert backend.progress() >= before + 2 * 62
 
 
+def test_progress_shows_within_one_long_op():
+    backend = CpuBackend("float32", "portable", 1)
+    matrix, before = backend.matrix(torch.zeros(3200, 8)), backend.progress()
+
+    backend.linear(torch.zeros(1, 8), matrix)
+
+    assert backend.progress() >= before + 100
+
+
 @pytest.mark.parametrize(
     ("span", "complaint"),
     [
