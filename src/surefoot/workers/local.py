@@ -34,15 +34,13 @@ class LocalRunner:
         self.context = context
         self._backend = backend
         self._head = model.head
-        self._caches = caches = [
+        self._caches = [
             backend.kv_cache(
                 scratch_slots(config, pages).stop // PAGE_SIZE, model.kv_heads, model.head_dim
             )
             for _ in range(model.layers)
         ]
-        self._forward = backend.compile(
-            lambda rows: model.forward(rows, caches), _max_rows(config), config.enforce_eager
-        )
+        self._forward = model.compile(self._caches, _max_rows(config), config.enforce_eager)
         self._states = self._logits = torch.empty(0)
 
     def forward(self, batch: Batch) -> None:
