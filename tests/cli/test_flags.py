@@ -14,10 +14,12 @@ from surefoot.core.errors import ConfigError
 from surefoot.frontend import args
 from surefoot.server.config import ServerConfig
 
+VARIABLES = ("SUREFOOT_API_KEY", "VLLM_API_KEY", "VLLM_CPU_KVCACHE_SPACE")
+
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
-    for name in ("SUREFOOT_API_KEY", "VLLM_API_KEY", *settings.IGNORED_VARIABLES):
+    for name in (*VARIABLES, *settings.IGNORED_VARIABLES):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -43,6 +45,10 @@ def read(line):
         ("m --no-speculation --no-lookup", {"speculation": False, "lookup": False}),
         ("m --dtype half -q int4 -tp 1 --tp=1", {"dtype": "float16", "quantization": "int4"}),
         ("m --enable-chunked-prefill False", {}),
+        ("m --kv-cache-memory-bytes 8G", {"kv_cache_memory_bytes": 8 * 2**30}),
+        ("m --num-gpu-blocks-override 10", {"max_total_tokens": 320}),
+        ("m --block-size 16 --num-gpu-blocks-override 10", {"max_total_tokens": 160}),
+        ("m --max-total-tokens 64 --num-gpu-blocks-override 10", {"max_total_tokens": 64}),
         ("m --speculative-model [ngram]", {}),
         ("m --speculative-config.method ngram", {}),
         (
@@ -106,11 +112,28 @@ def test_the_key_comes_from_the_flag_or_else_the_environment(monkeypatch):
     assert read("m --api-key flag").server.api_keys == ("flag",)
 
 
+def test_the_pools_size_comes_from_a_flag_or_else_the_environment(monkeypatch):
+    def size(space, flags=""):
+        monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", space)
+        return read(f"m {flags}").engine.kv_cache_memory_bytes
+
+    assert (size("40"), size("0.5"), size("0"), size("")) == (40 * 2**30, 2**29, None, None)
+    assert size("40", "--kv-cache-memory-bytes 1M") == 2**20
+    assert size("40", "--max-total-tokens 64") is None
+    with pytest.raises(ConfigError, match="number of GiB, not '40GB'"):
+        size("40GB")
+
+
 def test_each_meaningless_option_gets_one_line(caplog, monkeypatch):
-    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "40")
-    read("m --swap-space 4 --enable-metrics --port 1")
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert read("m --swap-space 4 -q awq --enable-metrics --port 1").engine.quantization is None
     named = [message.partition(" has no effect: ")[0] for message in caplog.messages]
-    assert named == ["--swap-space", "--enable-metrics", "VLLM_CPU_KVCACHE_SPACE"]
+    assert named == [
+        "--swap-space",
+        "--quantization awq",
+        "--enable-metrics",
+        "VLLM_BATCH_INVARIANT",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -133,6 +156,8 @@ def test_each_meaningless_option_gets_one_line(caplog, monkeypatch):
         ("serve m --model other", "--model is given too"),
         ("serve m -sc '{model: d}'", "must be a JSON object"),
         ("serve m -sc.modle d", "Did you mean 'model'?"),
+        ("serve m --num-gpu-blocks-override 0", "must be from 1"),
+        ("serve m -q bitsandbytes", "one of int8, int4"),
         ("serve m -pp 2", "pipeline parallelism"),
         ("serve m --enable-lora", "LoRA"),
         ("serve m --ssl-keyfile key.pem", "TLS"),

@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 
-from surefoot import LLM, EngineUnavailable, InvalidRequest, SamplingParams
+from surefoot import LLM, ConfigError, EngineUnavailable, InvalidRequest, SamplingParams
 from surefoot.engine.engine import Engine
 from surefoot.frontend.outputs import best
 from tests import tiny
@@ -182,3 +182,14 @@ def test_each_eos_id_of_the_generation_config_ends_a_reply(tiny_llama, tmp_path)
         for id in (70, 71, tiny.EOS_ID):
             [sample] = one(llm, logit_bias={id: 100}).outputs
             assert (sample.token_ids, sample.text, sample.finish_reason) == ([id], "", "stop")
+
+
+def test_a_pool_sized_in_bytes_bounds_the_context(tiny_llama):
+    page = 2 * 32 * 2 * 2 * 16 * 4  # Keys and values, tokens, layers, heads, their width, float32.
+    with LLM(tiny_llama, kv_cache_memory_bytes=3 * page - 1, device="reference") as llm:
+        assert one(llm, [70] * 60, ignore_eos=True).outputs[0].num_tokens == 4
+        with pytest.raises(InvalidRequest, match=r"is 64 tokens.*--kv-cache-memory-bytes"):
+            one(llm, [70] * 64)
+    for size, cause in ((page - 1, "Raise"), (2**60, "Lower")):
+        with pytest.raises(ConfigError, match=f"{cause} --kv-cache-memory-bytes"):
+            LLM(tiny_llama, kv_cache_memory_bytes=size, device="reference")

@@ -22,6 +22,7 @@ batching and cache:
   --max-num-seqs N                sequences that run at once [128]
   --max-num-batched-tokens N      most tokens in one step [1024]
   --max-total-tokens N            size of the KV pool [from free memory]
+  --kv-cache-memory-bytes N       the same in bytes, such as 8G
   --no-enable-prefix-caching      compute every prompt anew
   --watchdog-timeout SECONDS      replace an engine that makes no progress this long [30]
 

@@ -96,7 +96,6 @@ LACKING = {
 
 _KEY_VARIABLES = ("SUREFOOT_API_KEY", "VLLM_API_KEY")
 IGNORED_VARIABLES = {
-    "VLLM_CPU_KVCACHE_SPACE": "the KV pool is sized from free memory, or by --max-total-tokens",
     "VLLM_CPU_OMP_THREADS_BIND": "threads follow the process's affinity, or --threads",
     "VLLM_BATCH_INVARIANT": "results never depend on the batch",
 }

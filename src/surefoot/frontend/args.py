@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin, get_type_hint
 
 import msgspec
 
+from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
 
@@ -56,12 +57,13 @@ DERIVED: dict[str, type] = {
     "speculative_config": dict,
     "speculative_method": str,
     "disable_radix_cache": bool,
+    "num_gpu_blocks_override": int,
 }
 
 # Other spellings of a field's values.
 VALUES: dict[str, dict[Any, Any]] = {
     "dtype": {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16"},
-    "load_format": {"safetensors": "auto"},
+    "load_format": {"safetensors": "auto", "pt": "auto"},
     "generation_config": {"model": "auto", "vllm": "none", "openai": "none"},
     "max_model_len": {-1: None, "-1": None, "auto": None},
     "max_num_batched_tokens": {-1: None, "-1": None},
@@ -87,6 +89,11 @@ SPECULATIVE_KEYS = {
 }
 LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
 DRAFT_METHODS = ("draft_model", "standalone")
+# What the peers call the formats that a checkpoint declares by itself.
+STORED_FORMATS = (
+    *("gptq", "gptq_marlin", "marlin", "awq", "auto_awq", "awq_marlin"),
+    *("compressed-tensors", "fp8"),
+)
 
 
 class Ignored(NamedTuple):
@@ -113,8 +120,6 @@ IGNORED = {
         "the KV pool is sized from free memory, or by max_total_tokens",
         gpu_memory_utilization=float,
         mem_fraction_static=float,
-        kv_cache_memory_bytes=int,
-        num_gpu_blocks_override=int,
     ),
     **_ignored("preempted sequences are computed again", swap_space=float, preemption_mode=str),
     **_ignored(
@@ -168,7 +173,12 @@ IGNORED = {
     **_ignored("there is one kind of tokenizer", tokenizer_mode=str),
     **_ignored("results never depend on the batch", enable_deterministic_inference=bool),
     **_ignored("prompts are never logged", disable_log_requests=bool, enable_log_requests=bool),
-    **_ignored("the engine reports each step's tokens at once", stream_interval=int),
+    **_ignored(
+        "only the HTTP server uses it",
+        stream_interval=int,
+        served_model_name=str,
+        reasoning_parser=str,
+    ),
     **_ignored(
         "grammars always run on llguidance",
         guided_decoding_backend=str,
@@ -240,7 +250,8 @@ KEYWORDS |= {alias: KEYWORDS[name] for alias, name in ALIASES.items()}
 # Numbers are at least 1, but for these.
 MINIMUMS = {"seed": -(2**63), "max_logprobs": 0, "max_model_len": 2, "num_speculative_tokens": 0}
 # And they are below 2**31, but for these.
-MAXIMUMS = {"seed": 2**64 - 1, "threads": 1024, "speculative_num_draft_tokens": 1024}
+MAXIMUMS = {"seed": 2**64 - 1, "kv_cache_memory_bytes": 2**63 - 1}
+MAXIMUMS |= {"threads": 1024, "speculative_num_draft_tokens": 1024}
 
 
 def engine_config(keywords: Mapping[str, Any], spell: Callable[[str], str] = str) -> EngineConfig:
@@ -251,8 +262,18 @@ def engine_config(keywords: Mapping[str, Any], spell: Callable[[str], str] = str
     given: dict[str, Any] = {}
     spelling: dict[str, str] = {}
     ignored = []
+    block_size = PAGE_SIZE
     for written, name, value in _flattened(keywords, spell):
         if value is None:
+            continue
+        if name == "block_size" and keywords.get("num_gpu_blocks_override") is not None:
+            block_size = _parse(written, name, value)
+            continue
+        if name.endswith("quantization") and value in STORED_FORMATS:
+            ignored.append(
+                f"{written} {value} has no effect: a checkpoint's format is read from its files, "
+                "and only int8 and int4 quantize float weights."
+            )
             continue
         if name in IGNORED:
             ignored.append(f"{written} has no effect: {IGNORED[name].reason}.")
@@ -276,6 +297,7 @@ def engine_config(keywords: Mapping[str, Any], spell: Callable[[str], str] = str
         raise ConfigError("No model was given. Name a folder or a model on Hugging Face.")
     if given.pop("disable_radix_cache", False):
         given["enable_prefix_caching"] = False
+    _settle_pool(given, block_size)
     _settle_speculation(given, spell)
     for line in ignored:
         logger.warning(line)
@@ -326,7 +348,7 @@ def _parse(written: str, name: str, value: Any) -> Any:
         value = msgspec.convert(value, hint, strict=False)
     except (ValueError, RecursionError):
         raise ConfigError(f"{written} must be {_expected(hint, kind)}, not {value!r}.") from None
-    if name in FIELDS and kind in (int, float):
+    if name not in LACKING and kind in (int, float):
         low, high = MINIMUMS.get(name, 1), MAXIMUMS.get(name, 2**31 - 1)
         if not low <= value <= high:
             raise ConfigError(f"{written} must be from {low} to {high}, not {value}.")
@@ -347,6 +369,17 @@ def _expected(hint: Any, kind: type) -> str:
         return "one of " + ", ".join(choices)
     names = {int: "an integer", float: "a number", bool: "true or false", dict: "a JSON object"}
     return names.get(kind, "text")
+
+
+def _settle_pool(given: dict[str, Any], block_size: int) -> None:
+    if blocks := given.pop("num_gpu_blocks_override", None):
+        tokens = blocks * block_size
+        given["max_total_tokens"] = min(tokens, given.get("max_total_tokens", tokens))
+    space = os.environ.get("VLLM_CPU_KVCACHE_SPACE")
+    if space and not given.keys() & {"max_total_tokens", "kv_cache_memory_bytes"}:
+        if not re.fullmatch(r"\d{1,6}(\.\d+)?", space.strip()):
+            raise ConfigError(f"VLLM_CPU_KVCACHE_SPACE must be a number of GiB, not {space!r}.")
+        given["kv_cache_memory_bytes"] = int(float(space) * 2**30) or None
 
 
 def _settle_speculation(given: dict[str, Any], spell: Callable[[str], str]) -> None:

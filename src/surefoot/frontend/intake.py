@@ -116,7 +116,8 @@ class Intake:
     def _too_long(self, size: str, param: str) -> InvalidRequest:
         setting = "--max-model-len"
         if self._context < (self._config.max_model_len or 0):
-            setting = "--max-total-tokens"
+            in_bytes = self._config.kv_cache_memory_bytes
+            setting = "--kv-cache-memory-bytes" if in_bytes else "--max-total-tokens"
         return InvalidRequest(
             f"The prompt has {size}, but this model's maximum context length is {self._context} "
             f"tokens, the answer included. Shorten it, or raise {setting}.",

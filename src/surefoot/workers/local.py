@@ -141,14 +141,8 @@ def _draft_quantization(config: EngineConfig, draft: Checkpoint) -> Quantization
 def _pool_pages(config: EngineConfig, backend: Backend, models: list[Model], context: int) -> int:
     page = sum(m.layers * backend.page_bytes(m.kv_heads, m.head_dim) for m in models)
     total, free = memory()
-    if config.max_total_tokens is not None:
-        pages = pages_for(config.max_total_tokens)
-        if pages * page > total:
-            raise ConfigError(
-                f"A KV pool of {config.max_total_tokens} tokens takes {_gib(pages * page)}, but "
-                f"there is only {_gib(total)} of memory. Lower --max-total-tokens."
-            )
-        return pages
+    if config.max_total_tokens or config.kv_cache_memory_bytes:
+        return _given_pages(config, page, total)
 
     logit_rows = max(LOGIT_ROWS, max_draft_rows(config))
     step = pages_for(max_draft_rows(config)) * page + 4 * sum(
@@ -166,6 +160,24 @@ def _pool_pages(config: EngineConfig, backend: Backend, models: list[Model], con
             "Free memory holds the KV of %d tokens, so the context is limited to that, not %d.",
             pages * PAGE_SIZE,
             context,
+        )
+    return pages
+
+
+def _given_pages(config: EngineConfig, page: int, total: int) -> int:
+    sizes = []
+    if config.max_total_tokens:
+        sizes.append((pages_for(config.max_total_tokens), "--max-total-tokens"))
+    if config.kv_cache_memory_bytes:
+        setting = "--kv-cache-memory-bytes or VLLM_CPU_KVCACHE_SPACE"
+        sizes.append((config.kv_cache_memory_bytes // page, setting))
+    pages, setting = min(sizes)
+    if pages < 1:
+        raise ConfigError(f"One page of the KV pool takes {page} bytes. Raise {setting}.")
+    if pages * page > total:
+        raise ConfigError(
+            f"A KV pool of {pages * PAGE_SIZE} tokens takes {_gib(pages * page)}, but there is "
+            f"only {_gib(total)} of memory. Lower {setting}."
         )
     return pages
 
