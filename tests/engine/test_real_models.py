@@ -9,7 +9,7 @@ import pytest
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Report, Sampling
 from surefoot.core.errors import ConfigError
-from surefoot.core.messages import Abort, Vocabulary
+from surefoot.core.messages import Abort, ThinkingBudget, Vocabulary
 from surefoot.engine.engine import Engine
 from surefoot.frontend.structured import StructuredOutputsParams, compile_grammar
 from surefoot.sampling.grammar import GrammarCompiler
@@ -96,6 +96,21 @@ def test_eos_is_barred_for_exactly_min_tokens(tiny_llama, caplog):
     )
     assert (len(answer.tokens), answer.tokens[-1], answer.finish) == (11, tiny.EOS_ID, "stop")
     assert counts["steps"] < 6
+
+
+def test_a_thought_is_closed_at_its_budget_however_it_was_drafted(tiny_llama, caplog):
+    closing = tiny.VOCAB_SIZE - 1
+    unwilling = Sampling(logit_bias={closing: -100.0, closing - 1: -100.0})
+    budgets = [ThinkingBudget(7, None, closing), ThinkingBudget(7, closing - 1, closing)]
+    requests = [
+        submit(i, PROMPT, 20, sampling=unwilling, thinking_budget=budget)
+        for i, budget in enumerate(budgets)
+    ]
+    (thinker, other), counts = as_without_speculation(
+        tiny_llama, requests, caplog, speculative_model=str(tiny_llama)
+    )
+    assert [i for i, token in enumerate(thinker.tokens) if token == closing] == [7]
+    assert closing not in other.tokens and counts["accepted"] > 20
 
 
 def test_forced_tokens_are_drafted_and_a_complete_grammar_stops(tiny_llama, caplog):

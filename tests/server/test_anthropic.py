@@ -46,6 +46,14 @@ def test_thought_text_and_calls_are_blocks(scripted, stream):
     assert message.stop_reason == "tool_use"
 
 
+def test_thinking_can_be_bounded_or_disabled(scripted):
+    thought, text = create(scripted, thinking={"type": "enabled", "budget_tokens": 2}).content
+    assert thought.thinking == "Hmm, " and text.text.startswith(script.TEXT)
+    assert [block.type for block in create(scripted, thinking={"type": "disabled"}).content] == [
+        "text"
+    ]
+
+
 def test_blocks_go_back_in_as_messages(scripted):
     blocks = create(scripted, tools=TOOLS).content
     result = {"type": "tool_result", "tool_use_id": blocks[2].id, "content": "sunny"}

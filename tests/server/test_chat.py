@@ -163,6 +163,15 @@ def test_the_other_protocols_set_the_same_variables(scripted):
     assert counted["input_tokens"] == off["count"] > post(scripted, "/tokenize", **plain)["count"]
 
 
+@pytest.mark.parametrize(("budget", "thought"), [(0, None), (2, "Hmm, "), (-1, script.THOUGHT)])
+@pytest.mark.parametrize("regex", [None, "Let me"])
+def test_thinking_ends_at_its_budget(scripted, budget, thought, regex):
+    fields = {"thinking_token_budget": budget, "regex": regex, "temperature": 0}
+    message = post(scripted, PATH, messages=HELLO, **fields)["choices"][0]["message"]
+    assert message.get("reasoning") == thought
+    assert message["content"].startswith("Let me")
+
+
 def test_parsing_can_be_switched_off(scripted):
     fields = {"tools": TOOLS, "tool_choice": "none", "separate_reasoning": False}
     [choice] = post(scripted, PATH, messages=HELLO, **fields)["choices"]

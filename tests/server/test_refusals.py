@@ -42,7 +42,6 @@ def schema(schema):
         (COMPLETIONS, {"logprobs": 21, "echo": True}, "logprobs", "20"),
         (COMPLETIONS, {"suffix": "end"}, "suffix", "not supported"),
         (COMPLETIONS, {"use_beam_search": True}, "use_beam_search", "not supported"),
-        (COMPLETIONS, {"guided_decoding_backend": "x"}, "guided_decoding_backend", ""),
         (COMPLETIONS, {"guided_regex": "("}, "guided_regex", ""),
         (COMPLETIONS, {"regex": "(" * 10_000 + ")" * 10_000}, "regex", ""),
         (COMPLETIONS, {"json_schema": '{"items":' * 10_000}, "json_schema", ""),
@@ -63,6 +62,7 @@ def schema(schema):
         (CHAT, schema({"type": "wibble"}), "response_format", "wibble"),
         (CHAT, schema({"pattern": "(" * 10_000 + ")" * 10_000}), "response_format", ""),
         (CHAT, schema(None), "response_format.json_schema.schema", ""),
+        (CHAT, {"thinking_token_budget": -2}, "thinking_token_budget", ""),
         (CHAT, {"tool_choice": "required"}, "tool_choice", ""),
         (CHAT, {"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "tool_choice", "get_time"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions", "`tools`"),
@@ -184,7 +184,12 @@ def test_what_does_not_exist_gets_an_error_body(server):
     assert (wrong_method.json()["error"]["code"], wrong_method.headers["allow"]) == (405, "POST")
 
 
-def test_an_unknown_field_is_logged_once_as_text(server):
+def test_a_field_without_effect_is_logged_once_as_text(server):
+    nested = {"messages": showing({"type": "text", "text": "Hi", "wobble": 1}), "unset": None}
     for _ in range(2):
-        complete(server, **{"wibble\nERROR": 1})
-    assert server.log().count(r"unknown field 'wibble\nERROR'") == 1
+        complete(server, user="me", **{"wibble\nERROR": 1})
+        assert server.http.post(CHAT, json=SHORT[CHAT] | nested).status_code == 200
+
+    for name in (r"wibble\nERROR", "user", "messages.content.wobble"):
+        assert server.log().count(f"the field '{name}'") == 1
+    assert "'unset'" not in server.log() and "'messages.content.type'" not in server.log()

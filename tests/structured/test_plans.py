@@ -125,6 +125,29 @@ def test_a_constraint_starts_where_the_thinking_ends(markers, opening, closing, 
     assert reply.tool_calls if "tools" in options else reply.content == answer
 
 
+def test_an_effort_bounds_the_thinking_unless_the_template_reads_it(caplog):
+    def budget(template, markers=True, prompt="", **options):
+        plan = ReplyFormat(vocab(markers), template).plan(prompt, **options)
+        return plan.thinking_budget and plan.thinking_budget.tokens
+
+    assert [budget("<think>", effort=e) for e in ("none", "low", "high")] == [0, 2048, None]
+    assert budget("<think>", effort="low", thinking_tokens=5000) == 2048
+    assert budget("<think> reasoning_effort", effort="low") is None
+    assert budget("<think>", prompt="<think></think>", thinking_tokens=5) is None
+    with pytest.raises(InvalidRequest, match="reasoning_effort cannot bound"):
+        budget("<think>", markers=False, effort="low")
+    assert not caplog.records
+    assert budget("", effort="low") is None
+    assert "none to bound" in caplog.text
+
+
+def test_a_template_that_leaves_tools_out_is_reported_once(caplog):
+    blind, seeing = (ReplyFormat(vocab(), f"<tool_call>{more}") for more in ("", "{{ tools }}"))
+    for form in (blind, blind, seeing):
+        form.plan("", TOOLS)
+    assert ["leaves tools out" in message for message in caplog.messages] == [True]
+
+
 @pytest.mark.parametrize(
     ("options", "cause", "param"),
     [

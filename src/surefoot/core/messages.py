@@ -16,6 +16,14 @@ class Vocabulary(Struct, tag=True, frozen=True):
     tokenizer_json: str | None = None  # Grammars are compiled against it.
 
 
+class ThinkingBudget(Struct, frozen=True):
+    """A thought that is still open after this many generated tokens gets its closing token."""
+
+    tokens: int
+    opening: int | None  # None if the prompt has opened the thought.
+    closing: int
+
+
 class Submit(Struct, tag=True, frozen=True, kw_only=True):
     """Starts a sequence, or resumes one that another engine began. The front has validated it."""
 
@@ -30,6 +38,7 @@ class Submit(Struct, tag=True, frozen=True, kw_only=True):
     allowed_token_ids: list[int] | None = None
     bad_words: list[list[int]] = []
     grammar: str | None = None  # As llguidance serializes it.
+    thinking_budget: ThinkingBudget | None = None
     logprobs: Report | None = None
     prompt_logprobs: Report | None = None
     score_from: int = 1  # The first prompt position that `prompt_logprobs` covers; at least 1.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from surefoot.core.errors import InvalidRequest
+from surefoot.core.messages import ThinkingBudget
 from surefoot.frontend.params import SamplingParams
 
 # As vLLM takes it: text, ids, {"prompt": text} or {"prompt_token_ids": ids}.
@@ -31,6 +32,7 @@ class Request:
     add_special_tokens: bool | None = None  # By default, for text but not for a chat.
     cache_salt: str | None = None
     priority: int = 0  # Lower is admitted first.
+    thinking_budget: ThinkingBudget | None = None
 
 
 @dataclass(frozen=True)

@@ -206,6 +206,7 @@ class Intake:
             max_tokens=max_tokens,
             min_tokens=min(params.min_tokens, max_tokens),
             score_from=min(params.score_from + 1, length),
+            thinking_budget=request.thinking_budget,
             cache_salt=_salt(request.cache_salt),
             priority=integer("priority", request.priority, -(2**63), 2**63 - 1),
             **fields,

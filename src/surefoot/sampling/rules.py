@@ -8,6 +8,8 @@ from surefoot.core.draws import Draw
 from surefoot.core.messages import Vocabulary
 from surefoot.core.sequence import Seq
 
+_OPENING_WITHIN = 3  # Tokens. Only whitespace comes before a thought.
+
 
 class Constraint(Protocol):
     """A grammar. `output` is the generated tokens, drafts included."""
@@ -74,6 +76,21 @@ class Rules:
         return banned
 
     def _allowed_after(self, path: Sequence[int]) -> bytes | None:
+        mask, closing = self._constrained(path), self._overdue_closing(path)
+        # A grammar bars the closing token in the middle of a character, and then it has to wait.
+        if closing is not None and (mask is None or int.from_bytes(mask, "little") >> closing & 1):
+            return _mask([closing], self.vocab_size)
+        return mask
+
+    def _overdue_closing(self, path: Sequence[int]) -> int | None:
+        budget = self.seq.submit.thinking_budget
+        if budget is None or self.seq.generated + len(path) < budget.tokens:
+            return None
+        output = self.output(path)
+        opened = budget.opening is None or budget.opening in output[:_OPENING_WITHIN]
+        return budget.closing if opened and budget.closing not in output else None
+
+    def _constrained(self, path: Sequence[int]) -> bytes | None:
         if self.grammar is None:
             return self._allowed
         mask = self.grammar.allowed(self.output(path))

@@ -14,6 +14,7 @@ from surefoot.server.blocks import Block, BlockReply
 from surefoot.server.bodies import Body, parse_json
 from surefoot.server.constraints import Schema, Spellings, constraint_spelling, one_constraint
 from surefoot.server.conversation import (
+    Budget,
     Call,
     Conversation,
     Effort,
@@ -22,7 +23,6 @@ from surefoot.server.conversation import (
     Invocation,
     Message,
     TextPart,
-    effort_variables,
 )
 from surefoot.server.errors import ApiError, anthropic_error
 from surefoot.server.routes import Answer, Route
@@ -93,7 +93,12 @@ class ToolPolicy(Struct):
 
 class Thinking(Struct):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = None
+    budget_tokens: Budget | None = None
+
+    def budget(self) -> int:
+        if self.type == "disabled":
+            return 0
+        return -1 if self.budget_tokens is None else self.budget_tokens
 
     def variables(self) -> dict[str, Any]:
         budget = {} if self.budget_tokens is None else {"thinking_budget": self.budget_tokens}
@@ -130,8 +135,7 @@ class CountBody(Body, kw_only=True):
         if not messages:
             raise InvalidRequest("`messages` must hold at least one message.", "messages")
         last = messages[-1]
-        variables = effort_variables(self.output_config.effort)
-        variables |= self.thinking.variables() if self.thinking else {}
+        variables = self.thinking.variables() if self.thinking else {}
         return Conversation(
             [Message("system", self.system), *messages] if self.system else messages,
             [tool.function() for tool in self.tools],
@@ -140,6 +144,8 @@ class CountBody(Body, kw_only=True):
             variables | self.chat_template_kwargs,
             # In this protocol, a last turn by the assistant is the start of the reply.
             continue_final_message=last.role == "assistant" and not last.tool_calls,
+            effort=self.output_config.effort,
+            thinking_budget=self.thinking.budget() if self.thinking else -1,
         )
 
 
@@ -152,10 +158,10 @@ class MessagesBody(CountBody, kw_only=True):
     top_k: int | None = None
     seed: int | None = None
     cache_salt: str | None = None
-    metadata: dict[str, Any] = field(default_factory=dict)  # Labels for the caller's own use.
 
     def spelling(self) -> Mapping[str, str]:
         own = {"prompt": "messages", "stop": "stop_sequences"}
+        own |= {"reasoning_effort": "output_config.effort", "thinking_token_budget": "thinking"}
         return own | constraint_spelling(self.constraints())
 
     def constraints(self) -> Spellings:

@@ -96,15 +96,15 @@ def _parse(raw: bytearray, kind: type[B]) -> B:
     if not isinstance(data, dict):
         raise InvalidRequest("The request's body must be a JSON object.")
     for name in data.keys() - kind.__struct_fields__:
-        if name not in kind.refused:
-            _report_unknown(name)
-        elif data[name]:
+        if name in kind.refused and data[name]:
             raise InvalidRequest(f"`{name}` is not supported: {kind.refused[name]}.", name)
     # Clients send null for what they leave unset. Only for `max_tokens` does it mean more.
     given = {
         name: value for name, value in data.items() if value is not None or name == "max_tokens"
     }
-    return _convert(given, kind)
+    body = _convert(given, kind)
+    _report_unused({name: given[name] for name in given.keys() - kind.refused.keys()}, body)
+    return body
 
 
 def _convert(data: Any, kind: type[B]) -> B:
@@ -124,9 +124,20 @@ def _convert(data: Any, kind: type[B]) -> B:
         raise InvalidRequest(f"`{param}` is invalid: {problem}.", param) from None
 
 
-def _report_unknown(name: str) -> None:
-    """Unknown fields are let through, as other servers do, but the log names each one once."""
-    name = name[:60]
-    if name not in _reported_fields and len(_reported_fields) < _MAX_REPORTED_FIELDS:
-        _reported_fields.add(name)
-        logger.warning("Requests carry the unknown field %a, which has no effect.", name)
+def _report_unused(data: Any, parsed: Any, path: str = "") -> None:
+    """Other fields are let through, as other servers do, but the log names each one once."""
+    if isinstance(parsed, list | tuple) and parsed and isinstance(parsed[0], msgspec.Struct):
+        for item in zip(data, parsed, strict=True):
+            _report_unused(*item, path)
+    elif isinstance(parsed, msgspec.Struct):
+        for name, value in data.items():
+            if name in parsed.__struct_fields__:
+                _report_unused(value, getattr(parsed, name), f"{path}{name}.")
+            elif value is not None and name != parsed.__struct_config__.tag_field:
+                _report(path + name[:60])
+
+
+def _report(field: str) -> None:
+    if field not in _reported_fields and len(_reported_fields) < _MAX_REPORTED_FIELDS:
+        _reported_fields.add(field)
+        logger.warning("Requests carry the field %a, which has no effect here.", field)

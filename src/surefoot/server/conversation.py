@@ -5,9 +5,9 @@ Its messages and tools have OpenAI's shape, which is the one that chat templates
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, to_builtins
+from msgspec import Meta, Struct, to_builtins
 
 from surefoot.frontend.inputs import Chat
 from surefoot.frontend.outputs import CompletionOutput
@@ -17,6 +17,7 @@ from surefoot.server.constraints import Schema
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Budget = Annotated[int, Meta(ge=-1, le=2**31)]  # Of thinking, in tokens. -1 is no bound.
 
 
 class TextPart(Struct, tag="text"):
@@ -64,16 +65,21 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     separate_reasoning: bool = True
+    effort: Effort | None = None
+    thinking_budget: int = -1
 
     def chat(self, default_variables: Mapping[str, Any]) -> Chat:
         messages = to_builtins(self.messages)
         for message in messages:
             if reasoning := message.get("reasoning") or message.get("reasoning_content"):
                 message["reasoning"] = message["reasoning_content"] = reasoning  # Templates differ.
+        variables = dict(default_variables)
+        if self.effort:
+            variables |= {"reasoning_effort": self.effort, "enable_thinking": self.effort != "none"}
         return Chat(
             messages,
             to_builtins(self.tools) or None,
-            chat_template_kwargs={**default_variables, **self.variables},
+            chat_template_kwargs={**variables, **self.variables},
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
         )
@@ -81,11 +87,6 @@ class Conversation:
     def callable_tools(self) -> list[Tool]:
         functions = (tool.function for tool in self.tools)
         return [Tool(each.name, each.parameters, bool(each.strict)) for each in functions]
-
-
-def effort_variables(effort: str | None) -> dict[str, Any]:
-    """A reasoning effort, as the variables that templates read."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
 
 
 def read_delta(parser: ReplyParser, delta: CompletionOutput) -> list[Event]:

@@ -85,11 +85,14 @@ class Service:
                 conversation.parallel_tool_calls,
                 params.structured_outputs,
                 conversation.separate_reasoning,
+                conversation.effort,
+                None if conversation.thinking_budget < 0 else conversation.thinking_budget,
             )
             planned = replace(
                 params, structured_outputs=plan.constraint, keep_token_ids=plan.keep_token_ids
             )
-            return Request(text, planned, id, add_special_tokens, cache_salt, priority), plan
+            request = Request(text, planned, id, add_special_tokens, cache_salt, priority)
+            return replace(request, thinking_budget=plan.thinking_budget), plan
 
         request, plan = await asyncio.to_thread(prepare)
         return await self.engine.submit([request]), plan

@@ -7,10 +7,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from surefoot.core.errors import InvalidRequest
+from surefoot.core.messages import ThinkingBudget
 from surefoot.frontend.parsers.calls import only_calls, text_or_calls
 from surefoot.frontend.parsers.formats import find_thinking, find_tool_format
 from surefoot.frontend.parsers.llama import PLAIN_JSON
 from surefoot.frontend.parsers.parser import ReplyParser
+from surefoot.frontend.parsers.reasoning import EFFORT_TOKENS, Thinking
 from surefoot.frontend.parsers.tools import Tool
 from surefoot.frontend.structured import limits
 from surefoot.frontend.structured.builder import GrammarBuilder
@@ -29,6 +31,7 @@ class ReplyPlan:
     constraint: StructuredOutputsParams | None
     keep_token_ids: list[int]  # Markers that the parser must see, though they may be special.
     parser: Callable[[], ReplyParser]  # Each choice needs its own.
+    thinking_budget: ThinkingBudget | None
 
 
 class ReplyFormat:
@@ -41,11 +44,11 @@ class ReplyFormat:
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> None:
-        template = chat_template or ""
+        self._template = template = chat_template or ""
         self._tokens: dict[str, int] = tokenizer.get_added_vocab()
         self._form = find_tool_format(tool_call_parser, template, self._tokens) or PLAIN_JSON
         self._thinking = find_thinking(reasoning_parser, template)
-        self._warned = False
+        self._warnings: set[str] = set()
 
     def plan(
         self,
@@ -55,12 +58,22 @@ class ReplyFormat:
         parallel_tool_calls: bool = True,
         constraint: StructuredOutputsParams | None = None,
         separate_reasoning: bool = True,
+        effort: str | None = None,
+        thinking_tokens: int | None = None,
     ) -> ReplyPlan:
         """Plan the reply to a rendered prompt. This compiles a grammar, so it may take a while."""
         tools = _callable(tools, tool_choice)
         thinking = self._thinking.after(prompt, separate_reasoning) if self._thinking else None
-        if tools and tool_choice == "auto":
-            self._warn_of_unknown_format()
+        if tools and "tools" not in self._template:
+            self._warn_once(
+                "The chat template leaves tools out, so the model knows only those that a message "
+                "describes. --chat-template supplies another template."
+            )
+        if tools and tool_choice == "auto" and self._form is PLAIN_JSON:
+            self._warn_once(
+                "The chat template has no known format for tool calls, so only a reply of the form "
+                '{"name": ..., "arguments": ...} counts as a call. --tool-call-parser names one.'
+            )
 
         builder = GrammarBuilder(self._tokens)
         try:
@@ -86,7 +99,28 @@ class ReplyFormat:
                 self._form if tools else None,
                 {tool.name: tool for tool in tools},
             ),
+            self._budget(thinking, effort, thinking_tokens),
         )
+
+    def _budget(
+        self, thinking: Thinking | None, effort: str | None, tokens: int | None
+    ) -> ThinkingBudget | None:
+        if "reasoning_effort" in self._template:
+            effort = None
+        if not self._thinking and (tokens or effort not in (None, "none")):
+            self._warn_once(
+                "Requests set a reasoning effort or budget, but the chat template has no known "
+                "format for thinking, so there is none to bound. --reasoning-parser names one."
+            )
+        asked = {
+            "thinking_token_budget": tokens,
+            "reasoning_effort": EFFORT_TOKENS.get(effort or ""),
+        }
+        bounds = [(bound, param) for param, bound in asked.items() if bound is not None]
+        if not thinking or not bounds:
+            return None
+        bound, param = min(bounds)
+        return thinking.budget(bound, self._tokens, param)
 
     def _answer(
         self,
@@ -110,13 +144,10 @@ class ReplyFormat:
             return text_or_calls(builder, self._form, tools, several)
         return None
 
-    def _warn_of_unknown_format(self) -> None:
-        if self._form is PLAIN_JSON and not self._warned:
-            self._warned = True
-            logger.warning(
-                "The chat template has no known format for tool calls, so only a reply of the form "
-                '{"name": ..., "arguments": ...} counts as a call. --tool-call-parser names one.'
-            )
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning(message)
 
 
 def _callable(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:

@@ -1,13 +1,19 @@
 """The thinking with which a reply may begin."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from surefoot.core.errors import InvalidRequest
+from surefoot.core.messages import ThinkingBudget
 from surefoot.frontend.parsers.scanner import Reading, Scanner
 from surefoot.frontend.parsers.writer import Trailing, Writer
 from surefoot.frontend.structured.builder import GrammarBuilder
 
 _NEWLINES = re.compile(r"\n*")
+
+# What an effort allows where the template does not read it. Higher ones have no bound.
+EFFORT_TOKENS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192}
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,15 @@ class Thinking:
             out.content(text.drain())
             yield from text.until(out.content, self.closing)
             out.content(text.drain())
+
+    def budget(self, tokens: int, ids: Mapping[str, int], param: str) -> ThinkingBudget:
+        if self.opening not in ids or self.closing not in ids:
+            raise InvalidRequest(
+                f"{param} cannot bound this model's thinking, since its tokenizer has no single "
+                f"tokens for {self.opening} and {self.closing}.",
+                param,
+            )
+        return ThinkingBudget(tokens, None if self.begun else ids[self.opening], ids[self.closing])
 
     def grammar(self, builder: GrammarBuilder) -> str:
         """An expression for all that may come before the answer."""

@@ -18,11 +18,11 @@ from surefoot.frontend.parsers import (
     Tool,
 )
 from surefoot.server.conversation import (
+    Budget,
     Conversation,
     Effort,
     FunctionTool,
     Message,
-    effort_variables,
     read_delta,
 )
 from surefoot.server.openai.envelope import Envelope, ending
@@ -57,6 +57,7 @@ class ChatBody(GenerationBody, kw_only=True):
     tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    thinking_token_budget: Budget = -1
     separate_reasoning: bool = True
 
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -76,10 +77,12 @@ class ChatBody(GenerationBody, kw_only=True):
             self.tools,
             choice if isinstance(choice, str) else Tool(choice.function.name),
             self.parallel_tool_calls,
-            effort_variables(self.reasoning_effort) | self.chat_template_kwargs,
+            self.chat_template_kwargs,
             self.add_generation_prompt,
             self.continue_final_message,
             self.separate_reasoning,
+            self.reasoning_effort,
+            self.thinking_token_budget,
         )
 
 

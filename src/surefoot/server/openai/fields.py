@@ -78,7 +78,6 @@ class GenerationBody(Body, kw_only=True):
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
-    user: str | None = None  # A label for the caller's own use.
     request_id: Label | None = None
     rid: Label | None = None
     priority: int = 0
@@ -119,11 +118,6 @@ class GenerationBody(Body, kw_only=True):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
-    # One library serves them all.
-    guided_decoding_backend: (
-        Literal["auto", "guidance", "llguidance", "xgrammar", "outlines", "lm-format-enforcer"]
-        | None
-    ) = None
     json_schema: Schema | str | None = None
     regex: str | None = None
     ebnf: str | None = None

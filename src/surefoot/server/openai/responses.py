@@ -15,6 +15,7 @@ from surefoot.server.blocks import Block, BlockReply
 from surefoot.server.bodies import Body
 from surefoot.server.constraints import Schema, Spellings, constraint_spelling, one_constraint
 from surefoot.server.conversation import (
+    Budget,
     Call,
     Conversation,
     Effort,
@@ -23,7 +24,6 @@ from surefoot.server.conversation import (
     Invocation,
     Message,
     TextPart,
-    effort_variables,
 )
 from surefoot.server.errors import ApiError, openai_error
 from surefoot.server.routes import Answer, Route
@@ -93,6 +93,7 @@ class ResponsesBody(Body, kw_only=True):
     parallel_tool_calls: bool = True
     text: TextOptions = field(default_factory=TextOptions)
     reasoning: ReasoningOptions = field(default_factory=ReasoningOptions)
+    thinking_token_budget: Budget = -1
     truncation: Literal["disabled"] = "disabled"
     include: Sequence[Literal["reasoning.encrypted_content"]] = ()  # Reasoning comes in the clear.
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
@@ -103,6 +104,7 @@ class ResponsesBody(Body, kw_only=True):
 
     def spelling(self) -> Mapping[str, str]:
         own = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
+        own["reasoning_effort"] = "reasoning.effort"
         return own | constraint_spelling(self.constraints())
 
     def constraints(self) -> Spellings:
@@ -125,7 +127,9 @@ class ResponsesBody(Body, kw_only=True):
             ],
             choice if isinstance(choice, str) else Tool(choice.name),
             self.parallel_tool_calls,
-            effort_variables(self.reasoning.effort) | self.chat_template_kwargs,
+            self.chat_template_kwargs,
+            effort=self.reasoning.effort,
+            thinking_budget=self.thinking_token_budget,
         )
 
 
