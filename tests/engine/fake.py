@@ -197,7 +197,8 @@ def run(engine, submits, counts=None):
 
 
 def tally(result, answers, counts):
-    counts.update(steps=1, preemptions=result.load.preemptions, cache_hits=result.load.cache_hits)
+    load = result.load
+    counts.update(steps=1, preemptions=len(load.preempted), cache_hits=load.cache_hits)
     for update in result.updates:
         answers[update.id].add(update)
         counts.update(drafted=update.drafted, accepted=update.accepted)

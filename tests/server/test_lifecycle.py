@@ -59,6 +59,15 @@ def test_a_full_queue_answers_503(small):
     assert all(request.result()["choices"] for request in accepted)
 
 
+def test_each_sample_reports_its_own_preemptions(small):
+    before = small.metric("vllm:num_preemptions_total")
+    sampling = {"n": 2, "max_new_tokens": 300, "ignore_eos": True}
+    replies = small.http.post("/generate", json={"text": "Hi", "sampling_params": sampling}).json()
+
+    older, younger = (reply["meta_info"]["num_retractions"] for reply in replies)
+    assert older == 0 < younger == small.metric("vllm:num_preemptions_total") - before
+
+
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_stream_outlives_its_engine(small, blow):
     fields = {"prompt": "Hello", "n": 12, "max_tokens": 300, "temperature": 1, "seed": 7}

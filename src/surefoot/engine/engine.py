@@ -163,7 +163,7 @@ class Engine:
             running=self._scheduler.running,
             waiting=self._scheduler.waiting + len(self._intake),
             pool_usage=self._pool.held / self._pool.size,
-            preemptions=plan.preemptions,
+            preempted=[seq.id for seq in plan.preempted],
             cache_queries=sum(seq.submit.prompt_length for seq in plan.admitted),
             cache_hits=sum(seq.cached_tokens or 0 for seq in plan.admitted),
             admitted=[seq.id for seq in plan.admitted],

@@ -15,7 +15,7 @@ class Plan:
 
     chains: list[tuple[Seq, int]] = field(default_factory=list)
     admitted: list[Seq] = field(default_factory=list)  # For the first time.
-    preemptions: int = 0
+    preempted: list[Seq] = field(default_factory=list)
 
 
 class _Admission(Enum):
@@ -60,7 +60,7 @@ class Scheduler:
         for seq in sorted(self._running.values(), key=lambda seq: seq.pending > 1):
             if rows:
                 rows -= self._schedule(seq, rows, plan)
-        if not plan.preemptions:
+        if not plan.preempted:
             self._admit(rows, plan)
         return plan
 
@@ -91,7 +91,7 @@ class Scheduler:
                 youngest = next(reversed(self._running.values()))
                 self._release(youngest)
                 self._parked = {youngest.id: youngest} | self._parked
-                plan.preemptions += 1
+                plan.preempted.append(youngest)
 
     def _admit(self, rows: int, plan: Plan) -> None:
         parked = iter(list(self._parked.values()))

@@ -105,9 +105,12 @@ class Dispatcher:
     def apply(self, result: StepResult) -> None:
         now, stats, load = time.time(), self.stats, result.load
         stats.running, stats.pool_usage = load.running, load.pool_usage
-        stats.preemptions += load.preemptions
+        stats.preemptions += len(load.preempted)
         stats.cache_queries += load.cache_queries
         stats.cache_hits += load.cache_hits
+        for id in load.preempted:
+            if sample := self._in_engine.get(id):
+                sample.preemptions += 1
         for id in load.admitted:
             if (sample := self._in_engine.get(id)) and sample.scheduled_at is None:
                 # It was admitted before the step, which began when the last one ended.

@@ -38,7 +38,7 @@ class Sample:
         self.cumulative_logprob = 0.0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
-        self.steps = self.drafted = self.accepted = 0
+        self.steps = self.drafted = self.accepted = self.preemptions = 0
         self.scheduled_at: float | None = None
         self.first_token_at = self.last_token_at = 0.0
 
@@ -126,6 +126,7 @@ class Sample:
             num_steps=self.steps,
             num_drafted=self.drafted,
             num_accepted=self.accepted,
+            num_preemptions=self.preemptions,
         )
         if job.wants_logprobs:
             output.logprobs = self._logprobs[token:]

@@ -42,6 +42,7 @@ class CompletionOutput:
     num_steps: int = 0  # Forward passes that gave it tokens.
     num_drafted: int = 0  # Draft tokens verified,
     num_accepted: int = 0  # and how many of them became output.
+    num_preemptions: int = 0
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -69,6 +69,7 @@ class _Generation:
             "prompt_tokens": len(output.prompt_token_ids),
             "completion_tokens": sample.num_tokens,
             "cached_tokens": output.num_cached_tokens,
+            "num_retractions": sample.num_preemptions,
         }
         if params.logprobs is not None:
             start = params.score_from
