@@ -1,11 +1,13 @@
+import psutil
 import pytest
 import torch
 
 from surefoot.checkpoints import open_checkpoint
+from surefoot.core.batch import PAGE_SIZE, Branch, Span
 from surefoot.core.errors import CheckpointError
 from surefoot.models import context_length
 from tests import tiny
-from tests.models.helpers import TOKENS, copy, distance, logprobs, transformers_logprobs
+from tests.models.helpers import TOKENS, copy, distance, load, logprobs, transformers_logprobs
 
 ORIGINAL = {"original_max_position_embeddings": 32}
 FACTORS = {"short_factor": [1.5] * 8, "long_factor": [1.0 + i for i in range(8)]}
@@ -41,6 +43,36 @@ def test_every_spelling_matches_transformers(tmp_path, tiny_llama, kind, setting
 
     assert all(torch.equal(result, results[0]) for result in results)
     assert distance(results[0], transformers_logprobs(tmp_path)) < 1e-3
+
+
+def test_scaling_that_is_added_to_a_newer_config_keeps_its_theta(tmp_path, tiny_llama):
+    yarn, newer = {"rope_type": "yarn", "factor": 4.0}, {"rope_type": "default", "rope_theta": 500}
+    added = copy(tiny_llama, tmp_path / "added", rope_parameters=newer, rope_scaling=yarn)
+    merged = copy(tiny_llama, tmp_path / "merged", rope_parameters=newer | yarn)
+    assert torch.equal(logprobs(added), logprobs(merged))
+
+
+def test_a_long_context_takes_no_memory_until_it_is_reached(tiny_llama):
+    load(tiny_llama)
+    before = psutil.Process().memory_info().rss
+    _, model = load(tiny_llama, max_model_len=2**23)
+    assert sum(rotations.table.nbytes for rotations in model.rotations.values()) == 512 << 20
+    assert psutil.Process().memory_info().rss - before < 64 << 20
+
+
+def test_late_positions_match_transformers():
+    folder, tokens = tiny.shared("gemma3", context=2048), TOKENS * 14
+    ours = logprobs(folder, "cpu", tokens)
+    assert distance(ours, transformers_logprobs(folder, tokens)) < 1e-3
+
+
+def test_a_draft_may_be_the_first_to_reach_a_position(tiny_llama):
+    ops, model = load(tiny_llama, "cpu", max_model_len=2048)
+    caches = [ops.kv_cache(34, model.kv_heads, model.head_dim) for _ in range(model.layers)]
+    run, pages = model.compile(caches, 1024, eager=False), range(33)
+    run([Span(pages, 0, (TOKENS * 13)[:1024])])
+    draft = run([Span(pages, 1024, [], [Branch(7, [33 * PAGE_SIZE])])]).clone()
+    assert torch.equal(draft, run([Span(pages, 1024, [7])]))
 
 
 @pytest.mark.parametrize("name", ["su", "yarn", "longrope"])

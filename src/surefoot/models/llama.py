@@ -68,6 +68,8 @@ class LlamaConfig(Config, kw_only=True):
             "rope_theta": self.rope_theta,
             "partial_rotary_factor": self.partial_rotary_factor,
         }
+        # Model cards say to add rope_scaling by hand, which must not lose a newer config's theta.
+        defaults |= {k: v for k, v in (self.rope_parameters or {}).items() if k in defaults and v}
         overrides = {
             "head_dim": self.head_size,
             "max_position_embeddings": self.max_position_embeddings,

@@ -136,7 +136,7 @@ class Rotations:
         self._frequencies, self._amplitude = rope.frequencies(positions), rope.amplitude()
         self.table = torch.empty(positions, 2, len(self._frequencies), dtype=torch.float32)
         self._filled = 0
-        self.fill(positions)
+        self.fill(1)  # So that the first pass is as quick as any other.
 
     def fill(self, positions: int) -> None:
         while self._filled < min(positions, len(self.table)):
