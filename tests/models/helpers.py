@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from surefoot.backends import open_backend
-from surefoot.backends.reference import dequantize
+from surefoot.backends.dequantize import dequantize
 from surefoot.checkpoints import open_checkpoint
 from surefoot.core.batch import PAGE_SIZE, Span
 from surefoot.core.config import EngineConfig

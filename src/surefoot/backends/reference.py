@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from surefoot.backends.dequantize import dequantize
 from surefoot.backends.ops import Activation, Attention, Experts
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Batch
@@ -203,18 +204,6 @@ class ReferenceBackend:
     def _result(self, value: Tensor) -> Tensor:
         self._progress += 1
         return value.float()
-
-
-def dequantize(weight: Quantized) -> Tensor:
-    """The float32 value of each column. `weight.order` is left to the caller."""
-    group = torch.arange(weight.shape[1]) // weight.group_size
-    if weight.kind == "fp8":
-        steps = weight.values.view(torch.float8_e4m3fn).float()
-    elif weight.zeros is None:
-        steps = weight.values.float() - (8 if weight.kind == "int4" else 128)
-    else:
-        steps = weight.values.float() - weight.zeros[:, group]
-    return steps * weight.scales.float()[:, group]
 
 
 def _rows(batch: Batch) -> _Rows:

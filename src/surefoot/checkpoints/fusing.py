@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from surefoot.backends.reference import dequantize
+from surefoot.backends.dequantize import dequantize
 from surefoot.backends.weights import Quantized, Weight
 
 
