@@ -1,6 +1,7 @@
 """Fetching by name, from a small stand-in for the hub that, like a mirror, lists nothing."""
 
 import hashlib
+import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -78,6 +79,19 @@ def test_files_are_fetched_only_when_needed(hub):
 
     assert load("owner/model")[1].layers == 2
     assert "consolidated.safetensors" not in hub.asked
+
+
+@pytest.mark.parametrize("stem", [None, "my-4bit.act-order"])
+def test_autogptq_weights_are_found_by_their_settings(hub, tmp_path, stem):
+    hub.folder = copy(tiny.shared_quantized("gptq-int4"), tmp_path / "gptq")
+    settings = {"bits": 4, "group_size": 128, "model_file_base_name": stem}
+    (hub.folder / "quantize_config.json").write_text(json.dumps(settings))
+    name = f"{stem or 'gptq_model-4bit-128g'}.safetensors"
+    (hub.folder / "model.safetensors").rename(hub.folder / name)
+    assert [path.name for path in open_checkpoint("owner/model").weight_files()] == [name]
+
+    hub.asked.clear()
+    assert open_checkpoint("owner/model").weight_files() and not hub.asked
 
 
 def test_a_cached_model_asks_the_hub_nothing(hub):

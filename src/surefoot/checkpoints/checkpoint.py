@@ -26,6 +26,7 @@ _WEIGHTS = (
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
 )
+_GPTQ_SETTINGS = "quantize_config.json"
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TOKENIZER_EXTRAS = (
     "tokenizer_config.json",
@@ -98,13 +99,26 @@ class Checkpoint:
         return [self._shard(name, entry) for name in _shard_names(entry)]
 
     def _weights_entry(self) -> Path | None:
-        if entry := self.files.first(*_WEIGHTS):
-            return entry
         # Quantizers used to name their one file after their settings: gptq_model-4bit-128g.
+        # If those are at hand, so may the file be, and then the hub need not be asked.
+        at_hand = os.path.isfile(self.files.folder / _GPTQ_SETTINGS)
+        entry = self.files.first(*_WEIGHTS, *(self._gptq_file_names() if at_hand else ()))
+        if entry := entry or self.files.first(*self._gptq_file_names()):
+            return entry
         others = list(self.files.folder.glob("*.safetensors"))
         if any(re.search(r"-\d+-of-\d+", path.name) for path in others):
             raise CheckpointError(f"{self.name} has shards, but not their index, {_WEIGHTS[0]}.")
         return others[0] if len(others) == 1 else None
+
+    def _gptq_file_names(self) -> list[str]:
+        """The hub's files cannot be listed, but AutoGPTQ's settings tell the name."""
+        if (path := self.files.optional(_GPTQ_SETTINGS)) is None:
+            return []
+        settings = read_json(path)
+        usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+        stems = [str(stem) for stem in (settings.get("model_file_base_name"), usual) if stem]
+        stems = [stem for stem in stems if re.fullmatch(r"[\w.-]+", stem)]
+        return [stem + suffix for suffix in (".safetensors", ".bin") for stem in stems]
 
     def _shard(self, name: str, index: Path) -> Path:
         if path := self.files.first(name):
