@@ -1,10 +1,12 @@
 """Folders as people really have them either load, or get a message with the file and the cause."""
 
 import json
+import os
 import random
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from surefoot.checkpoints import open_checkpoint, open_tokenizer_folder
+from surefoot.checkpoints.tensors import Tensors
 from surefoot.core.errors import CheckpointError
 from tests import tiny
 from tests.models.helpers import (
@@ -77,6 +80,22 @@ def test_a_loaded_model_holds_on_to_no_file(request, kind):
     open_files = [str(link.resolve()) for link in Path("/proc/self/fd").iterdir()]
     assert str(folder) not in Path("/proc/self/maps").read_text() + " ".join(open_files)
     assert model.layers == 2
+
+
+def test_one_expert_is_read_from_a_shard_that_exceeds_memory(tmp_path):
+    shape, size = [2**20, 512, 512], 2**40  # The file is sparse.
+    entry = {"dtype": "F32", "shape": shape, "data_offsets": [0, size]}
+    header, last = json.dumps({"experts": entry}).encode(), torch.randn(shape[1:])
+    path = tmp_path / "model.safetensors"
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.seek(size - last.nbytes, os.SEEK_CUR)
+        file.write(last.numpy())
+    try:
+        with closing(Tensors([path])) as tensors:
+            assert torch.equal(tensors.read("experts", shape, index=shape[0] - 1), last)
+    finally:
+        path.unlink()
 
 
 def test_eos_ids_are_united(folder):

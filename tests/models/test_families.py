@@ -138,7 +138,8 @@ def test_experts_may_be_stored_stacked(tmp_path, family):
 
 @pytest.mark.parametrize(("family", "prefix"), [("llama", "model."), ("gpt2", "transformer.")])
 def test_the_prefix_is_optional_and_buffers_are_skipped(tmp_path, family, prefix):
-    buffers = ("h.0.attn.bias", "h.0.attn.masked_bias", "layers.0.self_attn.rotary_emb.inv_freq")
+    buffers = ("h.0.attn.bias", "h.0.attn.masked_bias", "layers.0.self_attn.k_zero_point")
+    buffers += tuple(f"layers.0.self_attn.rotary_emb.{name}" for name in ("inv_freq", "cos_cached"))
     folder = edit_tensors(
         copy(tiny.shared(family), tmp_path),
         lambda tensors: (

@@ -40,7 +40,13 @@ def gptq_with_zeros_of_zero(weight, borrow=False):
     return tensors, matrix
 
 
+def gptq_with_a_blank_g_idx(weight):
+    tensors, matrix = gptq(weight)
+    return tensors | {"g_idx": tensors["g_idx"] * 0}, matrix
+
+
 VARIANTS = packers.FORMATS | {
+    "gptq-blank-g_idx": (gptq_settings(), gptq_with_a_blank_g_idx),
     "gptq-zero-wraps": (gptq_settings(sym=False), gptq_with_zeros_of_zero),
     "gptq-zero-borrows": (
         gptq_settings(sym=False, meta={"quantizer": ["gptqmodel:2.2.0"]}),
@@ -121,6 +127,42 @@ def test_a_quantized_model_computes_what_its_twin_does(quantized, variant, devic
 @pytest.mark.parametrize(("family", "format"), list(zip(tiny.FAMILIES, tiny.FORMATS, strict=True)))
 def test_every_family_can_be_quantized(quantized, family, format, device):
     assert_like_twin(*quantized(*packers.FORMATS[format], family), device)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("format", ["gptq-int4-act-order", "awq", "fp8-block"])
+def test_quantized_experts(quantized, family, format):
+    assert_like_twin(*quantized(*packers.FORMATS[format], family), "reference")
+
+
+def test_a_router_may_be_quantized_too(quantized):
+    assert_like_twin(*quantized(gptq_settings(), gptq, "qwen3_moe", {"gate": gptq}), "reference")
+
+
+def test_fp8_experts_may_be_stored_stacked(quantized):
+    """As they lie in transformers' memory: `gate_up_proj` and `gate_up_proj_scale_inv`."""
+    packer = partial(packers.fp8, block=(32, 32), scale_name="weight_scale_inv")
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    folder, _ = quantized(settings, packer, "qwen3_moe")
+    expected = logprobs(folder, "cpu")
+    experts = "model.layers.0.mlp.experts"
+
+    def stack(tensors):
+        for name, parts in (("gate_up", ["gate", "up"]), ("down", ["down"])):
+            for ending in ("", "_scale_inv"):
+                names = [
+                    [f"{experts}.{i}.{p}_proj.weight{ending}" for p in parts] for i in range(6)
+                ]
+                matrices = [torch.cat([tensors.pop(n) for n in expert]) for expert in names]
+                tensors[f"{experts}.{name}_proj{ending}"] = torch.stack(matrices)
+            tensors[f"{experts}.{name}_proj_activation_scale"] = torch.ones(6)
+        return tensors
+
+    assert torch.equal(logprobs(edit_tensors(folder, stack), "cpu"), expected)
+
+    scales = f"{experts}.down_proj_scale_inv"
+    with pytest.raises(CheckpointError, match=rf"{scales} has shape \[5, "):
+        load(edit_tensors(folder, lambda t: t | {scales: t[scales][:5]}))
 
 
 MIXTURES = {
@@ -260,6 +302,8 @@ def test_act_order_needs_a_sound_g_idx(tmp_path):
     folder = copy(tiny.shared_quantized("gptq-int4-act-order"), tmp_path)
     with pytest.raises(CheckpointError, match="g_idx names groups outside"):
         load(edit_tensors(folder, lambda t: t | {name: t[name] + 1}))
+    with pytest.raises(CheckpointError, match="g_idx leaves some of the 4 groups without inputs"):
+        load(edit_tensors(folder, lambda t: t | {name: t[name] * 0}))
     with pytest.raises(CheckpointError, match=f"has no tensor {name}"):
         load(edit_tensors(folder, lambda t: {n: v for n, v in t.items() if n != name}))
 

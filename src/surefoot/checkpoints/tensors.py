@@ -5,7 +5,9 @@ import json
 import pickle
 import zipfile
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,6 +18,15 @@ from surefoot.checkpoints.files import refuse_impostor
 from surefoot.core.errors import CheckpointError
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+# The types of which one entry can be read alone, as a safetensors header spells them.
+_STACKABLE = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F8_E4M3": torch.float8_e4m3fn,
+}
 
 # Memory that reading has left behind is given back after this many bytes.
 _RELEASE_INTERVAL = 128 << 20
@@ -35,15 +46,29 @@ class _SafetensorsFile:
         return list(self._file.get_slice(name).get_shape())
 
     def read(self, name: str, index: int | None) -> Tensor:
-        tensor: Tensor
         try:
-            if index is None:
-                tensor = self._file.get_tensor(name)
-            else:  # With pread, a slice costs the whole tensor. This mapping ends with the slice.
-                tensor = safe_open(self.path, "pt").get_slice(name)[index]
-        except (SafetensorError, OSError) as error:
+            return self._file.get_tensor(name) if index is None else self._read_entry(name, index)
+        except (SafetensorError, OSError, ValueError) as error:
             raise CheckpointError(f"Cannot read {name} from {self.path}: {error}.") from error
+
+    def _read_entry(self, name: str, index: int) -> Tensor:
+        """To slice, the library reads the whole tensor, or maps a file that may exceed memory."""
+        data_start, entries = self._header
+        entry = entries[name]
+        if entry["dtype"] not in _STACKABLE:
+            raise ValueError(f"its type {entry['dtype']} is not one of {', '.join(_STACKABLE)}")
+        tensor = torch.empty(entry["shape"][1:], dtype=_STACKABLE[entry["dtype"]])
+        with self.path.open("rb") as file:
+            file.seek(data_start + entry["data_offsets"][0] + index * tensor.nbytes)
+            if file.readinto(tensor.flatten().view(torch.uint8).numpy().data) < tensor.nbytes:
+                raise ValueError("the file has been truncated")
         return tensor
+
+    @cached_property
+    def _header(self) -> tuple[int, dict[str, Any]]:
+        with self.path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            return 8 + size, json.loads(file.read(size))
 
 
 class _PickledFile:
@@ -77,6 +102,11 @@ class _PickledFile:
                 "safe to load. Use a safetensors version of the model."
             ) from error
         except Exception as error:  # Damage surfaces as almost any type.
+            if "unable to mmap" in str(error):
+                raise CheckpointError(
+                    f"{self.path} cannot be mapped into memory. Use a safetensors version of the "
+                    "model, or smaller shards."
+                ) from error
             raise CheckpointError(
                 f"{self.path} is truncated or damaged. Download it again."
             ) from error

@@ -7,10 +7,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from surefoot.backends.weights import Weight
+from surefoot.backends.weights import Quantized, Weight
 from surefoot.checkpoints.checkpoint import Checkpoint
 from surefoot.checkpoints.formats import declared_format, legacy_format
-from surefoot.checkpoints.formats.module import Module
+from surefoot.checkpoints.formats.module import Module, StackedModule
 from surefoot.checkpoints.tensors import Tensors
 
 logger = logging.getLogger(__name__)
@@ -18,16 +18,23 @@ logger = logging.getLogger(__name__)
 # What exporters store besides weights: buffers, the scales of activations and KV, image encoders.
 _IGNORED_ENDINGS = (
     "rotary_emb.inv_freq",
+    "rotary_emb.cos_cached",
+    "rotary_emb.sin_cached",
     ".attn.bias",
     ".attn.masked_bias",
     ".workspace",
     ".input_scale",
     ".input_zero_point",
     ".output_scale",
+    ".output_zero_point",
+    "activation_scale",
     ".kv_scale",
     ".q_scale",
     ".k_scale",
     ".v_scale",
+    ".q_zero_point",
+    ".k_zero_point",
+    ".v_zero_point",
 )
 _IGNORED_PARTS = {"vision_tower", "multi_modal_projector"}
 
@@ -39,8 +46,8 @@ class Weights(Protocol):
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A float tensor."""
 
-    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Tensor]:
-        """The float matrices of one tensor, which may be too large to read at once."""
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Weight]:
+        """The matrices of one tensor, which may be too large to read at once."""
 
     def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight:
         """A module's matrix. If `transposed`, a float one is stored as `[inputs, outputs]`."""
@@ -65,14 +72,14 @@ class StoredWeights:
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self._tensors.read(name, shape)
 
-    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Tensor]:
-        return (self._tensors.read(name, (count, outputs, inputs), index=i) for i in range(count))
+    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Weight]:
+        for index in range(count):
+            module = StackedModule(self._tensors, name, outputs, inputs, count, index)
+            yield self._unpack(module) or module.read("weight", [outputs, inputs])
 
     def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight:
-        if self._format is not None:
-            quantized = self._format.unpack(Module(self._tensors, module, outputs, inputs))
-            if quantized is not None:
-                return quantized
+        if quantized := self._unpack(Module(self._tensors, module, outputs, inputs)):
+            return quantized
         if transposed:
             return self.tensor(f"{module}.weight", inputs, outputs).T.contiguous()
         return self.tensor(f"{module}.weight", outputs, inputs)
@@ -92,6 +99,9 @@ class StoredWeights:
 
     def close(self) -> None:
         self._tensors.close()
+
+    def _unpack(self, module: Module) -> Quantized | None:
+        return None if self._format is None else self._format.unpack(module)
 
     def _matters(self, name: str) -> bool:
         if name.endswith(_IGNORED_ENDINGS) or _IGNORED_PARTS & set(name.split(".")):

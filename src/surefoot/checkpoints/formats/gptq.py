@@ -6,7 +6,14 @@ import msgspec
 from torch import Tensor
 
 from surefoot.backends.weights import Quantized
-from surefoot.checkpoints.formats.module import Module, assemble, fields, integer_kind, word_count
+from surefoot.checkpoints.formats.module import (
+    INDICES,
+    Module,
+    assemble,
+    fields,
+    integer_kind,
+    word_count,
+)
 
 
 class _Override(msgspec.Struct):
@@ -43,7 +50,7 @@ class Gptq:
         values = fields(module.words("qweight", word_count(inputs, bits), outputs).T, bits)
         zeros = self._zeros(module.words("qzeros", count, word_count(outputs, bits)), bits)
         scales = module.read("scales", [count, outputs])
-        if module.has("g_idx") or (self._shuffled and count > 1):
+        if (self._shuffled and count > 1) or _has_g_idx(module):
             groups = module.stored_groups("g_idx", count)
         else:
             groups = module.groups("scales", inputs, count, self._group_sizes)
@@ -57,3 +64,8 @@ class Gptq:
             # It subtracts from whole words, so a zero point of 0 has borrowed from its neighbour.
             return fields(words + (0x11111111 if bits == 4 else 0x01010101), bits)
         return fields(words, bits).add(1).bitwise_and(2**bits - 1)
+
+
+def _has_g_idx(module: Module) -> bool:
+    """Some exporters without act-order store it, but leave it all zero."""
+    return module.has("g_idx") and bool(module.read("g_idx", [module.inputs], INDICES).any())

@@ -13,6 +13,7 @@ from surefoot.checkpoints.tensors import FLOATS, Tensors
 from surefoot.core.errors import CheckpointError
 
 Kind = Literal["int4", "int8", "fp8"]
+INDICES = (torch.int32, torch.int64)
 _MIDDLES = {"int4": 8, "int8": 128, "fp8": 0}  # The value that stands for zero, if symmetric.
 
 
@@ -23,26 +24,29 @@ class Module:
     outputs: int
     inputs: int
 
+    def stored_name(self, part: str) -> str:
+        return f"{self.name}.{part}"
+
     def has(self, part: str) -> bool:
-        return f"{self.name}.{part}" in self.tensors
+        return self.stored_name(part) in self.tensors
 
     def read(
         self, part: str, shape: Sequence[int] | None, dtypes: Sequence[torch.dtype] = FLOATS
     ) -> Tensor:
-        return self.tensors.read(f"{self.name}.{part}", shape, dtypes)
+        return self.tensors.read(self.stored_name(part), shape, dtypes)
 
     def words(self, part: str, *shape: int) -> Tensor:
         return self.read(part, shape, [torch.int32])
 
     def shape(self, part: str) -> list[int]:
         """Of a matrix."""
-        shape = self.tensors.shape(f"{self.name}.{part}")
+        shape = self.tensors.shape(self.stored_name(part))
         if len(shape) != 2 or 0 in shape:
             raise self.error(part, f"has shape {shape}, but must be a matrix")
         return shape
 
     def error(self, part: str, problem: str) -> CheckpointError:
-        return self.tensors.error(f"{self.name}.{part}", problem)
+        return self.tensors.error(self.stored_name(part), problem)
 
     def bits(self, part: str, axis: int) -> int:
         """The width of the fields packed along the inputs. It may differ from module to module."""
@@ -66,10 +70,30 @@ class Module:
 
     def stored_groups(self, part: str, count: int) -> Tensor:
         """The group of each input, where act-order has shuffled them."""
-        groups = self.read(part, [self.inputs], [torch.int32, torch.int64]).long()
+        groups = self.read(part, [self.inputs], INDICES).long()
         if groups.min() < 0 or groups.max() >= count:
             raise self.error(part, f"names groups outside the {count} that have scales")
+        if not groups.bincount(minlength=count).all():
+            raise self.error(part, f"leaves some of the {count} groups without inputs")
         return groups
+
+
+@dataclass(frozen=True)
+class StackedModule(Module):
+    """One of the `count` matrices of a tensor `name`, whose scales are in `name_scale_inv`."""
+
+    count: int
+    index: int
+
+    def stored_name(self, part: str) -> str:
+        return self.name + part.removeprefix("weight")
+
+    def read(
+        self, part: str, shape: Sequence[int] | None, dtypes: Sequence[torch.dtype] = FLOATS
+    ) -> Tensor:
+        name = self.stored_name(part)
+        entry = self.tensors.shape(name)[1:] if shape is None else shape
+        return self.tensors.read(name, [self.count, *entry], dtypes, self.index)
 
 
 def word_count(values: int, bits: int) -> int:
