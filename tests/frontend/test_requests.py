@@ -65,11 +65,8 @@ def test_extreme_values_are_folded_into_the_engines_ranges():
     sampling = sampling.submit.sampling
     assert (sampling.temperature, sampling.top_k, sampling.seed) == (0, 0, 5)
     assert sampling.logit_bias == {3: -100}
-    assert [s.submit(0, 0).sampling.seed for s in job(seed=-2, n=3).samples] == [
-        2**64 - 2,
-        2**64 - 1,
-        0,
-    ]
+    wrapping = job(seed=-2, n=3)
+    assert [s.submit(0, 0).sampling.seed for s in wrapping.samples] == [2**64 - 2, 2**64 - 1, 0]
 
 
 def test_unseeded_requests_repeat_only_under_an_engine_seed():

@@ -1,12 +1,15 @@
-"""What is slow for one request holds up no other. The server runs in this process, to be slowed."""
+"""One request costs the others neither time nor memory. The server runs in this process."""
 
 import asyncio
+import gc
 import threading
+import weakref
 
 import httpx
 import pytest
 
 from surefoot import AsyncEngineArgs, AsyncLLMEngine
+from surefoot.frontend.jobs import Job
 from surefoot.frontend.structured import limits
 from surefoot.frontend.tokenizer import Tokenizer
 from surefoot.server.app import create_app
@@ -24,6 +27,10 @@ def app(tiny_llama):
     args = AsyncEngineArgs(tiny_llama, threads=1, speculation=False)
     with AsyncLLMEngine.from_engine_args(args) as engine:
         yield create_app(engine, ServerConfig())
+
+
+def client(app):
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
 
 
 @pytest.mark.parametrize(
@@ -48,9 +55,7 @@ def test_others_are_served_meanwhile(app, monkeypatch, owner, slow, path, fields
         return original(*arguments)
 
     async def main():
-        async with httpx.AsyncClient(
-            transport=httpx.ASGITransport(app), base_url="http://a"
-        ) as http:
+        async with client(app) as http:
             request = asyncio.create_task(http.post(path, json=SHORT[path] | fields))
             await asyncio.to_thread(begun.wait, 60)
             other = await http.post(COMPLETIONS, json=SHORT[COMPLETIONS] | {"stream": True})
@@ -60,3 +65,21 @@ def test_others_are_served_meanwhile(app, monkeypatch, owner, slow, path, fields
     monkeypatch.setattr(owner, slow, held)
     assert asyncio.run(main()) == (200, status)
     assert overtaken == [True]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_is_freed_without_waiting_for_a_collection(app, monkeypatch, stream):
+    jobs, original = weakref.WeakSet(), Job.__init__
+    monkeypatch.setattr(Job, "__init__", lambda job, **k: jobs.add(job) or original(job, **k))
+
+    async def main():
+        async with client(app) as http:
+            for path, body in SHORT.items():
+                assert (await http.post(path, json=body | {"stream": stream})).status_code == 200
+
+    gc.disable()
+    try:
+        asyncio.run(main())
+        assert not list(jobs)
+    finally:
+        gc.enable()

@@ -4,6 +4,7 @@ Results accumulate here, and a reader takes what is new when it is ready to. So 
 costs no more memory than its finished answer.
 """
 
+import weakref
 from collections.abc import Sequence
 from copy import copy
 
@@ -31,7 +32,7 @@ class Sample:
     """All that is needed to go on with a sequence in another engine, and its text."""
 
     def __init__(self, job: "Job", index: int) -> None:
-        self.job = job
+        self._job = weakref.ref(job)  # A cycle would keep whole answers until a full collection.
         self.index = index
         self.id: int | None = None  # What the engine calls it, while the engine has it.
         self.tokens: list[int] = []
@@ -47,6 +48,12 @@ class Sample:
         self._offsets: list[int] = []
         self._logprobs: list[Logprobs] = []
         self._taken = (0, 0, False)  # What `news` has given out: tokens, characters, the end.
+
+    @property
+    def job(self) -> "Job":
+        job = self._job()
+        assert job is not None
+        return job
 
     def submit(self, id: int, request: int) -> Submit:
         """Starts the sequence, or resumes it from the tokens that it has."""
