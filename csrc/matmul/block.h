@@ -63,30 +63,33 @@ INLINE void with_rows(int rows, const Visit& visit) {
   if constexpr (kMost > 1) with_rows<kMost - 1>(rows, visit);
 }
 
-// Pulls memory that is needed next into the cache, a little with every step of the present work.
+// Pulls memory that is needed soon into the cache, a little with every step of the present work.
 class Prefetch {
  public:
   Prefetch() = default;
-  Prefetch(const std::byte* start, size_t bytes, int steps)
+
+  // Asks for one line in every `gap` bytes. The hardware follows each of the streams with requests
+  // of its own, so a few draw more bandwidth than one.
+  Prefetch(const std::byte* start, size_t bytes, int steps, int streams, size_t gap = kCacheLine)
       : next_(start),
-        stream_bytes_(round_up(bytes / kStreams, kCacheLine)),
-        step_bytes_(round_up(stream_bytes_ / steps, kCacheLine)),
+        streams_(streams),
+        gap_(gap),
+        stream_bytes_(round_up(bytes / streams, kCacheLine)),
+        step_bytes_(round_up(stream_bytes_ / steps, gap)),
         end_(start + stream_bytes_) {}
 
   INLINE void step() {
-    for (size_t done = 0; done < step_bytes_ && next_ < end_; done += kCacheLine) {
-      UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+    for (const std::byte* goal = std::min(next_ + step_bytes_, end_); next_ < goal; next_ += gap_) {
+      for (int stream = 0; stream < streams_; ++stream) {
         __builtin_prefetch(next_ + stream * stream_bytes_, 0, 2);
       }
-      next_ += kCacheLine;
     }
   }
 
  private:
-  // The hardware follows each stream with requests of its own, so several draw more bandwidth.
-  static constexpr int kStreams = 4;
   const std::byte* next_ = nullptr;
-  size_t stream_bytes_ = 0, step_bytes_ = 0;
+  int streams_ = 0;
+  size_t gap_ = 0, stream_bytes_ = 0, step_bytes_ = 0;
   const std::byte* end_ = nullptr;
 };
 

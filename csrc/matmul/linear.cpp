@@ -93,12 +93,15 @@ void multiply_by_floats(Machine& machine, const Product& product) {
   auto multiply = [&](int first_panel, int task, int first) {
     int index = first_panel + task, count = std::min(stretch, steps - first);
     shape_tiles<F>();
-    Prefetch prefetch;
-    if (int next = Pool::upcoming(); next >= 0) {
-      const std::byte* blocks = matrix.panel(first_panel + next)(first);
-      prefetch = {blocks, count * block_bytes(F), count * float_passes<F>(rows)};
-    }
     Panel panel = matrix.panel(index).from(first);
+    size_t bytes = count * block_bytes(F);
+    Prefetch prefetch;
+    if (kUsesAmx<F> && rows <= kGroup / 2) {
+      // One tile of rows only waits for memory. Sparse hints just ahead of it then measure best.
+      prefetch = {panel(4), bytes, count, 1, 8 * kCacheLine};
+    } else if (int next = Pool::upcoming(); next >= 0) {
+      prefetch = {matrix.panel(first_panel + next)(first), bytes, count * float_passes<F>(rows), 4};
+    }
     alignas(64) float own[kGroup * kBlock];
     for (int row = 0; row < rows; row += kGroup) {
       Inputs<F> inputs = group_at(row).from(first, 0);
@@ -135,7 +138,8 @@ void multiply_by_integers(Machine& machine, const Product& product) {
   machine.pool.for_each(matrix.panels, [&](int index) {
     Prefetch prefetch;
     if (int next = Pool::upcoming(); next >= 0) {
-      prefetch = {matrix.panel(next).scales, matrix.panel_bytes(), steps * ceil_div(rows, kGroup)};
+      prefetch = {matrix.panel(next).scales, matrix.panel_bytes(), steps * ceil_div(rows, kGroup),
+                  2};
     }
     IntegerKernel<F> kernel(matrix.panel(index), steps, prefetch);
     alignas(64) float sums[kGroup * kBlock];

@@ -106,7 +106,7 @@ class Attender {
       Prefetch prefetch;
       if (task_.first_row == task_.span->first_row && page + 1 < stored_end) {
         prefetch = {cache_.keys(pages_[page + 1], task_.head), 2 * cache_.half_bytes,
-                    cache_.steps * float_passes<F>(queries_)};
+                    cache_.steps * float_passes<F>(queries_), 4};
       }
       score_page(queries, pages_[page], scores_of(page), prefetch);
     }
