@@ -38,14 +38,18 @@ bool spin_until(Condition condition) {
 
 Pool::Pool(int threads) : shares_(threads) {
   try {
-    for (int self = 1; self < threads; ++self) workers_.emplace_back([this, self] { serve(self); });
+    for (int self = 1; self < threads; ++self)
+      crew_->workers.emplace_back([this, self] { serve(self); });
   } catch (...) {
     stop();
     throw;
   }
 }
 
-Pool::~Pool() { stop(); }
+Pool::~Pool() {
+  if (getpid() == crew_->process) stop();
+  else static_cast<void>(crew_.release());  // Destroying it would wait for the parent's threads.
+}
 
 int Pool::upcoming() { return upcoming_task; }
 
@@ -64,16 +68,16 @@ void Pool::run_task(int self, const void* task, Call call, int index, int upcomi
 
 void Pool::stop() {
   {
-    std::lock_guard lock(mutex_);
+    std::lock_guard lock(crew_->mutex);
     stopping_ = true;
     ++round_;
   }
-  wake_.notify_all();
-  for (auto& worker : workers_) worker.join();
+  crew_->wake.notify_all();
+  for (auto& worker : crew_->workers) worker.join();
 }
 
 void Pool::run(int count, const void* task, Call call) {
-  if (count <= 1 || workers_.empty()) {
+  if (count <= 1 || threads() == 1) {
     for (int i = 0; i < count; ++i) run_task(0, task, call, i, i + 1 < count ? i + 1 : -1);
     return;
   }
@@ -86,8 +90,8 @@ void Pool::run(int count, const void* task, Call call) {
   }
   ++round_;
   if (sleepers_) {
-    std::lock_guard lock(mutex_);
-    wake_.notify_all();
+    std::lock_guard lock(crew_->mutex);
+    crew_->wake.notify_all();
   }
   work(0);
   while (!spin_until([&] { return unfinished_ == 0; })) {
@@ -102,9 +106,9 @@ void Pool::serve(int self) {
   auto called = [&] { return round_ != seen; };
   while (true) {
     if (!spin_until(called)) {
-      std::unique_lock lock(mutex_);
+      std::unique_lock lock(crew_->mutex);
       ++sleepers_;
-      wake_.wait(lock, called);
+      crew_->wake.wait(lock, called);
       --sleepers_;
     }
     seen = round_;
@@ -125,7 +129,7 @@ void Pool::work(int self) {
       try {
         run_task(self, task_, call_, own ? range.begin : rest.end, upcoming);
       } catch (...) {
-        std::lock_guard lock(mutex_);
+        std::lock_guard lock(crew_->mutex);
         failure_ = std::current_exception();
       }
       ++finished;

@@ -1,10 +1,13 @@
 // The thread pool. Which thread runs a task never changes the task's result.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -42,6 +45,14 @@ class Pool {
     std::atomic<uint64_t> tasks_run{0};  // Written by its own thread alone.
   };
 
+  // What belongs to the process that started the threads. A forked child has none of them.
+  struct Crew {
+    pid_t process = getpid();
+    std::vector<std::thread> workers;
+    std::mutex mutex;
+    std::condition_variable wake;
+  };
+
   void run(int count, const void* task, Call call);
   void run_task(int self, const void* task, Call call, int index, int upcoming);
   void serve(int self);
@@ -49,7 +60,6 @@ class Pool {
   void stop();
 
   std::vector<Share> shares_;
-  std::vector<std::thread> workers_;
   // Read only after claiming a task, and so never while they change.
   const void* task_ = nullptr;
   Call call_ = nullptr;
@@ -58,8 +68,7 @@ class Pool {
   std::atomic<bool> stopping_{false};
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<int> sleepers_{0};
-  std::mutex mutex_;
-  std::condition_variable wake_;
+  std::unique_ptr<Crew> crew_ = std::make_unique<Crew>();
 };
 
 }  // namespace surefoot

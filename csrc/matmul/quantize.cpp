@@ -35,7 +35,7 @@ struct Groups {
       best_scale = fit > best_fit ? scale : best_scale;
       best_fit = larger(fit, best_fit);
     }
-    return best_scale;
+    return best_scale + 0.0f * energy;  // A weight that is not finite must not become a zero.
   }
 };
 

@@ -101,6 +101,17 @@ def test_a_replay_reuses_buffers_and_equals_the_eager_pass(isa):
         assert backend.progress() >= before + 2 * 62
 
 
+def test_a_forked_child_can_drop_the_backend():
+    backend = CpuBackend("float32", "portable", 4)
+    backend.linear(torch.zeros(1, 8), backend.matrix(torch.zeros(320, 8)))
+
+    if (child := os.fork()) == 0:
+        del backend
+        os._exit(0)
+
+    assert os.waitpid(child, 0)[1] == 0
+
+
 def test_progress_shows_within_one_long_op():
     backend = CpuBackend("float32", "portable", 1)
     matrix, before = backend.matrix(torch.zeros(3200, 8)), backend.progress()

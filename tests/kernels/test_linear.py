@@ -148,6 +148,16 @@ def test_quantizing_errs_less_than_plain_rounding(isa, kind):
     assert torch.equal(ours, restored(CpuBackend("float32", "portable", 1)))
 
 
+@pytest.mark.parametrize("damage", [torch.nan, torch.inf])
+def test_quantizing_does_not_hide_a_damaged_weight(isa, damage):
+    backend, weight = CpuBackend("float32", isa, 1), torch.randn(3, 64)
+    weight[1, 40] = damage
+
+    out = backend.linear(torch.ones(1, 64), backend.matrix(backend.quantize(weight, "int4")))
+
+    assert out.isfinite().tolist() == [[True, False, True]]
+
+
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "int4"])
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_experts_match_the_reference_and_ignore_the_batch(isa, kind, renormalize):
