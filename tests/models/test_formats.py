@@ -180,6 +180,12 @@ def test_modules_may_be_quantized_differently(quantized, mixture, device):
     assert_like_twin(*quantized(gptq_settings(), gptq, special=MIXTURES[mixture]), device)
 
 
+def test_an_embedding_cannot_be_shuffled(quantized):
+    folder, _ = quantized(gptq_settings(), gptq, special={"embed_tokens": partial(gptq, shuffle=1)})
+    with pytest.raises(CheckpointError, match=r"model\.embed_tokens in act-order"):
+        load(folder)
+
+
 def assert_like_twin(folder, twin, device):
     ours, theirs = logprobs(folder, device), transformers_logprobs(twin)
     if device == "reference":

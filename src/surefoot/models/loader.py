@@ -11,6 +11,7 @@ from surefoot.backends.weights import Quantized, Weight
 from surefoot.checkpoints.fusing import fuse
 from surefoot.checkpoints.weights import Weights
 from surefoot.core.config import Quantization
+from surefoot.core.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
@@ -92,13 +93,19 @@ class Loader:
                     head,
                     embedding,
                 )
-        table = self._table(embedding, shape)
-        return table, table if tied else self._table(head, shape)
+        table = self._table(embedding, shape, looked_up=True)
+        return table, table if tied else self._table(head, shape, looked_up=False)
 
-    def _table(self, module: str, shape: tuple[int, int]) -> Matrix:
+    def _table(self, module: str, shape: tuple[int, int], looked_up: bool) -> Matrix:
         """The embedding and the output layer get eight bits in either mode."""
         kind: Quantization | None = "int8" if self._quantization else None
-        return self._pack(self._round(self._weights.matrix(module, *shape), kind))
+        weight = self._round(self._weights.matrix(module, *shape), kind)
+        if looked_up and isinstance(weight, Quantized) and weight.order is not None:
+            raise CheckpointError(
+                f"config.json quantizes the embedding {module} in act-order, or in groups that "
+                "are not multiples of 32. Use a checkpoint that leaves it in floats."
+            )
+        return self._pack(weight)
 
     def _equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
         a, b = self._weights.matrix(first, *shape), self._weights.matrix(second, *shape)
