@@ -20,7 +20,7 @@ device:
 
 batching and cache:
   --max-num-seqs N                sequences that run at once [128]
-  --max-num-batched-tokens N      most tokens in one step [1024]
+  --max-num-batched-tokens N      most tokens in one step [512]
   --max-total-tokens N            size of the KV pool [from free memory]
   --kv-cache-memory-bytes N       the same in bytes, such as 8G
   --no-enable-prefix-caching      compute every prompt anew

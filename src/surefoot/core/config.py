@@ -27,7 +27,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     max_model_len: int | None = None
     max_num_seqs: int = 128
-    max_num_batched_tokens: int = 1024
+    max_num_batched_tokens: int = 512
     max_total_tokens: int | None = None  # The KV pool's size,
     kv_cache_memory_bytes: int | None = None  # and the same in bytes. The smaller one counts.
     enable_prefix_caching: bool = True
