@@ -36,6 +36,11 @@ def read(line):
         ("--enforce-eager m", {"enforce_eager": True}),
         ("m --disable-cuda-graph", {"enforce_eager": True}),
         ("m --enforce_eager=false", {}),
+        ("m --worker-use-ray", {"distributed_executor_backend": "ray"}),
+        (
+            "m --tp 2 -sc.draft_tensor_parallel_size 2",
+            {"tensor_parallel_size": 2, "speculative_draft_tensor_parallel_size": 2},
+        ),
         ("m --max_model_len 32k", {"max_model_len": 32000}),
         ("m --context-length=32K", {"max_model_len": 32768}),
         ("m --max-model-len -1", {}),
@@ -60,11 +65,13 @@ def read(line):
             {"override_generation_config": {"temperature": 0.5}},
         ),
         (
-            "--model m --max-model-len 24000 --tensor-parallel-size 1 --swap-space 20"
+            "--model m --max-model-len 24000 --tensor-parallel-size 8 --swap-space 20"
             " --gpu-memory-utilization 0.9 --max-num-seqs 1 --speculative_model d"
             " --num-speculative-tokens 4 --speculative-max-model-len 24000 --use-v2-block-manager",
             {
                 "max_model_len": 24000,
+                "tensor_parallel_size": 8,
+                "gpu_memory_utilization": 0.9,
                 "max_num_seqs": 1,
                 "speculative_model": "d",
                 "num_speculative_tokens": 4,
@@ -72,11 +79,12 @@ def read(line):
             },
         ),
         (
-            "--model m --speculative-algo STANDALONE --speculative-draft d --mem-fraction 0.7"
+            "--model m --speculative-algo EAGLE --speculative-draft d --mem-fraction 0.7"
             " --speculative-num-steps 5 --speculative-eagle-topk 8"
             " --speculative-num-draft-tokens 64",
             {
                 "speculative_model": "d",
+                "gpu_memory_utilization": 0.7,
                 "num_speculative_tokens": 5,
                 "speculative_eagle_topk": 8,
                 "speculative_num_draft_tokens": 64,

@@ -41,7 +41,7 @@ def test_values_are_taken_as_the_peers_write_them():
 
 
 def test_a_keyword_without_meaning_here_gets_one_log_line(caplog):
-    old = {"engine_use_ray": True, "distributed_executor_backend": "ray", "swap_space": 0}
+    old = {"engine_use_ray": True, "enable_p2p_check": True, "swap_space": 0}
     assert config(**old) == config()
     assert [message.split()[0] for message in caplog.messages] == list(old)
 
@@ -53,6 +53,9 @@ def test_a_keyword_without_meaning_here_gets_one_log_line(caplog):
         ({"speculative_config": {"modle": "d"}}, "Did you mean 'model'?"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
         ({"enable_lora": True}, "LoRA"),
+        ({"use_ray": True, "distributed_executor_backend": "mp"}, "contradicts"),
+        ({"tp": 4, "speculative_draft_tensor_parallel_size": 2}, "which is 4"),
+        ({"mem_fraction_static": 90}, "from 0.01 to 1"),
         ({"speculative_config": {"method": "wibble"}}, "wibble"),
         ({"speculative_config": {"method": "draft_model"}}, "needs speculative_model"),
         ({"speculative_config": "{"}, "JSON object"),

@@ -13,16 +13,20 @@ model:
   --chat-template FILE            a Jinja template, or its text [the tokenizer's]
 
 device:
-  --device cpu|reference          reference is plain torch, and slow [cpu]
+  --device cpu|cuda|reference     reference is plain torch, and slow [cuda if there is a GPU]
   --threads N                     [the physical cores that this process may use]
   --isa NAME                      the kernels' instruction set [the best that the CPU has]
   --enforce-eager                 run op by op, instead of replaying a recorded pass
+  --tensor-parallel-size N        ranks that share the model [1]
+  --distributed-executor-backend mp|ray
+                                  ranks are local processes, or on a Ray cluster [mp]
 
 batching and cache:
   --max-num-seqs N                sequences that run at once [128]
   --max-num-batched-tokens N      most tokens in one step [512]
   --max-total-tokens N            size of the KV pool [from free memory]
   --kv-cache-memory-bytes N       the same in bytes, such as 8G
+  --gpu-memory-utilization SHARE  how much of each GPU to fill [0.9]
   --no-enable-prefix-caching      compute every prompt anew
   --watchdog-timeout SECONDS      replace an engine that makes no progress this long [30]
 
@@ -35,10 +39,12 @@ sampling:
   --max-logprobs N                most top logprobs that a request may ask for [20]
 
 speculation (it changes speed, never output):
-  --speculative-model NAME        a small draft model with the same tokenizer
+  --speculative-model NAME        a small model with the same tokenizer, or a draft head
   --speculative-revision REV      its revision
   --speculative-quantization Q    int8, int4 or none [auto]
   --speculative-max-model-len N   longer sequences go without the draft model
+  --speculative-draft-tensor-parallel-size N
+                                  1, or the model's size to shard the draft model too [1]
   --num-speculative-tokens N      most tokens that a draft runs ahead
   --speculative-eagle-topk N      most branches at each node of a draft
   --speculative-num-draft-tokens N

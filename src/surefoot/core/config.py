@@ -20,16 +20,19 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     dtype: Precision | Literal["auto"] = "auto"  # "auto" keeps the checkpoint's.
     quantization: Quantization | None = None  # Applied at load to float weights.
 
-    device: Literal["auto", "cpu", "reference"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "reference"] = "auto"
     isa: str | None = None  # The CPU's instruction set; a restart pins the first start's.
     threads: int | None = None
     enforce_eager: bool = False
+    tensor_parallel_size: int = 1
+    distributed_executor_backend: Literal["mp", "ray"] = "mp"
 
     max_model_len: int | None = None
     max_num_seqs: int = 128
     max_num_batched_tokens: int = 512
     max_total_tokens: int | None = None  # The KV pool's size,
     kv_cache_memory_bytes: int | None = None  # and the same in bytes. The smaller one counts.
+    gpu_memory_utilization: float | None = None  # The share of each GPU that the engine may fill.
     enable_prefix_caching: bool = True
 
     seed: int | None = None
@@ -42,6 +45,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     speculative_revision: str | None = None
     speculative_quantization: Quantization | Literal["auto", "none"] = "auto"
     speculative_max_model_len: int | None = None
+    speculative_draft_tensor_parallel_size: int = 1  # Or else `tensor_parallel_size`.
     speculative_policy: Literal["adaptive", "fixed"] = "adaptive"
     num_speculative_tokens: int | None = None  # Upper limit on a tree's depth,
     speculative_eagle_topk: int | None = None  # on its branching,

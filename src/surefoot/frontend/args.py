@@ -49,7 +49,9 @@ ALIASES = {
     "tp_size": "tensor_parallel_size",
     "pp_size": "pipeline_parallel_size",
     "dp_size": "data_parallel_size",
-    "mem_fraction": "mem_fraction_static",
+    "mem_fraction": "gpu_memory_utilization",
+    "mem_fraction_static": "gpu_memory_utilization",
+    "worker_use_ray": "use_ray",
 }
 
 # Keywords that are not fields but set some. The type is that of the keyword's value.
@@ -58,11 +60,14 @@ DERIVED: dict[str, type] = {
     "speculative_method": str,
     "disable_radix_cache": bool,
     "num_gpu_blocks_override": int,
+    "use_ray": bool,
 }
 
 # Other spellings of a field's values.
 VALUES: dict[str, dict[Any, Any]] = {
     "dtype": {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16"},
+    "device": {"gpu": "cuda"},
+    "distributed_executor_backend": {"uni": "mp"},
     "load_format": {"safetensors": "auto", "pt": "auto"},
     "generation_config": {"model": "auto", "vllm": "none", "openai": "none"},
     "max_model_len": {-1: None, "-1": None, "auto": None},
@@ -88,7 +93,8 @@ SPECULATIVE_KEYS = {
     "disable_logprobs": "disable_logprobs_during_spec_decoding",
 }
 LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
-DRAFT_METHODS = ("draft_model", "standalone")
+# Which of these a model is, its checkpoint says.
+DRAFT_METHODS = ("draft_model", "standalone", "eagle", "eagle3", "mlp_speculator")
 # What the peers call the formats that a checkpoint declares by itself.
 STORED_FORMATS = (
     *("gptq", "gptq_marlin", "marlin", "awq", "auto_awq", "awq_marlin"),
@@ -116,11 +122,6 @@ def _ignored(reason: str, **keywords: type) -> dict[str, Ignored]:
 
 
 IGNORED = {
-    **_ignored(
-        "the KV pool is sized from free memory, or by max_total_tokens",
-        gpu_memory_utilization=float,
-        mem_fraction_static=float,
-    ),
     **_ignored("preempted sequences are computed again", swap_space=float, preemption_mode=str),
     **_ignored(
         "there is one kind of KV page",
@@ -157,12 +158,9 @@ IGNORED = {
         enable_torch_compile=bool,
         disable_custom_all_reduce=bool,
     ),
+    **_ignored("the engine always runs beside its front", engine_use_ray=bool),
     **_ignored(
-        "the engine has one rank, which runs on this machine",
-        distributed_executor_backend=str,
-        worker_use_ray=bool,
-        engine_use_ray=bool,
-        use_ray=bool,
+        "ranks load at once, and choose their own links",
         enable_p2p_check=bool,
         max_parallel_loading_workers=int,
     ),
@@ -205,17 +203,15 @@ IGNORED = {
 }
 
 LACKING = {
-    "tensor_parallel_size": Lacking(int, "tensor parallelism", (1,)),
-    "speculative_draft_tensor_parallel_size": Lacking(int, "tensor parallelism", (1,)),
     "pipeline_parallel_size": Lacking(int, "pipeline parallelism", (1,)),
     "data_parallel_size": Lacking(int, "data parallelism", (1,)),
     "enable_expert_parallel": Lacking(bool, "expert parallelism", (False,)),
     "enable_lora": Lacking(bool, "LoRA adapters", (False,)),
     "max_loras": Lacking(int, "LoRA adapters", (1,)),
     "max_lora_rank": Lacking(int, "LoRA adapters", (16,)),
-    "nnodes": Lacking(int, "serving across machines", (1,)),
-    "node_rank": Lacking(int, "serving across machines", (0,)),
-    "dist_init_addr": Lacking(str, "serving across machines"),
+    "nnodes": Lacking(int, "joining machines without Ray", (1,)),
+    "node_rank": Lacking(int, "joining machines without Ray", (0,)),
+    "dist_init_addr": Lacking(str, "joining machines without Ray"),
     "ep_size": Lacking(int, "expert parallelism", (1,)),
     "enable_dp_attention": Lacking(bool, "data parallelism", (False,)),
     "disable_sliding_window": Lacking(bool, "turning a model's sliding window off", (False,)),
@@ -249,9 +245,10 @@ KEYWORDS |= {alias: KEYWORDS[name] for alias, name in ALIASES.items()}
 
 # Numbers are at least 1, but for these.
 MINIMUMS = {"seed": -(2**63), "max_logprobs": 0, "max_model_len": 2, "num_speculative_tokens": 0}
+MINIMUMS |= {"gpu_memory_utilization": 0.01}
 # And they are below 2**31, but for these.
-MAXIMUMS = {"seed": 2**64 - 1, "kv_cache_memory_bytes": 2**63 - 1}
-MAXIMUMS |= {"threads": 1024, "speculative_num_draft_tokens": 1024}
+MAXIMUMS = {"seed": 2**64 - 1, "kv_cache_memory_bytes": 2**63 - 1, "gpu_memory_utilization": 1}
+MAXIMUMS |= {"threads": 1024, "speculative_num_draft_tokens": 1024, "tensor_parallel_size": 256}
 
 
 def engine_config(keywords: Mapping[str, Any], spell: Callable[[str], str] = str) -> EngineConfig:
@@ -298,6 +295,7 @@ def engine_config(keywords: Mapping[str, Any], spell: Callable[[str], str] = str
     if given.pop("disable_radix_cache", False):
         given["enable_prefix_caching"] = False
     _settle_pool(given, block_size)
+    _settle_ranks(given, spelling)
     _settle_speculation(given, spell)
     for line in ignored:
         logger.warning(line)
@@ -382,6 +380,18 @@ def _settle_pool(given: dict[str, Any], block_size: int) -> None:
         given["kv_cache_memory_bytes"] = int(float(space) * 2**30) or None
 
 
+def _settle_ranks(given: dict[str, Any], spelling: dict[str, str]) -> None:
+    executor = "distributed_executor_backend"
+    if given.pop("use_ray", False) and given.setdefault(executor, "ray") != "ray":
+        raise ConfigError(f"{spelling['use_ray']} contradicts {spelling[executor]} mp.")
+    size, draft = given.get("tensor_parallel_size", 1), "speculative_draft_tensor_parallel_size"
+    if given.get(draft, 1) not in (1, size):
+        raise ConfigError(
+            f"{spelling[draft]} must be 1 or the model's tensor-parallel size, which is {size}, "
+            f"not {given[draft]}."
+        )
+
+
 def _settle_speculation(given: dict[str, Any], spell: Callable[[str], str]) -> None:
     method = given.pop("speculative_method", "").lower()
     if given.get("speculative_model") in ("[ngram]", "ngram"):
@@ -392,7 +402,8 @@ def _settle_speculation(given: dict[str, Any], spell: Callable[[str], str]) -> N
     if method and method not in LOOKUP_METHODS + DRAFT_METHODS:
         raise ConfigError(
             f"Surefoot does not support the speculative method {method!r}. "
-            "It has ngram (lookup, which is on by default) and draft_model."
+            "It has ngram (lookup, which is on by default), draft_model, eagle, eagle3 and "
+            "mlp_speculator."
         )
     if method in DRAFT_METHODS and not draft:
         raise ConfigError(f"The speculative method {method} needs {spell('speculative_model')}.")
