@@ -16,9 +16,18 @@ _MARGIN = 1.25  # On the price of draft rows: those that are chosen look better 
 _PROBES = (0.0, 1.15, 0.85, 1.5)
 
 
+def _caution(streams: int) -> float:
+    """How many times over speculation must repay its cost.
+
+    Every stream waits for the longer step, but the gains go to a lucky few, and a batch ends only
+    with its slowest stream. The more streams there are, the further that one is below the mean.
+    """
+    return float(streams**0.25)
+
+
 class Prices(NamedTuple):
     seconds: list[float]  # Of the step, by its number of draft rows. Prompts are left out.
-    charged: list[float]  # The same, with the margin and the proposers' own time.
+    charged: list[float]  # The same, with the margins and the proposers' own time.
 
 
 class Controller:
@@ -44,13 +53,15 @@ class Controller:
         overhead = self._node_seconds * np.arange(len(added))
         return Prices(
             (self._plain_seconds + added).tolist(),
-            (self._plain_seconds + _MARGIN * added + overhead).tolist(),
+            (self._plain_seconds + _caution(count) * (_MARGIN * added + overhead)).tolist(),
         )
 
     def decide(self, forest: Forest, best: Selection, prices: Prices) -> Selection:
         """The best selection, or now and then another size, lest only one size's cost be known."""
         seconds, size = prices.seconds, len(best.nodes)
-        self._savings += seconds[0] * best.tokens / len(forest.roots) - seconds[size]
+        streams = len(forest.roots)
+        gain = (best.tokens / streams - 1) / _caution(streams)
+        self._savings += seconds[0] * (1 + gain) - seconds[size]
         if self._probe_seconds < 0:
             return best
         factor = next(self._probes)
