@@ -75,7 +75,9 @@ class Attender {
     return buffers;
   }
 
-  int oldest_seen(int position) const { return std::max(0, position - (layer_.window - 1)); }
+  int oldest_seen(int position) const {
+    return std::max(std::min(layer_.skip, position), position - (layer_.window - 1));
+  }
   float* scores_of(int page) const { return scores_ + size_t(page - first_page_) * page_size_; }
 
   Inputs<F> read_queries(In qkv) {

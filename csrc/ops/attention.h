@@ -16,6 +16,7 @@ struct Attention {
   int rope_positions = 0;
   const float *q_norm = nullptr, *k_norm = nullptr;
   float norm_eps = 0;
+  int skip = 0;  // The first positions, which no later row sees.
 };
 
 void attend(Machine& machine, const Attention& layer, const Rows& rows, KVCache& cache, In qkv,
