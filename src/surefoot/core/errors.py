@@ -31,3 +31,7 @@ class Overloaded(SurefootError):
 
 class EngineUnavailable(SurefootError):
     """The engine is closed, or could not be started again."""
+
+
+class RankLost(EngineUnavailable):
+    """A rank has died, hung or failed. Its whole group has to be replaced."""

@@ -94,8 +94,8 @@ class StepResult(Struct, tag=True):
 class EngineInfo(Struct, tag=True, frozen=True):
     """What an engine settled on at start."""
 
-    # With the revisions, dtype, instruction set, threads, context length and pool size filled in,
-    # so that an engine started from it gives the same bits.
+    # With the revisions, dtype, instruction set, context length and pool size filled in, so that
+    # an engine started from it gives the same bits.
     config: EngineConfig
     context_limit: int  # The lesser of `max_model_len` and the pool.
     vocab_size: int  # The model's, padding included.

@@ -1,5 +1,6 @@
 """How much memory this process may use, on its machine and within its cgroup."""
 
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,11 @@ def memory(root: Path = Path("/")) -> Memory:
     machine = psutil.virtual_memory()
     limits = [Memory(machine.total, machine.available), *_cgroup_limits(root)]
     return Memory(min(limit.total for limit in limits), min(limit.free for limit in limits))
+
+
+def machine_id() -> str:
+    """The same for all that run on one kernel, whatever their containers or addresses."""
+    return read_setting(Path("/proc/sys/kernel/random/boot_id")) or socket.gethostname()
 
 
 def _cgroup_limits(root: Path) -> Iterator[Memory]:

@@ -17,9 +17,18 @@ def max_draft_rows(config: EngineConfig) -> int:
     return max(256, config.speculative_num_draft_tokens or 0) if config.speculation else 0
 
 
+def max_rows(config: EngineConfig) -> int:
+    return config.max_num_batched_tokens + max_draft_rows(config)
+
+
+def kv_pages(config: EngineConfig, pages: int) -> int:
+    """The size of each model's KV, for a pool of `pages`."""
+    return pages + pages_for(max_draft_rows(config))
+
+
 def scratch_slots(config: EngineConfig, pages: int) -> range:
     """The slots that draft rows write. They follow the pool's pages, in each model's KV."""
-    return range(pages * PAGE_SIZE, (pages + pages_for(max_draft_rows(config))) * PAGE_SIZE)
+    return range(pages * PAGE_SIZE, kv_pages(config, pages) * PAGE_SIZE)
 
 
 class Runner(Protocol):

@@ -1,0 +1,111 @@
+"""Sizes the KV pool. Page ids are shared, so all ranks and all models get the same number."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from surefoot.core.batch import PAGE_SIZE, pages_for
+from surefoot.core.config import EngineConfig
+from surefoot.core.errors import ConfigError
+from surefoot.workers.memory import machine_id, memory
+from surefoot.workers.worker import LOGIT_ROWS, max_draft_rows, max_rows
+
+if TYPE_CHECKING:
+    from surefoot.backends.ops import Backend
+    from surefoot.models import Model
+
+logger = logging.getLogger(__name__)
+
+_POOL_SHARE = 0.7  # Of the free memory. The front and the rest of the machine need some too.
+_FLOATS_PER_ROW = 32  # What a row's activations take at once, in units of the hidden size.
+
+
+class Room(Struct, frozen=True):
+    """What a rank needs, and what it has once its weights are loaded. Sizes are in bytes."""
+
+    place: str  # Ranks in the same place draw on the same memory.
+    page: int
+    step: int
+    total: int
+    free: int
+
+
+def measure_room(
+    config: EngineConfig, backend: "Backend", models: Sequence["Model"], state_bytes: int
+) -> Room:
+    """`state_bytes` is what a page holds besides the models' KV."""
+    page = state_bytes + sum(m.layers * backend.page_bytes(m.kv_heads, m.head_dim) for m in models)
+    logit_rows = max(LOGIT_ROWS, max_draft_rows(config))
+    step = pages_for(max_draft_rows(config)) * page + 4 * sum(
+        max_rows(config) * _FLOATS_PER_ROW * m.hidden_size + logit_rows * m.vocab_size
+        for m in models
+    )
+    return Room(machine_id(), page, step, *memory())
+
+
+def pool_pages(config: EngineConfig, rooms: Sequence[Room], context: int) -> int:
+    """As many pages as the tightest place can hold."""
+    if config.max_total_tokens or config.kv_cache_memory_bytes:
+        return _given_pages(config, rooms)
+    pages = min(config.max_num_seqs * pages_for(context), *map(_free_pages, _by_place(rooms)))
+    if pages * PAGE_SIZE < context:
+        logger.warning(
+            "Free memory holds the KV of %d tokens, so the context is limited to that, not %d.",
+            pages * PAGE_SIZE,
+            context,
+        )
+    return pages
+
+
+def _by_place(rooms: Sequence[Room]) -> list[Room]:
+    places = defaultdict(list)
+    for room in rooms:
+        places[room.place].append(room)
+    return [
+        Room(
+            place,
+            page=sum(room.page for room in shared),
+            step=sum(room.step for room in shared),
+            total=min(room.total for room in shared),
+            free=min(room.free for room in shared),  # The last to load saw everybody's weights.
+        )
+        for place, shared in places.items()
+    ]
+
+
+def _free_pages(room: Room) -> int:
+    pages = int(_POOL_SHARE * (room.free - room.step)) // room.page
+    if pages < 1:
+        raise ConfigError(
+            f"After the weights, {_gib(room.free)} of memory is free, and a step needs "
+            f"{_gib(room.step)}. Lower --max-num-batched-tokens, use --quantization, or pick a "
+            "smaller model."
+        )
+    return pages
+
+
+def _given_pages(config: EngineConfig, rooms: Sequence[Room]) -> int:
+    page = max(room.page for room in rooms)  # A size in bytes is each rank's.
+    sizes = []
+    if config.max_total_tokens:
+        sizes.append((pages_for(config.max_total_tokens), "--max-total-tokens"))
+    if config.kv_cache_memory_bytes:
+        setting = "--kv-cache-memory-bytes or VLLM_CPU_KVCACHE_SPACE"
+        sizes.append((config.kv_cache_memory_bytes // page, setting))
+    pages, setting = min(sizes)
+    if pages < 1:
+        raise ConfigError(f"One page of the KV pool takes {page} bytes. Raise {setting}.")
+    for room in _by_place(rooms):
+        if pages * room.page > room.total:
+            raise ConfigError(
+                f"A KV pool of {pages * PAGE_SIZE} tokens takes {_gib(pages * room.page)}, but "
+                f"there is only {_gib(room.total)} of memory. Lower {setting}."
+            )
+    return pages
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
