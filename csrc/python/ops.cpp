@@ -63,10 +63,37 @@ class Program {
     });
   }
 
+  void concat(std::vector<Activations> parts, Activations out) {
+    size_t total = 0;
+    for (const Activations& part : parts) total += part.shape(1);
+    require_width(out, total);
+    int start = 0;
+    for (const Activations& part : parts) {
+      append({part, out}, [=](Machine& machine, int rows) {
+        int width = view(part).width;
+        machine.for_each_row(rows, width, [&](int row) {
+          std::copy_n(view(part)[row], width, view(out)[row] + start);
+        });
+      });
+      start += view(part).width;
+    }
+  }
+
   void add(Activations x, Activations y, Activations out) {
     require_width(y, x.shape(1));
     for_each_row(x, {y}, out, [=](int row, const float* from, int width, float* to) {
       std::transform(from, from + width, view(y)[row], to, std::plus{});
+    });
+  }
+
+  void activate(Activations x, Vector bias, Activation activation, Activations out) {
+    require_width(x, bias.size());
+    for_each_row(x, {}, out, [=](int, const float* from, int width, float* to) {
+      for (int i = 0; i < width; i += kLanes) {
+        int left = width - i;
+        Floats sum = load_some(from + i, left) + load_some(bias.data() + i, left);
+        store_some(to + i, surefoot::activate(activation, sum), left);
+      }
     });
   }
 
@@ -174,6 +201,8 @@ void bind_ops(nb::module_& module) {
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
       .def("embed", &Program::embed, "table"_a, "rows"_a, "scale"_a, out)
       .def("add_positions", &Program::add_positions, "x"_a, "table"_a, "rows"_a, out)
+      .def("concat", &Program::concat, "parts"_a, out)
+      .def("activate", &Program::activate, "x"_a, "bias"_a, "activation"_a, out)
       .def("add", &Program::add, "x"_a, "y"_a, out)
       .def("rms_norm", &Program::rms_norm, "x"_a, "weight"_a, "eps"_a, out)
       .def("layer_norm", &Program::layer_norm, "x"_a, "weight"_a, "bias"_a, "eps"_a, out)

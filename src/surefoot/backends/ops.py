@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+import torch
 from torch import Tensor
 
 from surefoot.backends.weights import Quantized, Weight
@@ -37,6 +38,7 @@ class Attention:
     q_norm: Tensor | None = None  # float32 [head_dim]: the weights of an RMS norm per head.
     k_norm: Tensor | None = None
     norm_eps: float = 0.0
+    skip: int = 0  # The first positions that no later row sees. A row always sees itself.
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Backend(Protocol):
     precision: Precision  # Of float matrices and of the KV.
     isa: str  # What the bits depend on: the instruction set, or the kind of device.
     threads: int
+    device: torch.device  # Where activations lie.
 
     # Loading. The backend keeps no reference to the weights that it is given.
 
@@ -86,7 +89,19 @@ class Backend(Protocol):
     def add_positions(self, x: Tensor, table: Matrix, rows: Rows) -> Tensor:
         """Add the table's entry for each row's position."""
 
+    def feed(self, buffer: Tensor, rows: Rows) -> Tensor:
+        """The start of `buffer`, as an activation. Its owner fills it before each pass.
+
+        It is float32 `[max_rows, width]`, on `device`, and holds finite numbers throughout.
+        """
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """Join activations side by side."""
+
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+        """`activation(x + bias)`, where `bias` is a vector like a norm's weights."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
@@ -115,7 +130,10 @@ class Backend(Protocol):
     # Around the forward pass.
 
     def logits(self, states: Tensor, rows: Sequence[int], head: Matrix) -> Tensor:
-        """Apply the output layer to some rows. A result lasts until the next call."""
+        """Apply the output layer to some rows. A result lasts until the next call.
+
+        `states` may be a slice of a result's columns.
+        """
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]: ...
 

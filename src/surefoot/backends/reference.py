@@ -56,6 +56,7 @@ class _Rows:
 
 class ReferenceBackend:
     isa = "reference"
+    device = torch.device("cpu")
 
     def __init__(self, precision: Precision) -> None:
         self.precision = precision
@@ -101,8 +102,17 @@ class ReferenceBackend:
     def add_positions(self, x: Tensor, table: _Matrix, rows: _Rows) -> Tensor:
         return self._result(x.double() + table.weight[rows.positions])
 
+    def feed(self, buffer: Tensor, rows: _Rows) -> Tensor:
+        return buffer[: len(rows.tokens)]
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return self._result(torch.cat(list(parts), dim=1))
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._result(x + y)
+
+    def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+        return self._result(_ACTIVATIONS[activation](x.double() + bias))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._result(_rms_norm(x.double(), weight, eps))
@@ -155,7 +165,8 @@ class ReferenceBackend:
 
         outputs = []
         for query, path in zip(q, rows.paths, strict=True):
-            visible = path if layer.window is None else path[-layer.window :]
+            seen = min(layer.window or len(path), len(path) - layer.skip)
+            visible = path[-max(seen, 1) :]
             keys, values = cache[visible].double().permute(1, 2, 0, 3)  # [kv_heads, path, head_dim]
             scores = query.reshape(layer.kv_heads, -1, layer.head_dim) @ keys.mT * layer.scale
             outputs.append((scores.softmax(-1) @ values).flatten())

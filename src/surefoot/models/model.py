@@ -9,11 +9,16 @@ from torch import Tensor
 
 from surefoot.backends.ops import Activation, Backend, KVCache, Matrix, Rows
 from surefoot.core.batch import Batch
+from surefoot.models.layers import Block, Norm
 from surefoot.models.loader import Loader
 
 Size = Annotated[int, Meta(gt=0, lt=2**31)]
 Depth = Annotated[int, Meta(gt=0, le=4096)]
 Positive = Annotated[float, Meta(gt=0)]
+
+# A tap names a state of a row: i is the residual stream that enters layer i (or, for the number of
+# layers, leaves the last), and FINAL is the state after the final norm.
+FINAL = -1
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -52,21 +57,43 @@ class Model(ABC):
     layers: int
     kv_heads: int
     head_dim: int
+    blocks: Sequence[Block]
+    norm: Norm
     head: Matrix
     weight_bytes: int
 
     @abstractmethod
     def __init__(self, config: Any, load: Loader, max_model_len: int) -> None: ...
 
-    @abstractmethod
-    def forward(self, rows: Rows, caches: Sequence[KVCache]) -> Tensor:
-        """Each row's state after the final norm. It calls ops alone, so it can be recorded."""
+    def embed(self, rows: Rows) -> Tensor:
+        """The residual stream that enters the first layer."""
+        raise NotImplementedError
+
+    def forward(self, rows: Rows, caches: Sequence[KVCache], taps: Sequence[int] = ()) -> Tensor:
+        """Each row's state after the final norm, and beside it the state at each tap.
+
+        It calls ops alone, so it can be recorded.
+        """
+        x, tapped = self.embed(rows), {}
+        for layer, (block, cache) in enumerate(zip(self.blocks, caches, strict=True)):
+            if layer in taps:
+                tapped[layer] = x
+            x = block(self.ops, x, rows, cache)
+        final = self.norm(self.ops, x)
+        tapped |= {self.layers: x, FINAL: final}
+        return self.ops.concat([final, *(tapped[tap] for tap in taps)]) if taps else final
 
     def compile(
-        self, caches: Sequence[KVCache], max_rows: int, eager: bool
+        self, caches: Sequence[KVCache], max_rows: int, eager: bool, taps: Sequence[int] = ()
     ) -> Callable[[Batch], Tensor]:
         """The way to run `forward`. A result lasts until the next call."""
-        run = self.ops.compile(lambda rows: self.forward(rows, caches), max_rows, eager)
+        run = self.ops.compile(
+            lambda rows: (
+                Model.forward(self, rows, caches, taps) if taps else self.forward(rows, caches)
+            ),
+            max_rows,
+            eager,
+        )
 
         def prepared(batch: Batch) -> Tensor:
             self.prepare(batch)

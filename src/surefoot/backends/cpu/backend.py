@@ -21,6 +21,8 @@ _WEIGHTS_PER_SLICE = 1 << 21  # Bounds the float32 copy that quantizing reads.
 class CpuBackend:
     """Serves one thread at a time. `surefoot.backends.ops.Backend` describes the methods."""
 
+    device = torch.device("cpu")
+
     def __init__(self, precision: Precision, isa: str, threads: int) -> None:
         self.precision = precision
         self.isa = isa
@@ -83,8 +85,18 @@ class CpuBackend:
     def add_positions(self, x: Tensor, table: Matrix, rows: Rows) -> Tensor:
         return self._issue("add_positions", x.shape, x, table, rows)
 
+    def feed(self, buffer: Tensor, rows: Rows) -> Tensor:
+        return buffer if self._recording else buffer[: rows.count]
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        shape = len(parts[0]), sum(part.shape[1] for part in parts)
+        return self._issue("concat", shape, [_array(part) for part in parts])
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._issue("add", x.shape, x, y)
+
+    def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+        return self._issue("activate", x.shape, x, bias, self._native.Activation[activation])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._issue("rms_norm", x.shape, x, weight, eps)
@@ -141,7 +153,7 @@ class CpuBackend:
             self._logits = torch.empty(size, dtype=torch.float32)
         out = self._logits.numpy()[:size].reshape(len(rows), head.width)
         program = self._native.Program()
-        program.linear(states.numpy().take(rows, axis=0), head, None, out)
+        program.linear(states.numpy()[list(rows)], head, None, out)
         program.run(self._machine, len(rows))
         return torch.from_numpy(out)
 
