@@ -1,19 +1,62 @@
 """The ops, and their implementations. A backend's module is imported only when it is chosen."""
 
+import functools
+import logging
+import os
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from surefoot.core.config import EngineConfig, Precision
+from surefoot.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from surefoot.backends.ops import Backend
 
+logger = logging.getLogger(__name__)
 
-def open_backend(config: EngineConfig, precision: Precision) -> "Backend":
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg")  # The second is WSL's.
+
+
+def uses_gpu(config: EngineConfig) -> bool:
+    """Whether the config asks for the CUDA backend, or leaves the choice and there is a GPU."""
+    if config.device != "auto":
+        return config.device == "cuda"
+    if config.isa:  # Named by the user, or by a restart, which must not change the device.
+        return config.isa.startswith("cuda")
+    return _has_gpu()
+
+
+def open_backend(config: EngineConfig, precision: Precision, gpu: int = 0) -> "Backend":
+    """`gpu` counts among the visible GPUs."""
     if config.device == "reference":
         from surefoot.backends.reference import ReferenceBackend
 
         return ReferenceBackend(precision)
 
+    if uses_gpu(config):
+        if find_spec("triton") is None:
+            raise ConfigError(
+                "Serving on a GPU needs Triton. Install the extra `surefoot[cuda]`, or pass "
+                "--device cpu."
+            )
+        from surefoot.backends.cuda.start import open_cuda_backend
+
+        return open_cuda_backend(config, precision, gpu)
+
     from surefoot.backends.cpu.start import open_cpu_backend
 
     return open_cpu_backend(config, precision)
+
+
+@functools.cache
+def _has_gpu() -> bool:
+    if not any(map(os.path.exists, _DRIVER_FILES)):
+        return False
+    import torch
+
+    if torch.version.cuda is None:
+        logger.warning(
+            "There is a GPU driver, but this torch was built without CUDA. Using the CPU."
+        )
+        return False
+    return torch.cuda.is_available()

@@ -15,6 +15,7 @@ from surefoot.core.messages import (
     Update,
     Vocabulary,
 )
+from surefoot.core.sequence import Seq
 from surefoot.engine.intake import Intake
 from surefoot.engine.pacing import Pacer
 from surefoot.engine.pool import Pool
@@ -22,6 +23,7 @@ from surefoot.engine.scheduler import Plan, Scheduler
 from surefoot.sampling.rules import Rules
 from surefoot.sampling.verifier import Walk, verify
 from surefoot.speculation.speculator import Speculator
+from surefoot.workers.start import open_worker
 from surefoot.workers.worker import Worker
 
 # Is told, before a step's first pass, each sequence's id and where its chain ends.
@@ -37,10 +39,7 @@ class Engine:
         worker: Worker | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        if worker is None:
-            from surefoot.workers.local import LocalWorker
-
-            worker = LocalWorker(config)
+        worker = worker or open_worker(config)
         self.info = worker.info
         self._worker = worker
         self._clock = clock
@@ -52,6 +51,8 @@ class Engine:
         self._scheduled: dict[int, Rules] = {}  # Every sequence that the scheduler has.
         self._streams = 0  # How many of them got a token in the last step.
         self._steps = 0
+        # Is shown each sequence as it ends, while it still holds its pages.
+        self.on_end: Callable[[Seq], None] = lambda seq: None
 
     @property
     def busy(self) -> bool:
@@ -155,6 +156,7 @@ class Engine:
 
     def _remove(self, seq_id: int) -> None:
         if rules := self._scheduled.pop(seq_id, None):
+            self.on_end(rules.seq)
             self._scheduler.remove(rules.seq)
             self._speculator.forget(rules.seq)
 
