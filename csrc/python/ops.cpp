@@ -141,7 +141,7 @@ class Program {
   }
 
   void attention(Activations qkv, RowsRef batch, std::shared_ptr<KVCache> cache, int heads,
-                 float scale, std::optional<int> window, std::optional<Activations> rope,
+                 float scale, std::optional<int> window, int skip, std::optional<Activations> rope,
                  std::optional<Vector> q_norm, std::optional<Vector> k_norm, float norm_eps,
                  Activations out) {
     size_t head_dim = cache->head_dim;
@@ -162,7 +162,8 @@ class Program {
                       rope ? height(*rope) : 0,
                       q_norm ? q_norm->data() : nullptr,
                       k_norm ? k_norm->data() : nullptr,
-                      norm_eps};
+                      norm_eps,
+                      skip};
       attend(machine, layer, *batch, *cache, view(qkv), view(out));
     });
   }
@@ -210,7 +211,7 @@ void bind_ops(nb::module_& module) {
       .def("experts", &Program::experts, "x"_a, "router_logits"_a, "gate_ups"_a, "downs"_a,
            "top_k"_a, "renormalize"_a, "residual"_a.none(), out)
       .def("attention", &Program::attention, "qkv"_a, "rows"_a, "cache"_a, "heads"_a, "scale"_a,
-           "window"_a.none(), "rope"_a.none(), "q_norm"_a.none(), "k_norm"_a.none(), "norm_eps"_a,
+           "window"_a.none(), "skip"_a, "rope"_a.none(), "q_norm"_a.none(), "k_norm"_a.none(), "norm_eps"_a,
            out);
 }
 
