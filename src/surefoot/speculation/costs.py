@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefoot.core.batch import PAGE_SIZE, Batch, Span
+from surefoot.core.draws import Draw, Sampling
 from surefoot.workers.worker import Runner
 
 Clock = Callable[[], float]
@@ -74,6 +75,7 @@ class CostModel:
             work, started = Work.of(batch, batch[0].rows), clock()
             runner.forward(batch)
             runner.project(range(work.rows))
+            runner.draw([Draw(0, 0, Sampling(), runner.vocab_size)])  # Waits for a GPU.
             trials[work] = max(min(trials.get(work, math.inf), clock() - started), 1e-9)
             if rows > 1 and clock() - began > _TRIAL_SECONDS:
                 break
