@@ -4,6 +4,7 @@
 
 #include "matmul/linear.h"
 #include "ops/attention.h"
+#include "ops/exchange.h"
 #include "ops/experts.h"
 #include "ops/norms.h"
 #include "python/bindings.h"
@@ -36,14 +37,17 @@ class Program {
     for (const auto& op : ops_) op(machine, rows);
   }
 
-  void embed(MatrixRef table, RowsRef batch, float scale, Activations out) {
+  void embed(MatrixRef table, RowsRef batch, float scale, std::optional<int> first,
+             Activations out) {
     require_table(*table, out);
     append({out}, [=](Machine& machine, int rows) {
       require_batch(*batch, rows);
-      require(batch->last_token < table->width, "a token id lies outside the vocabulary");
+      require(first || batch->last_token < table->width, "a token id lies outside the vocabulary");
       machine.for_each_row(rows, 8 * table->columns, [&](int row) {
         float* to = view(out)[row];
-        table->read(batch->rows[row].token, to);
+        int entry = batch->rows[row].token - first.value_or(0);
+        if (entry >= 0 && entry < table->width) table->read(entry, to);
+        else std::fill_n(to, table->columns, 0.0f);
         for (int i = 0; i < table->columns; ++i) to[i] *= scale;
       });
     });
@@ -140,6 +144,25 @@ class Program {
     });
   }
 
+  void sum_ranks(Activations x, std::shared_ptr<Exchange> exchange, Activations out) {
+    require_width(out, x.shape(1));
+    append({x, out}, [=](Machine& machine, int rows) {
+      exchange->sum(machine.pool, x.data(), rows * x.shape(1), out.data());
+    });
+  }
+
+  // Returns to Python, for function(x[:rows], out[:rows]).
+  void call(Activations x, nb::callable function, Activations out) {
+    append({x, out}, [=](Machine&, int rows) {
+      nb::gil_scoped_acquire locked;
+      auto start_of = [&](const Activations& array) {
+        nb::ndarray<nb::numpy, float> start(array.data(), {size_t(rows), array.shape(1)});
+        return start.cast(nb::rv_policy::reference);
+      };
+      function(start_of(x), start_of(out));
+    });
+  }
+
   void attention(Activations qkv, RowsRef batch, std::shared_ptr<KVCache> cache, int heads,
                  float scale, std::optional<int> window, int skip, std::optional<Activations> rope,
                  std::optional<Vector> q_norm, std::optional<Vector> k_norm, float norm_eps,
@@ -200,7 +223,7 @@ void bind_ops(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
-      .def("embed", &Program::embed, "table"_a, "rows"_a, "scale"_a, out)
+      .def("embed", &Program::embed, "table"_a, "rows"_a, "scale"_a, "first"_a.none(), out)
       .def("add_positions", &Program::add_positions, "x"_a, "table"_a, "rows"_a, out)
       .def("concat", &Program::concat, "parts"_a, out)
       .def("activate", &Program::activate, "x"_a, "bias"_a, "activation"_a, out)
@@ -210,9 +233,11 @@ void bind_ops(nb::module_& module) {
       .def("linear", &Program::linear, "x"_a, "matrix"_a, "residual"_a.none(), out)
       .def("experts", &Program::experts, "x"_a, "router_logits"_a, "gate_ups"_a, "downs"_a,
            "top_k"_a, "renormalize"_a, "residual"_a.none(), out)
+      .def("sum_ranks", &Program::sum_ranks, "x"_a, "exchange"_a, out)
+      .def("call", &Program::call, "x"_a, "function"_a, out)
       .def("attention", &Program::attention, "qkv"_a, "rows"_a, "cache"_a, "heads"_a, "scale"_a,
-           "window"_a.none(), "skip"_a, "rope"_a.none(), "q_norm"_a.none(), "k_norm"_a.none(), "norm_eps"_a,
-           out);
+           "window"_a.none(), "skip"_a, "rope"_a.none(), "q_norm"_a.none(), "k_norm"_a.none(),
+           "norm_eps"_a, out);
 }
 
 }  // namespace surefoot

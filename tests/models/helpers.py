@@ -2,6 +2,9 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import pairwise
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from surefoot.backends import open_backend
 from surefoot.backends.dequantize import dequantize
+from surefoot.backends.ranks import Meeting, Seat, open_group
 from surefoot.checkpoints import open_checkpoint
 from surefoot.core.batch import PAGE_SIZE, Span
 from surefoot.core.config import EngineConfig
@@ -21,25 +25,48 @@ DEVICES = ("reference", "cpu")
 TOKENS = torch.randint(tiny.VOCAB_SIZE, (80,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def load(name, device="reference", precision="float32", max_model_len=None, **options):
-    checkpoint = open_checkpoint(str(name))
+def on_ranks(size, work, device="cpu", precision="float32", shared_memory=True):
+    """Each rank's `work(backend, group)`. The ranks are threads of this process."""
+
+    def rank(index):
+        backend = open_backend(EngineConfig(model="", device=device, threads=1), precision)
+        seat = Seat(index, size, meeting.port, shared_memory=shared_memory)
+        with closing(open_group(seat, backend)) as group:
+            return work(backend, group)
+
+    with closing(Meeting()) as meeting, ThreadPoolExecutor(size) as threads:
+        ranks = [threads.submit(rank, index) for index in range(size)]
+    # A rank's own failure says more than the others' missing it.
+    for done in sorted(ranks, key=lambda done: type(done.exception()) is RuntimeError):
+        done.result()
+    return [done.result() for done in ranks]
+
+
+def load(name, device="reference", precision="float32", **options):
     backend = open_backend(EngineConfig(model=str(name), device=device), precision)
+    return backend, load_on(backend, name, **options)
+
+
+def load_on(backend, name, max_model_len=None, **options):
+    checkpoint = open_checkpoint(str(name))
     max_model_len = max_model_len or context_length(checkpoint)
-    return backend, load_model(checkpoint, backend, max_model_len=max_model_len, **options)
+    return load_model(checkpoint, backend, max_model_len=max_model_len, **options)
 
 
 def logprobs(name, device="reference", tokens=TOKENS, **options):
-    """After each token. The second half of them reads the first half from the KV cache."""
-    backend, model = load(name, device, **options)
+    return model_logprobs(load(name, device, **options)[1], tokens)
+
+
+def model_logprobs(model, tokens=TOKENS, cuts=None, eager=False):
+    """After each token. Each chunk, by default a half, reads those before it from the KV cache."""
     pages = list(reversed(range(len(tokens) // PAGE_SIZE + 1)))
     caches = [
-        backend.kv_cache(len(pages), model.kv_heads, model.head_dim) for _ in range(model.layers)
+        model.ops.kv_cache(len(pages), model.kv_heads, model.head_dim) for _ in range(model.layers)
     ]
-    run = model.compile(caches, len(tokens), eager=False)
-    half, results = len(tokens) // 2, []
-    for start, chunk in ((0, tokens[:half]), (half, tokens[half:])):
-        states = run([Span(pages, start, chunk)])
-        results.append(backend.logits(states, range(len(chunk)), model.head).log_softmax(-1))
+    run, results = model.compile(caches, len(tokens), eager), []
+    for start, end in pairwise([0, *(cuts or [len(tokens) // 2]), len(tokens)]):
+        states = run([Span(pages, start, tokens[start:end])])
+        results.append(model.logits(states, range(end - start)).log_softmax(-1))
     return torch.cat(results)
 
 

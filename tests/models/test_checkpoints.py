@@ -93,7 +93,7 @@ def test_one_expert_is_read_from_a_shard_that_exceeds_memory(tmp_path):
         file.write(last.numpy())
     try:
         with closing(Tensors([path])) as tensors:
-            assert torch.equal(tensors.read("experts", shape, index=shape[0] - 1), last)
+            assert torch.equal(tensors.read("experts", shape, part=[shape[0] - 1]), last)
     finally:
         path.unlink()
 

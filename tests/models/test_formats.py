@@ -139,28 +139,29 @@ def test_a_router_may_be_quantized_too(quantized):
     assert_like_twin(*quantized(gptq_settings(), gptq, "qwen3_moe", {"gate": gptq}), "reference")
 
 
+EXPERTS = "model.layers.0.mlp.experts"
+
+
+def stack_experts(tensors):
+    for name, parts in (("gate_up", ["gate", "up"]), ("down", ["down"])):
+        for ending in ("", "_scale_inv"):
+            names = [[f"{EXPERTS}.{i}.{p}_proj.weight{ending}" for p in parts] for i in range(6)]
+            matrices = [torch.cat([tensors.pop(n) for n in expert]) for expert in names]
+            tensors[f"{EXPERTS}.{name}_proj{ending}"] = torch.stack(matrices)
+        tensors[f"{EXPERTS}.{name}_proj_activation_scale"] = torch.ones(6)
+    return tensors
+
+
 def test_fp8_experts_may_be_stored_stacked(quantized):
     """As they lie in transformers' memory: `gate_up_proj` and `gate_up_proj_scale_inv`."""
     packer = partial(packers.fp8, block=(32, 32), scale_name="weight_scale_inv")
     settings = {"quant_method": "fp8", "weight_block_size": [32, 32]}
     folder, _ = quantized(settings, packer, "qwen3_moe")
     expected = logprobs(folder, "cpu")
-    experts = "model.layers.0.mlp.experts"
 
-    def stack(tensors):
-        for name, parts in (("gate_up", ["gate", "up"]), ("down", ["down"])):
-            for ending in ("", "_scale_inv"):
-                names = [
-                    [f"{experts}.{i}.{p}_proj.weight{ending}" for p in parts] for i in range(6)
-                ]
-                matrices = [torch.cat([tensors.pop(n) for n in expert]) for expert in names]
-                tensors[f"{experts}.{name}_proj{ending}"] = torch.stack(matrices)
-            tensors[f"{experts}.{name}_proj_activation_scale"] = torch.ones(6)
-        return tensors
+    assert torch.equal(logprobs(edit_tensors(folder, stack_experts), "cpu"), expected)
 
-    assert torch.equal(logprobs(edit_tensors(folder, stack), "cpu"), expected)
-
-    scales = f"{experts}.down_proj_scale_inv"
+    scales = f"{EXPERTS}.down_proj_scale_inv"
     with pytest.raises(CheckpointError, match=rf"{scales} has shape \[5, "):
         load(edit_tensors(folder, lambda t: t | {scales: t[scales][:5]}))
 

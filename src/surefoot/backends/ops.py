@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from surefoot.backends.ranks.group import Group
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import Batch
 from surefoot.core.config import Precision, Quantization
@@ -83,8 +84,13 @@ class Backend(Protocol):
 
     # The forward pass. Norm weights are float32 vectors.
 
-    def embed(self, table: Matrix, rows: Rows, scale: float = 1.0) -> Tensor:
-        """Look up each row's token. A table can also serve `linear`, as a tied output layer."""
+    def embed(
+        self, table: Matrix, rows: Rows, scale: float = 1.0, first: int | None = None
+    ) -> Tensor:
+        """Look up each row's token. A table can also serve `linear`, as a tied output layer.
+
+        With `first`, the table is a shard that starts at that token, and other tokens give zeros.
+        """
 
     def add_positions(self, x: Tensor, table: Matrix, rows: Rows) -> Tensor:
         """Add the table's entry for each row's position."""
@@ -112,6 +118,9 @@ class Backend(Protocol):
     def experts(
         self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
     ) -> Tensor: ...
+
+    def sum_ranks(self, x: Tensor, group: Group) -> Tensor:
+        """Add up all ranks' `x`, in the order of the ranks. Waiting for them is not progress."""
 
     def attention(self, qkv: Tensor, rows: Rows, cache: KVCache, layer: Attention) -> Tensor:
         """Store each row's keys and values, and attend to its path.

@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from surefoot.backends.dequantize import dequantize
 from surefoot.backends.ops import Activation, Attention, Experts
+from surefoot.backends.ranks.group import Group
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Batch
 from surefoot.core.config import Precision, Quantization
@@ -96,8 +97,12 @@ class ReferenceBackend:
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         return PAGE_SIZE * 2 * kv_heads * head_dim * self._dtype.itemsize
 
-    def embed(self, table: _Matrix, rows: _Rows, scale: float = 1.0) -> Tensor:
-        return self._result(table.weight[rows.tokens].double() * scale)
+    def embed(
+        self, table: _Matrix, rows: _Rows, scale: float = 1.0, first: int | None = None
+    ) -> Tensor:
+        wanted = rows.tokens - (first or 0)
+        held = wanted if first is None else wanted.clamp(0, len(table.weight) - 1)
+        return self._result(table.weight[held].double().where((held == wanted)[:, None], 0) * scale)
 
     def add_positions(self, x: Tensor, table: _Matrix, rows: _Rows) -> Tensor:
         return self._result(x.double() + table.weight[rows.positions])
@@ -150,6 +155,11 @@ class ReferenceBackend:
                 output = self.linear(self.linear(x[rows], gate_up), down)
                 y[rows] += shares[rows, ranks, None] * output
         return self._result(y if residual is None else y + residual)
+
+    def sum_ranks(self, x: Tensor, group: Group) -> Tensor:
+        out = torch.empty_like(x)
+        group.sum(x, out)
+        return self._result(out)
 
     def attention(self, qkv: Tensor, rows: _Rows, cache: Tensor, layer: Attention) -> Tensor:
         heads = qkv.double().reshape(len(qkv), -1, layer.head_dim)

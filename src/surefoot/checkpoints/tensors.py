@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import math
 import pickle
 import zipfile
 from collections.abc import Sequence
@@ -9,24 +10,31 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
 from surefoot.checkpoints.files import refuse_impostor
+from surefoot.checkpoints.window import Picks
 from surefoot.core.errors import CheckpointError
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
-# The types of which one entry can be read alone, as a safetensors header spells them.
-_STACKABLE = {
+# The types of which a part can be read alone, as a safetensors header spells them.
+_TYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F8_E4M3": torch.float8_e4m3fn,
+    "I32": torch.int32,
+    "I8": torch.int8,
 }
+
+# For each of a tensor's first axes, the places to read. Leading numbers take one entry each.
+Part = Sequence[int | Picks]
 
 # Memory that reading has left behind is given back after this many bytes.
 _RELEASE_INTERVAL = 128 << 20
@@ -45,24 +53,26 @@ class _SafetensorsFile:
     def shape(self, name: str) -> list[int]:
         return list(self._file.get_slice(name).get_shape())
 
-    def read(self, name: str, index: int | None) -> Tensor:
+    def read(self, name: str, part: Part) -> Tensor:
         try:
-            return self._file.get_tensor(name) if index is None else self._read_entry(name, index)
+            return self._read_part(name, part) if part else self._file.get_tensor(name)
         except (SafetensorError, OSError, ValueError) as error:
             raise CheckpointError(f"Cannot read {name} from {self.path}: {error}.") from error
 
-    def _read_entry(self, name: str, index: int) -> Tensor:
+    def _read_part(self, name: str, part: Part) -> Tensor:
         """To slice, the library reads the whole tensor, or maps a file that may exceed memory."""
         data_start, entries = self._header
         entry = entries[name]
-        if entry["dtype"] not in _STACKABLE:
-            raise ValueError(f"its type {entry['dtype']} is not one of {', '.join(_STACKABLE)}")
-        tensor = torch.empty(entry["shape"][1:], dtype=_STACKABLE[entry["dtype"]])
-        with self.path.open("rb") as file:
-            file.seek(data_start + entry["data_offsets"][0] + index * tensor.nbytes)
-            if file.readinto(tensor.flatten().view(torch.uint8).numpy().data) < tensor.nbytes:
-                raise ValueError("the file has been truncated")
-        return tensor
+        if entry["dtype"] not in _TYPES:
+            raise ValueError(f"its type {entry['dtype']} is not one of {', '.join(_TYPES)}")
+        dtype, shape = _TYPES[entry["dtype"]], tuple(entry["shape"])
+        start = data_start + entry["data_offsets"][0]
+        if self.path.stat().st_size < start + math.prod(shape) * dtype.itemsize:
+            raise ValueError("the file has been truncated")
+        # Only the pages that hold the part are touched, and the mapping goes once it is copied.
+        stored = np.memmap(self.path, f"i{dtype.itemsize}", "r", start, shape)
+        picked = _pick(stored, [p.numpy() if isinstance(p, Tensor) else p for p in part])
+        return torch.from_numpy(np.array(picked, order="C")).view(dtype)
 
     @cached_property
     def _header(self) -> tuple[int, dict[str, Any]]:
@@ -84,9 +94,8 @@ class _PickledFile:
     def shape(self, name: str) -> list[int]:
         return list(self._tensors[name].shape)
 
-    def read(self, name: str, index: int | None) -> Tensor:
-        tensor = self._tensors[name].detach()
-        tensor = (tensor if index is None else tensor[index]).contiguous()
+    def read(self, name: str, part: Part) -> Tensor:
+        tensor: Tensor = _pick(self._tensors[name].detach(), part).contiguous()
         self._bytes_touched += tensor.nbytes
         if self._mapped and self._bytes_touched > _RELEASE_INTERVAL:
             # A fresh mapping lets go of the pages that were read through the old one.
@@ -145,13 +154,15 @@ class Tensors:
         name: str,
         shape: Sequence[int] | None,
         dtypes: Sequence[torch.dtype] = FLOATS,
-        index: int | None = None,
+        part: Part = (),
     ) -> Tensor:
-        """With an `index`, only that entry of the first axis. `shape` is that of the whole."""
+        """`shape` is that of the whole, even if only a `part` is read."""
         stored = self.shape(name)
         if shape is not None and stored != list(shape):
             raise self.error(name, f"has shape {stored}, but config.json implies {list(shape)}")
-        tensor = self._files[name].read(name, index)
+        axes = zip(part, stored, strict=False)
+        whole = all(isinstance(picks, slice) and picks == slice(0, size) for picks, size in axes)
+        tensor = self._files[name].read(name, () if whole else part)
         if tensor.dtype not in dtypes:
             raise self.error(
                 name, f"is of type {tensor.dtype}, but config.json implies {dtypes[0]}"
@@ -171,6 +182,15 @@ class Tensors:
         self._bar.close()
         self._files.clear()
         _release_freed_memory()
+
+
+def _pick(array: Any, part: Sequence[Any]) -> Any:
+    """One axis at a time, since two lists of indices would pair up."""
+    axes: tuple[slice, ...] = ()
+    for picks in part:
+        array = array[(*axes, picks)]
+        axes += () if isinstance(picks, int) else (slice(None),)
+    return array
 
 
 def _release_freed_memory() -> None:

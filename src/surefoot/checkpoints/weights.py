@@ -1,7 +1,7 @@
 """A model's weights by name: from its files, whatever their format, or drawn at random."""
 
 import logging
-from collections.abc import Iterator
+import zlib
 from typing import Protocol
 
 import torch
@@ -10,8 +10,9 @@ from torch import Tensor
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.checkpoints.checkpoint import Checkpoint
 from surefoot.checkpoints.formats import declared_format, legacy_format
-from surefoot.checkpoints.formats.module import Module, StackedModule
+from surefoot.checkpoints.formats.module import INDICES, Module, StackedModule
 from surefoot.checkpoints.tensors import Tensors
+from surefoot.checkpoints.window import Window
 
 logger = logging.getLogger(__name__)
 
@@ -43,14 +44,33 @@ class Weights(Protocol):
     def has(self, name: str) -> bool:
         """Whether a tensor, or a module's matrix in any format, is stored under this name."""
 
+    def shape(self, name: str) -> list[int] | None:
+        """Of a tensor, if it is stored."""
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A float tensor."""
 
-    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Weight]:
-        """The matrices of one tensor, which may be too large to read at once."""
+    def integers(self, name: str, size: int) -> Tensor:
+        """A vector of integers or flags, as int64."""
 
-    def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight:
+    def stacked(self, name: str, shape: tuple[int, int, int], index: int, window: Window) -> Weight:
+        """One matrix of a tensor `[count, outputs, inputs]`."""
+
+    def matrix(
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        transposed: bool = False,
+        window: Window | None = None,
+    ) -> Weight:
         """A module's matrix. If `transposed`, a float one is stored as `[inputs, outputs]`."""
+
+    def inputs_by_group(self, module: str, inputs: int) -> Tensor:
+        """A module's inputs, so ordered that those that share their scales are together."""
+
+    def ignore(self, *names: str) -> None:
+        """Count these tensors as used."""
 
     def check_all_used(self) -> None: ...
 
@@ -69,20 +89,44 @@ class StoredWeights:
         endings = ("", ".weight", ".qweight", ".weight_packed", ".B")
         return any(name + ending in self._tensors for ending in endings)
 
+    def shape(self, name: str) -> list[int] | None:
+        return self._tensors.shape(name) if name in self._tensors else None
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self._tensors.read(name, shape)
 
-    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Weight]:
-        for index in range(count):
-            module = StackedModule(self._tensors, name, outputs, inputs, count, index)
-            yield self._unpack(module) or module.read("weight", [outputs, inputs])
+    def integers(self, name: str, size: int) -> Tensor:
+        return self._tensors.read(name, [size], (torch.int64, torch.int32, torch.bool)).long()
 
-    def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight:
-        if quantized := self._unpack(Module(self._tensors, module, outputs, inputs)):
+    def stacked(self, name: str, shape: tuple[int, int, int], index: int, window: Window) -> Weight:
+        count, outputs, inputs = shape
+        module = StackedModule(self._tensors, name, outputs, inputs, window, count, index)
+        return self._unpack(module) or module.read("weight", [outputs, inputs], only=window)
+
+    def matrix(
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        transposed: bool = False,
+        window: Window | None = None,
+    ) -> Weight:
+        window = window or Window.whole(outputs, inputs)
+        stored = Module(self._tensors, module, outputs, inputs, window)
+        if quantized := self._unpack(stored):
             return quantized
         if transposed:
-            return self.tensor(f"{module}.weight", inputs, outputs).T.contiguous()
-        return self.tensor(f"{module}.weight", outputs, inputs)
+            return stored.read("weight", [inputs, outputs], only=window[::-1]).T.contiguous()
+        return stored.read("weight", [outputs, inputs], only=window)
+
+    def inputs_by_group(self, module: str, inputs: int) -> Tensor:
+        for name in (f"{module}.g_idx", f"{module}.weight_g_idx"):
+            if name in self._tensors:
+                return self._tensors.read(name, [inputs], INDICES).argsort(stable=True)
+        return torch.arange(inputs)
+
+    def ignore(self, *names: str) -> None:
+        self._tensors.unread.difference_update(names)
 
     def check_all_used(self) -> None:
         """A layer's tensor that is left over means that the config describes another model."""
@@ -111,25 +155,43 @@ class StoredWeights:
 
 
 class RandomWeights:
-    """Stands in for the files, to measure speed without a download."""
-
-    def __init__(self) -> None:
-        self._generator = torch.Generator().manual_seed(0)
+    """Stands in for the files, to measure speed without a download. All ranks draw the same."""
 
     def has(self, name: str) -> bool:
         return False
 
+    def shape(self, name: str) -> list[int] | None:
+        return None
+
     def tensor(self, name: str, *shape: int) -> Tensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         values = torch.empty(shape, dtype=torch.bfloat16)
-        values.uniform_(-(shape[-1] ** -0.5), shape[-1] ** -0.5, generator=self._generator)
+        values.uniform_(-(shape[-1] ** -0.5), shape[-1] ** -0.5, generator=generator)
         is_norm = len(shape) == 1 and name.endswith(".weight")
         return values + 1 if is_norm else values
 
-    def stacked(self, name: str, count: int, outputs: int, inputs: int) -> Iterator[Tensor]:
-        return (self.tensor(name, outputs, inputs) for _ in range(count))
+    def integers(self, name: str, size: int) -> Tensor:
+        return torch.zeros(size, dtype=torch.int64)
 
-    def matrix(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight:
-        return self.tensor(f"{module}.weight", outputs, inputs)
+    def stacked(self, name: str, shape: tuple[int, int, int], index: int, window: Window) -> Weight:
+        return self.matrix(f"{name}.{index}", *shape[1:], window=window)
+
+    def matrix(
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        transposed: bool = False,
+        window: Window | None = None,
+    ) -> Weight:
+        whole = self.tensor(f"{module}.weight", outputs, inputs)
+        return window.of(whole).contiguous() if window else whole
+
+    def inputs_by_group(self, module: str, inputs: int) -> Tensor:
+        return torch.arange(inputs)
+
+    def ignore(self, *names: str) -> None:
+        pass
 
     def check_all_used(self) -> None:
         pass

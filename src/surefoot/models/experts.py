@@ -20,13 +20,15 @@ def load_mixture(
     hidden, experts = config.hidden_size, f"{name}.experts"
     router = load.sensitive(f"{name}.gate", count, hidden)
     if load.has(f"{experts}.gate_up_proj"):
+        inner = load.inner(f"{experts}.down_proj", width)
         gate_ups = load.stacked_linears(
             f"{experts}.gate_up_proj",
             (count, 2 * width, hidden),
             activation=activation(config.hidden_act),
             gated=True,
+            rows=inner,
         )
-        downs = load.stacked_linears(f"{experts}.down_proj", (count, hidden, width))
+        downs = load.stacked_linears(f"{experts}.down_proj", (count, hidden, width), columns=inner)
     else:
         numbered = load.has(f"{experts}.0.w1")
         *ups, down = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
@@ -34,4 +36,4 @@ def load_mixture(
             load_gated_mlp(load, config, f"{experts}.{i}", width, ups, down) for i in range(count)
         ]
         gate_ups, downs = [mlp.up for mlp in mlps], [mlp.down for mlp in mlps]
-    return Mixture(router, Experts(gate_ups, downs, top_k, renormalize))
+    return Mixture(router, Experts(gate_ups, downs, top_k, renormalize), load.shard)

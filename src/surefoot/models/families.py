@@ -1,15 +1,17 @@
 """Picks a checkpoint's family and builds its model."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 import msgspec
 
-from surefoot.backends.ops import Backend
+from surefoot.backends.ops import Backend, Matrix
+from surefoot.backends.ranks import Group
 from surefoot.checkpoints import Checkpoint
 from surefoot.checkpoints.formats import declared_format
 from surefoot.checkpoints.weights import RandomWeights, StoredWeights, Weights
 from surefoot.core.config import Quantization
-from surefoot.core.errors import CheckpointError
+from surefoot.core.errors import CheckpointError, ConfigError
 from surefoot.models.gemma3 import Gemma3
 from surefoot.models.gpt2 import Gpt2
 from surefoot.models.llama import Llama
@@ -40,6 +42,17 @@ def context_length(checkpoint: Checkpoint) -> int:
     return read_config(checkpoint).context_length()
 
 
+def check_ranks(checkpoint: Checkpoint, size: int) -> None:
+    """Refuse a number of ranks that the model cannot be cut into. No weights are read."""
+    most = read_config(checkpoint).most_ranks()
+    if size > most:
+        sizes = f"any size from 1 to {most}" if most > 1 else "size 1"
+        raise ConfigError(
+            f"{checkpoint.name} cannot run at tensor-parallel size {size}: each rank needs at "
+            f"least one attention head and a part of each MLP. Use {sizes}."
+        )
+
+
 def load_model(
     checkpoint: Checkpoint,
     backend: Backend,
@@ -47,18 +60,45 @@ def load_model(
     max_model_len: int,
     quantization: Quantization | None = None,
     dummy: bool = False,
+    group: Group | None = None,
 ) -> Model:
-    """`quantization` applies to the matrices that are stored as floats."""
-    config = read_config(checkpoint)
+    """`quantization` applies to the matrices that are stored as floats.
+
+    With a `group`, the model is this rank's shard, and all ranks must run the same passes.
+    """
+    check_ranks(checkpoint, group.size if group else 1)
+    with _loader(checkpoint, backend, quantization, dummy, group) as load:
+        model = _family(checkpoint)(read_config(checkpoint), load, max_model_len)
+        load.check_all_used()
+    model.weight_bytes = load.bytes_loaded
+    return model
+
+
+def load_vocabulary(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    *,
+    quantization: Quantization | None = None,
+    dummy: bool = False,
+) -> tuple[Matrix, Matrix]:
+    """The whole embedding and output layer, for a draft head beside a sharded model."""
+    with _loader(checkpoint, backend, quantization, dummy, None) as load:
+        return _family(checkpoint).load_tables(read_config(checkpoint), load)
+
+
+@contextmanager
+def _loader(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    quantization: Quantization | None,
+    dummy: bool,
+    group: Group | None,
+) -> Iterator[Loader]:
     if dummy and (stored := declared_format(checkpoint)):
         quantization = "int4" if stored.bits == 4 else "int8"
     weights: Weights = RandomWeights() if dummy else StoredWeights(checkpoint)
     with closing(weights):
-        load = Loader(weights, backend, quantization)
-        model = _family(checkpoint)(config, load, max_model_len)
-        weights.check_all_used()
-    model.weight_bytes = load.bytes_loaded
-    return model
+        yield Loader(weights, backend, quantization, group)
 
 
 def read_config(checkpoint: Checkpoint) -> Config:
@@ -75,13 +115,13 @@ def _family(checkpoint: Checkpoint) -> type[Model]:
     """Go by the architecture where there is one: a classifier has its generator's model_type."""
     listed, model_type = checkpoint.config.get("architectures"), checkpoint.config.get("model_type")
     names = [str(name) for name in (listed if isinstance(listed, list) else [listed]) if name]
-    for family in FAMILIES:
-        known = {name.lower() for name in family.architectures}  # Old configs write "LLaMA".
-        if known & set(map(str.lower, names)) or (not names and model_type in family.model_types):
-            return family
+    for each in FAMILIES:
+        known = {name.lower() for name in each.architectures}  # Old configs write "LLaMA".
+        if known & set(map(str.lower, names)) or (not names and model_type in each.model_types):
+            return each
     if names or model_type:
         problem = f"the architecture {', '.join(names) or model_type} is not supported"
     else:
         problem = "neither `architectures` nor `model_type` is given"
-    supported = ", ".join(name for family in FAMILIES for name in family.architectures)
+    supported = ", ".join(name for each in FAMILIES for name in each.architectures)
     raise CheckpointError(f"{checkpoint.config_path}: {problem}. Supported: {supported}.")

@@ -81,7 +81,9 @@ class Gemma3(Llama):
         self.embedding_scale = float(torch.tensor(self.hidden_size**0.5, dtype=dtype))
 
     def embed(self, rows: Rows) -> Tensor:
-        return self.ops.embed(self.embedding, rows, self.embedding_scale)
+        return self.shard.embed(
+            self.ops, self.embedding, self.vocab_size, rows, self.embedding_scale
+        )
 
     def load_norm(self, load: Loader, name: str, size: int) -> Norm:
         return Norm(1 + load.vector(f"{name}.weight", size), self.config.rms_norm_eps)

@@ -1,10 +1,14 @@
-"""The layers that families share. Each adds its result to `residual`, if one is given."""
+"""The layers that families share. Each adds its result to `residual`, if one is given.
+
+On a rank, a layer holds its shard of the matrices, and still returns the whole result.
+"""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from surefoot.backends.ops import Attention, Backend, Experts, KVCache, Matrix, Rows
+from surefoot.models.shard import WHOLE, Shard
 
 
 @dataclass(frozen=True)
@@ -26,30 +30,35 @@ class SelfAttention:
     qkv: Matrix
     attention: Attention
     out: Matrix
+    shard: Shard = WHOLE
 
     def __call__(
         self, ops: Backend, x: Tensor, rows: Rows, cache: KVCache, residual: Tensor | None = None
     ) -> Tensor:
         attended = ops.attention(ops.linear(x, self.qkv), rows, cache, self.attention)
-        return ops.linear(attended, self.out, residual)
+        return self.shard.total(ops, ops.linear(attended, self.out, self.shard.once(residual)))
 
 
 @dataclass(frozen=True)
 class Mlp:
     up: Matrix  # With its activation, and its gate if it has one.
     down: Matrix
+    shard: Shard = WHOLE
 
     def __call__(self, ops: Backend, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return ops.linear(ops.linear(x, self.up), self.down, residual)
+        part = ops.linear(ops.linear(x, self.up), self.down, self.shard.once(residual))
+        return self.shard.total(ops, part)
 
 
 @dataclass(frozen=True)
 class Mixture:
     router: Matrix
     experts: Experts
+    shard: Shard = WHOLE
 
     def __call__(self, ops: Backend, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return ops.experts(x, ops.linear(x, self.router), self.experts, residual)
+        part = ops.experts(x, ops.linear(x, self.router), self.experts, self.shard.once(residual))
+        return self.shard.total(ops, part)
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,13 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
-from surefoot.backends.ops import Attention, KVCache, Matrix, Rows
+from surefoot.backends.ops import Attention, Matrix, Rows
 from surefoot.core.batch import Batch
 from surefoot.models.layers import Block, Mixture, Mlp, Norm, SelfAttention
 from surefoot.models.loader import Loader
 from surefoot.models.model import Config, Depth, Model, Positive, Size, activation
 from surefoot.models.rope import Rope, Rotations
+from surefoot.models.shard import Heads
 
 
 class LlamaConfig(Config, kw_only=True):
@@ -51,6 +52,9 @@ class LlamaConfig(Config, kw_only=True):
 
     def context_length(self) -> int:
         return self.rope(0).context_length()
+
+    def most_ranks(self) -> int:
+        return min(self.num_attention_heads, self.intermediate_size, self.vocab_size)
 
     def attention_scale(self) -> float:
         return float(self.head_size**-0.5)
@@ -112,20 +116,24 @@ class Llama(Model):
     def __init__(self, config: LlamaConfig, load: Loader, max_model_len: int) -> None:
         self.config, self.ops = config, load.backend
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
-        self.layers, self.kv_heads = config.num_hidden_layers, config.kv_heads
-        self.head_dim = config.head_size
+        self.layers, self.head_dim = config.num_hidden_layers, config.head_size
+        self.shard, self.kv_heads = load.shard, self.own_heads(load).kv
         ropes = {config.rope(layer) for layer in range(self.layers)}
-        self.rotations = {rope: Rotations(rope, max_model_len) for rope in ropes}
+        self.rotations = {rope: Rotations(rope, max_model_len, self.ops.device) for rope in ropes}
 
+        self.embedding, self.head = self.load_tables(config, load)
         root = load.prefix("norm", *self.prefixes)
-        self.embedding, self.head = load.embedding_and_head(
-            f"{root}embed_tokens",
-            load.prefix("lm_head", "", "language_model.") + "lm_head",
-            (self.vocab_size, self.hidden_size),
-            config.tie_word_embeddings,
-        )
         self.blocks = [self.load_block(load, f"{root}layers.{i}", i) for i in range(self.layers)]
         self.norm = self.load_norm(load, f"{root}norm", self.hidden_size)
+
+    @classmethod
+    def load_tables(cls, config: LlamaConfig, load: Loader) -> tuple[Matrix, Matrix]:
+        return load.embedding_and_head(
+            load.prefix("norm", *cls.prefixes) + "embed_tokens",
+            load.prefix("lm_head", "", "language_model.") + "lm_head",
+            (config.vocab_size, config.hidden_size),
+            config.tie_word_embeddings,
+        )
 
     def prepare(self, batch: Batch) -> None:
         end = 0
@@ -135,14 +143,12 @@ class Llama(Model):
         for rotations in self.rotations.values():
             rotations.fill(end)
 
-    def forward(self, rows: Rows, caches: Sequence[KVCache]) -> Tensor:
-        x = self.embed(rows)
-        for block, cache in zip(self.blocks, caches, strict=True):
-            x = block(self.ops, x, rows, cache)
-        return self.norm(self.ops, x)
-
     def embed(self, rows: Rows) -> Tensor:
-        return self.ops.embed(self.embedding, rows)
+        return self.shard.embed(self.ops, self.embedding, self.vocab_size, rows)
+
+    def own_heads(self, load: Loader) -> Heads:
+        config = self.config
+        return load.shard.heads(config.num_attention_heads, config.kv_heads, config.head_size)
 
     def load_block(self, load: Loader, name: str, layer: int) -> Block:
         return Block(
@@ -156,8 +162,8 @@ class Llama(Model):
         return Norm(load.vector(f"{name}.weight", size), self.config.rms_norm_eps)
 
     def load_attention(self, load: Loader, name: str, layer: int) -> SelfAttention:
-        config = self.config
-        queries, keys = config.num_attention_heads * self.head_dim, self.kv_heads * self.head_dim
+        config, heads = self.config, self.own_heads(load)
+        queries, keys = config.num_attention_heads * self.head_dim, config.kv_heads * self.head_dim
         q_norm, k_norm = (
             self.load_norm(load, f"{name}.{norm}", self.head_dim).weight
             if self.normed_heads
@@ -165,8 +171,8 @@ class Llama(Model):
             for norm in ("q_norm", "k_norm")
         )
         attention = Attention(
-            heads=config.num_attention_heads,
-            kv_heads=self.kv_heads,
+            heads=heads.queries,
+            kv_heads=heads.kv,
             head_dim=self.head_dim,
             scale=config.attention_scale(),
             window=config.window(layer),
@@ -176,12 +182,14 @@ class Llama(Model):
             norm_eps=config.rms_norm_eps,
         )
         qkv = self.load_qkv(load, name, queries, keys)
-        out = load.linear({f"{name}.o_proj": self.hidden_size}, queries, bias=config.attention_bias)
-        return SelfAttention(qkv, attention, out)
+        parts = {f"{name}.o_proj": self.hidden_size}
+        out = load.linear(parts, queries, bias=config.attention_bias, columns=heads.out_columns)
+        return SelfAttention(qkv, attention, out, load.shard)
 
     def load_qkv(self, load: Loader, name: str, queries: int, keys: int) -> Matrix:
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-        return load.linear(parts, self.hidden_size, bias=self.has_qkv_bias())
+        rows = self.own_heads(load).qkv_rows
+        return load.linear(parts, self.hidden_size, bias=self.has_qkv_bias(), rows=rows)
 
     def has_qkv_bias(self) -> bool:
         return self.config.attention_bias
@@ -201,7 +209,9 @@ def load_gated_mlp(
     """`ups` names the gate and the up projection, or one module that holds both."""
     hidden, bias = config.hidden_size, config.mlp_bias
     parts = {f"{name}.{up}": 2 * width // len(ups) for up in ups}
+    inner, then = load.inner(f"{name}.{down}", width), activation(config.hidden_act)
     return Mlp(
-        load.linear(parts, hidden, bias=bias, activation=activation(config.hidden_act), gated=True),
-        load.linear({f"{name}.{down}": hidden}, width, bias=bias),
+        load.linear(parts, hidden, bias=bias, activation=then, gated=True, rows=inner),
+        load.linear({f"{name}.{down}": hidden}, width, bias=bias, columns=inner),
+        load.shard,
     )

@@ -1,25 +1,37 @@
 """The one way from a checkpoint to a backend: each weight is read, packed, and then let go."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from surefoot.backends.ops import Activation, Backend, Matrix
+from surefoot.backends.ranks import Group
 from surefoot.backends.weights import Quantized, Weight
+from surefoot.checkpoints.formats.module import assemble
 from surefoot.checkpoints.fusing import fuse
 from surefoot.checkpoints.weights import Weights
+from surefoot.checkpoints.window import Picks, Window, compact, tiles
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError
+from surefoot.models.shard import Shard
 
 logger = logging.getLogger(__name__)
+
+_GROUP_SIZE = 32  # Of `Backend.quantize`.
 
 
 class Loader:
     def __init__(
-        self, weights: Weights, backend: Backend, quantization: Quantization | None
+        self,
+        weights: Weights,
+        backend: Backend,
+        quantization: Quantization | None,
+        group: Group | None = None,
     ) -> None:
+        self.shard = Shard(group)
         self.backend = backend
         self.bytes_loaded = 0
         self._weights = weights
@@ -28,13 +40,34 @@ class Loader:
     def has(self, name: str) -> bool:
         return self._weights.has(name)
 
+    def shape(self, name: str) -> list[int] | None:
+        return self._weights.shape(name)
+
+    def ignore(self, *names: str) -> None:
+        self._weights.ignore(*names)
+
+    def check_all_used(self) -> None:
+        self._weights.check_all_used()
+
     def prefix(self, name: str, *candidates: str) -> str:
         """Exporters nest modules differently. Find the prefix of `name`, or else take the first."""
         return next((prefix for prefix in candidates if self.has(prefix + name)), candidates[0])
 
     def vector(self, name: str, size: int) -> Tensor:
         self.bytes_loaded += 4 * size
-        return self._weights.tensor(name, size).to(torch.float32, copy=True)
+        return self._weights.tensor(name, size).to(self.backend.device, torch.float32, copy=True)
+
+    def integers(self, name: str, size: int) -> Tensor:
+        return self._weights.integers(name, size)
+
+    def inner(self, down: str, width: int) -> Tensor:
+        """The inner values of an MLP that this rank computes, given its second matrix.
+
+        Any will do, so in act-order it takes whole groups, and not a few inputs of every group.
+        """
+        if self.shard.size == 1:
+            return torch.arange(width)
+        return self._weights.inputs_by_group(down, width)[self.shard.span(width)]
 
     def linear(
         self,
@@ -45,12 +78,23 @@ class Loader:
         activation: Activation | None = None,
         gated: bool = False,
         transposed: bool = False,
+        rows: Tensor | None = None,
+        columns: Tensor | None = None,
     ) -> Matrix:
-        """One matrix from the modules in `parts`, each given with its number of outputs."""
-        # Rounded one by one, so that no float copy of the whole is ever made.
-        stored = (self._weights.matrix(n, size, inputs, transposed) for n, size in parts.items())
-        rounded = [self._round(part, self._quantization) for part in stored]
-        weight = fuse(rounded, inputs)
+        """One matrix from the modules in `parts`, each given with its number of outputs.
+
+        A rank may take only some `rows` of the result, or only some `columns`, for a partial sum.
+        """
+        rows = _rows(rows, sum(parts.values()), gated)
+        columns = torch.arange(inputs) if columns is None else columns
+        rounded, start = [], 0
+        for name, size in parts.items():
+            # Rounded one by one, so that no float copy of the whole is ever made.
+            own = rows[(start <= rows) & (rows < start + size)] - start
+            read = partial(self._weights.matrix, name, size, inputs, transposed)
+            rounded.append(self._read(read, compact(own), compact(columns), self._quantization))
+            start += size
+        weight = fuse(rounded, len(columns))
         if isinstance(weight, Tensor) and any(isinstance(part, Quantized) for part in rounded):
             logger.warning(
                 "%s run as one matrix but mix formats, so it is kept in %s.",
@@ -59,7 +103,11 @@ class Loader:
             )
         del rounded
         biases = [self.vector(f"{name}.bias", size) for name, size in parts.items() if bias]
-        return self._pack(weight, torch.cat(biases) if bias else None, activation, gated)
+        added = torch.cat(biases)[rows] if bias else None
+        partial_sum = len(columns) < inputs
+        return self._pack(
+            weight, self.shard.once(added) if partial_sum else added, activation, gated
+        )
 
     def stacked_linears(
         self,
@@ -68,11 +116,17 @@ class Loader:
         *,
         activation: Activation | None = None,
         gated: bool = False,
+        rows: Tensor | None = None,
+        columns: Tensor | None = None,
     ) -> list[Matrix]:
-        """The matrices of one tensor `[count, outputs, inputs]`."""
+        """The matrices of one tensor `[count, outputs, inputs]`, which is read one at a time."""
+        count, outputs, inputs = shape
+        columns = torch.arange(inputs) if columns is None else columns
+        window = compact(_rows(rows, outputs, gated)), compact(columns)
+        reads = (partial(self._weights.stacked, name, shape, index) for index in range(count))
         return [
-            self._pack(self._round(part, self._quantization), None, activation, gated)
-            for part in self._weights.stacked(name, *shape)
+            self._pack(self._read(read, *window, self._quantization), None, activation, gated)
+            for read in reads
         ]
 
     def sensitive(self, module: str, outputs: int, inputs: int) -> Matrix:
@@ -97,9 +151,9 @@ class Loader:
         return table, table if tied else self._table(head, shape, looked_up=False)
 
     def _table(self, module: str, shape: tuple[int, int], looked_up: bool) -> Matrix:
-        """The embedding and the output layer get eight bits in either mode."""
+        """This rank's tokens of the embedding or the output layer: eight bits in either mode."""
         kind: Quantization | None = "int8" if self._quantization else None
-        weight = self._round(self._weights.matrix(module, *shape), kind)
+        weight = self._tokens(module, shape, kind)
         if looked_up and isinstance(weight, Quantized) and weight.order is not None:
             raise CheckpointError(
                 f"config.json quantizes the embedding {module} in act-order, or in groups that "
@@ -108,13 +162,32 @@ class Loader:
         return self._pack(weight)
 
     def _equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
-        a, b = self._weights.matrix(first, *shape), self._weights.matrix(second, *shape)
+        a, b = self._tokens(first, shape, None), self._tokens(second, shape, None)
         return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
 
-    def _round(self, weight: Weight, kind: Quantization | None) -> Weight:
-        return (
-            self.backend.quantize(weight, kind) if kind and isinstance(weight, Tensor) else weight
-        )
+    def _tokens(self, module: str, shape: tuple[int, int], kind: Quantization | None) -> Weight:
+        read = partial(self._weights.matrix, module, *shape, False)
+        return self._read(read, self.shard.span(shape[0]), slice(0, shape[1]), kind)
+
+    def _read(
+        self,
+        read: Callable[[Window], Weight],
+        rows: Picks,
+        columns: Picks,
+        kind: Quantization | None,
+    ) -> Weight:
+        """A float weight is rounded just as it would be in the whole matrix."""
+        weight = read(Window(rows, columns))
+        if kind is None or isinstance(weight, Quantized):
+            return weight
+        if self.shard.size == 1 or _in_whole_groups(columns):
+            return self.backend.quantize(weight, kind)
+        groups, own = tiles(columns, _GROUP_SIZE, stored_size=_GROUP_SIZE)
+        wider = read(Window(rows, groups))
+        assert isinstance(wider, Tensor)
+        rounded = self.backend.quantize(wider, kind)
+        group = torch.arange(rounded.shape[1]) // _GROUP_SIZE
+        return assemble(kind, rounded.values[:, own], rounded.scales, None, group[own])
 
     def _pack(
         self,
@@ -130,3 +203,16 @@ class Loader:
         else:
             self.bytes_loaded += weight.numel() * getattr(torch, self.backend.precision).itemsize
         return self.backend.matrix(weight, bias, activation=activation, gated=gated)
+
+
+def _rows(picked: Tensor | None, outputs: int, gated: bool) -> Tensor:
+    """The rows of a matrix that give the `picked` results. A gated result takes two."""
+    if picked is None:
+        return torch.arange(outputs)
+    return torch.cat([picked, picked + outputs // 2]) if gated else picked
+
+
+def _in_whole_groups(columns: Picks) -> bool:
+    return isinstance(columns, slice) and not (
+        columns.start % _GROUP_SIZE or columns.stop % _GROUP_SIZE
+    )

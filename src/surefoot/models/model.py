@@ -11,6 +11,7 @@ from surefoot.backends.ops import Activation, Backend, KVCache, Matrix, Rows
 from surefoot.core.batch import Batch
 from surefoot.models.layers import Block, Norm
 from surefoot.models.loader import Loader
+from surefoot.models.shard import WHOLE, Shard
 
 Size = Annotated[int, Meta(gt=0, lt=2**31)]
 Depth = Annotated[int, Meta(gt=0, le=4096)]
@@ -45,6 +46,10 @@ class Config(Struct, kw_only=True):
     def context_length(self) -> int:
         raise NotImplementedError
 
+    def most_ranks(self) -> int:
+        """Every rank needs a query head, an inner value of each MLP, and a token."""
+        return 1
+
 
 class Model(ABC):
     architectures: ClassVar[tuple[str, ...]]
@@ -55,15 +60,22 @@ class Model(ABC):
     vocab_size: int
     hidden_size: int
     layers: int
+    shard: Shard = WHOLE  # The KV heads, the two tables and the bytes are this rank's alone.
     kv_heads: int
     head_dim: int
     blocks: Sequence[Block]
     norm: Norm
+    embedding: Matrix
     head: Matrix
     weight_bytes: int
 
     @abstractmethod
     def __init__(self, config: Any, load: Loader, max_model_len: int) -> None: ...
+
+    @classmethod
+    def load_tables(cls, config: Any, load: Loader) -> tuple[Matrix, Matrix]:
+        """The embedding and the output layer."""
+        raise NotImplementedError
 
     def embed(self, rows: Rows) -> Tensor:
         """The residual stream that enters the first layer."""
@@ -100,6 +112,10 @@ class Model(ABC):
             return run(batch)
 
         return prepared
+
+    def logits(self, states: Tensor, rows: Sequence[int]) -> Tensor:
+        """Every rank must call it, and rank 0 gets them. They last until any model's next call."""
+        return self.shard.logits(self.ops, self.head, self.vocab_size, states, rows)
 
     def prepare(self, batch: Batch) -> None:  # noqa: B027
         """Whatever must precede a pass and cannot be recorded."""

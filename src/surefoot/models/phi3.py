@@ -31,7 +31,8 @@ class Phi3(Llama):
     config_type = Phi3Config
 
     def load_qkv(self, load: Loader, name: str, queries: int, keys: int) -> Matrix:
-        return load.linear({f"{name}.qkv_proj": queries + 2 * keys}, self.hidden_size)
+        parts = {f"{name}.qkv_proj": queries + 2 * keys}
+        return load.linear(parts, self.hidden_size, rows=self.own_heads(load).qkv_rows)
 
     def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp:
         width = self.config.intermediate_size

@@ -27,6 +27,9 @@ class Qwen3MoeConfig(Qwen2Config, kw_only=True):
             raise ValueError("num_experts_per_tok is more than the number of experts")
         super().__post_init__()
 
+    def most_ranks(self) -> int:
+        return min(super().most_ranks(), self.moe_intermediate_size)
+
     def slides_by_default(self, layer: int) -> bool:
         return True
 

@@ -132,9 +132,10 @@ class Rotations:
 
     _RUN = 1024  # Positions are always computed in these same runs, and so to the same bits.
 
-    def __init__(self, rope: Rope, positions: int) -> None:
+    def __init__(self, rope: Rope, positions: int, device: torch.device | None = None) -> None:
         self._frequencies, self._amplitude = rope.frequencies(positions), rope.amplitude()
-        self.table = torch.empty(positions, 2, len(self._frequencies), dtype=torch.float32)
+        shape = positions, 2, len(self._frequencies)
+        self.table = torch.empty(shape, dtype=torch.float32, device=device)
         self._filled = 0
         self.fill(1)  # So that the first pass is as quick as any other.
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from surefoot.backends.cpu.isa import kernels
 from surefoot.backends.cpu.recording import Recording
 from surefoot.backends.ops import Activation, Attention, Experts, KVCache, Matrix, Rows
+from surefoot.backends.ranks.group import Group
+from surefoot.backends.ranks.shared import SharedGroup
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import Batch
 from surefoot.core.config import Precision, Quantization
@@ -79,8 +81,10 @@ class CpuBackend:
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         return int(self._native.KVCache.page_bytes(self._format, kv_heads, head_dim))
 
-    def embed(self, table: Matrix, rows: Rows, scale: float = 1.0) -> Tensor:
-        return self._issue("embed", (rows.count, table.columns), table, rows, scale)
+    def embed(
+        self, table: Matrix, rows: Rows, scale: float = 1.0, first: int | None = None
+    ) -> Tensor:
+        return self._issue("embed", (rows.count, table.columns), table, rows, scale, first)
 
     def add_positions(self, x: Tensor, table: Matrix, rows: Rows) -> Tensor:
         return self._issue("add_positions", x.shape, x, table, rows)
@@ -113,6 +117,15 @@ class CpuBackend:
         mixture = experts.gate_ups, experts.downs, experts.top_k, experts.renormalize
         shape = len(x), experts.downs[0].width
         return self._issue("experts", shape, x, router_logits, *mixture, residual)
+
+    def sum_ranks(self, x: Tensor, group: Group) -> Tensor:
+        if isinstance(group, SharedGroup):
+            return self._issue("sum_ranks", x.shape, x, group.exchange)
+
+        def through_torch(part: Any, out: Any) -> None:
+            group.sum(torch.from_numpy(part), torch.from_numpy(out))
+
+        return self._issue("call", x.shape, x, through_torch)
 
     def attention(self, qkv: Tensor, rows: Rows, cache: KVCache, layer: Attention) -> Tensor:
         rope = None if layer.rope is None else layer.rope.flatten(1)

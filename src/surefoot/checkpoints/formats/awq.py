@@ -6,7 +6,8 @@ import msgspec
 from torch import Tensor
 
 from surefoot.backends.weights import Quantized
-from surefoot.checkpoints.formats.module import Module, assemble, fields, word_count
+from surefoot.checkpoints.formats.module import Module, fields, word_count
+from surefoot.checkpoints.window import tiles
 
 
 class _Settings(msgspec.Struct):
@@ -33,11 +34,12 @@ class Awq:
         if not module.has("qweight"):
             return None
         outputs, inputs, count = module.outputs, module.inputs, module.shape("scales")[0]
-        values = _by_output(module.words("qweight", inputs, word_count(outputs, 4)))
+        (stored, rows), columns = tiles(module.window.rows, 8), module.window.columns
+        words = module.words("qweight", inputs, word_count(outputs, 4), only=(columns, stored))
         zeros = _by_output(module.words("qzeros", count, word_count(outputs, 4)))
         scales = module.read("scales", [count, outputs]).T
         groups = module.groups("scales", inputs, count, [self._group_size])
-        return assemble("int4", values[:outputs], scales, zeros[:outputs], groups)
+        return module.assemble("int4", _by_output(words)[rows], scales, zeros[:outputs], groups)
 
 
 def _by_output(words: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.weights import Quantized
-from surefoot.checkpoints.formats.module import Module, assemble
+from surefoot.checkpoints.formats.module import Module
 
 
 def unpack_bytes(
@@ -14,7 +14,8 @@ def unpack_bytes(
 ) -> Quantized:
     """One scale may serve the whole matrix, a row, or a block of `[outputs, inputs]`."""
     outputs, inputs = module.outputs, module.inputs
-    weight = module.read("weight", [outputs, inputs], [torch.float8_e4m3fn, torch.int8])
+    types = torch.float8_e4m3fn, torch.int8
+    weight = module.read("weight", [outputs, inputs], types, only=module.window)
     scales = module.read(scale_part, None)
     if scales.ndim > 2 or not scales.numel():
         raise module.error(scale_part, f"has shape {list(scales.shape)}, but must be a matrix")
@@ -34,10 +35,10 @@ def unpack_bytes(
             raise module.error("weight_zero_point", f"does not have the shape of {scale_part}")
     if weight.dtype == torch.int8:
         zeros = None if zeros is None else _unsigned(zeros).reshape(scales.shape)[rows]
-        return assemble("int8", _unsigned(weight), scales[rows], zeros, groups)
+        return module.assemble("int8", _unsigned(weight), scales[rows], zeros, groups)
     if zeros is not None and zeros.float().any():
         raise module.error("weight_zero_point", "is not zero, as it must be for fp8")
-    return assemble("fp8", weight.view(torch.uint8), scales[rows], None, groups)
+    return module.assemble("fp8", weight.view(torch.uint8), scales[rows], None, groups)
 
 
 def _unsigned(values: Tensor) -> Tensor:

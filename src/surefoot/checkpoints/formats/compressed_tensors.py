@@ -7,7 +7,8 @@ import torch
 
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints.formats.bytewise import unpack_bytes
-from surefoot.checkpoints.formats.module import Module, assemble, fields, integer_kind, word_count
+from surefoot.checkpoints.formats.module import Module, fields, integer_kind, word_count
+from surefoot.checkpoints.window import tiles
 
 _LAYOUTS = (
     "pack-quantized",
@@ -73,7 +74,9 @@ class CompressedTensors:
                     "weight_shape", f"is {shape}, but config.json implies {[outputs, inputs]}"
                 )
         bits = module.bits("weight_packed", axis=1)
-        values = fields(module.words("weight_packed", outputs, word_count(inputs, bits)), bits)
+        rows, (stored, columns) = module.window.rows, tiles(module.window.columns, 32 // bits)
+        size = outputs, word_count(inputs, bits)
+        values = fields(module.words("weight_packed", *size, only=(rows, stored)), bits)[:, columns]
 
         scales = module.read("weight_scale", None)
         if scales.numel() == 1:
@@ -90,4 +93,4 @@ class CompressedTensors:
             groups = module.stored_groups("weight_g_idx", count)
         else:
             groups = module.groups("weight_scale", inputs, count, (s[1] for s in self._block_sizes))
-        return assemble(integer_kind(bits), values[:, :inputs], scales, zeros, groups)
+        return module.assemble(integer_kind(bits), values, scales, zeros, groups)

@@ -9,11 +9,11 @@ from surefoot.backends.weights import Quantized
 from surefoot.checkpoints.formats.module import (
     INDICES,
     Module,
-    assemble,
     fields,
     integer_kind,
     word_count,
 )
+from surefoot.checkpoints.window import tiles
 
 
 class _Override(msgspec.Struct):
@@ -47,14 +47,16 @@ class Gptq:
             return None
         outputs, inputs = module.outputs, module.inputs
         bits, count = module.bits("qweight", axis=0), module.shape("scales")[0]
-        values = fields(module.words("qweight", word_count(inputs, bits), outputs).T, bits)
+        rows, (stored, columns) = module.window.rows, tiles(module.window.columns, 32 // bits)
+        words = module.words("qweight", word_count(inputs, bits), outputs, only=(stored, rows))
+        values = fields(words.T, bits)[:, columns]
         zeros = self._zeros(module.words("qzeros", count, word_count(outputs, bits)), bits)
         scales = module.read("scales", [count, outputs])
         if (self._shuffled and count > 1) or _has_g_idx(module):
             groups = module.stored_groups("g_idx", count)
         else:
             groups = module.groups("scales", inputs, count, self._group_sizes)
-        return assemble(integer_kind(bits), values[:, :inputs], scales.T, zeros.T[:outputs], groups)
+        return module.assemble(integer_kind(bits), values, scales.T, zeros.T[:outputs], groups)
 
     def _zeros(self, words: Tensor, bits: int) -> Tensor:
         """The first version of the format stores each zero point less one."""

@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from surefoot.backends.weights import Quantized
-from surefoot.checkpoints.formats.module import Module, assemble, fields
+from surefoot.checkpoints.formats.module import Module, fields
+from surefoot.checkpoints.window import Window, tiles
 
 
 class _Settings(msgspec.Struct):
@@ -32,12 +33,15 @@ class Marlin:
             )
 
         # A tile is 16 inputs by 64 outputs. Its 1,024 nibbles interleave the digits of both.
-        nibbles = fields(module.words("B", inputs // 16, 2 * outputs), 4)
-        digits = nibbles.reshape(inputs // 16, outputs // 64, 8, 4, 4, 2, 2, 2)
-        values = digits.permute(1, 4, 6, 2, 0, 7, 3, 5).reshape(outputs, inputs)
+        across, rows = tiles(module.window.rows, 64, stored_size=128)
+        down, columns = tiles(module.window.columns, 16)
+        nibbles = fields(module.words("B", inputs // 16, 2 * outputs, only=(down, across)), 4)
+        digits = nibbles.reshape(len(nibbles), -1, 8, 4, 4, 2, 2, 2)
+        values = digits.permute(1, 4, 6, 2, 0, 7, 3, 5).reshape(-1, 16 * len(nibbles))
+        values = Window(rows, columns).of(values)
 
         count = module.shape("s")[0]
         run = (8, 8, 1) if count > 1 else (4, 4, 2)
         scales = module.read("s", [count, outputs]).reshape(-1, *run).transpose(1, 2)
         groups = module.groups("s", inputs, count, [self._group_size])
-        return assemble("int4", values, scales.reshape(count, outputs).T, None, groups)
+        return module.assemble("int4", values, scales.reshape(count, outputs).T, None, groups)

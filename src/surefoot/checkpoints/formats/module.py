@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.weights import Quantized
-from surefoot.checkpoints.tensors import FLOATS, Tensors
+from surefoot.checkpoints.tensors import FLOATS, Part, Tensors
+from surefoot.checkpoints.window import Window
 from surefoot.core.errors import CheckpointError
 
 Kind = Literal["int4", "int8", "fp8"]
@@ -19,10 +20,13 @@ _MIDDLES = {"int4": 8, "int8": 128, "fp8": 0}  # The value that stands for zero,
 
 @dataclass(frozen=True)
 class Module:
+    """A format reads the values in `window` alone. Scales, zeros and groups it reads whole."""
+
     tensors: Tensors
     name: str
     outputs: int
     inputs: int
+    window: Window
 
     def stored_name(self, part: str) -> str:
         return f"{self.name}.{part}"
@@ -31,12 +35,24 @@ class Module:
         return self.stored_name(part) in self.tensors
 
     def read(
-        self, part: str, shape: Sequence[int] | None, dtypes: Sequence[torch.dtype] = FLOATS
+        self,
+        part: str,
+        shape: Sequence[int] | None,
+        dtypes: Sequence[torch.dtype] = FLOATS,
+        only: Part = (),
     ) -> Tensor:
-        return self.tensors.read(self.stored_name(part), shape, dtypes)
+        return self.tensors.read(self.stored_name(part), shape, dtypes, only)
 
-    def words(self, part: str, *shape: int) -> Tensor:
-        return self.read(part, shape, [torch.int32])
+    def words(self, part: str, *shape: int, only: Part = ()) -> Tensor:
+        return self.read(part, shape, [torch.int32], only)
+
+    def assemble(
+        self, kind: Kind, values: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor
+    ) -> Quantized:
+        """From the window's `values`, and the whole matrix's scales, zeros and groups."""
+        rows, columns = self.window
+        zeros = None if zeros is None else zeros[rows]
+        return assemble(kind, values, scales[rows], zeros, groups[columns])
 
     def shape(self, part: str) -> list[int]:
         """Of a matrix."""
@@ -89,11 +105,15 @@ class StackedModule(Module):
         return self.name + part.removeprefix("weight")
 
     def read(
-        self, part: str, shape: Sequence[int] | None, dtypes: Sequence[torch.dtype] = FLOATS
+        self,
+        part: str,
+        shape: Sequence[int] | None,
+        dtypes: Sequence[torch.dtype] = FLOATS,
+        only: Part = (),
     ) -> Tensor:
         name = self.stored_name(part)
         entry = self.tensors.shape(name)[1:] if shape is None else shape
-        return self.tensors.read(name, [self.count, *entry], dtypes, self.index)
+        return self.tensors.read(name, [self.count, *entry], dtypes, (self.index, *only))
 
 
 def word_count(values: int, bits: int) -> int:
@@ -114,11 +134,14 @@ def assemble(
     kind: Kind, values: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor
 ) -> Quantized:
     """Lay out a matrix whose column `k` is in group `groups[k]`, as the backends need it."""
+    if not groups.bincount(minlength=scales.shape[1]).all():  # A shard has only some of them.
+        present, groups = groups.unique(return_inverse=True)
+        scales, zeros = scales[:, present], None if zeros is None else zeros[:, present]
     if zeros is not None and bool((zeros == _MIDDLES[kind]).all()):
         zeros = None
-    sizes = groups.bincount(minlength=scales.shape[1])
-    size = max(int(sizes[0]), 1)
-    in_order = torch.equal(groups, torch.arange(len(groups)) // size) and bool(sizes.all())
+    sizes = groups.bincount()
+    size = int(sizes[0])
+    in_order = torch.equal(groups, torch.arange(len(groups)) // size)
     if in_order and (size % 32 == 0 or len(sizes) == 1):
         zeros = None if zeros is None else zeros.contiguous()
         return Quantized(kind, values.contiguous(), scales.contiguous(), size, zeros)
@@ -131,9 +154,14 @@ def assemble(
     first = (sizes.cumsum(0) - sizes)[group]
     order = groups.argsort(stable=True)[first + place.minimum(sizes[group] - 1)]
     filler = place >= sizes[group]
-    values = values[:, order].contiguous()
-    values[:, filler] = _MIDDLES[kind] if zeros is None else zeros[:, group[filler]]
+    # A shard that starts within a group needs only smaller groups.
+    shuffled = not torch.equal(order, torch.arange(len(groups)))
+    if shuffled:
+        values = values[:, order]
+        values[:, filler] = _MIDDLES[kind] if zeros is None else zeros[:, group[filler]]
 
     size = math.gcd(*widths.tolist())
     zeros = None if zeros is None else zeros[:, group[::size]].contiguous()
-    return Quantized(kind, values, scales[:, group[::size]].contiguous(), size, zeros, order.int())
+    scales = scales[:, group[::size]].contiguous()
+    inputs = order.int() if shuffled else None
+    return Quantized(kind, values.contiguous(), scales, size, zeros, inputs)

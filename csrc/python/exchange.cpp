@@ -1,0 +1,39 @@
+// The shared memory of a group of ranks, for calls from outside a program.
+#include "ops/exchange.h"
+
+#include <numeric>
+
+#include "python/bindings.h"
+
+namespace surefoot {
+namespace {
+
+void sum(Exchange& exchange, Activations part, Activations out) {
+  require(out.size() == part.size(), "the sum must be shaped like its parts");
+  nb::gil_scoped_release unlocked;
+  Pool alone(1);
+  exchange.sum(alone, part.data(), part.size(), out.data());
+}
+
+void gather(Exchange& exchange, Activations part, std::vector<int> widths, Activations out) {
+  require(int(widths.size()) == exchange.size, "each rank needs a width");
+  require_below(widths, INT32_MAX / widths.size(), "a width is out of range");
+  require(view(part).width == widths[exchange.rank], "the part has the wrong width");
+  int width = std::accumulate(widths.begin(), widths.end(), 0);
+  require(exchange.rank > 0 || (height(out) == height(part) && view(out).width == width),
+          "the result does not fit the parts");
+  nb::gil_scoped_release unlocked;
+  exchange.gather(part.data(), height(part), widths, view(out));
+}
+
+}  // namespace
+
+void bind_exchange(nb::module_& module) {
+  nb::class_<Exchange>(module, "Exchange")
+      .def(nb::init<const char*, int, int>())
+      .def("sum", sum, "part"_a, "out"_a.noconvert())
+      .def("gather", gather, "part"_a, "widths"_a, "out"_a.noconvert())
+      .def("leave", &Exchange::leave);
+}
+
+}  // namespace surefoot

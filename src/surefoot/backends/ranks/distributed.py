@@ -1,0 +1,109 @@
+"""Ranks that exchange their parts through torch.distributed: NCCL between GPUs, or else gloo.
+
+Their `all_reduce` is of no use here: it changes its order of adding with the size of the message.
+"""
+
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, distributed
+from torch.nn.functional import pad
+
+from surefoot.backends.ranks.group import Seat
+
+# Sending this many bytes takes about as long as one more exchange would.
+_ROUND_TRIP_BYTES = 64 << 10
+# A rank may wait through another's whole download. Hangs are for the watchdog to find.
+_FOR_EVER = timedelta(days=7)
+_GLANCE = timedelta(seconds=0.1)
+
+
+class DistributedGroup:
+    def __init__(
+        self, seat: Seat, store: distributed.Store, device: torch.device, patience: timedelta
+    ) -> None:
+        self.rank, self.size = seat.rank, seat.size
+        self.transport = "nccl" if device.type == "cuda" else "gloo"
+        self._peers = (_nccl if device.type == "cuda" else _gloo)(seat, store, patience)
+        # NCCL connects on first use, which needs the store and must not fall into a CUDA graph.
+        self._exchange(torch.zeros(self.size, 1, device=device))
+        self._peers._set_default_timeout(_FOR_EVER)
+
+    def sum(self, part: Tensor, out: Tensor) -> None:
+        values, total = part.view(-1), out.view(-1)
+        if (self.size - 2) * part.nbytes <= _ROUND_TRIP_BYTES:
+            _add_in_order(self._exchange(values.expand(self.size, -1)), total)
+            return
+        # Each rank adds up one stretch for all. The additions are the same, and the traffic less.
+        stretches = self._exchange(pad(values, (0, -len(values) % self.size)).view(self.size, -1))
+        _add_in_order(stretches, stretches[0])
+        total.copy_(self._exchange(stretches[0].expand(self.size, -1)).view(-1)[: len(total)])
+
+    def gather(self, part: Tensor, widths: Sequence[int]) -> Tensor:
+        rows = len(part) if self.rank == 0 else 0
+        incoming = [rows * width for width in widths]
+        outgoing = [part.numel()] + [0] * (self.size - 1)
+        received = part.new_empty(sum(incoming))
+        self._send(received, part.view(-1), incoming, outgoing)
+        pieces = zip(received.split(incoming), widths, strict=True)
+        return torch.cat([piece.view(rows, width) for piece, width in pieces], dim=1)
+
+    def close(self) -> None:
+        last, self._peers = [self._peers], None
+        if last[0] is not None:
+            last[0].abort()  # Stops NCCL. Gloo ignores it, and ends only after its last exchange.
+            ending = threading.Thread(target=last.clear, name="surefoot-leave", daemon=True)
+            ending.start()
+            ending.join(1)
+
+    def _exchange(self, parts: Tensor) -> Tensor:
+        """Send row `i` to rank `i`. Row `i` of the result is what rank `i` has sent."""
+        parts = parts.contiguous()
+        received = torch.empty_like(parts)
+        self._send(received, parts, [], [])
+        return received
+
+    def _send(
+        self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]
+    ) -> None:
+        work = self._present().alltoall_base(received, sent, incoming, outgoing)
+        while self.transport == "gloo" and not work.is_completed():
+            self._present()
+            with suppress(RuntimeError):  # A failure is raised again below, unlike a timeout.
+                work.wait(_GLANCE)
+        work.wait()
+
+    def _present(self) -> Any:
+        if (peers := self._peers) is None:
+            raise RuntimeError("This rank has left its group.")
+        return peers
+
+
+def _add_in_order(parts: Tensor, out: Tensor) -> None:
+    out.copy_(parts[0])
+    for part in parts[1:]:
+        out += part
+
+
+def _gloo(seat: Seat, store: distributed.Store, patience: timedelta) -> Any:
+    gloo: Any = distributed.ProcessGroupGloo
+    options = gloo._Options()
+    # By default it would listen on the address of the machine's name.
+    options._devices = [gloo.create_device(hostname=seat.host, lazy_init=False)]
+    options._threads, options._timeout = 1, patience
+    return gloo(store, seat.rank, seat.size, options)
+
+
+def _nccl(seat: Seat, store: distributed.Store, patience: timedelta) -> Any:
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == seat.host for address in addresses):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    options = distributed.ProcessGroupNCCL.Options()
+    options._timeout = patience
+    return distributed.ProcessGroupNCCL(store, seat.rank, seat.size, options)

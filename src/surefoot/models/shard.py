@@ -1,0 +1,96 @@
+"""Which part of a model one rank holds, and how the ranks' results are joined.
+
+Attention is cut by heads, an MLP or an expert by its inner values, and the embedding and the output
+layer by tokens. Each gives a partial sum, or a stretch of the logits. All else is on every rank.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.ops import Backend, Matrix, Rows
+from surefoot.backends.ranks import Group
+
+_BLOCK = 32  # The kernels work, and round their inputs, in blocks of this many values.
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One rank's heads of a layer's attention."""
+
+    queries: int
+    kv: int
+    qkv_rows: Tensor  # Among all queries, keys and values.
+    out_columns: Tensor
+
+
+@dataclass(frozen=True)
+class Shard:
+    group: Group | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.group.rank if self.group else 0
+
+    @property
+    def size(self) -> int:
+        return self.group.size if self.group else 1
+
+    def span(self, width: int) -> slice:
+        """This rank's stretch of an inner layer or of the vocabulary."""
+        return _span(width, self.rank, self.size)
+
+    def heads(self, heads: int, kv_heads: int, head_dim: int) -> Heads:
+        """A rank has whole KV heads with all of their queries, or shares one with other ranks."""
+        per_kv = heads // kv_heads
+        if self.size <= kv_heads:
+            kv = _share(kv_heads, self.rank, self.size)
+            first, count = kv.start * per_kv, len(kv) * per_kv
+        else:
+            teams = [_share(self.size, head, kv_heads) for head in range(kv_heads)]
+            head, team = next((h, team) for h, team in enumerate(teams) if self.rank in team)
+            own = _share(per_kv, team.index(self.rank), len(team))
+            kv, first, count = range(head, head + 1), head * per_kv + own.start, len(own)
+        queries = torch.arange(first * head_dim, (first + count) * head_dim)
+        keys = torch.arange(kv.start * head_dim, kv.stop * head_dim) + heads * head_dim
+        rows = torch.cat([queries, keys, keys + kv_heads * head_dim])
+        return Heads(count, len(kv), rows, queries)
+
+    def once(self, term: Tensor | None) -> Tensor | None:
+        """For a term that the ranks' total must count once: a residual, or a bias."""
+        return term if self.rank == 0 else None
+
+    def total(self, ops: Backend, part: Tensor) -> Tensor:
+        return ops.sum_ranks(part, self.group) if self.group else part
+
+    def embed(
+        self, ops: Backend, table: Matrix, vocab_size: int, rows: Rows, scale: float = 1.0
+    ) -> Tensor:
+        if self.group is None:
+            return ops.embed(table, rows, scale)
+        return self.total(ops, ops.embed(table, rows, scale, self.span(vocab_size).start))
+
+    def logits(
+        self, ops: Backend, head: Matrix, vocab_size: int, states: Tensor, rows: Sequence[int]
+    ) -> Tensor:
+        part = ops.logits(states, rows, head)
+        if self.group is None:
+            return part
+        spans = (_span(vocab_size, rank, self.size) for rank in range(self.size))
+        return self.group.gather(part, [span.stop - span.start for span in spans])
+
+
+WHOLE = Shard()
+
+
+def _share(count: int, index: int, shares: int) -> range:
+    """The first share is never a larger one: rank 0 has other work too."""
+    return range(index * count // shares, (index + 1) * count // shares)
+
+
+def _span(width: int, rank: int, ranks: int) -> slice:
+    unit = _BLOCK if width >= _BLOCK * ranks else 1
+    units = _share(-(-width // unit), rank, ranks)
+    return slice(units.start * unit, min(units.stop * unit, width))

@@ -1,0 +1,204 @@
+"""A model cut into shards computes what the whole one does. The ranks are threads here."""
+
+import random
+from collections import Counter
+from contextlib import closing
+from functools import partial
+from statistics import median
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from surefoot.checkpoints import open_checkpoint
+from surefoot.checkpoints.tensors import Tensors
+from surefoot.checkpoints.weights import StoredWeights
+from surefoot.checkpoints.window import Window
+from surefoot.core.errors import ConfigError
+from surefoot.models import check_ranks
+from surefoot.models.shard import Shard
+from tests import tiny
+from tests.models import packers
+from tests.models.helpers import (
+    TOKENS,
+    copy,
+    dense,
+    distance,
+    divergence,
+    edit_tensors,
+    load,
+    load_on,
+    model_logprobs,
+    on_ranks,
+)
+from tests.models.test_formats import VARIANTS, stack_experts
+
+SIZES = (2, 3, 4)
+SHORT = TOKENS[:6]  # For the reference backend.
+NINE_HEADS = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
+
+
+def sharded(folder, size, device="cpu", tokens=TOKENS, **options):
+    def work(backend, group):
+        return model_logprobs(load_on(backend, folder, group=group, **options), tokens)
+
+    return on_ranks(size, work, device)[0]
+
+
+def assert_like_whole(folder, device="cpu", sizes=SIZES, **options):
+    tokens = SHORT if device == "reference" else TOKENS
+    whole = model_logprobs(load(folder, device, **options)[1], tokens)
+    for size in sizes:
+        assert distance(sharded(folder, size, device, tokens, **options), whole) < 1e-4, size
+
+
+def assert_like_whole_in_integers(folder, **options):
+    """The integer kernels round their inputs. A sum's last bit can tip such a rounding, and that
+    a router's choice, so on the CPU only the typical token is close."""
+    assert_like_whole(folder, "reference", **options)
+    whole = model_logprobs(load(folder, "cpu", **options)[1], SHORT)
+    for size in SIZES:
+        ours = sharded(folder, size, "cpu", SHORT, **options)
+        assert median(map(divergence, ours, whole)) < 2e-3, size
+
+
+def alone(rank, size):
+    """Enough of a group to load a shard."""
+    return SimpleNamespace(rank=rank, size=size)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family(family):
+    assert_like_whole(tiny.shared(family))
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        (NINE_HEADS, (2, 4, 8, 9)),
+        ({"num_key_value_heads": 1, "intermediate_size": 75, "tie_word_embeddings": True}, SIZES),
+        ({"attention_bias": True, "mlp_bias": True, "vocab_padding": 7}, SIZES),
+    ],
+)
+def test_sizes_that_do_not_divide(options, sizes):
+    assert_like_whole(tiny.shared("llama", **options), sizes=sizes)
+
+
+@pytest.mark.parametrize(("family", "format"), list(zip(tiny.FAMILIES, tiny.FORMATS, strict=True)))
+def test_every_format(family, format):
+    assert_like_whole_in_integers(tiny.shared_quantized(format, family))
+
+
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [("phi3", "gptq-int4-act-order"), ("mixtral", "gptq-int4-act-order"), ("phi3", "fp8-block")],
+)
+def test_formats_in_fused_tensors_and_experts(family, format):
+    assert_like_whole_in_integers(tiny.shared_quantized(format, family))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+def test_quantizing_at_load_rounds_as_in_the_whole(family):
+    """Their heads and experts are narrower than a group, so the cuts fall within groups."""
+    assert_like_whole_in_integers(tiny.shared(family), quantization="int4")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_fp8_blocks_may_be_cut_anywhere_and_experts_stacked(tmp_path, family):
+    packer = partial(packers.fp8, block=(32, 32), scale_name="weight_scale_inv")
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    source = tiny.shared(family, **NINE_HEADS if family == "llama" else {})
+    packers.quantize_checkpoint(source, tmp_path, settings, packer)
+    if family == "qwen3_moe":
+        edit_tensors(tmp_path, stack_experts)
+
+    assert_like_whole(tmp_path)
+
+
+def test_pickled_and_random_weights(tmp_path, tiny_gpt2):
+    folder = copy(tiny_gpt2, tmp_path)
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+
+    assert_like_whole(folder, sizes=[3])
+    assert_like_whole(tiny.shared("phi3"), sizes=[3], dummy=True)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_any_window_of_any_format_is_exact_and_stays_quantized(tmp_path, variant):
+    folder, twin, name = tmp_path / "quantized", tmp_path / "twin", "model.layers.0.mlp.down_proj"
+    packers.quantize_checkpoint(tiny.shared_wide(), folder, *VARIANTS[variant], twin)
+    matrix, chance = load_file(twin / "model.safetensors")[f"{name}.weight"], random.Random(0)
+
+    def picks(size):
+        if chance.random() < 0.3:
+            return torch.tensor(chance.sample(range(size), chance.randint(1, size)))
+        return slice(*sorted(chance.sample(range(0, size + 1, chance.choice([1, 16, 32])), 2)))
+
+    with closing(StoredWeights(open_checkpoint(folder))) as weights:
+        for _ in range(20):
+            window = Window(*map(picks, matrix.shape))
+            expected = window.of(matrix)
+            unpacked = weights.matrix(name, *matrix.shape, window=window)
+            assert torch.equal(dense(unpacked, expected.shape[1]), expected), window
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_bits_depend_on_neither_batch_nor_transport_nor_replay(precision):
+    def run(shared_memory, **options):
+        def work(backend, group):
+            model = load_on(backend, tiny.shared("mixtral"), group=group)
+            return model_logprobs(model, TOKENS * 4, **options)
+
+        return on_ranks(3, work, "cpu", precision, shared_memory)[0]
+
+    expected = run(True)
+    assert torch.equal(run(True, cuts=[1, 2, 7, 300], eager=True), expected)
+    assert torch.equal(run(False, cuts=[1, 2, 7, 300]), expected)
+    assert torch.equal(run(False, eager=True), expected)
+
+
+@pytest.mark.parametrize("format", [None, "marlin", "gptq-int4-act-order", "awq", "fp8-block"])
+def test_a_rank_reads_and_holds_about_half(monkeypatch, format):
+    shape = {"hidden_size": 256, "intermediate_size": 768, "vocab_padding": 48}
+    folder = tiny.shared_quantized(format, **shape) if format else tiny.shared_wide(**shape)
+    read, counts = Tensors.read, Counter()
+
+    def counting(self, name, *args):
+        tensor = read(self, name, *args)
+        counts[name] += tensor.nbytes
+        return tensor
+
+    def sizes(group):
+        counts.clear()
+        return load(folder, "cpu", group=group)[1].weight_bytes, counts.total()
+
+    monkeypatch.setattr(Tensors, "read", counting)
+    whole = sizes(None)
+    for rank in range(2):
+        held, was_read = sizes(alone(rank, 2))
+        assert held <= 0.55 * whole[0]
+        assert was_read <= 0.6 * whole[1]  # Every rank reads all scales.
+
+
+def test_heads_are_dealt_once_each_with_their_own_keys_and_evenly():
+    for kv_heads, per_kv in [(1, 7), (2, 4), (3, 3), (5, 3), (8, 4), (12, 1)]:
+        heads = kv_heads * per_kv
+        for size in range(1, heads + 1):
+            shares = [Shard(alone(rank, size)).heads(heads, kv_heads, 1) for rank in range(size)]
+            assert torch.cat([s.out_columns for s in shares]).tolist() == list(range(heads))
+            for share in shares:
+                q, k, v = share.qkv_rows.split([share.queries, share.kv, share.kv])
+                assert torch.equal((k - heads).repeat_interleave(len(q) // len(k)), q // per_kv)
+                assert torch.equal(v, k + kv_heads)
+            assert min(s.queries for s in shares) > 0
+            assert max(s.kv for s in shares) == -(-kv_heads // size)
+
+
+def test_too_many_ranks_are_refused_before_any_weights_are_read(tmp_path, tiny_llama):
+    (copy(tiny_llama, tmp_path) / "model.safetensors").unlink()
+
+    check_ranks(open_checkpoint(tmp_path), 4)
+    with pytest.raises(ConfigError, match=r"size 5: .* from 1 to 4"):
+        load(tmp_path, group=alone(0, 5))
