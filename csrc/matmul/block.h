@@ -63,34 +63,4 @@ INLINE void with_rows(int rows, const Visit& visit) {
   if constexpr (kMost > 1) with_rows<kMost - 1>(rows, visit);
 }
 
-// Pulls memory that is needed soon into the cache, a little with every step of the present work.
-class Prefetch {
- public:
-  Prefetch() = default;
-
-  // Asks for one line in every `gap` bytes. The hardware follows each of the streams with requests
-  // of its own, so a few draw more bandwidth than one.
-  Prefetch(const std::byte* start, size_t bytes, int steps, int streams, size_t gap = kCacheLine)
-      : next_(start),
-        streams_(streams),
-        gap_(gap),
-        stream_bytes_(round_up(bytes / streams, kCacheLine)),
-        step_bytes_(round_up(stream_bytes_ / steps, gap)),
-        end_(start + stream_bytes_) {}
-
-  INLINE void step() {
-    for (const std::byte* goal = std::min(next_ + step_bytes_, end_); next_ < goal; next_ += gap_) {
-      for (int stream = 0; stream < streams_; ++stream) {
-        __builtin_prefetch(next_ + stream * stream_bytes_, 0, 2);
-      }
-    }
-  }
-
- private:
-  const std::byte* next_ = nullptr;
-  int streams_ = 0;
-  size_t gap_ = 0, stream_bytes_ = 0, step_bytes_ = 0;
-  const std::byte* end_ = nullptr;
-};
-
 }  // namespace surefoot

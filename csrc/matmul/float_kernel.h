@@ -2,6 +2,7 @@
 #pragma once
 
 #include "matmul/amx.h"
+#include "matmul/prefetch.h"
 
 namespace surefoot {
 
@@ -27,11 +28,32 @@ struct Inputs {
   Inputs from(int step, int row) const { return {at(step, row), rows_per_step}; }
 };
 
+// The second bf16 of each lane's pair, as a float.
+INLINE Floats load_odd_bf16(const uint16_t* pairs) {
+#ifdef SUREFOOT_AVX2
+  // Sixteen registers have no room for the mask, nor to keep the pairs from the even ones' load.
+  // The compiler would keep both, and spill sums instead.
+  static constexpr Words kMask = Words{} + 0xffff0000u;
+  Floats odd;
+  asm("vmovups %1, %0; vandps %2, %0, %0"
+      : "=&x"(odd)
+      : "m"(*reinterpret_cast<const uint16_t(*)[2 * kLanes]>(pairs)), "m"(kMask));
+  return odd;
+#else
+  return (Floats)(load<Words>(pairs) & 0xffff0000u);
+#endif
+}
+
+// How often a block's multiplication ticks its prefetch, over all of its outputs.
+constexpr int float_ticks(Format format) { return format == Format::f32 ? 32 : 16; }
+
 // `blocks(step)` gives a block's address, and for fp8 `blocks.scale(step, output)` its scales.
-template <Format F, int R, int V, class Blocks>
+template <Format F, int R, int V, class Blocks, class Ahead>
 [[gnu::noinline]] void multiply_in_registers(Inputs<F> inputs, const Blocks& blocks, int steps,
                                              int output, float* sums, bool resume,
-                                             Prefetch& prefetch) {
+                                             Ahead& shared_prefetch) {
+  Ahead prefetch = shared_prefetch;  // A copy can stay in registers.
+  constexpr int kTicks = float_ticks(F) * V / kBlockVectors / (kBlock / 4);
   // float32 is chosen for accuracy. Summing each block apart loses several times less to rounding.
   constexpr bool kByBlock = F == Format::f32;
   auto total = [&](int r, int v) { return sums + r * kBlock + output + v * kLanes; };
@@ -43,13 +65,15 @@ template <Format F, int R, int V, class Blocks>
   for (int step = 0; step < steps; ++step) {
     prefetch.step();
     const Input<F>* x = inputs.at(step, 0);
-    const auto* block = reinterpret_cast<const Element<F>*>(blocks(step));
-    auto weights = [&](int k, int v) { return block + place_in_block(F, k, output + v * kLanes); };
+    auto* block = reinterpret_cast<const Element<F>*>(blocks(step)) + place_in_block(F, 0, output);
+    auto weights = [&](size_t k, int v) {  // For bf16, k is even.
+      return block + k * kBlock + place_in_block(F, 0, v * kLanes);
+    };
     Floats scale[V];
     if constexpr (F == Format::fp8) {
       UNROLL for (int v = 0; v < V; ++v) scale[v] = blocks.scale(step, output + v * kLanes) * 256;
     }
-    _Pragma("GCC unroll 2") for (unsigned k = 0; k < kBlock; k += 2) {
+    auto add_pair = [&](size_t k) __attribute__((always_inline)) {
 #ifdef SUREFOOT_BF16_DOT
       if constexpr (F == Format::bf16) {
         UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
@@ -68,9 +92,8 @@ template <Format F, int R, int V, class Blocks>
               w[v] = from_fp8_scaled(load<Bytes>(weights(k + odd, v))) * scale[v];
             }
             if constexpr (F == Format::bf16) {
-              const auto* pairs = weights(k, v);
-              asm("" : "+r"(pairs));  // Reading a pair twice beats spilling a sum to keep it.
-              w[v] = (Floats)(odd ? load<Words>(pairs) & 0xffff0000u : load<Words>(pairs) << 16);
+              w[v] =
+                  odd ? load_odd_bf16(weights(k, v)) : (Floats)(load<Words>(weights(k, v)) << 16);
             }
           }
           UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
@@ -78,6 +101,10 @@ template <Format F, int R, int V, class Blocks>
           }
         }
       }
+    };
+    for (size_t k = 0; k < kBlock; k += 4) {
+      UNROLL for (int tick = 0; tick < kTicks; ++tick) prefetch.tick();
+      add_pair(k), add_pair(k + 2);
     }
     UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
       if (kByBlock) store(total(r, v), load(total(r, v)) + std::exchange(sum[r][v], Floats{}));
@@ -86,6 +113,7 @@ template <Format F, int R, int V, class Blocks>
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
     if (!kByBlock) store(total(r, v), sum[r][v]);
   }
+  shared_prefetch = prefetch;
 }
 
 #ifdef SUREFOOT_AMX
@@ -149,9 +177,9 @@ constexpr int float_passes(int rows) {
 
 // Fills `sums`, [rows][32], or with `resume` goes on from them, to the bits of an unbroken run.
 // AMX overwrites up to 15 rows more.
-template <Format F, class Blocks>
+template <Format F, class Blocks, class Ahead>
 INLINE void multiply_floats(Inputs<F> inputs, int rows, const Blocks& blocks, int steps,
-                            float* sums, bool resume, Prefetch& prefetch) {
+                            float* sums, bool resume, Ahead& prefetch) {
   for (int row = 0; row < rows; row += kFloatRows<F>) {
     int count = std::min(rows - row, kFloatRows<F>);
     Inputs<F> x = inputs.from(0, row);

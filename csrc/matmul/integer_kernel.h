@@ -6,6 +6,7 @@
 
 #include "matmul/amx.h"
 #include "matmul/matrix.h"
+#include "matmul/prefetch.h"
 
 namespace surefoot {
 
@@ -42,9 +43,16 @@ struct IntegerInputs {
   }
 };
 
+// How often a block's multiplication ticks its prefetch: its weights, and then its scales.
+constexpr int integer_ticks(Format format) {
+  return kBlockVectors / kTileVectors * (bits_of(format) / 2 + 1);
+}
+
 template <Format F, int R>
 [[gnu::noinline]] void multiply_integers_in_registers(IntegerInputs inputs, const Panel& panel,
-                                                      int steps, float* sums, Prefetch& prefetch) {
+                                                      int steps, float* sums,
+                                                      PanelPrefetch& shared_prefetch) {
+  PanelPrefetch prefetch = shared_prefetch;  // A copy can stay in registers.
   constexpr int V = kTileVectors, kQuadBytes = 4 * kBlock;
   constexpr float kOffset = F == Format::int4 ? 8 : kByteBias;  // Of the values as multiplied.
   std::fill_n(sums, R * kBlock, 0.0f);
@@ -56,6 +64,7 @@ template <Format F, int R>
       Ints dot[R][V] = {};
       const std::byte* weights = panel(step) + 4 * output;
       UNROLL for (int quad = 0; quad < 8; ++quad) {
+        if (quad % (16 / bits_of(F)) == 0) prefetch.tick();
         Words w[V];
         UNROLL for (int v = 0; v < V; ++v) {
           w[v] = load<Words>(weights + quad % bits_of(F) * kQuadBytes + v * sizeof(Words));
@@ -67,6 +76,7 @@ template <Format F, int R>
           keep_in_register(dot[r][v]);
         }
       }
+      prefetch.tick();
       UNROLL for (int v = 0; v < V; ++v) {
         int lane = output + v * kLanes;
         Floats scale = panel.scale(step, lane), zero = panel.zero(step, lane) + kOffset;
@@ -79,6 +89,7 @@ template <Format F, int R>
       }
     }
   }
+  shared_prefetch = prefetch;
 }
 
 #ifdef SUREFOOT_AMX
@@ -188,7 +199,7 @@ constexpr int kIntegerRows = kTileRows * 2 / 3;
 template <Format F>
 class IntegerKernel {
  public:
-  IntegerKernel(const Panel& panel, int steps, Prefetch& prefetch)
+  IntegerKernel(const Panel& panel, int steps, PanelPrefetch& prefetch)
       : panel_(panel), steps_(steps), prefetch_(prefetch) {}
 
   // Fills `sums`, [rows][32].
@@ -215,7 +226,7 @@ class IntegerKernel {
  private:
   Panel panel_, bytes_{};
   int steps_;
-  Prefetch& prefetch_;
+  PanelPrefetch& prefetch_;
 };
 
 }  // namespace surefoot

@@ -95,13 +95,16 @@ void multiply_by_floats(Machine& machine, const Product& product) {
     shape_tiles<F>();
     Panel panel = matrix.panel(index).from(first);
     size_t bytes = count * block_bytes(F);
-    Prefetch prefetch;
-    if (kUsesAmx<F> && rows <= kGroup / 2) {
-      // One tile of rows only waits for memory. Sparse hints just ahead of it then measure best.
-      prefetch = {panel(4), bytes, count, 1, 8 * kCacheLine};
-    } else if (int next = Pool::upcoming(); next >= 0) {
-      prefetch = {matrix.panel(first_panel + next)(first), bytes, count * float_passes<F>(rows), 4};
+    PanelPrefetch prefetch;
+    if (int next = Pool::upcoming(); next >= 0) {
+      prefetch = prefetch_panel(matrix.panel(first_panel + next)(first), bytes,
+                                count * float_passes<F>(rows),
+                                count * ceil_div(rows, kGroup) * float_ticks(F), 4);
     }
+#ifdef SUREFOOT_AMX
+    // One tile of rows only waits for memory. Sparse hints just ahead of it then measure best.
+    if (kUsesAmx<F> && rows <= kGroup / 2) prefetch = {panel(4), bytes, count, 1, 8 * kCacheLine};
+#endif
     alignas(64) float own[kGroup * kBlock];
     for (int row = 0; row < rows; row += kGroup) {
       Inputs<F> inputs = group_at(row).from(first, 0);
@@ -136,10 +139,11 @@ void multiply_by_integers(Machine& machine, const Product& product) {
   });
 
   machine.pool.for_each(matrix.panels, [&](int index) {
-    Prefetch prefetch;
+    PanelPrefetch prefetch;
     if (int next = Pool::upcoming(); next >= 0) {
-      prefetch = {matrix.panel(next).scales, matrix.panel_bytes(), steps * ceil_div(rows, kGroup),
-                  2};
+      int blocks = steps * ceil_div(rows, kGroup);
+      prefetch = prefetch_panel(matrix.panel(next).scales, matrix.panel_bytes(), blocks,
+                                blocks * integer_ticks(F), 2);
     }
     IntegerKernel<F> kernel(matrix.panel(index), steps, prefetch);
     alignas(64) float sums[kGroup * kBlock];

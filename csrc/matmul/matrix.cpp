@@ -54,7 +54,7 @@ Matrix::Matrix(Machine& machine, const Unpacked& source)
   require(!gated || source.outputs % 2 == 0, "a gated matrix needs an even number of outputs");
   require(order.empty() || int(order.size()) == columns, "the order needs one input per column");
   require(is_scaled(format) == bool(source.scales), "quantized matrices alone have scales");
-  require(is_integer(format) || (!has_zeros_ && order.empty()), "zeros and orders need integers");
+  require(is_integer(format) || !has_zeros_, "zeros need integers");
   for (int input : order) {
     require(input >= 0, "the order names a negative input");
     last_input_ = std::max(last_input_, input);
