@@ -44,6 +44,7 @@ class Clock:
 
 class FakeRunner:
     vocab_size = VOCAB + 1
+    draws_ahead = False
 
     def __init__(self, config, pages, context, clock, cost, predictable, wrong=0):
         self.context = context
@@ -141,7 +142,7 @@ class FakeWorker:
         self.clock = Clock()
         self.info = EngineInfo(config, min(context, pages * PAGE_SIZE), VOCAB + 1, pages, "fake")
         self.target = FakeRunner(config, pages, context, self.clock, cost, predictable)
-        self.draft = None
+        self.draft = self.head = None
         if config.speculation and config.speculative_model:
             length = config.speculative_max_model_len or context
             self.draft = FakeRunner(

@@ -6,7 +6,7 @@ from its path alone, with the same bits for any batch and any number of threads.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -52,11 +52,20 @@ class Experts:
     renormalize: bool
 
 
+class DeviceMemory(NamedTuple):
+    name: str  # Unique to the device.
+    step: int  # The most bytes that the step took at once.
+    total: int
+    free: int  # Within the share that the engine may fill.
+
+
 class Backend(Protocol):
     precision: Precision  # Of float matrices and of the KV.
     isa: str  # What the bits depend on: the instruction set, or the kind of device.
     threads: int
     device: torch.device  # Where activations lie.
+    # A question costs a transfer, but its rows next to nothing: so ask for all rows at once.
+    draws_ahead: bool
 
     # Loading. The backend keeps no reference to the weights that it is given.
 
@@ -82,7 +91,10 @@ class Backend(Protocol):
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         """The size of one page of one layer."""
 
-    # The forward pass. Norm weights are float32 vectors.
+    def profile(self, worst_step: Callable[[], None]) -> DeviceMemory | None:
+        """Run the step, and measure the device's memory. None, and no run, if it is the host's."""
+
+    # The forward pass. Norm weights and rope tables are float32, on `device`.
 
     def embed(
         self, table: Matrix, rows: Rows, scale: float = 1.0, first: int | None = None

@@ -58,6 +58,7 @@ class _Rows:
 class ReferenceBackend:
     isa = "reference"
     device = torch.device("cpu")
+    draws_ahead = False
 
     def __init__(self, precision: Precision) -> None:
         self.precision = precision
@@ -96,6 +97,9 @@ class ReferenceBackend:
 
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         return PAGE_SIZE * 2 * kv_heads * head_dim * self._dtype.itemsize
+
+    def profile(self, worst_step: Callable[[], None]) -> None:
+        return None
 
     def embed(
         self, table: _Matrix, rows: _Rows, scale: float = 1.0, first: int | None = None

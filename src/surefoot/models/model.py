@@ -9,6 +9,7 @@ from torch import Tensor
 
 from surefoot.backends.ops import Activation, Backend, KVCache, Matrix, Rows
 from surefoot.core.batch import Batch
+from surefoot.core.config import Quantization
 from surefoot.models.layers import Block, Norm
 from surefoot.models.loader import Loader
 from surefoot.models.shard import WHOLE, Shard
@@ -68,18 +69,19 @@ class Model(ABC):
     embedding: Matrix
     head: Matrix
     weight_bytes: int
+    quantization: Quantization | None = None  # What was applied at load.
 
     @abstractmethod
     def __init__(self, config: Any, load: Loader, max_model_len: int) -> None: ...
 
     @classmethod
+    @abstractmethod
     def load_tables(cls, config: Any, load: Loader) -> tuple[Matrix, Matrix]:
         """The embedding and the output layer."""
-        raise NotImplementedError
 
+    @abstractmethod
     def embed(self, rows: Rows) -> Tensor:
         """The residual stream that enters the first layer."""
-        raise NotImplementedError
 
     def forward(self, rows: Rows, caches: Sequence[KVCache], taps: Sequence[int] = ()) -> Tensor:
         """Each row's state after the final norm, and beside it the state at each tap.
@@ -99,13 +101,7 @@ class Model(ABC):
         self, caches: Sequence[KVCache], max_rows: int, eager: bool, taps: Sequence[int] = ()
     ) -> Callable[[Batch], Tensor]:
         """The way to run `forward`. A result lasts until the next call."""
-        run = self.ops.compile(
-            lambda rows: (
-                Model.forward(self, rows, caches, taps) if taps else self.forward(rows, caches)
-            ),
-            max_rows,
-            eager,
-        )
+        run = self.ops.compile(lambda rows: self.forward(rows, caches, taps), max_rows, eager)
 
         def prepared(batch: Batch) -> Tensor:
             self.prepare(batch)

@@ -1,6 +1,8 @@
 """Turns a forward pass into tokens: the same ones, whatever was drafted."""
 
+import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from surefoot.core.batch import Span
 from surefoot.core.draws import NOT_FINITE, Draw, Drawn
@@ -39,6 +41,11 @@ class Walk:
         return range(root, root + 1 + len(self.span.branches))
 
     @property
+    def row(self) -> int:
+        """The row of the logits that it has reached."""
+        return self.root_logits + self._node
+
+    @property
     def outputs(self) -> int:
         """How many of its rows went through the output layer."""
         return len(self.update.prompt_scores) + (len(self.node_rows) if self.update.tokens else 0)
@@ -51,10 +58,20 @@ class Walk:
 
     def ask(self) -> Draw | None:
         try:
-            return self.rules.draw(self.root_logits + self._node, self.update.tokens)
+            return self.rules.draw(self.row, self.update.tokens)
         except SurefootError as error:
             self.fail(str(error), invalid=True)
             return None
+
+    def ask_all(self) -> Iterator[Draw]:
+        """A question for each node whose rules have one."""
+        paths: dict[int | None, list[int]] = {None: []}
+        for branch in self.span.branches:
+            parent = branch.slots[-2] if len(branch.slots) > 1 else None
+            paths[branch.slots[-1]] = [*paths[parent], branch.token]
+        for node, path in enumerate(paths.values()):
+            with suppress(SurefootError):
+                yield self.rules.draw(self.root_logits + node, path)
 
     def take(self, drawn: Drawn) -> bool:
         """Emit a token. Returns whether a draft had guessed it, so that the walk goes on."""
@@ -91,13 +108,14 @@ def verify(target: Runner, walks: list[Walk], study: Callable[[list[Walk]], None
     """
     for walk in walks:
         _score_prompt(target, walk)
-    for group in _groups([walk for walk in walks if walk.begin()]):
+    ready = [walk for walk in walks if walk.begin()]
+    for group in _groups(ready, math.inf if target.draws_ahead else LOGIT_ROWS):
         rows: list[int] = []
         for walk in group:
             walk.root_logits = len(rows)
             rows += walk.node_rows
         target.project(rows)
-        _descend(target, group)
+        _descend(target, _descend_ahead(target, group) if target.draws_ahead else group)
         study(group)
 
 
@@ -108,11 +126,25 @@ def _descend(target: Runner, walks: list[Walk]) -> None:
         walks = [walk for (walk, _), drawn in zip(asked, answers, strict=True) if walk.take(drawn)]
 
 
-def _groups(walks: list[Walk]) -> Iterator[list[Walk]]:
+def _descend_ahead(target: Runner, walks: list[Walk]) -> list[Walk]:
+    """Draw from every row at once. Returns the walks that reach a row without a question."""
+    draws = [draw for walk in walks for draw in walk.ask_all()]
+    answers = dict(zip((draw.row for draw in draws), target.draw(draws), strict=True))
+    stuck = []
+    for walk in walks:
+        while walk.row in answers:
+            if not walk.take(answers[walk.row]):
+                break
+        else:
+            stuck.append(walk)
+    return stuck
+
+
+def _groups(walks: list[Walk], most_rows: float) -> Iterator[list[Walk]]:
     group: list[Walk] = []
     rows = 0
     for walk in walks:
-        if group and rows + len(walk.node_rows) > LOGIT_ROWS:
+        if group and rows + len(walk.node_rows) > most_rows:
             yield group
             group, rows = [], 0
         group.append(walk)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from surefoot.core.batch import Branch
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Draw, Sampling
+from surefoot.core.errors import EngineUnavailable
 from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
 from surefoot.sampling.verifier import Walk
@@ -83,6 +84,7 @@ class Speculator:
     def propose(self, chains: list[tuple[Rules, int]]) -> dict[int, list[Branch]]:
         """The branches to verify after each chain, by sequence id."""
         branches: dict[int, list[Branch]] = {}
+        self._nodes = {}  # The last step may have been dropped before it was settled.
         self._began = self._clock()
         self._pricing_seconds = self._growing_seconds = self._studying_seconds = 0.0
         # A first token never waits for drafts.
@@ -188,6 +190,8 @@ class Speculator:
     def _harmless(self) -> Iterator[None]:
         try:
             yield
+        except EngineUnavailable:
+            raise
         except Exception:
             level = logging.DEBUG if self._has_failed else logging.WARNING
             logger.log(level, "Speculation failed in a step. No output changes.", exc_info=True)

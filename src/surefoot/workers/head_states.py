@@ -43,21 +43,21 @@ class StateStore:
         return forward
 
     def read(self, slots: Sequence[int]) -> Tensor:
-        return self._vectors.index_select(0, self._index(slots))
+        return self._vectors.index_select(0, self.index(slots))
 
     def write(self, slots: Sequence[int], vectors: Tensor) -> None:
         columns = self._vectors[:, : vectors.shape[1]]
-        columns.index_copy_(0, self._index(slots), vectors.to(columns.dtype))
+        columns.index_copy_(0, self.index(slots), vectors.to(columns.dtype))
 
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self.write(targets, self.read(sources))
 
-    def _index(self, slots: Sequence[int]) -> Tensor:
-        return torch.tensor(slots, dtype=torch.int64, device=self._device)
+    def index(self, numbers: Sequence[int]) -> Tensor:
+        return torch.tensor(numbers, dtype=torch.int64).to(self._device, non_blocking=True)
 
 
 def slots_of(pages: Sequence[int], start: int, end: int) -> list[int]:
-    return [pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for i in range(start, end)]
+    return [_slot(pages, position) for position in range(start, end)]
 
 
 def own_slots(batch: Batch) -> list[int]:
@@ -67,3 +67,18 @@ def own_slots(batch: Batch) -> list[int]:
         slots += slots_of(span.pages, span.start, span.start + len(span.tokens))
         slots += [branch.slots[-1] for branch in span.branches]
     return slots
+
+
+def parent_slots(batch: Batch) -> list[int]:
+    """The slot of the row before each row. Position 0 has none, and gets its own."""
+    slots = []
+    for span in batch:
+        positions = range(span.start - 1, span.start + len(span.tokens))
+        *parents, root = (_slot(span.pages, max(position, 0)) for position in positions)
+        slots += parents
+        slots += [(root, *branch.slots)[-2] for branch in span.branches]
+    return slots
+
+
+def _slot(pages: Sequence[int], position: int) -> int:
+    return pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE

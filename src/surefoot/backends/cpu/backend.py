@@ -24,6 +24,7 @@ class CpuBackend:
     """Serves one thread at a time. `surefoot.backends.ops.Backend` describes the methods."""
 
     device = torch.device("cpu")
+    draws_ahead = False
 
     def __init__(self, precision: Precision, isa: str, threads: int) -> None:
         self.precision = precision
@@ -80,6 +81,9 @@ class CpuBackend:
 
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         return int(self._native.KVCache.page_bytes(self._format, kv_heads, head_dim))
+
+    def profile(self, worst_step: Callable[[], None]) -> None:
+        return None
 
     def embed(
         self, table: Matrix, rows: Rows, scale: float = 1.0, first: int | None = None

@@ -1,0 +1,101 @@
+"""What the kinds of EAGLE share: Llama's or Qwen3's layers, over a KV of their own."""
+
+from surefoot.backends.ops import Attention, Matrix
+from surefoot.core.batch import Batch
+from surefoot.models.heads.head import Head, Target
+from surefoot.models.layers import Block, Mlp, Norm, SelfAttention
+from surefoot.models.llama import WindowedConfig, load_gated_mlp
+from surefoot.models.loader import Loader
+from surefoot.models.model import Depth, Size
+from surefoot.models.rope import Rotations
+
+
+class DecoderConfig(WindowedConfig, kw_only=True):
+    num_hidden_layers: Depth = 1
+    sliding_window: Size | None = None
+
+    def slides_by_default(self, layer: int) -> bool:
+        return False
+
+
+class Decoder(Head):
+    """The row of token i, which reads state i - 1, lies at position i.
+
+    Heads are trained with it at i - 1, but rope sees only distances, and this way a page of the KV
+    depends on no token of the next. Position 0 has no state to read, so attention skips it.
+    """
+
+    def __init__(
+        self, config: DecoderConfig, load: Loader, target: Target, max_model_len: int
+    ) -> None:
+        self.config, self.ops = config, load.backend
+        self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
+        self.layers, self.kv_heads = config.num_hidden_layers, config.kv_heads
+        self.head_dim = config.head_size
+        ropes = {config.rope(layer) for layer in range(self.layers)}
+        self.rotations = {rope: Rotations(rope, max_model_len, self.ops.device) for rope in ropes}
+
+        self.root = load.prefix("fc", "", "model.")
+        self.embedding: Matrix
+        if load.has(name := f"{self.root}embed_tokens"):
+            self.embedding = load.linear({name: self.vocab_size}, self.hidden_size)
+        else:
+            target.check(self.hidden_size, self.vocab_size)
+            self.embedding = target.embedding()
+
+    def prepare(self, batch: Batch) -> None:
+        for rotations in self.rotations.values():
+            rotations.fill(max(span.reach for span in batch))
+
+    def load_fc(self, load: Loader, inputs: int) -> Matrix:
+        name = f"{self.root}fc"
+        return load.linear({name: self.hidden_size}, inputs, bias=load.has(f"{name}.bias"))
+
+    def load_norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
+        weight = load.vector(f"{name}.weight", size or self.hidden_size)
+        return Norm(weight, self.config.rms_norm_eps)
+
+    def load_attention(self, load: Loader, block: str, layer: int, inputs: int) -> SelfAttention:
+        """Configs spell biases and the heads' norms in several ways, so the tensors decide."""
+        config, name = self.config, f"{block}.self_attn"
+        q_norm, k_norm = (
+            self.load_norm(load, norm, self.head_dim).weight if load.has(norm) else None
+            for norm in (f"{name}.q_norm", f"{name}.k_norm")
+        )
+        attention = Attention(
+            heads=config.num_attention_heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            scale=config.attention_scale(),
+            window=config.window(layer),
+            rope=self.rotations[config.rope(layer)].table,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            norm_eps=config.rms_norm_eps,
+            skip=1,
+        )
+        queries, keys = config.num_attention_heads * self.head_dim, self.kv_heads * self.head_dim
+        parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        qkv = load.linear(parts, inputs, bias=load.has(f"{name}.q_proj.bias"))
+        out = load.linear(
+            {f"{name}.o_proj": self.hidden_size}, queries, bias=load.has(f"{name}.o_proj.bias")
+        )
+        return SelfAttention(qkv, attention, out, load.shard)
+
+    def load_mlp(self, load: Loader, block: str) -> tuple[Norm, Mlp]:
+        norm = self.load_norm(load, f"{block}.post_attention_layernorm")
+        return norm, load_gated_mlp(
+            load, self.config, f"{block}.mlp", self.config.intermediate_size
+        )
+
+    def load_later_blocks(self, load: Loader) -> list[Block]:
+        """Layers after the first are plain ones. Most heads have none."""
+        names = {layer: f"{self.root}layers.{layer}" for layer in range(1, self.layers)}
+        return [
+            Block(
+                self.load_norm(load, f"{name}.input_layernorm"),
+                self.load_attention(load, name, layer, self.hidden_size),
+                *self.load_mlp(load, name),
+            )
+            for layer, name in names.items()
+        ]

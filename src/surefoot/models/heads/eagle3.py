@@ -1,0 +1,112 @@
+"""EAGLE-3, in the original layout and in that of `speculators`. It fuses several layers' states."""
+
+from collections.abc import Sequence
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from surefoot.backends.ops import KVCache, Rows
+from surefoot.models.heads.decoder import Decoder, DecoderConfig
+from surefoot.models.heads.head import Misfit, Target
+from surefoot.models.loader import Loader
+from surefoot.models.model import Size
+
+
+class _Nested(Struct):
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    use_aux_hidden_state: bool = True
+
+
+class Eagle3Config(DecoderConfig, kw_only=True):
+    draft_vocab_size: Size | None = None
+    target_hidden_size: Size | None = None
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+    eagle_config: _Nested | None = None
+    norm_before_residual: bool = False
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_output: bool = False
+
+    def __post_init__(self) -> None:
+        if self.eagle_config and not self.eagle_config.use_aux_hidden_state:
+            raise ValueError("use_aux_hidden_state cannot be false")
+        super().__post_init__()
+
+    def taps(self, layers: int) -> list[int]:
+        if self.eagle_aux_hidden_state_layer_ids:
+            return self.eagle_aux_hidden_state_layer_ids
+        if self.eagle_config and (nested := self.eagle_config.eagle_aux_hidden_state_layer_ids):
+            return [layer + 1 for layer in nested]  # These name the layers that the states leave.
+        return [2, layers // 2, layers - 3]
+
+
+class Eagle3(Decoder):
+    config_type = Eagle3Config
+    config: Eagle3Config
+
+    def __init__(
+        self, config: Eagle3Config, load: Loader, target: Target, max_model_len: int
+    ) -> None:
+        target.check(config.target_hidden_size or config.hidden_size, config.vocab_size)
+        self.taps = config.taps(target.layers)
+        if not all(0 <= tap <= target.layers for tap in self.taps):
+            raise Misfit(f"it reads layers {self.taps}, but there are {target.layers}")
+        super().__init__(config, load, target, max_model_len)
+        root, fused = self.root, len(self.taps) * target.hidden_size
+
+        self.load_output(load, config.draft_vocab_size or self.vocab_size, target)
+        self.fc = self.load_fc(load, fused)
+        self.tap_norms = [
+            self.load_norm(load, f"{root}fc_norm.{part}", target.hidden_size)
+            for part in range(len(self.taps) if config.fc_norm else 0)
+        ]
+        self.fc_norm = None
+        if config.norm_before_fc:
+            self.fc_norm = self.load_norm(load, f"{root}input_norm", fused)
+
+        first = load.prefix(".hidden_norm", f"{root}layers.0", f"{root}midlayer")
+        self.token_norm = self.load_norm(load, f"{first}.input_layernorm")
+        self.state_norm = self.load_norm(load, f"{first}.hidden_norm")
+        self.attention = self.load_attention(load, first, 0, 2 * self.hidden_size)
+        self.mlp_norm, self.mlp = self.load_mlp(load, first)
+        self.blocks = self.load_later_blocks(load)
+        self.norm = self.load_norm(load, f"{root}norm")
+
+    def load_output(self, load: Loader, size: int, target: Target) -> None:
+        load.ignore("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
+        if size == self.vocab_size and not load.has("lm_head"):
+            target.check(self.hidden_size, size)
+            self.outputs = [target.output()] * 2
+            return
+        self.outputs = [load.linear({"lm_head": size}, self.hidden_size)] * 2
+        if size != self.vocab_size or load.has("d2t"):
+            ids = torch.arange(size) + load.integers("d2t", size)
+            if ids.min() < 0 or ids.max() >= self.vocab_size:
+                raise Misfit(
+                    f"its d2t leads to token ids from {ids.min()} to {ids.max()}, but the "
+                    f"vocabulary has {self.vocab_size}"
+                )
+            self.token_ids = ids
+
+    def forward(
+        self, stage: int, states: Sequence[Tensor], rows: Rows, caches: Sequence[KVCache]
+    ) -> Tensor:
+        ops = self.ops
+        state = states[0] if stage else self.fuse(states)
+        normed = self.state_norm(ops, state)
+        pair = ops.concat([self.token_norm(ops, ops.embed(self.embedding, rows)), normed])
+        residual = normed if self.config.norm_before_residual else state
+        x = self.attention(ops, pair, rows, caches[0], residual)
+        x = self.mlp(ops, self.mlp_norm(ops, x), residual=x)
+        for block, cache in zip(self.blocks, caches[1:], strict=True):
+            x = block(ops, x, rows, cache)
+        final = self.norm(ops, x)
+        return final if self.config.norm_output else ops.concat([final, x])
+
+    def fuse(self, states: Sequence[Tensor]) -> Tensor:
+        ops = self.ops
+        if self.tap_norms:
+            states = [norm(ops, state) for norm, state in zip(self.tap_norms, states, strict=True)]
+        joined = ops.concat(states)
+        return ops.linear(self.fc_norm(ops, joined) if self.fc_norm else joined, self.fc)

@@ -1,0 +1,73 @@
+"""What every kind of head provides, and what it may ask of its target."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from msgspec import Struct
+from torch import Tensor
+
+from surefoot.backends.ops import Backend, KVCache, Matrix, Rows
+from surefoot.core.batch import Batch
+from surefoot.models.loader import Loader
+from surefoot.models.model import FINAL
+
+
+class Misfit(Exception):
+    """The head was made for another target."""
+
+
+@dataclass(frozen=True)
+class Target:
+    hidden_size: int
+    vocab_size: int
+    layers: int
+    # Whole, on this rank. Either may have to be read again, so ask only for what is needed.
+    embedding: Callable[[], Matrix]
+    output: Callable[[], Matrix]
+
+    def check(self, hidden_size: int, vocab_size: int) -> None:
+        """Refuse a head that expects other sizes."""
+        sizes = {
+            "hidden size": (hidden_size, self.hidden_size),
+            "vocabulary size": (vocab_size, self.vocab_size),
+        }
+        if wrong := [f"a {name} of {a}, not {b}" for name, (a, b) in sizes.items() if a != b]:
+            raise Misfit(f"it expects {', and '.join(wrong)}")
+
+
+class Head(ABC):
+    """A row pairs a token with the state of the row before it, and predicts the next token.
+
+    In stage 0 that state is the target's. In later ones, it is the head's own.
+    """
+
+    config_type: ClassVar[type[Struct]]
+
+    ops: Backend
+    vocab_size: int
+    hidden_size: int  # Of its own states.
+    outputs: list[Matrix]  # The output layer of each stage.
+    taps: Sequence[int] = (FINAL,)  # The target's states that it reads.
+    depth: int | None = (
+        None  # The most tokens that it guesses ahead. If None, its last stage repeats.
+    )
+    token_ids: Tensor | None = None  # The token of each logit, if it has fewer than the target.
+    layers = kv_heads = head_dim = 0  # Of its KV.
+
+    @abstractmethod
+    def __init__(self, config: Any, load: Loader, target: Target, max_model_len: int) -> None: ...
+
+    @abstractmethod
+    def forward(
+        self, stage: int, states: Sequence[Tensor], rows: Rows, caches: Sequence[KVCache]
+    ) -> Tensor:
+        """`states` has one part for each tap in stage 0, and else only one. It calls ops alone.
+
+        A row of the result starts with the output layer's input, and ends with the row's state.
+        Where those are the same, it holds them once.
+        """
+
+    def prepare(self, batch: Batch) -> None:  # noqa: B027
+        """Whatever must precede a pass and cannot be recorded."""

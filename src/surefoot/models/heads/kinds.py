@@ -1,0 +1,102 @@
+"""Tells a head's kind from its checkpoint, and builds it."""
+
+import functools
+from contextlib import closing
+
+import msgspec
+
+from surefoot.backends.ops import Matrix
+from surefoot.checkpoints import Checkpoint
+from surefoot.checkpoints.weights import RandomWeights, StoredWeights, Weights
+from surefoot.core.config import Quantization
+from surefoot.core.errors import CheckpointError, ConfigError
+from surefoot.models.families import load_vocabulary
+from surefoot.models.heads.eagle import Eagle
+from surefoot.models.heads.eagle3 import Eagle3
+from surefoot.models.heads.head import Head, Misfit, Target
+from surefoot.models.heads.mlp import MlpSpeculator
+from surefoot.models.loader import Loader
+from surefoot.models.model import Model
+
+
+def is_head(checkpoint: Checkpoint, dummy: bool = False) -> bool:
+    """Otherwise it is a draft model. With `dummy`, no weights are looked at."""
+    return _kind(checkpoint, dummy) is not None
+
+
+def load_head(
+    checkpoint: Checkpoint,
+    target_checkpoint: Checkpoint,
+    model: Model,
+    *,
+    max_model_len: int,
+    quantization: Quantization | None = None,
+    dummy: bool = False,
+) -> Head:
+    """The whole head, beside `model`, which may be one rank's shard of the target."""
+    kind = _kind(checkpoint, dummy)
+    assert kind
+    # `speculators` nests the layers' settings, and the original has them beside the head's own.
+    nested = checkpoint.config.get("transformer_layer_config")
+    settings = checkpoint.config | (nested if isinstance(nested, dict) else {})
+    try:
+        config = msgspec.convert(settings, kind.config_type, strict=False)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"{checkpoint.config_path}: {error}.") from error
+
+    target = _target(model, target_checkpoint, quantization, dummy)
+    with closing(_weights(checkpoint, dummy)) as weights:
+        try:
+            head = kind(config, Loader(weights, model.ops, quantization), target, max_model_len)
+        except Misfit as error:
+            raise ConfigError(
+                f"The draft head {checkpoint.name} does not fit {target_checkpoint.name}: {error}. "
+                "Use a head that was trained for this model, or make one with "
+                "`surefoot train-draft`."
+            ) from None
+        weights.check_all_used()
+    return head
+
+
+def _kind(checkpoint: Checkpoint, dummy: bool) -> type[Head] | None:
+    config = checkpoint.config
+    method = config.get("speculators_model_type")
+    names = f"{config.get('architectures')} {config.get('model_type')}".lower()
+    if method not in (None, "eagle3") or any(name in names for name in ("medusa", "dflash")):
+        raise CheckpointError(
+            f"{checkpoint.name} is a draft head of a kind that is not supported. Supported: EAGLE "
+            "and EAGLE-2 in their original layout, EAGLE-3, and the MLP speculator."
+        )
+    if "mlp_speculator" in names:
+        return MlpSpeculator
+    if method or "eagle3" in names or "draft_vocab_size" in config:
+        return Eagle3
+    # The original heads claim to be a plain Llama.
+    with closing(_weights(checkpoint, dummy)) as weights:
+        root = "model." if weights.has("model.fc") else ""
+        if any(weights.has(f"{root}{layer}.hidden_norm") for layer in ("midlayer", "layers.0")):
+            return Eagle3
+        return Eagle if "eagle" in names or weights.has(f"{root}fc") else None
+
+
+def _weights(checkpoint: Checkpoint, dummy: bool) -> Weights:
+    return RandomWeights() if dummy else StoredWeights(checkpoint)
+
+
+def _target(
+    model: Model, checkpoint: Checkpoint, quantization: Quantization | None, dummy: bool
+) -> Target:
+    """A head shares the target's two tables, unless they are in shards or a copy is faster."""
+
+    @functools.cache
+    def copies() -> tuple[Matrix, Matrix]:
+        return load_vocabulary(checkpoint, model.ops, quantization=quantization, dummy=dummy)
+
+    whole, fast = model.shard.size == 1, model.quantization or not quantization
+    return Target(
+        model.hidden_size,
+        model.vocab_size,
+        model.layers,
+        embedding=lambda: model.embedding if whole else copies()[0],
+        output=lambda: model.head if whole and fast else copies()[1],
+    )

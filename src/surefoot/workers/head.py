@@ -1,0 +1,95 @@
+"""A draft head and its KV, in this process. It is whole, so no other rank takes part."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.ops import KVCache, Rows
+from surefoot.core.batch import Batch
+from surefoot.core.config import EngineConfig
+from surefoot.core.draws import Draw, Ranking
+from surefoot.models.heads import Head
+from surefoot.workers.head_states import StateStore, own_slots, parent_slots
+from surefoot.workers.worker import kv_pages, max_rows
+
+_UNCOVERED = -1e30  # The logit of a token that the head lacks. An infinity would count as a fault.
+
+
+class LocalHead:
+    """`surefoot.workers.worker.HeadRunner` describes the methods.
+
+    Every row reads the state in its parent's slot. A drafted row leaves its state in its own slot,
+    which the target has yet to compute, and so will overwrite.
+    """
+
+    def __init__(
+        self, head: Head, store: StateStore, config: EngineConfig, pages: int, context: int
+    ) -> None:
+        self.vocab_size, self.context = head.vocab_size, context
+        self.stages, self.depth, self.attends = len(head.outputs), head.depth, head.layers > 0
+        self._head, self._store, ops = head, store, head.ops
+        caches = [
+            ops.kv_cache(kv_pages(config, pages), head.kv_heads, head.head_dim)
+            for _ in range(head.layers)
+        ]
+        taps = len(head.taps)
+        tapped = torch.zeros(taps, max_rows(config), store.width // taps, device=ops.device)
+        own = torch.zeros(1, max_rows(config), head.hidden_size, device=ops.device)
+        self._passes = [
+            _compile(head, stage, own if stage else tapped, caches, config.enforce_eager)
+            for stage in range(self.stages)
+        ]
+        self._token_ids = None if head.token_ids is None else head.token_ids.to(ops.device)
+        self._spread = torch.empty(0, head.vocab_size, device=ops.device)
+
+        # Of the last pass.
+        self._stage = 0
+        self._slots: list[int] = []
+        self._result = self._logits = torch.empty(0)
+
+    def forward(self, batch: Batch) -> None:
+        depth = len(batch[0].branches[0].slots) if batch[0].branches else 0
+        self._stage, self._slots = min(depth, self.stages - 1), own_slots(batch)
+        self._result = self._passes[self._stage](batch, self._store.read(parent_slots(batch)))
+
+    def project(self, rows: Sequence[int]) -> None:
+        head, result = self._head, self._result
+        states = result.index_select(0, self._store.index(rows))[:, -head.hidden_size :]
+        self._store.write([self._slots[row] for row in rows], states)
+        logits = head.ops.logits(result[:, : head.hidden_size], rows, head.outputs[self._stage])
+        self._logits = self._by_token(logits)
+
+    def rank(self, draws: Sequence[Draw], count: int) -> list[Ranking]:
+        return self._head.ops.rank(self._logits, draws, count)
+
+    def close(self) -> None:
+        del self._head, self._store, self._passes, self._spread, self._result, self._logits
+
+    def _by_token(self, logits: Tensor) -> Tensor:
+        """The noise, the penalties and the masks all go by the target's token ids."""
+        if self._token_ids is None:
+            return logits
+        if len(logits) > len(self._spread):
+            self._spread = self._spread.new_full((len(logits), self.vocab_size), _UNCOVERED)
+        return self._spread[: len(logits)].scatter_(1, self._token_ids.expand_as(logits), logits)
+
+
+def _compile(
+    head: Head, stage: int, inputs: Tensor, caches: Sequence[KVCache], eager: bool
+) -> Callable[[Batch, Tensor], Tensor]:
+    """One stage, as a function of a batch and of its rows' stored states."""
+    parts, rows, width = inputs.shape
+
+    def forward(rows: Rows) -> Tensor:
+        return head.forward(stage, [head.ops.feed(part, rows) for part in inputs], rows, caches)
+
+    run = head.ops.compile(forward, rows, eager)
+
+    def prepared(batch: Batch, states: Tensor) -> Tensor:
+        by_part = states[:, : parts * width].unflatten(1, (parts, width)).transpose(0, 1)
+        inputs[:, : len(states)] = by_part
+        head.prepare(batch)
+        return run(batch)
+
+    return prepared
