@@ -70,7 +70,7 @@ def load_model(
     with _loader(checkpoint, backend, quantization, dummy, group) as load:
         model = _family(checkpoint)(read_config(checkpoint), load, max_model_len)
         load.check_all_used()
-    model.weight_bytes = load.bytes_loaded
+    model.weight_bytes, model.quantization = load.bytes_loaded, quantization
     return model
 
 

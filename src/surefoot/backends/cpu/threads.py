@@ -23,11 +23,18 @@ def pinned(index: int, ranks: int, root: Path = Path("/")) -> Iterator[int]:
     Yields the rank's number of threads. Memory lies on the node of the core that first writes it,
     so the weights and the KV follow. Where pinning is impossible or forbidden, nothing is pinned.
     """
-    threads, cpus = max(1, default_threads(root) // ranks), rank_cpus(index, ranks, root)
+    threads = max(1, default_threads(root) // ranks)
+    with confined(rank_cpus(index, ranks, root)):
+        yield threads
+
+
+@contextmanager
+def confined(cpus: set[int]) -> Iterator[None]:
+    """Keep this thread on these CPUs for a while, if there are any and that is allowed."""
     before = os.sched_getaffinity(0) if cpus else set()
     _set_affinity(cpus)
     try:
-        yield threads
+        yield
     finally:
         _set_affinity(before)
 

@@ -104,6 +104,8 @@ def _nccl(seat: Seat, store: distributed.Store, patience: timedelta) -> Any:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == seat.host for address in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    # Or else it would keep asking the store, which is gone once the ranks have met.
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
     options = distributed.ProcessGroupNCCL.Options()
     options._timeout = patience
     return distributed.ProcessGroupNCCL(store, seat.rank, seat.size, options)
