@@ -17,6 +17,7 @@ _COMMANDS = {
     "chat": "chat with a model in the terminal",
     "run-batch": "answer an OpenAI batch file",
     "bench": "measure OpenAI-compatible servers, side by side",
+    "train-draft": "train a draft head for a model",
 }
 
 
@@ -39,7 +40,7 @@ def main(arguments: list[str] | None = None) -> int:
 def _dispatch(arguments: list[str]) -> int:
     command = arguments[0].replace("_", "-") if arguments else "--help"
     if command in ("-h", "--help"):
-        lines = (f"  {name:11} {summary}" for name, summary in _COMMANDS.items())
+        lines = (f"  {name:12} {summary}" for name, summary in _COMMANDS.items())
         print("usage: surefoot [--version] COMMAND [--help] ...\n", *lines, sep="\n")
         return 0
     if command in ("-v", "--version"):

@@ -1,0 +1,37 @@
+"""The time that a run has had."""
+
+import threading
+import time
+
+_BEAT = 0.25
+_LONGEST_GAP = 5.0
+
+
+class Clock:
+    """Counts seconds. A suspension, as by Ctrl-Z, counts as 5 s at most."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._read_at = time.monotonic()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        # Only regular readings can tell a suspension from a long step.
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def __call__(self) -> float:
+        with self._lock:
+            now = time.monotonic()
+            self._seconds += min(now - self._read_at, _LONGEST_GAP)
+            self._read_at = now
+            return self._seconds
+
+    def add(self, seconds: float) -> None:
+        with self._lock:
+            self._seconds += seconds
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _beat(self) -> None:
+        while not self._closed.wait(_BEAT):
+            self()

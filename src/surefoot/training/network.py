@@ -1,0 +1,189 @@
+"""An EAGLE-3 head in the form in which it is trained.
+
+Its inputs and its output are whitened by fixed matrices, without which the target's few huge
+dimensions would set the pace of learning. `published` folds those into the weights.
+"""
+
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, rms_norm, silu
+
+from surefoot.training.rows import Rows
+from surefoot.training.target import Target
+
+NORM_EPS = 1e-6
+# So large that three quarters of a head's dimensions barely turn, and match at any distance.
+ROPE_THETA = 1e12
+_MAX_VOCABULARY = 32000
+
+
+def normed(x: Tensor) -> Tensor:
+    return rms_norm(x, x.shape[-1:], eps=NORM_EPS)
+
+
+class Network(nn.Module):
+    embedding: Tensor
+    vocabulary: Tensor
+    frequencies: Tensor
+    tap_whiteners: Tensor
+    token_whitener: Tensor
+    final_whitener: Tensor
+    readout: Tensor
+    skip: Tensor
+    template_length: Tensor
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        tokens, hidden = target.embedding.shape
+        self.head_dim = 128 if hidden >= 512 else 32
+        # transformers wants the number of heads to divide the hidden size.
+        self.heads = max(n for n in range(1, max(hidden // self.head_dim, 2) + 1) if not hidden % n)
+        width, inner = self.heads * self.head_dim, 2 * hidden
+
+        def matrix(outputs: int, inputs: int) -> nn.Parameter:
+            return nn.Parameter(torch.zeros(outputs, inputs))
+
+        self.fc = matrix(hidden, 3 * hidden)
+        self.query, self.key, self.value = (matrix(width, 2 * hidden) for _ in range(3))
+        self.out = matrix(hidden, width)
+        self.gate, self.up = matrix(inner, hidden), matrix(inner, hidden)
+        self.down = matrix(hidden, inner)
+        self.guess = matrix(hidden, hidden)  # To the target's next final state, whitened.
+
+        self.register_buffer("embedding", target.embedding, persistent=False)
+        fixed = {
+            "vocabulary": torch.zeros(min(tokens, _MAX_VOCABULARY), dtype=torch.int64),
+            "frequencies": torch.zeros(tokens),
+            "tap_whiteners": torch.zeros(3, hidden, hidden),
+            "token_whitener": torch.zeros(hidden, hidden),
+            "final_whitener": torch.zeros(hidden, hidden),
+            "readout": torch.zeros(tokens, hidden),  # The target's output layer, whitened.
+            "skip": torch.zeros(hidden),  # How much of each feature the residual carries.
+            "template_length": torch.tensor(0),  # Of the opening that all samples share.
+        }
+        for name, tensor in fixed.items():
+            self.register_buffer(name, tensor)
+
+    def white_taps(self, taps: Tensor) -> Tensor:
+        return (taps.transpose(0, 1) @ self.tap_whiteners).transpose(0, 1).flatten(1)
+
+    def white_tokens(self, tokens: Tensor) -> Tensor:
+        return normed(self.embedding[tokens]) @ self.token_whitener
+
+    def informative(self, rows: Rows) -> Tensor:
+        """Which rows have a next state, and are no repetition of the template."""
+        return (rows.following > 0) & (rows.positions >= self.template_length)
+
+    @torch.no_grad()
+    def published(self) -> dict[str, Tensor]:
+        """The same function, as the tensors of the `speculators` layout."""
+
+        def projection(weight: Tensor) -> Tensor:
+            of_token, of_state = weight.chunk(2, dim=1)
+            return torch.cat([of_token @ self.token_whitener.T, of_state / self.skip], dim=1)
+
+        parts = zip(self.fc.chunk(3, dim=1), self.tap_whiteners, strict=True)
+        ones = torch.ones_like(self.skip)
+        weights = {
+            "fc": torch.cat([part @ whitener.T for part, whitener in parts], dim=1),
+            "layers.0.input_layernorm": ones,
+            "layers.0.hidden_norm": self.skip,
+            "layers.0.self_attn.q_proj": projection(self.query),
+            "layers.0.self_attn.k_proj": projection(self.key),
+            "layers.0.self_attn.v_proj": projection(self.value),
+            "layers.0.self_attn.o_proj": self.out,
+            "layers.0.post_attention_layernorm": ones,
+            "layers.0.mlp.gate_proj": self.gate,
+            "layers.0.mlp.up_proj": self.up,
+            "layers.0.mlp.down_proj": self.down,
+            "norm": ones,
+            "lm_head": self.readout[self.vocabulary] @ self.guess,
+        }
+        return {f"{name}.weight": weight.detach() for name, weight in weights.items()}
+
+
+class Unrolling:
+    """Drafts from many rows at once, one token deeper with each `advance`, along the true text.
+
+    As when it drafts, a row sees the context up to itself, and then its own earlier drafts.
+    """
+
+    def __init__(self, network: Network, rows: Rows, origins: Tensor) -> None:
+        self.origins = origins  # The rows that still draft, in rising order.
+        self.depth = 0
+        self._network, self._rows = network, rows
+        self._tokens = network.white_tokens(rows.tokens)
+        states = normed(linear(network.white_taps(rows.taps), network.fc))
+        inputs = torch.cat([self._tokens.roll(-1, 0), states], dim=1)
+        self._keys = _rotate(self._heads(inputs, network.key), rows.positions)
+        self._values = self._heads(inputs, network.value)
+        self._states = states[origins]
+        self._drafts: list[tuple[Tensor, Tensor]] = []  # Each depth's keys and values.
+
+    @property
+    def reached(self) -> Tensor:
+        """The rows whose final states were last guessed."""
+        return self.origins + self.depth
+
+    def keep(self, chosen: Tensor) -> None:
+        """Go on with these of the origins alone."""
+        self.origins, self._states = self.origins[chosen], self._states[chosen]
+        self._drafts = [(key[chosen], value[chosen]) for key, value in self._drafts]
+
+    def advance(self) -> Tensor:
+        """Guess the target's whitened final state, one row further on."""
+        network = self._network
+        positions = self._rows.positions[self.origins] + self.depth
+        inputs = torch.cat([self._tokens[self.reached + 1], self._states], dim=1)
+        if self.depth:
+            key = _rotate(self._heads(inputs, network.key), positions)
+            self._drafts.append((key, self._heads(inputs, network.value)))
+        attended = self._attend(_rotate(self._heads(inputs, network.query), positions))
+        x = self._states * network.skip + linear(attended.flatten(1), network.out)
+        y = normed(x)
+        x = x + linear(silu(linear(y, network.gate)) * linear(y, network.up), network.down)
+        self._states = normed(x)
+        self.depth += 1
+        return linear(self._states, network.guess)
+
+    def _heads(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        return linear(inputs, weight).unflatten(1, (self._network.heads, -1))
+
+    def _attend(self, queries: Tensor) -> Tensor:
+        rows, drafts = self._rows, len(self._drafts)
+        queries = queries * queries.shape[-1] ** -0.5
+        own_scores = [(queries * key).sum(-1, keepdim=True) for key, _ in self._drafts]
+        own = torch.cat([queries[..., :0], *own_scores], dim=-1)
+
+        edges = torch.tensor([0, *accumulate(rows.lengths)], device=queries.device)
+        counts = torch.searchsorted(self.origins, edges).diff().tolist()
+        results, own_weights = [], []
+        for query, own_score, position, keys, values in zip(
+            queries.split(counts),
+            own.split(counts),
+            rows.positions[self.origins].split(counts),
+            self._keys.split(rows.lengths),
+            self._values.split(rows.lengths),
+            strict=True,
+        ):
+            scores = query.transpose(0, 1) @ keys.permute(1, 2, 0)
+            future = torch.arange(len(keys), device=keys.device) > position[:, None]
+            scores = torch.cat([scores.masked_fill(future, -1e30), own_score.transpose(0, 1)], -1)
+            weights, own_weight = scores.softmax(-1).split([len(keys), drafts], dim=-1)
+            results.append((weights @ values.transpose(0, 1)).transpose(0, 1))
+            own_weights.append(own_weight.transpose(0, 1))
+
+        result, weights = torch.cat(results), torch.cat(own_weights)
+        for depth, (_, value) in enumerate(self._drafts):
+            result = result + weights[..., depth, None] * value
+        return result
+
+
+def _rotate(x: Tensor, positions: Tensor) -> Tensor:
+    half = x.shape[-1] // 2
+    angles = positions[:, None, None] * ROPE_THETA ** -(torch.arange(half, device=x.device) / half)
+    cos, sin = angles.cos(), angles.sin()
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

@@ -1,0 +1,52 @@
+"""Shampoo on the smaller side of each matrix.
+
+Like Muon, it evens out the directions of an update, and so needs far fewer steps than Adam. But its
+preconditioner lasts for many steps, while Muon's iterations would cost a CPU as much as the batch.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+_MOMENTUM = 0.9
+_MEMORY = 0.9  # Of the gradients' second moments, at each measurement.
+_MEASURE_EVERY = 3
+_REFRESH_EVERY = 24
+_DAMPING = 0.01
+_DECAY = 0.1
+
+
+class Shampoo(torch.optim.Optimizer):
+    def __init__(self, matrices: Iterable[Tensor]) -> None:
+        super().__init__(matrices, {})
+
+    @torch.no_grad()
+    def descend(self, rate: float) -> None:
+        """Move each row by `rate` on average, and clear the gradients."""
+        for matrix in self.param_groups[0]["params"]:
+            weight, gradient = matrix, matrix.grad
+            if weight.shape[0] > weight.shape[1]:
+                weight, gradient = weight.T, gradient.T
+            direction = self._direction(self.state[matrix], gradient)
+            length = direction.norm().clamp(min=1e-20) / len(matrix) ** 0.5
+            weight.mul_(1 - rate * _DECAY).addcdiv_(direction, length, value=-rate)
+        self.zero_grad()
+
+    def _direction(self, state: dict[str, Tensor], gradient: Tensor) -> Tensor:
+        if not state:
+            state["step"] = torch.tensor(0)
+            state["momentum"] = torch.zeros_like(gradient)
+            state["moments"] = gradient.new_zeros(len(gradient), len(gradient))
+        step = int(state["step"])
+        state["step"] += 1
+        # The gradients change fastest at first.
+        refresh = step % _REFRESH_EVERY == 0 or step in (1, 3, 6, 12)
+        if refresh or step % _MEASURE_EVERY == 0:
+            state["moments"].addmm_(gradient, gradient.T, beta=_MEMORY)
+        if refresh:
+            variances, axes = torch.linalg.eigh(state["moments"])
+            variances = variances.clamp(min=0) / variances.mean().clamp(min=1e-30)
+            state["preconditioner"] = (axes * (variances + _DAMPING).rsqrt()) @ axes.T
+        momentum = state["momentum"].lerp_(gradient, 1 - _MOMENTUM)
+        return state["preconditioner"] @ gradient.lerp(momentum, _MOMENTUM)

@@ -1,0 +1,166 @@
+"""Gives a head, in closed form, what gradient descent would take most of a short run to find.
+
+A row's features name its token and the token before, and hold the target's final state. Most
+attention heads look at their own row, and carry the best linear guess at the next row's features.
+The others look for earlier places where the last two tokens stood, and favour what followed there.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from surefoot.training.network import Network, normed
+from surefoot.training.rows import Rows
+
+_SKIP = 0.5
+_SKIP_OF_NAMES = 1 / 16  # The next row's names are others. At zero, attention could not read them.
+_SELF_SCORE = 16.0  # The attention score of a row with itself,
+_TOKEN_SCORE = 9.0  # with a place where its token stood,
+_PAIR_SCORE = 6.0  # and what it adds if the token before surely matches too.
+_COPY_LOGIT = 5.0  # What a token gains by having followed there.
+_FREQUENCY_ROWS = 2048
+
+
+@torch.no_grad()
+def start(network: Network, rows: Rows, output: Tensor) -> None:
+    """`output` is the target's output layer."""
+    network.template_length.fill_(_template_length(rows))
+    # The first rows, and a few others, are attention sinks whose states dwarf the rest.
+    sizes = rows.taps.norm(dim=-1)
+    usual = (sizes < 8 * sizes.median(0).values).all(1)
+    at = (network.informative(rows) & usual & usual.roll(-1)).nonzero()[:, 0]
+    _choose_vocabulary(network, rows.tokens[at + 1], rows.finals[at], output)
+    _whiten(network, rows, at, output)
+
+    hidden, size = len(network.skip), network.head_dim
+    name, earlier_name = size // 2, size // 4
+    names = name + earlier_name
+    naming = torch.linalg.qr(torch.randn_like(network.guess))[0][:, :name]
+    tokens, taps = network.white_tokens(rows.tokens), network.white_taps(rows.taps)
+    named = tokens @ naming
+    finals = rows.finals[at] @ network.final_whitener[:, : hidden - names]
+    wanted = torch.cat([named[at], named[at - 1, :earlier_name], finals], dim=1)
+    network.fc.copy_(_regress(taps[at], wanted))
+    network.skip.fill_(_SKIP)[:names] = _SKIP_OF_NAMES
+
+    copying = min(max(network.heads // 3, 1), 4) * size
+    states = normed(linear(taps, network.fc))
+    inputs = torch.cat([tokens[at + 1], states[at]], dim=1)
+    carried = states[at] * network.skip
+    _look_at_self(network, slice(copying, None), inputs, states[at + 1] - carried)
+    guessed = carried + linear(linear(inputs, network.value), network.out)
+    scale = guessed.square().mean().sqrt()
+    network.guess[: hidden - names, names:].fill_diagonal_(float(scale))
+    _look_for_repeats(network, copying, naming, earlier_name)
+
+    for weight in (network.gate, network.up):
+        weight.normal_(std=hidden**-0.5)
+
+
+def _template_length(rows: Rows) -> int:
+    shortest = min(rows.lengths)
+    openings = torch.stack([tokens[:shortest] for tokens in rows.tokens.split(rows.lengths)])
+    shared = (openings == openings[0]).all(0) & ~rows.answered[:shortest]
+    return int(shared.cumprod(0).sum())
+
+
+def _choose_vocabulary(network: Network, tokens: Tensor, finals: Tensor, output: Tensor) -> None:
+    """The target's probabilities also rank the many tokens that the samples happen to lack."""
+    some = finals[torch.randperm(len(finals))[:_FREQUENCY_ROWS]]
+    expected = sum(linear(part, output).softmax(-1).sum(0) for part in some.split(128))
+    seen = torch.bincount(tokens, minlength=len(output))
+    network.frequencies.copy_((expected / len(some) + seen / len(tokens)) / 2 + 1e-12)
+    network.vocabulary.copy_(network.frequencies.topk(len(network.vocabulary)).indices.sort()[0])
+
+
+def _whiten(network: Network, rows: Rows, at: Tensor, output: Tensor) -> None:
+    for tap, whitener in enumerate(network.tap_whiteners):
+        whitener.copy_(_whitener(rows.taps[at, tap]))
+    network.token_whitener.copy_(_whitener(normed(network.embedding[_typical_tokens(network)])))
+
+    whitener = _whitener(rows.finals[at])
+    # Softmax ignores what all logits share.
+    readout = (output - network.frequencies @ output) @ torch.linalg.inv(whitener).T
+    # The directions that move the logits least come last, and make room for the names.
+    order = _principal_axes(readout[_typical_tokens(network)])
+    network.final_whitener.copy_(whitener @ order)
+    network.readout.copy_(readout @ order)
+
+
+def _look_at_self(network: Network, part: slice, inputs: Tensor, wanted: Tensor) -> None:
+    """A query that equals its key prefers its own row."""
+    width = len(network.value[part])
+    best = _regress(inputs, wanted)
+    axes = _principal_axes(linear(inputs, best))[:, :width]
+    _factor(network, part, axes, axes.T @ best)
+    network.query[part].normal_(std=(_SELF_SCORE / network.head_dim**0.5 / inputs.shape[1]) ** 0.5)
+    network.key[part] = network.query[part]
+
+
+def _look_for_repeats(network: Network, width: int, naming: Tensor, earlier_name: int) -> None:
+    hidden, name = naming.shape
+    size = network.head_dim
+    still = torch.arange(size).view(2, -1)[:, size // 8 :].T.flatten().flip(0)  # Slowest first.
+    query, key = network.query.new_zeros(2, size, 2 * hidden)
+    features = torch.eye(2 * hidden, device=naming.device)[hidden:]
+    token = (_TOKEN_SCORE * size**0.5 / name) ** 0.5
+    pair = (_PAIR_SCORE * size**0.5 / earlier_name) ** 0.5
+    query[still[:name], :hidden] = token * naming.T
+    key[still[:name]] = token * features[:name]
+    query[still[name:]] = pair * features[:earlier_name]
+    key[still[name:]] = pair * features[name : name + earlier_name]
+    network.query[:width] = query.repeat(width // size, 1)
+    network.key[:width] = key.repeat(width // size, 1)
+
+    # The change of features that raises a token's logit and disturbs the others' least.
+    typical = _typical_tokens(network)
+    tokens, effects = network.white_tokens(typical), network.readout[typical] @ network.guess
+    whitener = _whitener(effects)
+    axes = _principal_axes(effects @ whitener)[:, :width]
+    values = _regress(tokens, effects @ whitener @ axes)
+    out = whitener @ axes
+    gain = (linear(linear(tokens, values), out) * effects).sum(1).mean()
+    out *= _COPY_LOGIT / gain
+    _factor(network, slice(width), out, torch.cat([values, torch.zeros_like(values)], dim=1))
+
+
+def _factor(network: Network, part: slice, out: Tensor, value: Tensor) -> None:
+    """Let some heads apply `out @ value`, with values of a size that suits the learning rate."""
+    sizes = value.norm(dim=1).clamp(min=1e-6)
+    network.value[part] = value / sizes[:, None]
+    network.out[:, part] = out * sizes
+
+
+def _typical_tokens(network: Network) -> Tensor:
+    """A sample in which rare tokens count for more than they do in a text."""
+    count = 16 * len(network.skip)
+    return torch.multinomial(network.frequencies.sqrt(), count, replacement=True)
+
+
+def _whitener(x: Tensor, damping: float = 0.05) -> Tensor:
+    """A matrix that gives `x` uncorrelated columns of about unit size."""
+    sizes = x.square().mean(0).sqrt()
+    sizes = sizes.clamp(min=0.1 * float(sizes.median()) + 1e-12)
+    variances, axes = torch.linalg.eigh(_moments(x / sizes))
+    variances = variances.clamp(min=0)
+    gains = (variances + damping * variances.median() + 1e-3).rsqrt()
+    gains /= (variances * gains**2).mean().sqrt()
+    whitener: Tensor = (axes * gains) @ axes.T / sizes[:, None]
+    return whitener
+
+
+def _principal_axes(x: Tensor) -> Tensor:
+    axes: Tensor = torch.linalg.eigh(_moments(x))[1].flip(1)
+    return axes
+
+
+def _regress(x: Tensor, y: Tensor) -> Tensor:
+    """The weight for which `linear(x, weight)` is nearest to `y`, by ridge regression."""
+    moments = _moments(x)
+    moments.diagonal().add_(0.01 + x.shape[1] / len(x))
+    weight: Tensor = torch.linalg.solve(moments, x.T @ y / len(x)).T
+    return weight
+
+
+def _moments(x: Tensor) -> Tensor:
+    return x.T @ x / len(x)

@@ -1,0 +1,74 @@
+"""What a head needs to know of its target."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.dequantize import dequantize
+from surefoot.checkpoints import Checkpoint
+from surefoot.checkpoints.weights import StoredWeights, Weights
+from surefoot.models.families import read_config
+from surefoot.models.gpt2 import Gpt2Config
+from surefoot.models.llama import LlamaConfig
+
+_ROOTS = ("model.", "language_model.model.", "model.language_model.", "transformer.", "")
+_EMBEDDINGS = [root + name for root in _ROOTS for name in ("embed_tokens", "wte")]
+_OUTPUTS = ["lm_head", "language_model.lm_head"]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architectures: list[str]
+    context: int
+    taps: tuple[int, ...]
+    embedding: Tensor  # float32 [vocabulary, hidden],
+    output: Tensor  # as is the output layer, which may be the same tensor.
+
+
+def choose_taps(checkpoint: Checkpoint) -> tuple[int, ...]:
+    """The layers whose inputs the head reads.
+
+    The first tells which token a row holds. The others lie later than in published heads, since
+    late states need less data to be understood.
+    """
+    layers, _, _ = _sizes(checkpoint)
+    if layers < 4:
+        return 0, 1, max(2, layers - 1)
+    return min(2, layers // 4), layers * 7 // 10, layers - 1
+
+
+def read_target(checkpoint: Checkpoint) -> Target:
+    _, vocabulary, hidden = _sizes(checkpoint)
+    with closing(StoredWeights(checkpoint)) as weights:
+        tables = [
+            _floats(weights, name, vocabulary, hidden)
+            for name in (*_EMBEDDINGS, *_OUTPUTS)
+            if weights.has(name)
+        ]
+    return Target(
+        name=checkpoint.name,
+        architectures=checkpoint.config.get("architectures") or [],
+        context=read_config(checkpoint).context_length(),
+        taps=choose_taps(checkpoint),
+        embedding=tables[0],
+        output=tables[-1],  # A tied model stores one of the two.
+    )
+
+
+def _sizes(checkpoint: Checkpoint) -> tuple[int, int, int]:
+    config = read_config(checkpoint)
+    if isinstance(config, Gpt2Config):
+        return config.n_layer, config.vocab_size, config.n_embd
+    assert isinstance(config, LlamaConfig)
+    return config.num_hidden_layers, config.vocab_size, config.hidden_size
+
+
+def _floats(weights: Weights, name: str, vocabulary: int, hidden: int) -> Tensor:
+    weight = weights.matrix(name, vocabulary, hidden)
+    if isinstance(weight, Tensor):
+        return weight.to(torch.float32, copy=True)
+    values = dequantize(weight)
+    return values if weight.order is None else values[:, weight.order.argsort()]

@@ -1,0 +1,65 @@
+"""A head with its optimizer: started from samples, improved step by step, saved and restored."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from surefoot.training.acceptance import Acceptance, measure
+from surefoot.training.loss import draft_loss
+from surefoot.training.network import Network
+from surefoot.training.optimizer import Shampoo
+from surefoot.training.rows import Rows
+from surefoot.training.samples import Sample
+from surefoot.training.start import start
+from surefoot.training.target import Target
+
+_RATE = 0.02
+_WARM_STEPS = 10
+_START_ROWS = 32768
+
+
+class Trainer:
+    def __init__(self, target: Target, device: torch.device) -> None:
+        self.network = Network(target).to(device)
+        self.batch_rows = 1024 if device.type == "cpu" else 8192
+        self.steps = 0
+        self._target, self._device = target, device
+        self._optimizer = Shampoo(self.network.parameters())
+
+    def start(self, samples: Iterable[Sample]) -> None:
+        rows = next(self.batches(samples, _START_ROWS))
+        start(self.network, rows, self._target.output.to(self._device))
+
+    def batches(self, samples: Iterable[Sample], size: int | None = None) -> Iterator[Rows]:
+        batch: list[Sample] = []
+        for sample in samples:
+            batch.append(sample)
+            if sum(len(sample.tokens) for sample in batch) >= (size or self.batch_rows):
+                yield Rows.pack(batch, self._device)
+                batch = []
+        if batch:
+            yield Rows.pack(batch, self._device)
+
+    def step(self, rows: Rows, done: float) -> float:
+        """`done` is the share of the training that is over. Returns the loss."""
+        loss = draft_loss(self.network, rows)
+        loss.backward()
+        self.steps += 1
+        self._optimizer.descend(_RATE * min(self.steps / _WARM_STEPS, max(1 - done, 0)))
+        return loss.item()
+
+    def measure(self, samples: Iterable[Sample]) -> Acceptance:
+        return measure(self.network, self.batches(samples))
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "network": self.network.state_dict(),
+            "optimizer": self._optimizer.state_dict(),
+            "steps": self.steps,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        self.steps = state["steps"]
