@@ -133,10 +133,10 @@ def test_a_request_that_fails_while_running_loses_no_other(llm):
 def test_ctrl_c_leaves_it_usable(llm, monkeypatch, presses):
     expected, engine, step = essence(llm.generate("Hello", GREEDY)[0]), llm._engine, Engine.step
 
-    def interrupted_step(self):
+    def interrupted_step(self, announce):
         for _ in range(presses):
             signal.raise_signal(signal.SIGINT)
-        return step(self)
+        return step(self, announce)
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -130,8 +130,8 @@ def test_a_killed_rank_ends_the_wait_and_all_listen_on_loopback_alone():
         import sys, time
         from surefoot.backends.cpu.backend import CpuBackend
         from surefoot.backends.ranks import Seat, open_group
-        backend, port = CpuBackend("float32", "portable", 1), int(sys.argv[1])
-        seats = [Seat(1, 2, port, shared_memory=shared, name=str(shared)) for shared in (True, False)]
+        backend = CpuBackend("float32", "portable", 1)
+        seats = Seat(1, 2, sys.argv[1]), Seat(1, 2, sys.argv[2], shared_memory=False)
         groups = [open_group(seat, backend) for seat in seats]
         time.sleep(60)
     """
@@ -141,10 +141,10 @@ def test_a_killed_rank_ends_the_wait_and_all_listen_on_loopback_alone():
 
     backend, us = CpuBackend("float32", "portable", 1), psutil.Process()
     before = listening(us)
-    with closing(Meeting()) as meeting:
-        peer = psutil.Popen([sys.executable, "-c", script, str(meeting.port)])
+    with closing(Meeting()) as first, closing(Meeting()) as second:
+        peer = psutil.Popen([sys.executable, "-c", script, first.address, second.address])
         try:
-            seats = [Seat(0, 2, meeting.port, shared_memory=s, name=str(s)) for s in (True, False)]
+            seats = Seat(0, 2, first.address), Seat(0, 2, second.address, shared_memory=False)
             groups = [open_group(seat, backend) for seat in seats]
             assert [group.transport for group in groups] == ["shared memory", "gloo"]
             assert {a.ip for a in (listening(us) - before) | listening(peer)} == {"127.0.0.1"}
@@ -157,7 +157,7 @@ def test_a_killed_rank_ends_the_wait_and_all_listen_on_loopback_alone():
         finally:
             peer.kill()
             peer.wait()
-    assert listening(us) == before
+    assert listening(us) == before and not os.path.exists(first.address)
 
 
 def test_ranks_get_whole_cores_of_one_node(tmp_path, monkeypatch):

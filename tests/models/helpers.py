@@ -30,7 +30,7 @@ def on_ranks(size, work, device="cpu", precision="float32", shared_memory=True):
 
     def rank(index):
         backend = open_backend(EngineConfig(model="", device=device, threads=1), precision)
-        seat = Seat(index, size, meeting.port, shared_memory=shared_memory)
+        seat = Seat(index, size, meeting.address, shared_memory=shared_memory)
         with closing(open_group(seat, backend)) as group:
             return work(backend, group)
 

@@ -33,6 +33,12 @@ class Span(Struct, frozen=True):
     def rows(self) -> int:
         return len(self.tokens) + len(self.branches)
 
+    @property
+    def reach(self) -> int:
+        """Its rows' positions are below this."""
+        depth = max((len(branch.slots) for branch in self.branches), default=0)
+        return self.start + len(self.tokens) + depth
+
 
 # Rows are numbered span after span. No span reads a slot that another span of the batch writes.
 Batch = Sequence[Span]

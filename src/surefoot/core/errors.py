@@ -33,5 +33,9 @@ class EngineUnavailable(SurefootError):
     """The engine is closed, or could not be started again."""
 
 
+class DeviceFault(EngineUnavailable):
+    """The GPU has reported an error. Only a new process can use it again."""
+
+
 class RankLost(EngineUnavailable):
     """A rank has died, hung or failed. Its whole group has to be replaced."""

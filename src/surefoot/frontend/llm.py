@@ -12,7 +12,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 from surefoot.core.config import EngineConfig
-from surefoot.core.errors import EngineUnavailable, InvalidRequest
+from surefoot.core.errors import EngineUnavailable, InvalidRequest, RankLost, SurefootError
 from surefoot.core.messages import StepResult
 from surefoot.frontend.args import engine_config
 from surefoot.frontend.dispatcher import Dispatcher, Order
@@ -20,6 +20,7 @@ from surefoot.frontend.inputs import Chat, PromptType, request_for
 from surefoot.frontend.intake import Intake
 from surefoot.frontend.outputs import RequestOutput
 from surefoot.frontend.params import SamplingParams
+from surefoot.frontend.recovery import START_ATTEMPTS, Evidence, Restarts
 from surefoot.frontend.stats import Stats
 from surefoot.frontend.texts import load_texts
 
@@ -155,21 +156,23 @@ class LLM:
         return [job.whole() for job in order.jobs]
 
     def _run(self, order: Order, use_tqdm: bool) -> None:
-        engine, dispatcher = self._running_engine(), self._dispatcher
+        dispatcher, restarts = self._dispatcher, Restarts()
+        self._running_engine()
         with _progress_bar(order, dispatcher.stats, use_tqdm) as show, _held_interrupt() as held:
             try:
                 dispatcher.admit(order)
                 while True:
-                    if held:
-                        dispatcher.abort(order.jobs)
-                    for command in dispatcher.take_commands():
-                        engine.handle(command)
-                    if not order.unfinished:
+                    engine, began = self._running_engine(), time.monotonic()
+                    evidence = Evidence(0, [], [])
+                    try:
+                        self._drive(engine, order, evidence, held, show)
                         break
-                    dispatcher.apply(engine.step())
-                    show()
-                dispatcher.apply(StepResult([], engine.load()))
-                dispatcher.take_news()
+                    except RankLost as error:
+                        logger.error("%s Starting the ranks again.", error)
+                        self._drop_engine()
+                        explained = dispatcher.recover(evidence)
+                        restarts.note_crash(time.monotonic() - began, explained)
+                        self._restart(restarts)
             except BaseException:
                 # It may have been cut short anywhere, so the next call starts afresh.
                 self._drop_engine()
@@ -177,12 +180,50 @@ class LLM:
                 self._dispatcher.stats = dispatcher.stats
                 raise
 
+    def _drive(
+        self,
+        engine: "Engine",
+        order: Order,
+        evidence: Evidence,
+        held: list[int],
+        show: Callable[[], None],
+    ) -> None:
+        dispatcher = self._dispatcher
+        while True:
+            if held:
+                dispatcher.abort(order.jobs)
+            for command in dispatcher.take_commands():
+                engine.handle(command)
+            if not order.unfinished:
+                break
+            dispatcher.apply(engine.step(evidence.note))
+            show()
+        dispatcher.apply(StepResult([], engine.load()))
+        dispatcher.take_news()
+
     def _running_engine(self) -> "Engine":
-        if self._engine is None:
-            engine = _start(self.info.config)
-            engine.handle(self._intake.vocabulary())
-            self._engine = engine
-        return self._engine
+        return self._engine or self._start_again(self.info.config)
+
+    def _restart(self, restarts: Restarts) -> None:
+        for attempts_left in reversed(range(START_ATTEMPTS)):
+            time.sleep(restarts.pause())
+            try:
+                self._start_again(restarts.config(self.info))
+                return
+            except SurefootError as error:
+                if not attempts_left:
+                    raise
+                logger.error("%s", error)
+                self._drop_engine()
+                restarts.note_crash(uptime=0)
+
+    def _start_again(self, config: EngineConfig) -> "Engine":
+        self._engine = engine = _start(config)
+        if engine.info.fingerprint != self.info.fingerprint:
+            self._drop_engine()
+            raise EngineUnavailable("The model or its kernels have changed since the first start.")
+        engine.handle(self._intake.vocabulary())
+        return engine
 
     def _drop_engine(self) -> None:
         engine, self._engine = self._engine, None

@@ -4,9 +4,7 @@ import contextlib
 import logging
 import os
 import selectors
-import signal
 import socket
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -14,10 +12,12 @@ from typing import IO
 
 import msgspec
 
+from surefoot.core.channel import Frames, Log, frame
+from surefoot.core.children import cause_of_death, spawn
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import StepResult
 from surefoot.frontend.recovery import Evidence
-from surefoot.frontend.wire import Frames, Log, Start, ToEngine, ToFront, frame
+from surefoot.frontend.wire import Start, ToEngine, ToFront
 
 
 class EngineDied(Exception):
@@ -41,7 +41,8 @@ class EngineProcess:
             self._selector.register(self._socket, selectors.EVENT_READ)
             self.send([Start(config, logging.getLogger("surefoot").getEffectiveLevel())])
             with theirs:
-                self._child = _spawn(cwd, theirs.fileno(), self._evidence.fileno())
+                fds = theirs.fileno(), self._evidence.fileno()
+                self._child = spawn("surefoot.frontend.child", fds, cwd)
             self._resources = resources.pop_all()
         self.pid = self._child.pid
 
@@ -74,27 +75,15 @@ class EngineProcess:
         except ConnectionError:
             data = b""
         if not data:
-            raise EngineDied(self._cause_of_death())
+            raise EngineDied(cause_of_death(self._child))
         messages = []
         for message in self._frames.feed(data):
             self._results += isinstance(message, StepResult)
             if isinstance(message, Log):
-                logging.getLogger(message.logger).log(message.level, "%s", message.message)
+                message.write()
             else:
                 messages.append(message)
         return messages
-
-    def _cause_of_death(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(5)
-        status = self._child.returncode
-        if status is None:
-            return "closed its connection"
-        if status == -signal.SIGKILL:
-            return "was killed (SIGKILL), perhaps for lack of memory"
-        if status < 0:
-            return f"was killed by signal {-status} ({signal.strsignal(-status)})"
-        return f"exited with status {status}"
 
     def evidence(self) -> Evidence | None:
         """The note of the step that never ended, if the child was in one."""
@@ -116,17 +105,3 @@ def _anonymous_file() -> IO[bytes]:
     if sys.platform == "linux":  # Needs no writable folder, which a container may lack.
         return open(os.memfd_create("surefoot-evidence"), "r+b")
     return tempfile.TemporaryFile()
-
-
-def _spawn(cwd: str, *fds: int) -> "subprocess.Popen[bytes]":
-    # Not multiprocessing, which would run the user's script again. The child finds the modules
-    # that we do, and has its own process group, so that Ctrl-C reaches the front alone.
-    path = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *map(os.path.abspath, sys.path)]
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", "surefoot.frontend.child", *map(str, (os.getpid(), *fds))],
-        stdin=subprocess.DEVNULL,
-        pass_fds=fds,
-        cwd=cwd,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path)))},
-        process_group=0,
-    )

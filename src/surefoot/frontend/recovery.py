@@ -1,6 +1,6 @@
 """What to make of a crash: which sequence is to blame, and how to start the next engine."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -13,6 +13,7 @@ from surefoot.core.messages import EngineInfo
 
 CRASHES_BEFORE_TRIAL = 2  # Then a suspect runs alone,
 CRASHES_ON_TRIAL = 2  # and after this many more it fails.
+START_ATTEMPTS = 3  # For a restart. The first start has one.
 CALM_SECONDS = 60.0  # An engine that lasts this long ends a streak of crashes.
 MAX_PAUSE_SECONDS = 15.0
 
@@ -25,6 +26,9 @@ class Evidence(Struct, array_like=True):
     step: int  # How many results the engine had sent.
     attempted: list[tuple[int, int]]  # By the end of this step,
     completed: list[tuple[int, int]]  # and by the end of the one before.
+
+    def note(self, attempted: Iterable[tuple[int, int]]) -> None:
+        self.completed, self.attempted = self.attempted, list(attempted)
 
 
 @dataclass

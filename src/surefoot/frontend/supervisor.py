@@ -15,21 +15,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future
 
-from surefoot.core import errors
+from surefoot.core.channel import Failure
+from surefoot.core.children import LOADING_PATIENCE
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, SurefootError
 from surefoot.core.messages import EngineInfo, StepResult, Vocabulary
 from surefoot.frontend.dispatcher import Dispatcher, Order
 from surefoot.frontend.process import EngineDied, EngineProcess
-from surefoot.frontend.recovery import Restarts
+from surefoot.frontend.recovery import START_ATTEMPTS, Restarts
 from surefoot.frontend.stats import Stats, summary
-from surefoot.frontend.wire import Ping, Pong, Ready, StartFailed
+from surefoot.frontend.wire import Ping, Pong, Ready
 
 logger = logging.getLogger(__name__)
 
 LOG_SECONDS = 10.0
-START_ATTEMPTS = 3  # For a restart. The first start has one.
-LOADING_PATIENCE = 10  # Times the watchdog's: loading a library can hold the GIL for long.
 
 
 class _Closed(Exception):
@@ -220,8 +219,8 @@ class Supervisor:
                     match message:
                         case Pong():
                             watchdog.hear(message)
-                        case StartFailed():
-                            raise _start_error(message)
+                        case Failure():
+                            raise message.error("", "The engine failed to start: ")
                         case EngineInfo():
                             info = message
                             if not self.loaded.done():
@@ -247,6 +246,8 @@ class Supervisor:
             for message in messages:
                 if isinstance(message, Pong):
                     watchdog.hear(message)
+                elif isinstance(message, Failure):  # Its exit follows.
+                    logger.error("%s", message.message)
             with self.lock:
                 for result in results:
                     self.dispatcher.apply(result)
@@ -287,10 +288,3 @@ def _resolve(waiters: list[asyncio.Future[None]]) -> None:
     for waiter in waiters:
         if not waiter.done():
             waiter.set_result(None)
-
-
-def _start_error(failure: StartFailed) -> SurefootError:
-    error_type = getattr(errors, failure.error_type, None)
-    if isinstance(error_type, type) and issubclass(error_type, SurefootError):
-        return error_type(failure.message)
-    return EngineUnavailable(f"The engine failed to start: {failure.error_type}: {failure.message}")

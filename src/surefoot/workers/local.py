@@ -7,16 +7,18 @@ from importlib.metadata import PackageNotFoundError, version
 
 from msgspec.structs import replace
 
-from surefoot.backends import open_backend
+from surefoot.backends import open_backend, uses_gpu
 from surefoot.backends.ops import Backend
-from surefoot.checkpoints import Checkpoint, open_checkpoint
+from surefoot.checkpoints import Checkpoint
 from surefoot.core.batch import PAGE_SIZE
-from surefoot.core.config import EngineConfig, Quantization
+from surefoot.core.config import EngineConfig
 from surefoot.core.messages import EngineInfo
-from surefoot.models import Model, context_length, load_model
-from surefoot.workers.head_states import StateStore
+from surefoot.models import context_length
+from surefoot.workers.head import LocalHead
+from surefoot.workers.loading import Models, load_models, open_sources
+from surefoot.workers.peers import Peers
 from surefoot.workers.runner import LocalRunner
-from surefoot.workers.sizing import measure_room, pool_pages
+from surefoot.workers.sizing import measure_room, rehearse_draws, rehearse_pass
 
 logger = logging.getLogger(__name__)
 
@@ -27,52 +29,44 @@ class LocalWorker:
     The target's states at `taps` are kept in `states`.
     """
 
-    def __init__(self, config: EngineConfig, taps: Sequence[int] = ()) -> None:
-        checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
-        context = config.max_model_len or context_length(checkpoint)
-        draft = None
-        if config.speculation and config.speculative_model:
-            draft = open_checkpoint(
-                config.speculative_model, config.speculative_revision, config.download_dir
+    def __init__(
+        self, config: EngineConfig, taps: Sequence[int] = (), peers: Peers | None = None
+    ) -> None:
+        peers = peers or Peers()
+        sources = open_sources(config, peers.rank)
+        context = config.max_model_len or context_length(sources.target)
+        precision = sources.target.precision if config.dtype == "auto" else config.dtype
+        threads = config.threads or peers.threads
+        backend = open_backend(replace(config, threads=threads), precision, peers.gpu)
+        if config.gpu_memory_utilization and not uses_gpu(config) and peers.rank == 0:
+            logger.warning(
+                "--gpu-memory-utilization has no effect on a CPU: the KV pool is sized from free "
+                "memory, or by --max-total-tokens."
             )
-        precision = checkpoint.precision if config.dtype == "auto" else config.dtype
-        backend = open_backend(config, precision)
-
-        def load(source: Checkpoint, length: int, quantization: Quantization | None) -> Model:
-            dummy = config.load_format == "dummy"
-            return load_model(
-                source, backend, max_model_len=length, quantization=quantization, dummy=dummy
-            )
-
-        models = [load(checkpoint, context, config.quantization)]
-        self.states = StateStore(models[0], taps) if taps else None
-        if draft:
-            limit = config.speculative_max_model_len or context
-            length = min(context, context_length(draft), limit)
-            models.append(load(draft, length, _draft_quantization(config, draft)))
-
-        room = measure_room(config, backend, models, self.states.page_bytes if self.states else 0)
-        pages = pool_pages(config, [room], context)
-        self._backend: Backend | None = backend
-        self.target = LocalRunner(models[0], config, pages, context, self.states)
-        self.draft = LocalRunner(models[1], config, pages, length) if draft else None
-        self._runners = [runner for runner in (self.target, self.draft) if runner]
-
+        drafter = sources.draft or sources.head
         config = replace(
             config,
-            revision=checkpoint.revision,
-            speculative_revision=draft.revision if draft else config.speculative_revision,
+            revision=sources.target.revision,
+            speculative_revision=drafter.revision if drafter else config.speculative_revision,
             dtype=precision,
             isa=backend.isa,
             max_model_len=context,
-            max_total_tokens=pages * PAGE_SIZE,
         )
+        fingerprint = _fingerprint(config, sources.target)
+        self._backend: Backend | None = backend
+        self._group = peers.meet(config, fingerprint, backend)
+
+        models = load_models(config, sources, context, backend, self._group, taps)
+        room = measure_room(config, models, lambda: self._rehearse(config, models, peers.rank))
+        pages = peers.pool_pages(config, room, context)
+        self._open_runners(config, models, pages)
+        self.states = models.states
         self.info = EngineInfo(
-            config,
+            replace(config, max_total_tokens=pages * PAGE_SIZE),
             context_limit=min(context, pages * PAGE_SIZE),
             vocab_size=self.target.vocab_size,
             pages=pages,
-            fingerprint=_fingerprint(config, checkpoint),
+            fingerprint=fingerprint,
         )
 
     def progress(self) -> int:
@@ -80,16 +74,32 @@ class LocalWorker:
         return backend.progress() if backend else 0
 
     def close(self) -> None:
+        self._close_runners()
+        if self._group:
+            self._group.close()
+        self._backend = self._group = self.states = None
+
+    def _open_runners(self, config: EngineConfig, models: Models, pages: int) -> None:
+        self.target = LocalRunner(models.target, config, pages, models.context, models.states)
+        self.draft = self.head = None
+        if models.draft:
+            self.draft = LocalRunner(models.draft, config, pages, models.draft_context)
+        if models.head and models.states:
+            self.head = LocalHead(models.head, models.states, config, pages, models.draft_context)
+        self._runners = [runner for runner in (self.target, self.draft, self.head) if runner]
+
+    def _close_runners(self) -> None:
         while self._runners:
             self._runners.pop().close()
-        self._backend = self.states = None
 
-
-def _draft_quantization(config: EngineConfig, draft: Checkpoint) -> Quantization | None:
-    if config.speculative_quantization == "auto":
-        # A draft's pass is bound by memory, and its rounding cannot change the text.
-        return None if "quantization_config" in draft.config else "int8"
-    return None if config.speculative_quantization == "none" else config.speculative_quantization
+    def _rehearse(self, config: EngineConfig, models: Models, rank: int) -> None:
+        """All ranks do this at once, since a sharded model's passes are collective."""
+        self._open_runners(config, models, pages=1)
+        for runner in self._runners:
+            rehearse_pass(runner, config)
+            if rank == 0 and isinstance(runner, LocalRunner):
+                rehearse_draws(runner, config)
+        self._close_runners()
 
 
 def _fingerprint(config: EngineConfig, checkpoint: Checkpoint) -> str:

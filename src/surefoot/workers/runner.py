@@ -25,6 +25,7 @@ class LocalRunner:
     ) -> None:
         self.vocab_size = model.vocab_size
         self.context = context
+        self.draws_ahead = model.ops.draws_ahead
         self._model = model
         self._backend = model.ops
         self._store = store
@@ -43,7 +44,7 @@ class LocalRunner:
         self._states = self._forward(batch)
 
     def project(self, rows: Sequence[int]) -> None:
-        self._logits = self._backend.logits(self._states, rows, self._model.head)
+        self._logits = self._model.logits(self._states, rows)
 
     def draw(self, draws: Sequence[Draw]) -> list[Drawn]:
         return self._backend.draw(self._logits, draws)

@@ -2,20 +2,17 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from surefoot.core.batch import PAGE_SIZE, pages_for
+from surefoot.core.batch import PAGE_SIZE, Span, pages_for
 from surefoot.core.config import EngineConfig
+from surefoot.core.draws import Draw, Report, Sampling
 from surefoot.core.errors import ConfigError
+from surefoot.workers.loading import Models
 from surefoot.workers.memory import machine_id, memory
-from surefoot.workers.worker import LOGIT_ROWS, max_draft_rows, max_rows
-
-if TYPE_CHECKING:
-    from surefoot.backends.ops import Backend
-    from surefoot.models import Model
+from surefoot.workers.worker import LOGIT_ROWS, Ranker, Runner, max_draft_rows, max_rows
 
 logger = logging.getLogger(__name__)
 
@@ -31,19 +28,41 @@ class Room(Struct, frozen=True):
     step: int
     total: int
     free: int
+    on_gpu: bool = False  # Then `free` is what --gpu-memory-utilization leaves.
 
 
-def measure_room(
-    config: EngineConfig, backend: "Backend", models: Sequence["Model"], state_bytes: int
-) -> Room:
-    """`state_bytes` is what a page holds besides the models' KV."""
-    page = state_bytes + sum(m.layers * backend.page_bytes(m.kv_heads, m.head_dim) for m in models)
+def measure_room(config: EngineConfig, models: Models, worst_step: Callable[[], None]) -> Room:
+    """A GPU runs `worst_step` to see what it takes. On a CPU, an estimate is enough."""
+    backend = models.target.ops
+    loaded = [model for model in (models.target, models.draft, models.head) if model]
+    page = sum(m.layers * backend.page_bytes(m.kv_heads, m.head_dim) for m in loaded if m.layers)
+    page += models.states.page_bytes if models.states else 0
+    if device := backend.profile(worst_step):
+        return Room(device.name, page, device.step, device.total, device.free, on_gpu=True)
     logit_rows = max(LOGIT_ROWS, max_draft_rows(config))
     step = pages_for(max_draft_rows(config)) * page + 4 * sum(
         max_rows(config) * _FLOATS_PER_ROW * m.hidden_size + logit_rows * m.vocab_size
-        for m in models
+        for m in loaded
     )
     return Room(machine_id(), page, step, *memory())
+
+
+def rehearse_pass(runner: Ranker, config: EngineConfig) -> None:
+    """The pass that takes the most memory. No op's memory depends on the context's length."""
+    rows, length = max_rows(config), min(runner.context, PAGE_SIZE)
+    runner.forward([Span([0], 0, [0] * min(length, rows - i)) for i in range(0, rows, length)])
+    runner.project(_most_outputs(config))
+
+
+def rehearse_draws(runner: Runner, config: EngineConfig) -> None:
+    sampling = Sampling(temperature=1.0, top_p=0.9, presence_penalty=1.0)
+    size, rows = runner.vocab_size, _most_outputs(config)
+    runner.draw([Draw(row, 0, sampling, size, [0], report=Report(1)) for row in rows])
+
+
+def _most_outputs(config: EngineConfig) -> range:
+    nodes = config.max_num_seqs + max_draft_rows(config)
+    return range(min(max_rows(config), max(LOGIT_ROWS, nodes)))
 
 
 def pool_pages(config: EngineConfig, rooms: Sequence[Room], context: int) -> int:
@@ -71,17 +90,19 @@ def _by_place(rooms: Sequence[Room]) -> list[Room]:
             step=sum(room.step for room in shared),
             total=min(room.total for room in shared),
             free=min(room.free for room in shared),  # The last to load saw everybody's weights.
+            on_gpu=shared[0].on_gpu,
         )
         for place, shared in places.items()
     ]
 
 
 def _free_pages(room: Room) -> int:
-    pages = int(_POOL_SHARE * (room.free - room.step)) // room.page
+    pages = int((1.0 if room.on_gpu else _POOL_SHARE) * (room.free - room.step)) // room.page
     if pages < 1:
+        cure = "Raise --gpu-memory-utilization, lower" if room.on_gpu else "Lower"
         raise ConfigError(
             f"After the weights, {_gib(room.free)} of memory is free, and a step needs "
-            f"{_gib(room.step)}. Lower --max-num-batched-tokens, use --quantization, or pick a "
+            f"{_gib(room.step)}. {cure} --max-num-batched-tokens, use --quantization, or pick a "
             "smaller model."
         )
     return pages

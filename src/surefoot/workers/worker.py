@@ -31,8 +31,8 @@ def scratch_slots(config: EngineConfig, pages: int) -> range:
     return range(pages * PAGE_SIZE, kv_pages(config, pages) * PAGE_SIZE)
 
 
-class Runner(Protocol):
-    """One model and its KV."""
+class Ranker(Protocol):
+    """One model and its KV, as far as drafting needs them."""
 
     vocab_size: int
     context: int  # Its rows' positions are below this.
@@ -43,16 +43,32 @@ class Runner(Protocol):
     def project(self, rows: Sequence[int]) -> None:
         """Compute logits for these rows of the last pass.
 
-        The three questions below number them from zero, until any runner projects again.
+        Questions number them from zero, until any runner projects again.
         """
+
+    def rank(self, draws: Sequence[Draw], count: int) -> list[Ranking]: ...
+
+
+class HeadRunner(Ranker, Protocol):
+    """A draft head. A chain's rows read the target's states, and a branch reads its parent's, which
+    must have been projected. All rows of a pass are in one stage: their depth, or the last stage.
+    """
+
+    stages: int
+    depth: int | None  # The most tokens that it guesses ahead, if it has such a limit.
+    attends: bool  # If not, it has no KV, and need not read earlier tokens.
+
+
+class Runner(Ranker, Protocol):
+    """One model and its KV."""
+
+    draws_ahead: bool  # Whether drawing from all rows at once beats drawing from those reached.
 
     def draw(self, draws: Sequence[Draw]) -> list[Drawn]: ...
 
     def score(
         self, rows: Sequence[int], tokens: Sequence[int], report: Report
     ) -> list[Score | None]: ...
-
-    def rank(self, draws: Sequence[Draw], count: int) -> list[Ranking]: ...
 
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
 
@@ -66,6 +82,9 @@ class Worker(Protocol):
 
     @property
     def draft(self) -> Runner | None: ...
+
+    @property
+    def head(self) -> HeadRunner | None: ...
 
     def progress(self) -> int:
         """A count that rises with every op. Any thread may read it at any time."""

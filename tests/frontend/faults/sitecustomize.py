@@ -18,13 +18,13 @@ def install(folder):
 
     start = Engine.__init__
 
-    def faulty_start(self, config):
+    def faulty_start(self, *arguments):
         if (folder / "die-loading").exists():
             os._exit(3)
         if (folder / "load-forever").exists():
             (folder / "loading").touch()
             time.sleep(600)
-        start(self, config)
+        start(self, *arguments)
         forward = self._worker.target.forward
 
         def faulty_forward(batch):

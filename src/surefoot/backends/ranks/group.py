@@ -8,17 +8,17 @@ from torch import Tensor
 
 LOOPBACK = "127.0.0.1"
 
+Address = str | tuple[str, int]  # A file, or a host and a port.
+
 
 class Seat(Struct, frozen=True):
     """All that a rank needs to find the others."""
 
     rank: int
     size: int
-    port: int  # Of the meeting,
-    leader: str = LOOPBACK  # and its address.
+    meeting: Address
     host: str = LOOPBACK  # This rank's own address: the only one that it listens on.
     shared_memory: bool = True
-    name: str = "target"  # Tells apart the groups of one meeting.
 
 
 class Group(Protocol):

@@ -2,13 +2,14 @@
 
 import logging
 import socket
+import tempfile
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from torch.distributed import PrefixStore, Store, TCPStore
+from torch.distributed import FileStore, Store, TCPStore
 
 from surefoot.backends.ranks.distributed import DistributedGroup
-from surefoot.backends.ranks.group import LOOPBACK, Group, Seat
+from surefoot.backends.ranks.group import LOOPBACK, Address, Group, Seat
 from surefoot.backends.ranks.shared import SharedGroup, Unshareable
 
 if TYPE_CHECKING:
@@ -20,24 +21,31 @@ _PATIENCE = timedelta(seconds=60)
 
 
 class Meeting:
-    """Where ranks exchange their addresses. Rank 0 holds it until every group is open."""
+    """Where the ranks of one group exchange their addresses. Rank 0 holds it until they have."""
 
     def __init__(self, host: str = LOOPBACK) -> None:
+        self.address: Address
+        self._place: tempfile.TemporaryDirectory[str] | Store | None
+        if host == LOOPBACK:
+            # A TCPStore asks the DNS for its peers' names, and stalls where there is none.
+            self._place = tempfile.TemporaryDirectory(prefix="surefoot-")
+            self.address = f"{self._place.name}/meeting"
+            return
         # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family)
-        self.port: int = listener.getsockname()[1]
-        self._store: Store | None = TCPStore(
-            host, self.port, is_master=True, timeout=_PATIENCE, master_listen_fd=listener.detach()
-        )
+        self.address = host, listener.getsockname()[1]
+        self._place = TCPStore(*self.address, is_master=True, master_listen_fd=listener.detach())
 
     def close(self) -> None:
-        self._store = None
+        place, self._place = self._place, None
+        if isinstance(place, tempfile.TemporaryDirectory):
+            place.cleanup()
 
 
 def open_group(seat: Seat, backend: "Backend") -> Group:
     """Returns once all ranks have come."""
-    store = PrefixStore(seat.name, TCPStore(seat.leader, seat.port, timeout=_PATIENCE))
+    store = _connect(seat.meeting)
     group: Group | None = None
     if seat.shared_memory and SharedGroup.serves(backend):
         try:
@@ -53,3 +61,11 @@ def open_group(seat: Seat, backend: "Backend") -> Group:
     else:
         store.set(f"done {seat.rank}", "")
     return group
+
+
+def _connect(address: Address) -> Store:
+    if isinstance(address, tuple):
+        return TCPStore(*address, timeout=_PATIENCE)
+    store = FileStore(address)
+    store.set_timeout(_PATIENCE)
+    return store

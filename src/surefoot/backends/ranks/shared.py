@@ -30,6 +30,7 @@ class SharedGroup:
 
     def __init__(self, seat: Seat, store: Store, instruction_set: str) -> None:
         self.rank, self.size = seat.rank, seat.size
+        self._store = store  # A FileStore must not end just as its file is being removed.
         self._gathered = torch.empty(0, dtype=torch.float32)
         with ExitStack() as offer:
             problem = ""

@@ -1,0 +1,60 @@
+"""Child processes that run one of our modules, and do not outlive their parent."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+
+Child = subprocess.Popen[bytes]
+
+LOADING_PATIENCE = 10  # Times the watchdog's: loading a library can hold the GIL for long.
+_PR_SET_PDEATHSIG = 1
+
+
+def spawn(module: str, fds: Sequence[int], cwd: str | None = None) -> Child:
+    """Runs `python -m MODULE PARENT_PID FD...`."""
+    # Not multiprocessing, which would run the user's script again. The child finds the modules
+    # that we do, and has its own process group, so that Ctrl-C reaches the front alone.
+    path = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *map(os.path.abspath, sys.path)]
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *map(str, (os.getpid(), *fds))],
+        stdin=subprocess.DEVNULL,
+        pass_fds=fds,
+        cwd=cwd,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path)))},
+        process_group=0,
+    )
+
+
+def cause_of_death(child: Child) -> str:
+    """Of a child whose socket has ended, as in "exited with status 1"."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(5)
+    status = child.returncode
+    if status is None:
+        return "closed its connection"
+    if status == -signal.SIGKILL:
+        return "was killed (SIGKILL), perhaps for lack of memory"
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
+
+
+def ignore_shutdown_signals() -> None:
+    # A service manager signals every process at once, but the front needs us while it drains.
+    # SIGTTOU would stop a progress bar, since our process group is not the terminal's.
+    for ignored in (signal.SIGINT, signal.SIGTERM, signal.SIGTTOU):
+        signal.signal(ignored, signal.SIG_IGN)
+
+
+def live_as_long_as(parent: int) -> None:
+    """On Linux, to be exact, as long as the parent's thread that started this process."""
+    ignore_shutdown_signals()
+    # A socket's end tells of the parent's death too, but only a process that can still run.
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(0)

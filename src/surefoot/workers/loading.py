@@ -1,0 +1,106 @@
+"""Loads what one rank holds of the target, and of its draft model or draft head."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from surefoot.backends.ops import Backend
+from surefoot.backends.ranks import Group
+from surefoot.checkpoints import Checkpoint, open_checkpoint
+from surefoot.core.config import EngineConfig, Quantization
+from surefoot.models import Model, check_ranks, context_length, load_model
+from surefoot.models.heads import Head, is_head, load_head
+from surefoot.workers.head_states import StateStore
+
+logger = logging.getLogger(__name__)
+
+
+class Sources(NamedTuple):
+    target: Checkpoint
+    draft: Checkpoint | None = None
+    head: Checkpoint | None = None
+
+
+class Models(NamedTuple):
+    target: Model
+    context: int
+    states: StateStore | None
+    draft: Model | None = None
+    head: Head | None = None
+    draft_context: int = 0
+
+
+def shards_draft(config: EngineConfig) -> bool:
+    return config.speculative_draft_tensor_parallel_size > 1
+
+
+def open_sources(config: EngineConfig, rank: int) -> Sources:
+    """The checkpoints that this rank has a part in. Only their small files are read."""
+    target = open_checkpoint(config.model, config.revision, config.download_dir)
+    name = config.speculative_model
+    if not (config.speculation and name and (rank == 0 or shards_draft(config))):
+        return Sources(target)
+    draft = open_checkpoint(name, config.speculative_revision, config.download_dir)
+    if is_head(draft, config.load_format == "dummy"):
+        return Sources(target, head=draft if rank == 0 else None)
+    return Sources(target, draft)
+
+
+def check_sizes(config: EngineConfig) -> None:
+    """Refuse a number of ranks that a model cannot be cut into, before any is started."""
+    sources = open_sources(config, rank=0)
+    check_ranks(sources.target, config.tensor_parallel_size)
+    if sources.draft:
+        check_ranks(sources.draft, config.speculative_draft_tensor_parallel_size)
+    if sources.head and shards_draft(config):
+        logger.warning(
+            "--speculative-draft-tensor-parallel-size has no effect on a draft head, which is "
+            "small, and runs on rank 0."
+        )
+
+
+def load_models(
+    config: EngineConfig,
+    sources: Sources,
+    context: int,
+    backend: Backend,
+    group: Group | None,
+    taps: Sequence[int],
+) -> Models:
+    dummy = config.load_format == "dummy"
+    load = functools.partial(load_model, backend=backend, dummy=dummy)
+    target = load(
+        sources.target, max_model_len=context, quantization=config.quantization, group=group
+    )
+    length = min(context, config.speculative_max_model_len or context)
+    if sources.head:
+        head = load_head(
+            sources.head,
+            sources.target,
+            target,
+            max_model_len=length,
+            quantization=_draft_quantization(config, sources.head),
+            dummy=dummy,
+        )
+        states = StateStore(target, head.taps, head.hidden_size)
+        return Models(target, context, states, head=head, draft_context=length)
+
+    models = Models(target, context, StateStore(target, taps) if taps else None)
+    if not sources.draft:
+        return models
+    length = min(length, context_length(sources.draft))
+    draft = load(
+        sources.draft,
+        max_model_len=length,
+        quantization=_draft_quantization(config, sources.draft),
+        group=group if shards_draft(config) else None,
+    )
+    return models._replace(draft=draft, draft_context=length)
+
+
+def _draft_quantization(config: EngineConfig, draft: Checkpoint) -> Quantization | None:
+    if config.speculative_quantization == "auto":
+        # A draft's pass is bound by memory, and its rounding cannot change the text.
+        return None if "quantization_config" in draft.config else "int8"
+    return None if config.speculative_quantization == "none" else config.speculative_quantization

@@ -1,0 +1,1 @@
+"""The `ray` executor. Ray only places and starts the followers; rank 0 commands them directly."""
