@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from surefoot.core.batch import PAGE_SIZE, Batch, Span
 from surefoot.core.draws import Draw, Sampling
-from surefoot.workers.worker import Runner
+from surefoot.workers.worker import Ranker
 
 Clock = Callable[[], float]
 Floats = NDArray[np.float64]
@@ -65,7 +65,7 @@ class CostModel:
         self._table = np.empty((0, _ROW_TERMS))
 
     @classmethod
-    def measure(cls, runner: Runner, scratch: range, clock: Clock) -> "CostModel":
+    def measure(cls, runner: Ranker, scratch: range, clock: Clock) -> "CostModel":
         """Time a few sizes of pass, twice if they are quick."""
         pages = range(scratch.start // PAGE_SIZE, scratch.stop // PAGE_SIZE)
         trials: dict[Work, float] = {}
@@ -75,7 +75,7 @@ class CostModel:
             work, started = Work.of(batch, batch[0].rows), clock()
             runner.forward(batch)
             runner.project(range(work.rows))
-            runner.draw([Draw(0, 0, Sampling(), runner.vocab_size)])  # Waits for a GPU.
+            runner.rank([Draw(0, 0, Sampling(), runner.vocab_size)], 1)  # Waits for a GPU.
             trials[work] = max(min(trials.get(work, math.inf), clock() - started), 1e-9)
             if rows > 1 and clock() - began > _TRIAL_SECONDS:
                 break
