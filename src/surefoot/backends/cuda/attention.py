@@ -1,0 +1,88 @@
+"""Launches attention, and copies within the KV."""
+
+import math
+from array import array
+from collections.abc import Sequence
+
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from surefoot.backends.cuda.device import Device, distance
+from surefoot.backends.cuda.kernels import attention as kernels
+from surefoot.backends.cuda.rows import ALONE, BLOCK, LANES, TOGETHER, Field, Rows
+from surefoot.backends.cuda.rowwise import with_rounded_copy
+from surefoot.backends.ops import Attention
+
+_TILE = 2048  # Values per program, in the kernels that treat each head by itself.
+_BLOCK_BYTES = 16 << 10  # At most, for a block of keys.
+_NO_WINDOW = 2**30
+
+
+def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attention) -> Tensor:
+    count, heads, kv_heads, shape = rows.padded, layer.heads, layer.kv_heads, _head_shape(cache)
+    dims, rope = shape["DIMS"], layer.rope
+
+    queries = device.empty(count, heads, layer.head_dim, dtype=cache.dtype)
+    units = max(1, _TILE // dims)
+    device.launch(
+        kernels.store,
+        [cdiv(count * (heads + kv_heads), units)],
+        *(qkv, rows.plan, rows.at(Field.END), rows.at(Field.SLOT)),
+        *(rope, 0 if rope is None else len(rope), layer.q_norm, layer.k_norm),
+        *(float(layer.norm_eps), queries, cache, count, heads, kv_heads),
+        **shape,
+        HALF=0 if rope is None else rope.shape[-1],
+        UNITS=units,
+        num_warps=8,
+    )
+
+    lanes = count, heads, LANES
+    states = device.empty(*lanes, layer.head_dim), device.empty(*lanes), device.empty(*lanes)
+    line = dims * cache.itemsize
+    block = max(16, min(BLOCK, _BLOCK_BYTES // line))
+    height = 64 if cache.itemsize == 2 else 16  # Tensor cores take 64 rows, but no float32.
+    for items, limits in ((TOGETHER, Field.SHARED_END), (ALONE, Field.END)):
+        device.launch(
+            kernels.scan,
+            [min(count * LANES * kv_heads, 2 * device.multiprocessors)],
+            *(queries, cache, rows.plan, items, rows.at(Field.POSITION), rows.at(limits), *states),
+            *(layer.scale * math.log2(math.e), min(layer.window or _NO_WINDOW, _NO_WINDOW)),
+            *(layer.skip, heads // kv_heads, kv_heads),
+            **shape,
+            QUERIES=height,
+            BLOCK=block,
+            num_warps=4 if dims <= 128 else 8,
+            num_stages=1 + device.stages(2 * block * line, most=2, other_bytes=height * line),
+        )
+
+    out = device.empty(count, heads * layer.head_dim)
+    units = max(1, 4 * _TILE // (LANES * dims))
+    device.launch(
+        kernels.merge,
+        [cdiv(count * heads, units)],
+        *(*states, rows.plan, rows.at(Field.END), out, with_rounded_copy(out, cache.dtype)),
+        *(count, heads),
+        **shape,
+        UNITS=units,
+        num_warps=8,
+    )
+    return out
+
+
+def copy_slots(
+    device: Device, caches: Sequence[Tensor], sources: Sequence[int], targets: Sequence[int]
+) -> None:
+    """The caches have one shape, and no source is also a target."""
+    first, shape = caches[0], _head_shape(caches[0])
+    orders = array("q", [*sources, *targets, *(distance(first, cache) for cache in caches)])
+    device.launch(
+        kernels.copy_slots,
+        (len(sources), len(caches)),
+        *(first, device.upload(orders), first.shape[2]),
+        **shape,
+        UNITS=max(1, _TILE // shape["DIMS"]),
+    )
+
+
+def _head_shape(cache: Tensor) -> dict[str, int]:
+    return {"HEAD_DIM": cache.shape[-1], "DIMS": max(16, next_power_of_2(cache.shape[-1]))}

@@ -1,0 +1,173 @@
+"""The ops, on the Triton kernels."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.cuda import attention, matmul, sampler
+from surefoot.backends.cuda.device import Device, translated_faults
+from surefoot.backends.cuda.experts import Mixture
+from surefoot.backends.cuda.graphs import Passes
+from surefoot.backends.cuda.kernels import rowwise as kernels
+from surefoot.backends.cuda.matrix import Matrix, pack
+from surefoot.backends.cuda.quantize import quantize
+from surefoot.backends.cuda.rows import Field, Rows
+from surefoot.backends.cuda.rowwise import launch_tiles, rounded, with_rounded_copy
+from surefoot.backends.ops import Activation, Attention, DeviceMemory, Experts
+from surefoot.backends.weights import Quantized, Weight
+from surefoot.core.batch import PAGE_SIZE, Batch
+from surefoot.core.config import Precision, Quantization
+from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
+
+if TYPE_CHECKING:
+    from surefoot.backends.ranks import Group
+
+DEFAULT_UTILIZATION = 0.9
+
+
+class CudaBackend:
+    """Serves one thread at a time. `surefoot.backends.ops.Backend` describes the methods.
+
+    Ops only put work into the device's queue. The host waits when it needs an answer.
+    """
+
+    threads = 1
+    draws_ahead = True
+
+    def __init__(
+        self, precision: Precision, device: Device, utilization: float = DEFAULT_UTILIZATION
+    ) -> None:
+        self.precision = precision
+        self.isa = device.name
+        self.device = device.place
+        self._device = device
+        self._utilization = utilization
+        self._dtype: torch.dtype = getattr(torch, precision)
+        self._mixtures: dict[int, Mixture] = {}  # By the id of its `Experts`, which each keeps.
+
+    @translated_faults()
+    def matrix(
+        self,
+        weight: Weight,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> Matrix:
+        return pack(weight, bias, activation, gated, self._dtype, self.device)
+
+    @translated_faults()
+    def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:
+        return quantize(weight, kind, self.device)
+
+    @translated_faults()
+    def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> Tensor:
+        return self._device.empty(pages, 2, kv_heads, PAGE_SIZE, head_dim, dtype=self._dtype)
+
+    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
+        return 2 * kv_heads * PAGE_SIZE * head_dim * self._dtype.itemsize
+
+    @translated_faults()
+    def profile(self, worst_step: Callable[[], None]) -> DeviceMemory | None:
+        return self._device.profile(worst_step, self._utilization)
+
+    def embed(
+        self, table: Matrix, rows: Rows, scale: float = 1.0, first: int | None = None
+    ) -> Tensor:
+        return matmul.look_up(self._device, table, rows, Field.TOKEN, first or 0, scale)
+
+    def add_positions(self, x: Tensor, table: Matrix, rows: Rows) -> Tensor:
+        return matmul.look_up(self._device, table, rows, Field.POSITION, residual=x)
+
+    def feed(self, buffer: Tensor, rows: Rows) -> Tensor:
+        return buffer[: rows.padded]
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        out = self._device.empty(len(parts[0]), sum(part.shape[1] for part in parts))
+        self._device.enqueue(partial(torch.cat, out=out), list(parts), 1)
+        return out
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._add(x, y, y.shape[1], None)
+
+    def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+        return self._add(x, bias, 0, activation)
+
+    def sum_ranks(self, x: Tensor, group: "Group") -> Tensor:
+        out = torch.empty_like(x)
+        self._device.enqueue(group.sum, x, out)
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._norm(x, weight, None, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self._norm(x, weight, bias, eps)
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        x = rounded(self._device, x, self._dtype, orders=matrix.order)
+        return matmul.linear(self._device, x, matrix, residual)
+
+    def experts(
+        self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        if id(experts) not in self._mixtures:  # In the pass that precedes any capture.
+            self._mixtures[id(experts)] = Mixture(self._device, experts, self._dtype)
+        return self._mixtures[id(experts)](x, router_logits, residual)
+
+    def attention(self, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attention) -> Tensor:
+        return attention.attend(self._device, qkv, rows, cache, layer)
+
+    @translated_faults()
+    def compile(
+        self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool
+    ) -> Callable[[Batch], Tensor]:
+        return Passes(self._device, forward, max_rows, eager)
+
+    @translated_faults()
+    def logits(self, states: Tensor, rows: Sequence[int], head: Matrix) -> Tensor:
+        if not rows:
+            return self._device.empty(0, head.form.width)
+        assert min(rows) >= 0 and max(rows) < len(states)
+        picks = self._device.upload(array("i", rows))
+        x = rounded(self._device, states, self._dtype, picks=picks, orders=head.order)
+        return matmul.linear(self._device, x, head, None)
+
+    @translated_faults()
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
+        return sampler.draw(self._device, logits, draws)
+
+    @translated_faults()
+    def score(
+        self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], report: Report
+    ) -> list[Score | None]:
+        return sampler.score(self._device, logits, rows, tokens, report)
+
+    @translated_faults()
+    def rank(self, logits: Tensor, draws: Sequence[Draw], count: int) -> list[Ranking]:
+        return sampler.rank(self._device, logits, draws, count)
+
+    @translated_faults()
+    def copy_slots(
+        self, caches: Sequence[Tensor], sources: Sequence[int], targets: Sequence[int]
+    ) -> None:
+        if caches and sources:
+            attention.copy_slots(self._device, caches, sources, targets)
+
+    def progress(self) -> int:
+        return self._device.progress
+
+    def _add(self, x: Tensor, y: Tensor, y_stride: int, activation: Activation | None) -> Tensor:
+        out = torch.empty_like(x)
+        launch_tiles(self._device, kernels.add, x.shape, x, y, y_stride, out, ACTIVATION=activation)
+        return out
+
+    def _norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        out = torch.empty_like(x)
+        arguments = x, weight, bias, float(eps), out, with_rounded_copy(out, self._dtype)
+        launch_tiles(self._device, kernels.norm, x.shape, *arguments, whole_rows=True)
+        return out

@@ -1,0 +1,156 @@
+"""The check at start: every kernel against the reference, and against itself in other batches."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.ops import Attention, Backend, Experts, Rows
+from surefoot.backends.reference import ReferenceBackend
+from surefoot.backends.weights import Quantized, Weight
+from surefoot.core.batch import PAGE_SIZE, Branch, Span
+from surefoot.core.draws import Draw, Report, Sampling, Score
+from surefoot.core.errors import ConfigError
+
+# Of a row's length. A few roundings of the operands stay well within these.
+TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+_ROW_COUNTS = (130, 100, 40, 20, 1)  # One for each way to launch a matmul.
+
+# A probe gives its results, and then any others that must have the bits of their first rows.
+Probe = Callable[[Backend], Iterator[Tensor]]
+
+
+def check_kernels(backend: Backend) -> None:
+    for name, probe in PROBES.items():
+        if fault := find_fault(backend, probe):
+            raise ConfigError(
+                f"The self-check has failed on {backend.isa} in {backend.precision}: {name} "
+                f"{fault}. Please report this. Another --dtype, another release of Triton or "
+                "--device cpu may work."
+            )
+
+
+def find_fault(backend: Backend, probe: Probe) -> str | None:
+    ours, *others = (result.cpu() for result in probe(backend))
+    expected = next(probe(ReferenceBackend(backend.precision)))
+    if ours.shape != expected.shape:
+        return "differs from the reference in its shape"
+    error = float(((ours - expected).norm(dim=1) / expected.norm(dim=1)).max())
+    if not error < TOLERANCE[backend.precision]:
+        return f"differs from the reference by {error:.2g} of its size"
+    if not all(torch.equal(other, ours[: len(other)]) for other in others):
+        return "gives a row other bits in another batch"
+    return None
+
+
+def _random(*shape: int, seed: int = 0) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+
+def _weight(kind: str, outputs: int, columns: int, seed: int = 1) -> Weight:
+    weight = _random(outputs, columns, seed=seed) * columns**-0.5
+    if kind == "fp8":
+        values = (weight * 64).to(torch.float8_e4m3fn).view(torch.uint8)
+        return Quantized("fp8", values, torch.full((outputs, 1), 1 / 64), columns)
+    if kind == "float":
+        return weight
+    return ReferenceBackend("float32").quantize(weight, "int4" if kind == "int4" else "int8")
+
+
+def _matmul(kind: str, backend: Backend) -> Iterator[Tensor]:
+    matrix = backend.matrix(_weight(kind, 128, 1024))
+    x, residual = (_random(_ROW_COUNTS[0], n).to(backend.device) for n in (1024, 128))
+    for rows in _ROW_COUNTS:
+        yield backend.linear(x[:rows], matrix, residual[:rows])
+
+
+def _mlp(backend: Backend) -> Iterator[Tensor]:
+    ordered = _weight("int8", 64, 64)
+    assert isinstance(ordered, Quantized)
+    down = backend.matrix(replace(ordered, order=torch.arange(64, dtype=torch.int32).flip(0)))
+    up = backend.matrix(_weight("float", 128, 64), _random(128), activation="silu", gated=True)
+    inputs, weight, bias = (t.to(backend.device) for t in (_random(5, 64), *_random(2, 64, seed=2)))
+    for x in (inputs, inputs[:1]):
+        y = backend.linear(backend.linear(backend.rms_norm(x, weight, 1e-5), up), down)
+        y = backend.layer_norm(backend.add(x, y), weight, bias, 1e-5)
+        yield backend.concat([y, backend.activate(y, bias, "gelu")])
+
+
+def _experts(backend: Backend) -> Iterator[Tensor]:
+    gated = partial(backend.matrix, activation="silu", gated=True)
+    gate_ups = [gated(_weight("float", 128, 64, seed)) for seed in range(3)]
+    downs = [backend.matrix(_weight("float", 64, 64, seed)) for seed in range(3, 6)]
+    experts = Experts(gate_ups, downs, top_k=2, renormalize=True)
+    x, logits = _random(40, 64).to(backend.device), _random(40, 3).to(backend.device)
+    for rows in (40, 1):
+        yield backend.experts(x[:rows], logits[:rows], experts, x[:rows])
+
+
+def _attention(backend: Backend) -> Iterator[Tensor]:
+    """The last rows of a prompt. Then the same from a graph, as drafts, and after those drafts."""
+    length, drafts, head_dim = 260, 6, 128
+    table = backend.matrix(_random(length, 4 * head_dim))
+    angles = _random(length, head_dim // 2)
+    rope = torch.stack([angles.cos(), angles.sin()], dim=1).to(backend.device)
+    layer = Attention(2, 1, head_dim, head_dim**-0.5, rope=rope)
+    cache = backend.kv_cache(10, 1, head_dim)
+
+    def forward(rows: Rows) -> Tensor:
+        return backend.attention(backend.embed(table, rows), rows, cache, layer)
+
+    pages, start, scratch = range(9, 0, -1), length - drafts - 1, range(drafts)
+    whole = backend.compile(forward, length, eager=True)([Span(pages, 0, range(length))])
+    yield whole[start:].flip(0)
+
+    run = backend.compile(forward, 8, eager=False)
+    run([Span(pages, start, [0] * drafts)])
+    branches = [Branch(start + depth, scratch[: depth + 1]) for depth in range(drafts)]
+    drafted = run([Span(pages, start, [], branches)]).clone()
+    places = (divmod(position, PAGE_SIZE) for position in range(start, start + drafts))
+    backend.copy_slots([cache], scratch, [pages[page] * PAGE_SIZE + at for page, at in places])
+    yield torch.cat([drafted, run([Span(pages, length - 1, [length - 1])])]).flip(0)
+
+
+def _sampler(backend: Backend) -> Iterator[Tensor]:
+    size, report = 5008, Report(3, [7])
+    logits = (3 * _random(2, size)).to(backend.device)
+    settings = [
+        Sampling(),
+        Sampling(temperature=1.5, seed=2**63 + 1),
+        Sampling(temperature=1.5, seed=2, top_k=40, top_p=0.8, min_p=0.01),
+        Sampling(logit_bias={5: 30.0, 9: 29.0}, repetition_penalty=1.1, frequency_penalty=2.0),
+    ]
+    draws = [
+        Draw(i % 2, 9, sampling, size - 8, [9, 5, 5], 1, [1], b"\xff\xef" * 300, report)
+        for i, sampling in enumerate(settings)
+    ]
+    scores = [drawn.score for drawn in backend.draw(logits, draws)]
+    scores += backend.score(logits, [1], [11], report)
+    rows = [_numbers(score) for score in scores]
+    for ranking in backend.rank(logits, draws[:2], 3):
+        rows.append([*(bit for token in ranking.tokens for bit in _bits(token)), *ranking.chances])
+    yield torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
+
+
+def _numbers(score: Score | None) -> list[float]:
+    if score is None:
+        return [0.0]
+    bits = [bit for n in (score.token, score.rank, *score.top_tokens) for bit in _bits(n)]
+    return [*bits, score.logprob, *score.top_logprobs, *score.asked_logprobs]
+
+
+def _bits(number: int) -> list[float]:
+    """Spread out, so that a wrong token is a large error."""
+    return [10.0 * (number >> place & 1) for place in range(13)]
+
+
+PROBES: dict[str, Probe] = {
+    **{f"the {kind} matmul": partial(_matmul, kind) for kind in ("float", "int8", "int4", "fp8")},
+    "an MLP with its norms": _mlp,
+    "the mixture of experts": _experts,
+    "attention": _attention,
+    "the sampler": _sampler,
+}

@@ -1,0 +1,195 @@
+"""Where kernels run: on a GPU, or under Triton's interpreter. Nothing else here calls CUDA."""
+
+import functools
+import gc
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from surefoot.backends.ops import DeviceMemory
+from surefoot.core.errors import DeviceFault
+
+# For what torch does not count: the context, the kernels' code, graphs, and NCCL's buffers.
+_UNCOUNTED_BYTES = 768 << 20
+_PIPELINE_BYTES = 160 << 10  # More would buy nothing.
+
+
+class Graph(NamedTuple):
+    replay: Callable[[], None]
+    result: Tensor
+
+
+class Device(ABC):
+    """All work goes into one queue, in order."""
+
+    place: torch.device
+    name: str  # All that the bits depend on.
+    shared_bytes: int  # What a program may take of shared memory.
+    multiprocessors: int
+    progress = 0
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def launch(self, kernel: Any, grid: Sequence[int], *arguments: Any, **constants: Any) -> None:
+        # Left to fuse products and sums, the compiler might do so in one variant and not another.
+        call = functools.partial(kernel[tuple(grid)], enable_fp_fusion=False, **constants)
+        self.enqueue(call, *arguments)
+
+    def enqueue(self, work: Callable[..., object], *arguments: Any) -> None:
+        """Do what a graph may hold: work on the device that writes to tensors already made."""
+        self.progress += 1
+        work(*arguments)
+
+    def stages(self, stage_bytes: int, most: int, other_bytes: int = 0) -> int:
+        """How many iterations of a loop can have their loads in shared memory at once."""
+        room = min(self.shared_bytes, _PIPELINE_BYTES) - other_bytes
+        return max(1, min(most, room // stage_bytes))
+
+    def upload(self, values: "array[int]", out: Tensor | None = None) -> Tensor:
+        """Copy integers to the device, or to the start of `out`, without waiting for the queue."""
+        host = self._staged(torch.from_numpy(np.asarray(values)))
+        out = self.empty(len(host), dtype=host.dtype) if out is None else out
+        out[: len(host)].copy_(host, non_blocking=True)
+        return out
+
+    def download(self, tensor: Tensor) -> np.ndarray[Any, Any]:
+        """Waits for the queue."""
+        return tensor.cpu().numpy()
+
+    def wait(self) -> None:  # noqa: B027
+        """Until the queue is empty."""
+
+    def profile(self, step: Callable[[], None], utilization: float) -> DeviceMemory | None:
+        return None
+
+    @abstractmethod
+    def capture(self, passes: Sequence[Callable[[], Tensor]]) -> list[Graph]:
+        """The graphs may share memory: a result lasts until any of them is replayed."""
+
+    def _staged(self, host: Tensor) -> Tensor:
+        return host
+
+
+class Gpu(Device):
+    def __init__(self, index: int) -> None:
+        torch.cuda.set_device(index)  # Triton launches on the current device.
+        facts = torch.cuda.get_device_properties(index)
+        self.place = torch.device("cuda", index)
+        self.name = f"cuda ({facts.name}, Triton {triton.__version__})"
+        self.shared_bytes = facts.shared_memory_per_block_optin
+        self.multiprocessors = facts.multi_processor_count
+        self._uuid = str(facts.uuid)
+        self._others_bytes = self._settle()  # Of other engines in this process.
+
+    def wait(self) -> None:
+        torch.cuda.current_stream(self.place).synchronize()
+
+    def profile(self, step: Callable[[], None], utilization: float) -> DeviceMemory:
+        before = self._settle()
+        torch.cuda.reset_peak_memory_stats(self.place)
+        step()
+        peak = torch.cuda.max_memory_reserved(self.place) - before
+        own = self._settle() - self._others_bytes
+        free, total = torch.cuda.mem_get_info(self.place)
+        free = min(free, int(utilization * total) - own) - _UNCOUNTED_BYTES
+        return DeviceMemory(self._uuid, peak, total, max(free, 0))
+
+    def capture(self, passes: Sequence[Callable[[], Tensor]]) -> list[Graph]:
+        pool, graphs = torch.cuda.graph_pool_handle(), []
+        for run in passes:
+            run()  # Compiles and loads the kernels, and uploads tables, which a capture forbids.
+        for run in passes:
+            graph = torch.cuda.CUDAGraph()
+            # Other threads, NCCL's watchdog among them, may go on calling CUDA.
+            with _no_collection(), torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+                result = run()
+            graphs.append(Graph(graph.replay, result))
+        return graphs
+
+    def _staged(self, host: Tensor) -> Tensor:
+        return host.pin_memory()  # Torch does not reuse pinned memory until its copy has run.
+
+    def _settle(self) -> int:
+        """Give back all that is unused. Returns what torch still holds."""
+        gc.collect()
+        torch.cuda.synchronize(self.place)
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self.place)
+
+
+class Interpreter(Device):
+    """Runs kernels on the CPU, very slowly. Like a GPU's, its graphs replay on fixed buffers."""
+
+    place = torch.device("cpu")
+    name = "cuda (Triton's interpreter)"
+    shared_bytes = 99 << 10
+    multiprocessors = 1
+
+    def __init__(self) -> None:
+        self._captured: list[Callable[[], object]] | None = None
+
+    def enqueue(self, work: Callable[..., object], *arguments: Any) -> None:
+        if self._captured is not None:
+            self._captured.append(functools.partial(work, *arguments))
+            return
+        with np.errstate(all="ignore"):  # Kernels compute with infinities, and in masked lanes.
+            super().enqueue(work, *arguments)
+
+    def capture(self, passes: Sequence[Callable[[], Tensor]]) -> list[Graph]:
+        graphs = []
+        try:
+            for run in passes:
+                self._captured = []
+                graphs.append(Graph(functools.partial(self._replay, self._captured), run()))
+        finally:
+            self._captured = None
+        return graphs
+
+    def _replay(self, captured: Sequence[Callable[[], object]]) -> None:
+        for work in captured:
+            self.enqueue(work)
+
+
+@contextmanager
+def translated_faults() -> Iterator[None]:
+    """The engine can live with a lack of memory, but with no other error of the device."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(
+            "The GPU is out of memory. Use --quantization or --tensor-parallel-size, or lower "
+            f"--max-num-batched-tokens or the KV pool's size. {str(error).partition(' GPU ')[0]}"
+        ) from error
+    except RuntimeError as error:
+        if "CUDA" not in str(error) and "NCCL" not in str(error):
+            raise
+        raise DeviceFault(f"The GPU has failed: {str(error).splitlines()[0]}") from error
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector might destroy an old graph, which is not allowed during a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def distance(start: Tensor | None, end: Tensor | None) -> int:
+    """In elements. It lets one launch reach many tensors. Each must begin an allocation."""
+    if start is None or end is None:
+        return 0
+    elements = (end.data_ptr() - start.data_ptr()) // start.itemsize
+    assert elements % 16 == 0, "the kernels assume this alignment"
+    return elements

@@ -1,0 +1,97 @@
+"""Norms, and the ops that treat each value by itself. A program takes ROWS rows of COLUMNS."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def activated(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        x = x / (1 + tl.exp(-x))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is the sigmoid of 2u.
+        x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    return x
+
+
+@triton.jit
+def emit(out, rounded, at, value, mask):
+    """Store an activation, and the copy that a matmul reads."""
+    tl.store(out + at, value, mask)
+    if rounded is not None:
+        tl.store(rounded + at, value.to(rounded.dtype.element_ty), mask)
+
+
+@triton.jit
+def tile(rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    return row, column, (row < rows) & (column < width)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm(
+    x, weight, bias, eps, out, rounded, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """An RMS norm or, with a bias, a layer norm. COLUMNS covers the width."""
+    row, column, mask = tile(rows, width, ROWS, COLUMNS)
+    value = tl.load(x + row * width + column, mask, 0.0)
+    if bias is not None:
+        value = tl.where(mask, value - tl.sum(value, 1)[:, None] / width, 0.0)
+    value *= tl.rsqrt(tl.sum(value * value, 1) / width + eps)[:, None]
+    value *= tl.load(weight + column, column < width, 0.0)
+    if bias is not None:
+        value += tl.load(bias + column, column < width, 0.0)
+    emit(out, rounded, row * width + column, value, mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def add(
+    x,
+    y,
+    y_stride,
+    out,
+    rows,
+    width,
+    ACTIVATION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    row, column, mask = tile(rows, width, ROWS, COLUMNS)
+    value = tl.load(x + row * width + column, mask, 0.0)
+    value += tl.load(y + row * y_stride + column, mask, 0.0)
+    tl.store(out + row * width + column, activated(value, ACTIVATION), mask)
+
+
+@triton.jit(do_not_specialize=["repeats", "rows"])
+def gather(
+    x,
+    stride,
+    picks,
+    repeats,
+    orders,
+    which,
+    out,
+    rows,
+    width,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Round a matmul's input.
+
+    Row `r` comes from row `picks[r]` or `r // repeats`, with its columns in order `which[r]` or 0.
+    """
+    row, column, mask = tile(rows, width, ROWS, COLUMNS)
+    source = row // repeats
+    if picks is not None:
+        source = tl.load(picks + row, row < rows, 0).to(tl.int64)
+    if orders is None:
+        value = tl.load(x + source * stride + column, mask, 0.0)
+    else:
+        order = row * 0
+        if which is not None:
+            order += tl.load(which + row, row < rows, 0)
+        inputs = tl.load(orders + order * width + column, mask, 0)
+        value = tl.load(x + source * stride + inputs, mask, 0.0)
+    tl.store(out + row * width + column, value.to(out.dtype.element_ty), mask)

@@ -1,0 +1,102 @@
+"""Packs a weight into the layout that the matmul reads."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from triton import cdiv
+
+from surefoot.backends.cuda.kernels.matmul import PANEL
+from surefoot.backends.ops import Activation
+from surefoot.backends.weights import Quantized, Weight
+
+WIDEST_TILE = 128  # Outputs are padded to this, so weights are loaded without masks.
+
+
+class Form(NamedTuple):
+    """What matrices must have in common to share a launch."""
+
+    kind: str  # "float", or that of `Quantized`.
+    outputs: int
+    columns: int
+    block: int  # Columns per step of the matmul's loop,
+    groups: int  # and how many scales an output has in one.
+    activation: Activation | None
+    gated: bool
+
+    @property
+    def width(self) -> int:
+        return self.outputs // 2 if self.gated else self.outputs
+
+    @property
+    def blocks(self) -> int:
+        return int(cdiv(self.columns, self.block))
+
+
+@dataclass(frozen=True)
+class Matrix:
+    form: Form
+    packed: Tensor
+    # One int32 per group: a float32 scale, whose last eight bits hold the zero point instead.
+    scales: Tensor | None
+    bias: Tensor | None
+    order: Tensor | None
+
+
+def pack(
+    weight: Weight,
+    bias: Tensor | None,
+    activation: Activation | None,
+    gated: bool,
+    dtype: torch.dtype,
+    place: torch.device,
+) -> Matrix:
+    outputs, columns = weight.shape
+    scales = order = None
+    if isinstance(weight, Quantized):
+        block = 128 if weight.kind == "int4" else 64
+        group = block if weight.scales.shape[1] == 1 else math.gcd(block, weight.group_size)
+        form = Form(weight.kind, outputs, columns, block, block // group, activation, gated)
+        values = pad(weight.values.to(place), (0, -columns % block))
+        scales = _panels(_scale_words(weight, values, group), form)
+        if weight.kind == "int4":
+            values = values[:, 0::2] | values[:, 1::2] << 4
+        if weight.order is not None:
+            order = weight.order.to(place, torch.int32, copy=True).contiguous()
+    else:
+        form = Form("float", outputs, columns, 128 // dtype.itemsize, 1, activation, gated)
+        values = pad(weight.detach().to(place).to(dtype), (0, -columns % form.block))
+    if bias is not None:
+        bias = _arranged(bias.detach().to(place, torch.float32)[:, None], form).flatten()
+    return Matrix(form, _panels(values, form), scales, bias, order)
+
+
+def _scale_words(weight: Quantized, values: Tensor, group: int) -> Tensor:
+    """Scales keep 16 significant bits: all that a 16-bit float has, and more than a product keeps."""
+    starts = torch.arange(0, values.shape[1], group, device=values.device)
+    own = (starts // weight.group_size).clamp(max=weight.scales.shape[1] - 1)
+    scales = weight.scales.to(values.device).float()[:, own]
+    if weight.kind == "fp8":  # The kernel would read a NaN as a number.
+        scales.masked_fill_((values & 127 == 127).any(1, keepdim=True), math.nan)
+    words = scales.view(torch.int32)
+    words = torch.where(scales.isfinite(), words + 128, words) & -256
+    if weight.zeros is None:
+        return words | (8 if weight.kind == "int4" else 128)
+    return words | weight.zeros.to(values.device)[:, own]
+
+
+def _arranged(rows: Tensor, form: Form) -> Tensor:
+    """A padded copy, with each gate next to its partner."""
+    if form.gated:
+        rows = torch.stack(rows.chunk(2), dim=1).flatten(0, 1)
+    return pad(rows, (0, 0, 0, -len(rows) % WIDEST_TILE))
+
+
+def _panels(rows: Tensor, form: Form) -> Tensor:
+    """A program then reads one stretch of memory from start to end."""
+    rows = _arranged(rows, form)
+    blocks = rows.reshape(-1, PANEL.value, form.blocks, rows.shape[1] // form.blocks)
+    return blocks.transpose(1, 2).contiguous()

@@ -1,0 +1,60 @@
+"""Opens the CUDA backend on kernels that have just shown that they work on this GPU."""
+
+import logging
+
+import torch
+import triton
+
+from surefoot.backends.cuda.backend import DEFAULT_UTILIZATION, CudaBackend
+from surefoot.backends.cuda.check import check_kernels
+from surefoot.backends.cuda.device import Device, Gpu, Interpreter, translated_faults
+from surefoot.core.config import EngineConfig, Precision
+from surefoot.core.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_passed: set[tuple[int, Precision]] = set()
+
+
+def open_cuda_backend(config: EngineConfig, precision: Precision, gpu: int) -> CudaBackend:
+    with translated_faults():
+        device = _interpreter(precision) if triton.knobs.runtime.interpret else _gpu(gpu)
+        if config.isa and config.isa != device.name:
+            raise ConfigError(f"--isa names {config.isa!r}, but the device is {device.name!r}.")
+        if gpu == 0:
+            logger.warning(
+                "The CUDA backend has not yet been run on a GPU by its developers: only under "
+                "Triton's interpreter, and through the compiler. Here it runs on %s.",
+                device.name,
+            )
+        if isinstance(device, Gpu) and (gpu, precision) not in _passed:
+            logger.info("Checking the kernels. The first start on a machine also compiles them.")
+            check_kernels(CudaBackend(precision, device))
+            _passed.add((gpu, precision))
+    return CudaBackend(precision, device, config.gpu_memory_utilization or DEFAULT_UTILIZATION)
+
+
+def _interpreter(precision: Precision) -> Device:
+    if precision == "bfloat16":
+        raise ConfigError(
+            "Triton's interpreter computes wrongly in bfloat16. Pass --dtype float16 or float32."
+        )
+    return Interpreter()
+
+
+def _gpu(index: int) -> Device:
+    if torch.version.cuda is None:
+        raise ConfigError(
+            f"--device cuda needs a build of torch for CUDA, but this is {torch.__version__}."
+        )
+    if index >= (count := torch.cuda.device_count()):
+        raise ConfigError(
+            f"This needs {index + 1} or more GPUs, one per rank, but torch sees {count}. Check the "
+            "driver, CUDA_VISIBLE_DEVICES and --tensor-parallel-size."
+        )
+    if torch.cuda.get_device_capability(index) < (8, 0):
+        raise ConfigError(
+            f"The {torch.cuda.get_device_name(index)} is too old: the kernels need compute "
+            "capability 8.0 (Ampere) or later. Pass --device cpu."
+        )
+    return Gpu(index)
