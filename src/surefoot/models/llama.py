@@ -136,10 +136,7 @@ class Llama(Model):
         )
 
     def prepare(self, batch: Batch) -> None:
-        end = 0
-        for span in batch:
-            depth = max((len(branch.slots) for branch in span.branches), default=0)
-            end = max(end, span.start + len(span.tokens) + depth)
+        end = max((span.reach for span in batch), default=0)
         for rotations in self.rotations.values():
             rotations.fill(end)
 
