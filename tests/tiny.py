@@ -212,7 +212,7 @@ def build_draft(folder, target, *, noise=0.06, seed=1, vocab_padding=None, conte
     return folder
 
 
-def _scratch_folder():
+def scratch_folder():
     folder = tempfile.mkdtemp(prefix="surefoot-tiny-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return Path(folder)
@@ -221,13 +221,13 @@ def _scratch_folder():
 @functools.cache
 def shared(family="llama", **options):
     """`build`, once per process. Do not change the files."""
-    return build(_scratch_folder() / f"tiny-{family}", family, **options)
+    return build(scratch_folder() / f"tiny-{family}", family, **options)
 
 
 @functools.cache
 def shared_draft(target, **options):
     """`build_draft`, once per process. Do not change the files."""
-    return build_draft(_scratch_folder() / "tiny-draft", target, **options)
+    return build_draft(scratch_folder() / "tiny-draft", target, **options)
 
 
 def shared_wide(family="llama", **options):
@@ -245,6 +245,6 @@ def shared_quantized(format, family="llama", **options):
     """A checkpoint in one of `FORMATS`. For a draft, take `shared_draft(shared_wide(...))`."""
     from tests.models import packers
 
-    folder = _scratch_folder() / f"tiny-{format}"
+    folder = scratch_folder() / f"tiny-{format}"
     source = shared_wide(family, **options)
     return packers.quantize_checkpoint(source, folder, *packers.FORMATS[format])

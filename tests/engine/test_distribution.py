@@ -11,7 +11,7 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Sampling
 from surefoot.core.messages import Vocabulary
 from surefoot.engine.engine import Engine
-from surefoot.workers.local import LocalRunner
+from surefoot.workers.runner import LocalRunner
 from tests import tiny
 from tests.engine.fake import run, submit
 

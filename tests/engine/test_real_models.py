@@ -13,7 +13,7 @@ from surefoot.core.messages import Abort, ThinkingBudget, Vocabulary
 from surefoot.engine.engine import Engine
 from surefoot.frontend.structured import StructuredOutputsParams, compile_grammar
 from surefoot.sampling.grammar import GrammarCompiler
-from surefoot.workers import local
+from surefoot.workers import sizing
 from surefoot.workers.memory import Memory, memory
 from tests import tiny
 from tests.engine.fake import run, submit
@@ -175,7 +175,7 @@ def test_a_restart_from_the_settled_config_is_the_same_engine(tiny_llama):
 
 def test_the_pool_fits_the_memory_or_the_engine_says_why_not(tiny_llama, monkeypatch, caplog):
     def pages(free, **settings):
-        monkeypatch.setattr(local, "memory", lambda: Memory(1 << 30, free))
+        monkeypatch.setattr(sizing, "memory", lambda: Memory(1 << 30, free))
         return start(tiny_llama, **settings).info.pages
 
     page_bytes = 2 * 32 * 2 * 2 * 16 * 4

@@ -10,7 +10,7 @@ from surefoot.core.sequence import Seq
 from surefoot.speculation.costs import Work
 from surefoot.speculation.tree import Node, Scratch
 from surefoot.speculation.trust import Offer
-from surefoot.workers.worker import LOGIT_ROWS, Runner
+from surefoot.workers.worker import LOGIT_ROWS, Ranker
 
 _COLD = 0.1  # Below this temperature the noise hardly matters, and the runners-up would underflow.
 _LOGIT_ERROR = 0.8  # About how far a draft's logits stray from its target's.
@@ -22,7 +22,7 @@ class DraftModel:
     """Its KV lies under the target's page ids, so it follows the prefix cache and preemption."""
 
     def __init__(
-        self, runner: Runner, marks: bytearray, scratch: range, max_chain_rows: int
+        self, runner: Ranker, marks: bytearray, scratch: range, max_chain_rows: int
     ) -> None:
         self._runner = runner
         self._marks = marks  # How many slots of each page are filled.
@@ -40,6 +40,9 @@ class DraftModel:
         chains = self._chains(behind, hold_back=1)
         self._forward(chains)
         return Work.of(list(chains.values()), outputs=0)
+
+    def can_expand(self, node: Node) -> bool:
+        return True
 
     def expand(self, nodes: list[Node]) -> dict[Node, list[Offer]]:
         wanted: dict[Seq, list[Node]] = {}

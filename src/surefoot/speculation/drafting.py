@@ -36,7 +36,7 @@ def draft_fully(drafter: Drafter, forest: Forest, rows: int) -> Selection:
     drafter.prepare([seq for seq, backlog in backlogs.items() if backlog > _USUAL_BACKLOG])
     selection = forest.likeliest(rows)
     for _ in range(max(root.tree.max_depth for root in forest.roots)):
-        nodes = _unexpanded(forest, selection, backlogs)
+        nodes = _unexpanded(drafter, forest, selection, backlogs)
         if not nodes:
             break
         _expand(drafter, nodes)
@@ -81,7 +81,7 @@ class Drafting:
         while True:
             started = self._clock()
             rate = selection.tokens / (started - began + seconds[len(selection.nodes)])
-            nodes = _unexpanded(forest, selection, backlogs)
+            nodes = _unexpanded(self._drafter, forest, selection, backlogs)
             nodes = _doubtful(nodes, rate * row_seconds / max(earnings.ratio, 1e-3))
             doubt, work = sum(node.doubt for node in nodes), _work(nodes, backlogs)
             if not nodes or not (
@@ -153,9 +153,14 @@ def _backlogs(drafter: Drafter, forest: Forest) -> dict[Seq, int]:
     return {seq: backlog for seq in seqs if (backlog := drafter.backlog(seq)) is not None}
 
 
-def _unexpanded(forest: Forest, selection: Selection, seqs: dict[Seq, int]) -> list[Node]:
-    nodes = forest.roots + selection.nodes
-    return [node for node in nodes if not (node.drafted or node.is_leaf) and node.tree.seq in seqs]
+def _unexpanded(
+    drafter: Drafter, forest: Forest, selection: Selection, seqs: dict[Seq, int]
+) -> list[Node]:
+    return [
+        node
+        for node in forest.roots + selection.nodes
+        if not (node.drafted or node.is_leaf) and node.tree.seq in seqs and drafter.can_expand(node)
+    ]
 
 
 def _doubtful(nodes: list[Node], least: float) -> list[Node]:

@@ -38,6 +38,9 @@ class Drafter(Protocol):
     def prepare(self, behind: list[Seq]) -> Work:
         """Begin a step, and work off some of these sequences' backlog in at most one pass."""
 
+    def can_expand(self, node: Node) -> bool:
+        """Whether the next pass can take this node."""
+
     def expand(self, nodes: list[Node]) -> dict[Node, list[Offer]]:
         """What may follow each node, in one pass. It may leave nodes out.
 

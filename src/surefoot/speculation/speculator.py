@@ -15,6 +15,7 @@ from surefoot.sampling.verifier import Walk
 from surefoot.speculation.common import Common
 from surefoot.speculation.controller import Controller
 from surefoot.speculation.costs import Clock, CostModel, Work
+from surefoot.speculation.draft_head import DraftHead
 from surefoot.speculation.draft_model import DraftModel
 from surefoot.speculation.drafting import Drafting, draft_fully
 from surefoot.speculation.forced import Forced
@@ -24,7 +25,7 @@ from surefoot.speculation.proposer import Drafter, Proposer
 from surefoot.speculation.recycling import Recycling
 from surefoot.speculation.tree import Limits, Node, Scratch, Tree
 from surefoot.speculation.trust import Trust
-from surefoot.workers.worker import Worker, max_draft_rows, scratch_slots
+from surefoot.workers.worker import Worker, max_draft_rows, max_rows, scratch_slots
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +62,8 @@ class Speculator:
         if worker.draft:
             rows = config.max_num_batched_tokens
             self._drafter = DraftModel(worker.draft, draft_marks, self._scratch, rows)
+        elif worker.head:
+            self._drafter = DraftHead(worker.head, draft_marks, self._scratch, max_rows(config))
         self._controller: Controller | None = None
         self._drafting: Drafting | None = None
         self._has_failed = False
@@ -74,7 +77,8 @@ class Speculator:
         """Time the models. The adaptive policy needs this before the first step."""
         if not self._adaptive:
             return
-        target, draft, clock = self._worker.target, self._worker.draft, self._clock
+        worker, clock = self._worker, self._clock
+        target, draft = worker.target, worker.draft or worker.head
         costs = CostModel.measure(target, self._scratch, clock)
         self._controller = Controller(costs, self._max_rows)
         if draft and self._drafter:
