@@ -31,13 +31,11 @@ class Target:
 def choose_taps(checkpoint: Checkpoint) -> tuple[int, ...]:
     """The layers whose inputs the head reads.
 
-    The first tells which token a row holds. The others lie later than in published heads, since
-    late states need less data to be understood.
+    The embedding names a row's token, rare ones too, which lets the head copy from the context.
+    The others lie later than in published heads, since late states need less data to be understood.
     """
-    layers, _, _ = _sizes(checkpoint)
-    if layers < 4:
-        return 0, 1, max(2, layers - 1)
-    return min(2, layers // 4), layers * 7 // 10, layers - 1
+    last = max(_sizes(checkpoint)[0] - 1, 2)
+    return 0, last * 5 // 7, last
 
 
 def read_target(checkpoint: Checkpoint) -> Target:
