@@ -1,238 +1,45 @@
-"""Every feature with every other gives the bits of the same request served alone and plainly.
-
-Engine settings are drawn so that every pair of them occurs, and so are the requests' features.
-Each engine serves all the requests at once.
-"""
+"""Every pair of features, on one rank of a CPU. tests/combination.py has the cases and checks."""
 
 import asyncio
 import dataclasses
-import functools
-from itertools import combinations, product
-from random import Random
 
 import pytest
 
-from surefoot import LLM, AsyncEngineArgs, AsyncLLMEngine, SamplingParams
+from surefoot import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
 from surefoot.frontend.params import RequestOutputKind
-from surefoot.frontend.parsers import ReplyFormat, Tool
-from surefoot.frontend.structured import StructuredOutputsParams
-from tests import tiny
+from tests import tiny_heads
+from tests.combination import (
+    ENGINE_FEATURES,
+    MODELS,
+    case_id,
+    check,
+    check_preemption,
+    engine_settings,
+    pairwise,
+    served_alone,
+)
 
-CONTEXT = 128
-MODELS = [*tiny.FAMILIES, *tiny.FORMATS, "bfloat16", "float16", "int8", "int4"]
-
-ENGINE_FEATURES = {
-    "model": MODELS,
-    "proposer": ["none", "lookup", "draft", "all"],
-    "tree": ["adaptive", "chain", "64 nodes"],
-    "max_total_tokens": [5 * 32, 4096],
-    "max_num_batched_tokens": [7, 33, 1024],
-    "max_num_seqs": [1, 128],
-    "enable_prefix_caching": [False, True],
-    "enforce_eager": [False, True],
-    "threads": [1, 2],
-}
-TREES = {
-    "adaptive": {},
-    "chain": {"num_speculative_tokens": 5, "speculative_eagle_topk": 1},
-    "64 nodes": {
-        "num_speculative_tokens": 5,
-        "speculative_eagle_topk": 8,
-        "speculative_num_draft_tokens": 64,
-    },
-}
-PLAIN = {
-    "speculation": False,
-    "enable_prefix_caching": False,
-    "enforce_eager": True,
-    "max_num_seqs": 1,
-    "threads": 1,
-}
-
-REQUEST_FEATURES = {
-    "prompt": [28, 64, 65, CONTEXT - 12],  # Its length.
-    "constraint": ["none", "schema", "regex", "tool"],
-    "ending": ["length", "stop string", "stop token", "min_tokens"],
-    "sampling": ["greedy", "seeded", "truncated"],
-    "samples": ["one", "n", "best_of"],
-    "penalties": [False, True],
-    "bias": [False, True],
-    "echo": [False, True],
-}
-SCHEMA = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Paris", "Rome"]}, "sunny": {"type": "boolean"}},
-    "required": ["city", "sunny"],
-    "additionalProperties": False,
-}
-
-
-def pairs(case):
-    return set(combinations(case.items(), 2))
-
-
-def pairwise(features):
-    """Cases in which each value of each feature meets each value of each other."""
-    random = Random(0)
-    missing = dict.fromkeys(
-        ((a, x), (b, y))
-        for a, b in combinations(features, 2)
-        for x, y in product(features[a], features[b])
-    )
-    cases = []
-    while missing:
-        given = dict(next(iter(missing)))
-        tries = [{f: random.choice(v) for f, v in features.items()} | given for _ in range(60)]
-        cases.append(max(tries, key=lambda case: sum(pair in missing for pair in pairs(case))))
-        for pair in pairs(cases[-1]):
-            missing.pop(pair, None)
-    return cases
-
-
-def checkpoints(model):
-    """The target's folder, its draft's, and the settings that the bits depend on."""
-    settings = {"device": "cpu", "max_model_len": CONTEXT}
-    if model in tiny.FORMATS:
-        return tiny.shared_quantized(model), tiny.shared_draft(tiny.shared_wide("llama")), settings
-    if model not in tiny.FAMILIES:
-        settings["quantization" if model.startswith("int") else "dtype"] = model
-    target = tiny.shared(model if model in tiny.FAMILIES else "llama")
-    return target, tiny.shared_draft(target), settings
-
-
-def engine_settings(case):
-    target, draft, settings = checkpoints(case["model"])
-    proposer, tree = case["proposer"], case["tree"]
-    return {
-        **settings,
-        **TREES[tree],
-        **{name: case[name] for name in case.keys() - {"model", "proposer", "tree"}},
-        "model": str(target),
-        "speculation": proposer != "none",
-        "lookup": proposer in ("lookup", "all"),
-        "shared_lookup": proposer == "all",
-        "speculative_model": str(draft) if proposer in ("draft", "all") else None,
-        "speculative_policy": "adaptive" if tree == "adaptive" else "fixed",
-    }
-
-
-def constraint(kind):
-    if kind == "tool":
-        replies = ReplyFormat(tiny.tokenizer(), tiny.CHAT_TEMPLATE)
-        plan = replies.plan("", [Tool("get_weather", SCHEMA)], "required")
-        return {"structured_outputs": plan.constraint, "keep_token_ids": plan.keep_token_ids}
-    spec = {"schema": {"json": SCHEMA}, "regex": {"regex": "(the [a-z]{2,6}, ){2,9}end"}}.get(kind)
-    return {"structured_outputs": spec and StructuredOutputsParams(**spec)}
-
-
-def request(case, seed, llm):
-    """Its stops are taken from the middle of what it would say without them, so that they occur."""
-    prompt = {"prompt_token_ids": tiny.tokenizer().encode(tiny.CORPUS)[: case["prompt"]]}
-    fields = {
-        "seed": seed,
-        "logprobs": 2,
-        "prompt_logprobs": 1 if case["echo"] else None,
-        "max_tokens": 40 if case["prompt"] + 40 <= CONTEXT else None,
-        **constraint(case["constraint"]),
-    }
-    if case["sampling"] == "truncated":
-        fields |= {"temperature": 1.2, "top_k": 20, "top_p": 0.9, "min_p": 0.02}
-    else:
-        # Several greedy samples would all be the same, so those requests are nearly greedy.
-        cold = 0.0 if case["samples"] == "one" else 0.01
-        fields["temperature"] = cold if case["sampling"] == "greedy" else 0.8
-    if case["penalties"]:
-        fields |= {"repetition_penalty": 1.2, "frequency_penalty": -0.4, "presence_penalty": 0.3}
-    if case["bias"]:
-        fields |= {"logit_bias": {70: 4.0, 71: -100.0, 300: 3.0}, "bad_words": ["goat"]}
-
-    if case["ending"].startswith("stop"):
-        (said,) = llm.generate(prompt, SamplingParams(**fields), use_tqdm=False)[0].outputs
-        if case["ending"] == "stop string":
-            fields["stop"] = said.text[len(said.text) // 2 :][:3]
-        else:
-            fields["stop_token_ids"] = [said.token_ids[len(said.token_ids) // 2]]
-    elif case["ending"] == "min_tokens":
-        bias = fields.get("logit_bias", {}) | {tiny.EOS_ID: 50.0}
-        fields |= {"min_tokens": 10, "logit_bias": bias}
-    fields |= {"one": {}, "n": {"n": 2}, "best_of": {"best_of": 2}}[case["samples"]]
-    return prompt, SamplingParams(**fields)
-
-
-def bits(output):
-    assert output.error is None
-    return output.prompt_logprobs, [
-        (o.token_ids, o.text, o.logprobs, o.cumulative_logprob, o.finish_reason, o.stop_reason)
-        for o in output.outputs
-    ]
-
-
-@functools.cache
-def served_alone(model):
-    """The prompts, their parameters, and the outputs of the plainest engine."""
-    target, _, settings = checkpoints(model)
-    with LLM(target, **settings, **PLAIN) as llm:
-        requests = [request(case, i, llm) for i, case in enumerate(pairwise(REQUEST_FEATURES))]
-        prompts, params = map(list, zip(*requests, strict=True))
-        outputs = llm.generate(prompts, params, use_tqdm=False)
-    samples = [sample for output in outputs for sample in output.outputs]
-    assert {type(sample.stop_reason) for sample in samples} == {str, int, type(None)}
-    assert any(o.finish_reason == "length" for o in samples)
-    return prompts, params, outputs
-
-
-def case_id(case):
-    return "-".join(str(value) for value in case.values())
+PREEMPTED = [{"model": model, "drafter": "draft", "lookup": "shared"} for model in MODELS]
+PREEMPTED += [{"model": "llama", "drafter": kind, "lookup": "none"} for kind in tiny_heads.KINDS]
 
 
 @pytest.mark.parametrize("case", pairwise(ENGINE_FEATURES), ids=case_id)
 def test_features_combine(case, caplog):
-    prompts, params, alone = served_alone(case["model"])
-    with LLM(**engine_settings(case)) as llm:
-        outputs = llm.generate(prompts, params, use_tqdm=False)
-        stats = llm.stats()
-
-    for output, plain, own_params in zip(outputs, alone, params, strict=True):
-        assert bits(output) == bits(plain), own_params
-    assert not [record for record in caplog.records if record.name.startswith("surefoot.spec")]
-    assert stats.pool_usage == 0
-    assert (stats.cache_hits > 0) == case["enable_prefix_caching"]
-    if case["proposer"] == "none":
-        assert stats.draft_tokens == 0
-    elif case["tree"] != "adaptive":
-        # Grammars force some drafts, whatever the proposer.
-        free = [o for o, p in zip(outputs, params, strict=True) if not p.structured_outputs]
-        assert sum(sample.num_accepted for output in free for sample in output.outputs) > 0
+    check(case, caplog)
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_preemption_under_large_trees_and_then_scoring_give_the_same_logprobs(model):
-    prompts, params, alone = served_alone(model)
-    case = {"model": model, "proposer": "all", "tree": "64 nodes", "max_total_tokens": 4 * 32}
-    # Short prompts are admitted together, and then outgrow the pool.
-    short = [i for i, prompt in enumerate(prompts) if len(prompt["prompt_token_ids"]) < 32]
-    growing = SamplingParams(seed=0, n=3, max_tokens=70, ignore_eos=True, logprobs=0)
-    with LLM(**engine_settings(case)) as llm:
-        grown, *outputs = llm.generate(
-            [prompts[short[0]], *(prompts[i] for i in short)],
-            [growing, *(params[i] for i in short)],
-            use_tqdm=False,
-        )
-        assert llm.stats().preemptions > 0
-        assert llm.stats().accepted_tokens > 0
-        assert [bits(output) for output in outputs] == [bits(alone[i]) for i in short]
-
-        for sample in grown.outputs:
-            whole = grown.prompt_token_ids + sample.token_ids
-            scoring = SamplingParams(max_tokens=0, prompt_logprobs=0)
-            (scored,) = llm.generate([whole], scoring, use_tqdm=False)
-            assert scored.prompt_logprobs[len(grown.prompt_token_ids) :] == sample.logprobs
+@pytest.mark.parametrize("case", PREEMPTED, ids=case_id)
+def test_preemption_under_large_trees_and_then_scoring_give_the_same_logprobs(case, caplog):
+    check_preemption(case, caplog)
 
 
-def test_streams_and_aborts_in_the_engine_process():
+@pytest.mark.parametrize(("drafter", "lookup"), [("draft", "shared"), ("mlp", "none")])
+def test_streams_and_aborts_in_the_engine_process(drafter, lookup):
     prompts, params, alone = served_alone("llama")
-    case = {"model": "llama", "proposer": "all", "tree": "64 nodes", "max_total_tokens": 5 * 32}
-    args = AsyncEngineArgs(**engine_settings(case | {"max_num_batched_tokens": 33}))
+    assert any(each.n == 2 for each in params)
+    case = {"model": "llama", "drafter": drafter, "lookup": lookup, "tree": "64 nodes"}
+    case |= {"max_total_tokens": 5 * 32, "max_num_batched_tokens": 33}
+    args = AsyncEngineArgs(**engine_settings(case))
 
     async def stream(engine, index):
         deltas = dataclasses.replace(params[index], output_kind=RequestOutputKind.DELTA)

@@ -1,0 +1,239 @@
+"""Every feature with every other gives the bits of the same request served alone and plainly.
+
+Engine settings are drawn so that every pair of them occurs, and so are the requests' features.
+Each engine serves all the requests at once.
+
+A case is a dict of some of `ENGINE_FEATURES`, and of any other engine settings. `base` holds the
+settings that the bits depend on, such as the device or the number of ranks: the plain engine gets
+those too.
+"""
+
+import functools
+from itertools import combinations, product
+from random import Random
+
+from surefoot import LLM, SamplingParams
+from surefoot.frontend.parsers import ReplyFormat, Tool
+from surefoot.frontend.structured import StructuredOutputsParams
+from tests import tiny, tiny_heads
+
+CONTEXT = 128
+MODELS = [*tiny.FAMILIES, *tiny.FORMATS, "bfloat16", "float16", "int8", "int4"]
+
+ENGINE_FEATURES = {
+    "model": MODELS,
+    "drafter": ["none", "draft", *tiny_heads.KINDS],
+    "lookup": ["none", "own", "shared"],
+    "tree": ["adaptive", "chain", "64 nodes"],
+    "max_total_tokens": [5 * 32, 4096],
+    "max_num_batched_tokens": [7, 33, 1024],
+    "max_num_seqs": [1, 128],
+    "enable_prefix_caching": [False, True],
+    "enforce_eager": [False, True],
+    "threads": [1, 2],
+}
+TREES = {
+    "adaptive": {},
+    "chain": {"num_speculative_tokens": 5, "speculative_eagle_topk": 1},
+    "64 nodes": {
+        "num_speculative_tokens": 5,
+        "speculative_eagle_topk": 8,
+        "speculative_num_draft_tokens": 64,
+    },
+}
+PLAIN = {
+    "speculation": False,
+    "enable_prefix_caching": False,
+    "enforce_eager": True,
+    "max_num_seqs": 1,
+    "threads": 1,
+}
+
+REQUEST_FEATURES = {
+    "prompt": [28, 64, 65, CONTEXT - 12],  # Its length.
+    "constraint": ["none", "schema", "regex", "tool"],
+    "ending": ["length", "stop string", "stop token", "min_tokens"],
+    "sampling": ["greedy", "seeded", "truncated"],
+    "samples": ["one", "n", "best_of"],
+    "penalties": [False, True],
+    "bias": [False, True],
+    "echo": [False, True],
+}
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Rome"]}, "sunny": {"type": "boolean"}},
+    "required": ["city", "sunny"],
+    "additionalProperties": False,
+}
+
+
+def pairs(case):
+    return set(combinations(case.items(), 2))
+
+
+def pairwise(features):
+    """Cases in which each value of each feature meets each value of each other."""
+    random = Random(0)
+    missing = dict.fromkeys(
+        ((a, x), (b, y))
+        for a, b in combinations(features, 2)
+        for x, y in product(features[a], features[b])
+    )
+    cases = []
+    while missing:
+        given = dict(next(iter(missing)))
+        tries = [{f: random.choice(v) for f, v in features.items()} | given for _ in range(60)]
+        cases.append(max(tries, key=lambda case: sum(pair in missing for pair in pairs(case))))
+        for pair in pairs(cases[-1]):
+            missing.pop(pair, None)
+    return cases
+
+
+def checkpoints(model):
+    """The target's folder, that of its float source, and the settings that the bits depend on."""
+    settings = {"device": "cpu", "max_model_len": CONTEXT}
+    if model in tiny.FORMATS:
+        return tiny.shared_quantized(model), tiny.shared_wide("llama"), settings
+    if model not in tiny.FAMILIES:
+        settings["quantization" if model.startswith("int") else "dtype"] = model
+    target = tiny.shared(model if model in tiny.FAMILIES else "llama")
+    return target, target, settings
+
+
+def drafter(kind, source):
+    if kind == "none":
+        return None
+    return str(tiny.shared_draft(source) if kind == "draft" else tiny_heads.shared(kind, source))
+
+
+def speculates(case):
+    return (case["drafter"], case["lookup"]) != ("none", "none")
+
+
+def engine_settings(case, **base):
+    target, source, settings = checkpoints(case["model"])
+    return {
+        **settings,
+        **base,
+        **TREES[case["tree"]],
+        **{name: case[name] for name in case.keys() - {"drafter", "tree"}},
+        "model": str(target),
+        "speculation": speculates(case),
+        "lookup": case["lookup"] != "none",
+        "shared_lookup": case["lookup"] == "shared",
+        "speculative_model": drafter(case["drafter"], source),
+        "speculative_policy": "adaptive" if case["tree"] == "adaptive" else "fixed",
+    }
+
+
+def constraint(kind):
+    if kind == "tool":
+        replies = ReplyFormat(tiny.tokenizer(), tiny.CHAT_TEMPLATE)
+        plan = replies.plan("", [Tool("get_weather", SCHEMA)], "required")
+        return {"structured_outputs": plan.constraint, "keep_token_ids": plan.keep_token_ids}
+    spec = {"schema": {"json": SCHEMA}, "regex": {"regex": "(the [a-z]{2,6}, ){2,9}end"}}.get(kind)
+    return {"structured_outputs": spec and StructuredOutputsParams(**spec)}
+
+
+def request(case, seed, llm):
+    """Its stops are taken from the middle of what it would say without them, so that they occur."""
+    prompt = {"prompt_token_ids": tiny.tokenizer().encode(tiny.CORPUS)[: case["prompt"]]}
+    fields = {
+        "seed": seed,
+        "logprobs": 2,
+        "prompt_logprobs": 1 if case["echo"] else None,
+        "max_tokens": 40 if case["prompt"] + 40 <= CONTEXT else None,
+        **constraint(case["constraint"]),
+    }
+    if case["sampling"] == "truncated":
+        fields |= {"temperature": 1.2, "top_k": 20, "top_p": 0.9, "min_p": 0.02}
+    else:
+        # Several greedy samples would all be the same, so those requests are nearly greedy.
+        cold = 0.0 if case["samples"] == "one" else 0.01
+        fields["temperature"] = cold if case["sampling"] == "greedy" else 0.8
+    if case["penalties"]:
+        fields |= {"repetition_penalty": 1.2, "frequency_penalty": -0.4, "presence_penalty": 0.3}
+    if case["bias"]:
+        fields |= {"logit_bias": {70: 4.0, 71: -100.0, 300: 3.0}, "bad_words": ["goat"]}
+
+    if case["ending"].startswith("stop"):
+        (said,) = llm.generate(prompt, SamplingParams(**fields), use_tqdm=False)[0].outputs
+        if case["ending"] == "stop string":
+            fields["stop"] = said.text[len(said.text) // 2 :][:3]
+        else:
+            fields["stop_token_ids"] = [said.token_ids[len(said.token_ids) // 2]]
+    elif case["ending"] == "min_tokens":
+        bias = fields.get("logit_bias", {}) | {tiny.EOS_ID: 50.0}
+        fields |= {"min_tokens": 10, "logit_bias": bias}
+    fields |= {"one": {}, "n": {"n": 2}, "best_of": {"best_of": 2}}[case["samples"]]
+    return prompt, SamplingParams(**fields)
+
+
+def bits(output):
+    assert output.error is None
+    return output.prompt_logprobs, [
+        (o.token_ids, o.text, o.logprobs, o.cumulative_logprob, o.finish_reason, o.stop_reason)
+        for o in output.outputs
+    ]
+
+
+@functools.cache
+def served_alone(model, **base):
+    """The prompts, their parameters, and the outputs of the plainest engine."""
+    target, _, settings = checkpoints(model)
+    with LLM(target, **settings | PLAIN | base) as llm:
+        requests = [request(case, i, llm) for i, case in enumerate(pairwise(REQUEST_FEATURES))]
+        prompts, params = map(list, zip(*requests, strict=True))
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+    samples = [sample for output in outputs for sample in output.outputs]
+    assert {type(sample.stop_reason) for sample in samples} == {str, int, type(None)}
+    assert any(o.finish_reason == "length" for o in samples)
+    return prompts, params, outputs
+
+
+def case_id(case):
+    return "-".join(str(value) for value in case.values())
+
+
+def check(case, caplog, **base):
+    prompts, params, alone = served_alone(case["model"], **base)
+    with LLM(**engine_settings(case, **base)) as llm:
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        stats = llm.stats()
+
+    for output, plain, own_params in zip(outputs, alone, params, strict=True):
+        assert bits(output) == bits(plain), own_params
+    assert not [record for record in caplog.records if record.name.startswith("surefoot.spec")]
+    assert stats.pool_usage == 0
+    assert (stats.cache_hits > 0) == case.get("enable_prefix_caching", True)
+    if not speculates(case):
+        assert stats.draft_tokens == 0
+    elif case["tree"] != "adaptive":
+        # Grammars force some drafts, whatever the proposer.
+        free = [o for o, p in zip(outputs, params, strict=True) if not p.structured_outputs]
+        assert sum(sample.num_accepted for output in free for sample in output.outputs) > 0
+
+
+def check_preemption(case, caplog, **base):
+    """Large trees in a pool that is too small, and then scoring, give the same logprobs."""
+    prompts, params, alone = served_alone(case["model"], **base)
+    case = case | {"tree": "64 nodes", "max_total_tokens": 4 * 32}
+    # Short prompts are admitted together, and then outgrow the pool.
+    short = [i for i, prompt in enumerate(prompts) if len(prompt["prompt_token_ids"]) < 32]
+    growing = SamplingParams(seed=0, n=3, max_tokens=70, ignore_eos=True, logprobs=0)
+    with LLM(**engine_settings(case, **base)) as llm:
+        grown, *outputs = llm.generate(
+            [prompts[short[0]], *(prompts[i] for i in short)],
+            [growing, *(params[i] for i in short)],
+            use_tqdm=False,
+        )
+        assert llm.stats().preemptions > 0
+        assert llm.stats().accepted_tokens > 0
+        assert [bits(output) for output in outputs] == [bits(alone[i]) for i in short]
+
+        for sample in grown.outputs:
+            whole = grown.prompt_token_ids + sample.token_ids
+            scoring = SamplingParams(max_tokens=0, prompt_logprobs=0)
+            (scored,) = llm.generate([whole], scoring, use_tqdm=False)
+            assert scored.prompt_logprobs[len(grown.prompt_token_ids) :] == sample.logprobs
+    assert not [record for record in caplog.records if record.name.startswith("surefoot.spec")]
