@@ -36,13 +36,13 @@ class Work(NamedTuple):
 
 # A pass costs a sum of terms: a constant, a slope between each two knots, a step for each block of
 # rows begun (matrix units work on whole blocks), and a price for each other field of `Work`.
-_KNOTS = np.array([1, 4, 8, 16, 32, 64, 128, math.inf])
+_KNOTS = np.array([1, 2, 4, 6, 8, 16, 32, 64, 128, math.inf])
 _BLOCKS = np.array([16, 32])
 _ROW_TERMS = len(_KNOTS) + len(_BLOCKS)
 # The prices that are assumed at first and their standard deviations, in passes of one row.
-_PRIOR = np.array([1.0, *[0.02] * 7, 0.02, 0.02, 0.002, 1e-5, 6e-5, 0.003])
-_DOUBT = np.array([0.3, 0.2, 0.1, 0.05, *[0.02] * 4, 0.3, 0.5, 0.005, 2e-5, 1e-4, 0.005])
-_SLOPES = np.array([0.0, 0.0, *[0.2] * 6, *[0.0] * 6])  # Doubt that these terms share.
+_PRIOR = np.array([1.0, *[0.02] * 9, 0.02, 0.02, 0.002, 1e-5, 6e-5, 0.003])
+_DOUBT = np.array([0.3, 0.2, 0.2, 0.15, 0.1, 0.05, *[0.02] * 4, 0.3, 0.5, 0.005, 2e-5, 1e-4, 0.005])
+_SLOPES = np.array([*[0.0] * 4, *[0.2] * 6, *[0.0] * 6])  # Doubt that these terms share.
 
 # Standard deviations, as shares.
 _NOISE = 0.08  # Of one measurement.
@@ -50,7 +50,7 @@ _PACE_DRIFT = 0.02  # Of all prices together, per pass: the machine's speed chan
 _PRICE_DRIFT = 0.005  # Of each price's first doubt, per pass.
 _OUTLIER = 2.0  # A surprise is cut to this many of them, since a pass can be held up for any time.
 
-_TRIAL_ROWS = (1, 4, 16, 32, 8, 48)
+_TRIAL_ROWS = (1, 4, 16, 6, 32, 2, 8, 48)
 _TRIAL_SECONDS = 1.5
 
 
