@@ -1,4 +1,6 @@
-"""Tiny checkpoints that all tests share. Each is a `Path`; copy it before changing a file."""
+"""The option --thorough, and tiny checkpoints that all tests share. Copy one before changing it."""
+
+import os
 
 import pytest
 import torch
@@ -7,6 +9,20 @@ from tests import tiny
 
 # On tiny tensors, torch's threads only get in the way of each other and of the backend's.
 torch.set_num_threads(1)
+os.environ.pop("RAY_ADDRESS", None)  # Tests use only clusters that they start.
+
+
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run what is too slow for CI")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: runs only with --thorough")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not item.config.getoption("--thorough"):
+        pytest.skip("needs --thorough")
 
 
 @pytest.fixture(scope="session")

@@ -35,6 +35,13 @@ def wait_until(condition, what):
     return value
 
 
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE or not process.is_running()
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Server:
     def __init__(self, process, port, log_path, key):
         self.process = process
@@ -90,14 +97,17 @@ class Server:
 
 @contextlib.contextmanager
 def launch(model, *flags, env=None, port=None, wait=True):
-    """Run a server on a free port until the block ends. `--api-key` reaches its clients too."""
+    """Run a server on a free port until the block ends. `--api-key` reaches its clients too.
+
+    If `model` is None, the flags name it.
+    """
     flags = [str(flag) for flag in flags]
     port = port or free_port()
     key = flags[flags.index("--api-key") + 1] if "--api-key" in flags else None
     inherited = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
     with tempfile.NamedTemporaryFile(prefix="surefoot-", suffix=".log") as log:
         process = subprocess.Popen(
-            [SUREFOOT, "serve", str(model), "--port", str(port), *flags],
+            [SUREFOOT, "serve", *([str(model)] if model else []), "--port", str(port), *flags],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -13,6 +13,7 @@ from surefoot import EngineUnavailable, RequestFailed, SamplingParams, Structure
 from surefoot.frontend.inputs import Request
 from tests.frontend.faults.sitecustomize import HANG, POISON, SLOW
 from tests.frontend.helpers import complete, essence, until
+from tests.servers import gone
 
 SETTINGS = [
     {"temperature": 0, "logprobs": 2, "repetition_penalty": 1.3},
@@ -31,13 +32,6 @@ REQUESTS = [
 def undisturbed(llm):
     outputs = llm.generate([r.prompt for r in REQUESTS], [r.params for r in REQUESTS])
     return list(map(essence, outputs))
-
-
-def gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_streams_go_on_unchanged_after_a_kill_and_a_freeze(faults, start, undisturbed):

@@ -44,9 +44,11 @@ logger = logging.getLogger(__name__)
 
 
 class Leader:
-    """A `Worker`. `on_loss` hears of a follower's fault at once, in another thread."""
+    """A `Worker`. `surefoot.workers.start.open_worker` describes the arguments."""
 
-    def __init__(self, config: EngineConfig, on_loss: Callable[[SurefootError], None]) -> None:
+    def __init__(
+        self, config: EngineConfig, on_loss: Callable[[SurefootError], None], taps: Sequence[int]
+    ) -> None:
         check_sizes(config)
         crew = Crew(_executor(config), config.watchdog_timeout, on_loss)
         self._dismiss = weakref.finalize(self, crew.close)
@@ -54,7 +56,7 @@ class Leader:
             with crew.working():
                 shares = _shares([Hello.here(), *crew.gather(Hello)])
                 with pinned(*shares[0]) as threads:
-                    self._local = LocalWorker(config, peers=_Leading(crew, shares, threads))
+                    self._local = LocalWorker(config, taps, _Leading(crew, shares, threads))
                 crew.gather(Ready)
         except BaseException:
             self._dismiss()
@@ -64,7 +66,7 @@ class Leader:
         local, cpus = self._local, rank_cpus(*shares[0])
         self.info = local.info
         self.target = _Mirrored("target", local.target, crew, cpus)
-        self.head = local.head
+        self.head, self.states = local.head, local.states
         self.draft: Runner | None = local.draft
         if local.draft and shards_draft(self.info.config):
             self.draft = _Mirrored("draft", local.draft, crew, cpus)
@@ -75,6 +77,7 @@ class Leader:
     def close(self) -> None:
         self._dismiss()
         self._local.close()
+        self.states = None
 
 
 def _executor(config: EngineConfig) -> Executor:

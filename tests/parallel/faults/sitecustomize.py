@@ -1,0 +1,47 @@
+"""Breaks ranks on purpose. Python loads this when its folder is on PYTHONPATH.
+
+Files in the folder that FAULTS names switch the faults on, also for a process started later.
+"""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+POISON = [7, 7, 7, 7]  # A follower raises in a pass over these tokens.
+HANG = [8, 8, 8, 8]  # Its first pass over these never ends, though its heart still beats.
+
+
+def install(folder, follower):
+    from surefoot.core.errors import CheckpointError
+    from surefoot.workers import local
+    from surefoot.workers.runner import LocalRunner
+
+    load, forward = local.load_models, LocalRunner.forward
+
+    def faulty_load(*arguments):
+        if (folder / "killed-loading").exists() or (folder / "damaged-shard").exists():
+            if not follower:
+                time.sleep(600)
+            if (folder / "killed-loading").exists():
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise CheckpointError("Its shard is damaged.")
+        return load(*arguments)
+
+    def faulty_forward(self, batch):
+        starts = [list(span.tokens[:4]) for span in batch]
+        if POISON in starts:
+            raise IndexError("poisoned")
+        if HANG in starts and not (folder / "hung").exists():
+            (folder / "hung").touch()
+            time.sleep(600)
+        forward(self, batch)
+
+    local.load_models = faulty_load
+    if follower:
+        LocalRunner.forward = faulty_forward
+
+
+if {"surefoot.frontend.child", "surefoot.workers.processes"} & set(sys.orig_argv):
+    install(Path(os.environ["FAULTS"]), follower="surefoot.workers.processes" in sys.orig_argv)

@@ -1,0 +1,75 @@
+import contextlib
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from ipaddress import ip_address
+
+import psutil
+
+from surefoot.workers.ray.driver import QUIET
+from tests.servers import gone, wait_until
+
+PAIR = {"tensor_parallel_size": 2, "max_total_tokens": 4096, "threads": 1}
+RAY = {"distributed_executor_backend": "ray"}
+
+_NODE = """
+import sys
+from surefoot.workers.ray.node import QuietNode
+node = QuietNode(sys.argv[1], int(sys.argv[2]), *sys.argv[3:])
+print("address", node.gcs_address, flush=True)
+sys.stdin.read()
+"""
+
+
+def descendants(pid=None):
+    return [p for p in psutil.Process(pid).children(recursive=True) if not gone(p)]
+
+
+def followers(pid=None):
+    """Of either executor. Ray names a worker's process after the call that it is in."""
+    marks = ("surefoot.workers.processes", "Rank.follow")
+    found = []
+    for process in descendants(pid):
+        with contextlib.suppress(psutil.Error):
+            found += [process] * any(mark in " ".join(process.cmdline()) for mark in marks)
+    return found
+
+
+def addresses(processes):
+    """Every address on which these listen, or to which they are connected."""
+    found = set()
+    for process in processes:
+        for connection in process.net_connections("inet"):
+            for end in filter(None, (connection.laddr, connection.raddr)):
+                address = ip_address(end.ip)
+                found.add(str(getattr(address, "ipv4_mapped", None) or address))
+    return found
+
+
+def await_end(processes):
+    wait_until(lambda: all(map(gone, processes)), "every process has ended")
+
+
+def cluster_environment():
+    return QUIET | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
+
+
+@contextlib.contextmanager
+def ray_node(host, cpus, head=None, prefix=()):
+    """A node in a process of its own, with `cluster_environment` set. Gives its pid and address."""
+    assert QUIET.items() <= os.environ.items()
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder:
+        command = [*prefix, sys.executable, "-c", _NODE, host, str(cpus), folder]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command + [head] * bool(head), **pipes) as node:
+            try:
+                line = next(line for line in node.stdout if line.startswith("address"))
+                yield node.pid, line.split()[1]
+            finally:
+                processes = [psutil.Process(node.pid), *descendants(node.pid)]
+                for process in processes:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()
+                await_end(processes)
