@@ -1,5 +1,6 @@
 """The step: schedule, propose, forward, verify, commit."""
 
+import logging
 import time
 from collections.abc import Callable
 
@@ -25,6 +26,8 @@ from surefoot.sampling.verifier import Walk, verify
 from surefoot.speculation.speculator import Speculator
 from surefoot.workers.start import open_worker
 from surefoot.workers.worker import Worker
+
+logger = logging.getLogger(__name__)
 
 # Is told, before a step's first pass, each sequence's id and where its chain ends.
 Announce = Callable[[list[tuple[int, int]]], None]
@@ -113,7 +116,7 @@ class Engine:
         started = self._clock()
         chains = [(self._scheduled[seq.id], count) for seq, count in plan.chains]
         prompt_rows = sum(count for _, count in chains if count > 1)
-        drafts = self._speculator.propose(chains)
+        drafts = self._speculator.propose([] if self._pacer.lean else chains)
 
         walks, row = [], 0
         for rules, count in chains:
@@ -122,8 +125,16 @@ class Engine:
             span = Span(seq.pages, seq.computed, tokens, drafts.get(seq.id, ()))
             walks.append(Walk(rules, span, row))
             row += span.rows
-        self._worker.target.forward([walk.span for walk in walks])
-        verify(self._worker.target, walks, self._speculator.study)
+        try:
+            self._worker.target.forward([walk.span for walk in walks])
+            verify(self._worker.target, walks, self._speculator.study)
+        except MemoryError:
+            if row == 1:
+                raise
+            # No sequence has changed yet, so the next step simply takes the same rows, or fewer.
+            logger.warning("A step of %d rows ran out of memory. Steps shrink for a while.", row)
+            self._pacer.shrink(row)
+            return []
         self._commit(walks)
 
         self._speculator.settle(walks)

@@ -41,6 +41,8 @@ def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attent
     line = dims * cache.itemsize
     block = max(16, min(BLOCK, _BLOCK_BYTES // line))
     height = 64 if cache.itemsize == 2 else 16  # Tensor cores take 64 rows, but no float32.
+    # Slots are loaded ahead of keys, and keys ahead of their use: so each step ahead takes two stages.
+    ahead = max(1, device.stages(2 * block * line, most=3, other_bytes=height * line) - 1)
     for items, limits in ((TOGETHER, Field.SHARED_END), (ALONE, Field.END)):
         device.launch(
             kernels.scan,
@@ -52,7 +54,7 @@ def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attent
             QUERIES=height,
             BLOCK=block,
             num_warps=4 if dims <= 128 else 8,
-            num_stages=1 + device.stages(2 * block * line, most=2, other_bytes=height * line),
+            num_stages=1 + 2 * ahead,
         )
 
     out = device.empty(count, heads * layer.head_dim)
