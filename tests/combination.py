@@ -9,12 +9,11 @@ those too.
 """
 
 import functools
+from importlib.util import find_spec
 from itertools import combinations, product
 from random import Random
 
 from surefoot import LLM, SamplingParams
-from surefoot.frontend.parsers import ReplyFormat, Tool
-from surefoot.frontend.structured import StructuredOutputsParams
 from tests import tiny, tiny_heads
 
 CONTEXT = 128
@@ -51,7 +50,8 @@ PLAIN = {
 
 REQUEST_FEATURES = {
     "prompt": [28, 64, 65, CONTEXT - 12],  # Its length.
-    "constraint": ["none", "schema", "regex", "tool"],
+    # The GPU's tests also run where only torch, triton and transformers are installed.
+    "constraint": ["none", "schema", "regex", "tool"] if find_spec("llguidance") else ["none"],
     "ending": ["length", "stop string", "stop token", "min_tokens"],
     "sampling": ["greedy", "seeded", "truncated"],
     "samples": ["one", "n", "best_of"],
@@ -127,12 +127,17 @@ def engine_settings(case, **base):
 
 
 def constraint(kind):
+    if kind == "none":
+        return {}
+    from surefoot.frontend.parsers import ReplyFormat, Tool
+    from surefoot.frontend.structured import StructuredOutputsParams
+
     if kind == "tool":
         replies = ReplyFormat(tiny.tokenizer(), tiny.CHAT_TEMPLATE)
         plan = replies.plan("", [Tool("get_weather", SCHEMA)], "required")
         return {"structured_outputs": plan.constraint, "keep_token_ids": plan.keep_token_ids}
-    spec = {"schema": {"json": SCHEMA}, "regex": {"regex": "(the [a-z]{2,6}, ){2,9}end"}}.get(kind)
-    return {"structured_outputs": spec and StructuredOutputsParams(**spec)}
+    spec = {"schema": {"json": SCHEMA}, "regex": {"regex": "(the [a-z]{2,6}, ){2,9}end"}}[kind]
+    return {"structured_outputs": StructuredOutputsParams(**spec)}
 
 
 def request(case, seed, llm):

@@ -11,6 +11,7 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.draws import NONE_ALLOWED, NOT_FINITE, Drawn, Ranking, Sampling, Score
 from surefoot.core.messages import EngineInfo, Submit, Vocabulary
 from surefoot.engine.engine import Engine
+from surefoot.workers.head_states import own_slots, parent_slots, slots_of
 from surefoot.workers.worker import LOGIT_ROWS, max_draft_rows, scratch_slots
 
 VOCAB = 24
@@ -86,7 +87,7 @@ class FakeRunner:
         return state
 
     def project(self, rows):
-        assert 0 < len(rows) <= self._max_logits
+        assert 0 < len(rows) <= self._max_logits or self.draws_ahead
         self._logits = [self._rows[row] for row in rows]
 
     def draw(self, draws):
@@ -129,6 +130,38 @@ class FakeRunner:
         )
 
 
+class FakeHead(FakeRunner):
+    """It checks that the state which each row would read is there, and is the right one."""
+
+    def __init__(self, kind, target, *arguments):
+        super().__init__(*arguments)
+        self.stages, self.depth, self.attends = (
+            (2, None, True) if kind == "eagle" else (3, 3, False)
+        )
+        self._target = target
+        self._projected = {}  # The state that each drafted slot holds.
+
+    def forward(self, batch):
+        depths = {len(branch.slots) for span in batch for branch in span.branches}
+        depths |= {0 for span in batch if span.tokens}
+        assert len({min(depth, self.stages - 1) for depth in depths}) == 1
+        assert self.depth is None or max(depths) < self.depth
+        for span in () if self.attends else batch:
+            for slot in slots_of(span.pages, 0, span.start if span.tokens else 0):
+                self._kv[slot] = self._target._kv[slot]
+        super().forward(batch)
+        self._slots = own_slots(batch)
+        for own, parent in zip(self._slots, parent_slots(batch), strict=True):
+            if max(depths):
+                assert self._projected[parent] == self._kv[parent]
+            elif own != parent and own not in self._scratch:  # Else it is only being timed.
+                assert self._target._kv[parent] == self._kv[parent]
+
+    def project(self, rows):
+        super().project(rows)
+        self._projected |= {self._slots[row]: self._rows[row][0] for row in rows}
+
+
 class FakeWorker:
     def __init__(
         self,
@@ -145,9 +178,11 @@ class FakeWorker:
         self.draft = self.head = None
         if config.speculation and config.speculative_model:
             length = config.speculative_max_model_len or context
-            self.draft = FakeRunner(
-                config, pages, length, self.clock, draft_cost, predictable, draft_wrong
-            )
+            arguments = config, pages, length, self.clock, draft_cost, predictable, draft_wrong
+            if config.speculative_model == "draft":
+                self.draft = FakeRunner(*arguments)
+            else:
+                self.head = FakeHead(config.speculative_model, self.target, *arguments)
 
     def progress(self):
         return self.target.counts["passes"]
@@ -162,7 +197,7 @@ def fake_engine(worker_options=None, **settings):
     worker = FakeWorker(config, **(worker_options or {}))
     engine = Engine(config, worker, worker.clock)
     engine.handle(Vocabulary(VOCAB, [EOS]))
-    for runner in filter(None, [worker.target, worker.draft]):
+    for runner in filter(None, [worker.target, worker.draft, worker.head]):
         runner.counts.clear()
     return engine, worker
 

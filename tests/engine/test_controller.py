@@ -61,7 +61,8 @@ def serve(machine, requests, streams=1, draft_share=0.03, wrong=20, predictable=
     cost.fair = draft_cost.fair = 0.0
     counts = Counter()
     run(engine, requests, counts)
-    counts["draft rows"] = worker.draft.counts["rows"] if worker.draft else 0
+    drafter = worker.draft or worker.head
+    counts["draft rows"] = drafter.counts["rows"] if drafter else 0
     return cost.fair + draft_cost.fair, counts
 
 
@@ -73,8 +74,9 @@ def speedup(machine, streams, requests=None, **options):
 
 @pytest.mark.parametrize("streams", [1, 4, 16])
 @pytest.mark.parametrize("machine", MACHINES)
-def test_useless_proposers_cost_next_to_nothing(machine, streams):
-    options = {"speculative_model": "draft", "draft_share": 0.2, "wrong": 100, "predictable": 0}
+@pytest.mark.parametrize("drafter", ["draft", "eagle"])
+def test_useless_proposers_cost_next_to_nothing(drafter, machine, streams):
+    options = {"speculative_model": drafter, "draft_share": 0.2, "wrong": 100, "predictable": 0}
     assert speedup(machine, streams, **options) > 0.97
 
 
@@ -83,6 +85,7 @@ def test_free_rows_are_spent(machine, least):
     with_lookup = speedup(machine, 1)
     assert with_lookup > least
     assert speedup(machine, 1, speculative_model="draft") > 1.5 * with_lookup
+    assert speedup(machine, 1, speculative_model="eagle") > 1.4 * with_lookup
 
 
 def test_a_full_batch_hardly_speculates():

@@ -51,7 +51,7 @@ def random_settings(random):
         "speculation": random.random() < 0.8,
         "lookup": random.random() < 0.7,
         "shared_lookup": random.random() < 0.3,
-        "speculative_model": random.choice([None, "draft"]),
+        "speculative_model": random.choice([None, None, "draft", "eagle", "mlp"]),
         "speculative_max_model_len": random.choice([None, None, 50]),
         "speculative_policy": random.choice(["fixed", "adaptive"]),
         "num_speculative_tokens": random.choice([1, 3, 6]),
@@ -100,7 +100,8 @@ def random_requests(random, limit):
 
 def simulate(case, counts, rogue):
     random = Random(case)
-    engine, _ = fake_engine(**random_settings(random))
+    engine, worker = fake_engine(**random_settings(random))
+    worker.target.draws_ahead = random.random() < 0.3
     if rogue:
         engine._speculator.proposers.append(Rogue(random))
     requests = random_requests(random, engine.info.context_limit)

@@ -110,7 +110,7 @@ class Backend(Protocol):
     def feed(self, buffer: Tensor, rows: Rows) -> Tensor:
         """The start of `buffer`, as an activation. Its owner fills it before each pass.
 
-        It is float32 `[max_rows, width]`, on `device`, and holds finite numbers throughout.
+        It is float32 `[max_rows, width]`, on `device`. The rest may hold anything.
         """
 
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
