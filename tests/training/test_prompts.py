@@ -59,6 +59,7 @@ def test_a_conversation_keeps_all_but_its_last_answer(tmp_path):
     [
         ("", "no prompts"),
         ('"Hi"\n"Hi"', "one prompt"),
+        ('[\n  {"prompt": "Hi"},\n  {"prompt": Ho}\n]', "line 3, is not valid JSON"),
         ('{"prompt": "Hi"}\n{"prompt": ', "line 2, is not valid JSON"),
         ('{"prompt": "Hi"}\n\n{"title": "Hi"}', 'line 3, needs "prompt"'),
         ('{"prompt": "Hi"}\n{"prompt": [1, 2]}', 'line 2, needs "prompt"'),
@@ -68,3 +69,14 @@ def test_a_conversation_keeps_all_but_its_last_answer(tmp_path):
 def test_a_bad_file_is_refused_by_its_line(tmp_path, content, message):
     with pytest.raises(ConfigError, match=message):
         read(tmp_path, content)
+
+
+def test_empty_prompts_are_skipped_with_a_warning(tmp_path, caplog):
+    records = [{"prompt": text} for text in (TEXTS[0], None, " ", TEXTS[1])] + [{"messages": []}]
+    assert read(tmp_path, "\n".join(map(json.dumps, records))) == [[user(text)] for text in TEXTS]
+    assert "Skipping 3 empty prompts" in caplog.text
+
+
+def test_a_table_is_not_taken_for_lines_of_text(tmp_path):
+    with pytest.raises(ConfigError, match="is a table"):
+        read(tmp_path, "id,prompt\n1,Hi\n", "prompts.csv")

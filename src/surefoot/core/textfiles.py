@@ -10,6 +10,7 @@ from surefoot.core.errors import ConfigError
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _BLANKS = re.compile(r"[\s\ufeff\x1a]*")  # `cat` leaves marks between files; DOS ends one in ^Z.
+_INDENTED_ARRAY = re.compile(r"\s*\[ *\n")
 
 
 def read_text(path: Path, *, strict: bool = True) -> str:
@@ -41,11 +42,17 @@ def json_records(text: str) -> Iterator[tuple[int, Any]]:
     """
     try:
         values = list(_whole_values(text))
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, json.JSONDecodeError) and _INDENTED_ARRAY.match(text):
+            return iter([(error.lineno, _not_json(error))])  # No line of it is a record.
         values = list(_single_lines(text))
     if len(values) == 1 and isinstance(values[0][1], list):
         return enumerate(values[0][1], 1)
     return iter(values)
+
+
+def _not_json(error: json.JSONDecodeError) -> ValueError:
+    return ValueError(f"not valid JSON ({error.msg}: column {error.colno})")
 
 
 def _skip_blanks(text: str, position: int) -> int:
@@ -72,7 +79,7 @@ def _single_lines(text: str) -> Iterator[tuple[int, Any]]:
         try:
             yield from ((number, value) for _, value in list(_whole_values(line)))
         except json.JSONDecodeError as error:
-            yield number, ValueError(f"not valid JSON ({error.msg}: column {error.colno})")
+            yield number, _not_json(error)
         except RecursionError:
             yield number, ValueError("nested too deeply")
         except ValueError as error:

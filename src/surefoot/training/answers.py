@@ -12,13 +12,14 @@ from surefoot.core.sequence import Seq
 from surefoot.engine.engine import Engine
 from surefoot.frontend.inputs import Chat
 from surefoot.frontend.intake import Intake
+from surefoot.frontend.params import require_unicode
 from surefoot.frontend.texts import ModelTexts
 from surefoot.frontend.tokenizer import Tokenizer
 from surefoot.models.model import FINAL
 from surefoot.training.prompts import Prompt, user
 from surefoot.training.samples import Sample
 from surefoot.workers.head_states import slots_of
-from surefoot.workers.local import LocalWorker
+from surefoot.workers.start import open_worker
 
 _MAX_PROMPT_TOKENS = 1024
 _MAX_ANSWER_TOKENS = 224  # Many short answers teach more than a few long ones.
@@ -28,11 +29,13 @@ _MIN_ANSWER_TOKENS = 3  # With fewer, there is no drafted token to check.
 
 def encode(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
     """A model without a chat template continues the text of a lone message."""
-    content = prompt.messages[0].get("content")
+    text = prompt.messages[0].get("content")
     try:
-        if not tokenizer.chat_template and len(prompt.messages) == 1 and isinstance(content, str):
-            return tokenizer.encode(content)
-        return tokenizer.encode(tokenizer.render(Chat(prompt.messages, prompt.tools)), False)
+        is_chat = bool(tokenizer.chat_template) or len(prompt.messages) > 1
+        if is_chat or not isinstance(text, str):
+            text = tokenizer.render(Chat(prompt.messages, prompt.tools))
+        require_unicode("prompt", text)
+        return tokenizer.encode(text, add_special_tokens=not is_chat) or tokenizer.encode("\n")
     except InvalidRequest as error:
         raise ConfigError(f"{prompt.origin}: {error}") from None
 
@@ -47,7 +50,7 @@ class Answerer:
         taps: Sequence[int],
         keep: Callable[[int, Sample], None],
     ) -> None:
-        self._worker = LocalWorker(config, taps=(*taps, FINAL))
+        self._worker = open_worker(config, taps=(*taps, FINAL))
         self._engine = Engine(config, self._worker)
         self._engine.on_end = self._ended
         vocabulary = Intake(texts, self._engine.info).vocabulary()

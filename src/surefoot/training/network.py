@@ -74,7 +74,7 @@ class Network(nn.Module):
 
     def informative(self, rows: Rows) -> Tensor:
         """Which rows have a next state, and are no repetition of the template."""
-        return (rows.following > 0) & (rows.positions >= self.template_length)
+        return (rows.following > 0) & (rows.answered | (rows.positions >= self.template_length))
 
     @torch.no_grad()
     def published(self) -> dict[str, Tensor]:

@@ -1,12 +1,15 @@
 """Prompt files: plain text, or JSON of prompts or conversations in the usual datasets' shapes."""
 
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefoot.core.errors import ConfigError
 from surefoot.core.textfiles import json_records, read_text
+
+logger = logging.getLogger(__name__)
 
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
 _TEXT_KEYS = ("prompt", "instruction", "question", "turns", "text", "input")
@@ -22,8 +25,15 @@ class Prompt(NamedTuple):
 def read_prompts(path: Path) -> list[Prompt]:
     """The file's distinct prompts, in its order."""
     text = read_text(path)
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise ConfigError(
+            f"{path} is a table. Save its prompts as JSON Lines, or one on each line."
+        )
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'[\s\[]*\{\s*"', text):
-        prompts = [_prompt(record, f"{path}, line {n}") for n, record in json_records(text)]
+        found = [_prompt(record, f"{path}, line {n}") for n, record in json_records(text)]
+        prompts = [prompt for prompt in found if prompt]
+        if len(prompts) < len(found):
+            logger.warning("Skipping %d empty prompts in %s.", len(found) - len(prompts), path)
     else:
         lines = enumerate((line.strip("\ufeff\x1a").strip() for line in text.split("\n")), 1)
         prompts = [Prompt([user(line)], None, f"{path}, line {n}") for n, line in lines if line]
@@ -40,18 +50,22 @@ def user(text: str) -> dict[str, Any]:
     return {"role": "user", "content": text}
 
 
-def _prompt(record: Any, origin: str) -> Prompt:
+def _prompt(record: Any, origin: str) -> Prompt | None:
+    """None if it is empty, as a few are in most datasets."""
     if isinstance(record, ValueError):
         raise ConfigError(f"{origin}, is {record}.")
     fields = record if isinstance(record, dict) else {"prompt": record}
     if isinstance(fields.get("body"), dict):  # A line of a batch file.
         fields = fields["body"]
-    key = next((key for key in _CONVERSATION_KEYS + _TEXT_KEYS if fields.get(key)), "")
+    keys = [key for key in _CONVERSATION_KEYS + _TEXT_KEYS if key in fields]
+    key = next((key for key in keys if fields[key] and str(fields[key]).strip()), "")
+    if keys and not key:
+        return None
     given = fields.get(key)
     if isinstance(given, list) and given and isinstance(given[0], str):
         given = given[0]  # Later turns follow answers that the file does not have.
 
-    if isinstance(given, str) and given.strip():
+    if isinstance(given, str):
         extra = fields.get("input") or fields.get("context") if key == "instruction" else None
         messages = [user(f"{given}\n\n{extra}" if extra else given)]
     elif isinstance(given, list) and all(isinstance(message, dict) for message in given):
@@ -70,5 +84,5 @@ def _prompt(record: Any, origin: str) -> Prompt:
 def _message(given: dict[str, Any]) -> dict[str, Any]:
     if "role" not in given:  # ShareGPT's spelling.
         given = {"role": given.get("from"), "content": given.get("value")}
-    role = str(given["role"]).lower()
+    role = str(given["role"]).strip().lower()
     return given | {"role": _ROLES.get(role, role)}

@@ -11,6 +11,8 @@ from random import Random
 import torch
 from msgspec.structs import replace
 
+from surefoot.backends import uses_gpu
+from surefoot.backends.cpu.threads import default_threads
 from surefoot.checkpoints import Checkpoint, open_checkpoint
 from surefoot.core.config import EngineConfig
 from surefoot.frontend.texts import ModelTexts, load_texts
@@ -91,6 +93,7 @@ class _Run:
             self._train()
             if self._clock() >= self._seconds:
                 return
+            torch.cuda.empty_cache()  # The engine sizes its pool by what is free.
             self._record.round_start = max(self._samples.sizes) + 1
 
     # Generating
@@ -188,10 +191,10 @@ class _Run:
         self._progress.report(point)
 
     def _device(self) -> torch.device:
-        if self._config.device in ("auto", "cuda") and torch.cuda.is_available():
+        if uses_gpu(self._config):
+            torch.set_float32_matmul_precision("high")
             return torch.device("cuda")
-        if self._config.threads:
-            torch.set_num_threads(self._config.threads)
+        torch.set_num_threads(self._config.threads or default_threads())  # The engine leaves one.
         return torch.device("cpu")
 
     def _save_record(self) -> None:

@@ -17,7 +17,7 @@ _SKIP_OF_NAMES = 1 / 16  # The next row's names are others. At zero, attention c
 _SELF_SCORE = 16.0  # The attention score of a row with itself,
 _TOKEN_SCORE = 9.0  # with a place where its token stood,
 _PAIR_SCORE = 6.0  # and what it adds if the token before surely matches too.
-_COPY_LOGIT = 5.0  # What a token gains by having followed there.
+_COPY_LOGIT = 16.0  # What a token gains by having followed there.
 _FREQUENCY_ROWS = 2048
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from surefoot.core.errors import SurefootError
 from surefoot.training.acceptance import Acceptance, measure
 from surefoot.training.loss import draft_loss
 from surefoot.training.network import Network
@@ -44,6 +45,10 @@ class Trainer:
     def step(self, rows: Rows, done: float) -> float:
         """`done` is the share of the training that is over. Returns the loss."""
         loss = draft_loss(self.network, rows)
+        if not loss.isfinite():
+            raise SurefootError(
+                "Training met numbers that are not finite. The last head that was saved is kept."
+            )
         loss.backward()
         self.steps += 1
         self._optimizer.descend(_RATE * min(self.steps / _WARM_STEPS, max(1 - done, 0)))

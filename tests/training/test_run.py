@@ -1,0 +1,195 @@
+"""`surefoot train-draft`, on tiny models."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing
+from random import Random
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from surefoot import LLM, SamplingParams
+from surefoot.cli.main import main
+from surefoot.core.config import EngineConfig
+from surefoot.core.errors import SurefootError
+from surefoot.frontend.texts import load_texts
+from surefoot.training import clock, run
+from surefoot.training.answers import Answerer
+from surefoot.training.files import replacing
+from surefoot.training.folder import Folder, Record
+from surefoot.training.prompts import Prompt, user
+from surefoot.training.samples import Samples
+from tests import tiny
+
+HEAD_FILES = ["config.json", "model.safetensors", "training.json"]
+SMALL = ["--threads", "1", "--max-model-len", "96", "--max-num-seqs", "16"]
+
+
+def sentences(count, seed=0):
+    random = Random(seed)
+    return [" ".join(random.sample(tiny.CORPUS.split(), 3)) for _ in range(count)]
+
+
+@pytest.fixture(scope="module")
+def prompts(tmp_path_factory):
+    path = tmp_path_factory.mktemp("prompts") / "prompts.txt"
+    path.write_text("\n".join(sentences(80)))
+    return path
+
+
+def command(model, out, seconds, *more):
+    arguments = [model, "--out", out, "--minutes", seconds / 60, *SMALL, *more]
+    return ["train-draft", *map(str, arguments)]
+
+
+def record(out):
+    return json.loads((out / "training.json").read_text())
+
+
+def test_a_trained_head_is_accepted_by_the_engine(tiny_llama, prompts, tmp_path, capsys):
+    arguments = command(tiny_llama, tmp_path, 4, "--prompts", prompts)
+    assert main(arguments) == 0
+    assert sorted(os.listdir(tmp_path)) == HEAD_FILES
+    shown = capsys.readouterr()
+    assert all(word in shown.err for word in ("Generating", "Training", "Held out"))
+    assert f"--speculative-model {tmp_path}" in shown.out
+
+    chats = [[user(text)] for text in sentences(8, seed=1)]
+    limits = {"speculative_policy": "fixed", "speculative_num_draft_tokens": 16}
+    with LLM(tiny_llama, speculative_model=str(tmp_path), lookup=False, threads=1, **limits) as llm:
+        llm.chat(chats, SamplingParams(temperature=0, max_tokens=48), use_tqdm=False)
+        stats = llm.stats()
+    served = stats.generation_tokens / (stats.generation_tokens - stats.accepted_tokens)
+    assert served > 1.4
+    assert record(tmp_path)["curve"][-1]["tokens_per_step"] == pytest.approx(served, rel=0.3)
+
+    weights = (tmp_path / "model.safetensors").read_bytes()
+    assert main(arguments) == 0
+    assert (tmp_path / "model.safetensors").read_bytes() == weights
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma3"])
+def test_a_model_can_write_its_own_prompts(family, tmp_path):
+    model = tiny.build(tmp_path / "model", family)
+    if family == "gpt2":
+        (model / "chat_template.jinja").unlink()
+    assert main(command(model, tmp_path / "head", 0.01)) == 0
+    assert record(tmp_path / "head")["curve"][-1]["steps"] >= 1
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_answers_hold_the_targets_states_even_in_a_small_pool(tiny_llama, ranks):
+    from transformers import AutoModelForCausalLM
+
+    config = EngineConfig(model=str(tiny_llama), speculation=False, threads=1, max_total_tokens=128)
+    config = replace(config, tensor_parallel_size=ranks)
+    kept = {}
+    with closing(Answerer(config, load_texts(config), (0, 1), kept.__setitem__)) as answerer:
+        for number, text in enumerate([*sentences(3), tiny.CORPUS]):
+            answerer.ask(number, Prompt([user(text)]), 0.0)
+        while len(kept) < 4:
+            answerer.step()
+
+    model = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    for tokens, prompt_length, states in kept.values():
+        expected = model(tokens[None], output_hidden_states=True)
+        torch.testing.assert_close(
+            states.float(), torch.cat(expected.hidden_states).transpose(0, 1), atol=1e-2, rtol=1e-2
+        )
+        assert tiny.tokenizer().decode(tokens[:prompt_length]).endswith("assistant\n")
+
+
+def test_the_disk_holds_no_more_states_than_allowed(tiny_llama, prompts, tmp_path, monkeypatch):
+    sizes, add = [], Samples.add
+
+    def watched(self, number, sample):
+        add(self, number, sample)
+        sizes.append(sum(p.stat().st_size for p in tmp_path.glob("unfinished/samples/*")))
+
+    monkeypatch.setattr(Samples, "add", watched)
+    limit = ["--max-disk-bytes", "1M", "--prompts", prompts]
+    assert main(command(tiny_llama, tmp_path, 3, *limit)) == 0
+    assert 2**19 < max(sizes) <= 2**20
+    bytes_per_token = 4 * 64 * 2
+    assert record(tmp_path)["tokens"] * bytes_per_token > 2 * 2**20, "it must take several rounds"
+
+
+def test_a_killed_run_goes_on_with_the_time_that_is_left(tiny_llama, prompts, tmp_path):
+    script = (
+        "import sys, surefoot.training.run as run; from surefoot.cli.main import main;"
+        "run._SECONDS_PER_CHECKPOINT = 0.05; run._GENERATING_SHARE = 0.001; main(sys.argv[1:])"
+    )
+    first = command(tiny_llama, tmp_path, 600, "--prompts", prompts)
+    with subprocess.Popen([sys.executable, "-c", script, *first]) as process:
+        while not (tmp_path / "unfinished/checkpoint.pt").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
+        time.sleep(0.5)
+        process.send_signal(signal.SIGKILL)
+    before = record(tmp_path)
+    steps = torch.load(tmp_path / "unfinished/checkpoint.pt")["steps"]
+    assert not before["finished"]
+    LLM(tiny_llama, speculative_model=str(tmp_path), threads=1).close()
+
+    assert main(command(tiny_llama, tmp_path, before["seconds"], "--prompts", prompts)) == 0
+    after = record(tmp_path)
+    assert after["answers"] == before["answers"]
+    assert after["curve"][-1]["steps"] == steps + 1
+    assert sorted(os.listdir(tmp_path)) == HEAD_FILES
+
+
+def test_an_interrupted_run_keeps_its_answers(tiny_llama, prompts, tmp_path, monkeypatch):
+    asked, ask, step = [], Answerer.ask, Answerer.step
+
+    def interrupt(self):
+        if len(list(tmp_path.glob("unfinished/samples/*"))) >= 3:
+            raise KeyboardInterrupt
+        step(self)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Answerer, "step", interrupt)
+        assert main(command(tiny_llama, tmp_path, 600, "--prompts", prompts)) == 130
+    kept = {int(path.stem) for path in tmp_path.glob("unfinished/*/*.safetensors")}
+    assert record(tmp_path)["seconds"] > 0
+
+    monkeypatch.setattr(Answerer, "ask", lambda *given: (asked.append(given[1]), ask(*given)))
+    seconds = 2 * record(tmp_path)["seconds"] + 1
+    assert main(command(tiny_llama, tmp_path, seconds, "--prompts", prompts)) == 0
+    assert asked
+    assert not kept & set(asked)
+
+
+def test_a_folder_of_something_else_is_left_alone(tiny_llama, tiny_gpt2, prompts, tmp_path, capsys):
+    def refusal(model, out, *more):
+        assert main(command(model, out, 0.01, *more)) == 2
+        return capsys.readouterr().err
+
+    assert "holds other files" in refusal(tiny_llama, tiny_llama)
+    assert "as a folder" in refusal(tiny_llama, prompts)
+    with closing(Folder(tmp_path / "held", Record("model", "", ""))):
+        assert "Another run" in refusal(tiny_llama, tmp_path / "held")
+    assert main(command(tiny_llama, tmp_path / "head", 0.01, "--prompts", prompts)) == 0
+    assert "another model" in refusal(tiny_gpt2, tmp_path / "head", "--prompts", prompts)
+    assert "other prompts" in refusal(tiny_llama, tmp_path / "head")
+    assert "--minutes must be" in refusal(tiny_llama, tmp_path / "new", "--minutes", "nan")
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    path = tmp_path / "file"
+    path.write_bytes(b"old")
+    with pytest.raises(SurefootError, match="No space left"), replacing(path) as file:
+        file.write(b"ne")
+        raise OSError(28, "No space left on device")
+    assert os.listdir(tmp_path) == ["file"]
+    assert path.read_bytes() == b"old"
+
+
+def test_a_suspension_does_not_use_up_the_time(monkeypatch):
+    with closing(run.Clock()) as seconds:
+        monkeypatch.setattr(clock.time, "monotonic", lambda now=time.monotonic: now() + 3600)
+        assert 0 < seconds() < 10
