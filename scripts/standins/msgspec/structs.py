@@ -1,0 +1,7 @@
+import dataclasses
+
+replace = dataclasses.replace
+
+
+def asdict(struct):
+    return {name: getattr(struct, name) for name in struct.__struct_fields__}
