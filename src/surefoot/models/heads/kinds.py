@@ -71,7 +71,9 @@ def _kind(checkpoint: Checkpoint, dummy: bool) -> type[Head] | None:
         return MlpSpeculator
     if method or "eagle3" in names or "draft_vocab_size" in config:
         return Eagle3
-    # The original heads claim to be a plain Llama.
+    # The original heads claim to be a shallow Llama, so only their tensors tell.
+    if "eagle" not in names and config.get("num_hidden_layers") not in range(1, 5):
+        return None
     with closing(_weights(checkpoint, dummy)) as weights:
         root = "model." if weights.has("model.fc") else ""
         if any(weights.has(f"{root}{layer}.hidden_norm") for layer in ("midlayer", "layers.0")):
