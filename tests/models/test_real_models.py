@@ -7,7 +7,14 @@ import torch
 from tokenizers import Tokenizer
 
 from surefoot.checkpoints import open_checkpoint
-from tests.models.helpers import distance, logprobs, transformers_logprobs
+from tests.models.helpers import (
+    distance,
+    load_on,
+    logprobs,
+    model_logprobs,
+    on_ranks,
+    transformers_logprobs,
+)
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 TEXT = (
@@ -32,6 +39,17 @@ def oracle(name):
 def test_float32_matches_transformers(name):
     tokens, expected, _ = oracle(name)
     assert distance(logprobs(name, "cpu", tokens), expected) < 1e-3
+
+
+def test_three_kv_heads_on_two_ranks_match_transformers():
+    tokens, expected, _ = oracle(MODELS[0])
+
+    def work(backend, group):
+        model = load_on(backend, MODELS[0], group=group)
+        assert model.weight_bytes < 0.55 * 4 * 134.5e6
+        return model_logprobs(model, tokens)
+
+    assert distance(on_ranks(2, work)[0], expected) < 1e-3
 
 
 @pytest.mark.parametrize("name", MODELS)

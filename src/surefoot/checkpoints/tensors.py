@@ -167,8 +167,9 @@ class Tensors:
             raise self.error(
                 name, f"is of type {tensor.dtype}, but config.json implies {dtypes[0]}"
             )
-        self.unread.discard(name)
-        self._bar.update(tensor.nbytes)
+        if name in self.unread:  # Counted whole, so that a rank's bar also reaches its end.
+            self.unread.remove(name)
+            self._bar.update(math.prod(stored) * tensor.element_size())
         self._bytes_since_release += tensor.nbytes
         if self._bytes_since_release > _RELEASE_INTERVAL:
             self._bytes_since_release = 0

@@ -57,8 +57,9 @@ class DistributedGroup:
     def close(self) -> None:
         last, self._peers = [self._peers], None
         if last[0] is not None:
-            last[0].abort()  # Stops NCCL. Gloo ignores it, and ends only after its last exchange.
-            ending = threading.Thread(target=last.clear, name="surefoot-leave", daemon=True)
+            # Neither may be waited for. NCCL stops its kernels at once, but returns only when the
+            # graphs that hold them are gone. Gloo ignores it, and ends after its last exchange.
+            ending = threading.Thread(target=lambda: last.pop().abort(), name="leave", daemon=True)
             ending.start()
             ending.join(1)
 
@@ -104,6 +105,7 @@ def _nccl(seat: Seat, store: distributed.Store, patience: timedelta) -> Any:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == seat.host for address in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # A port for diagnostics, open to any user.
     # Or else it would keep asking the store, which is gone once the ranks have met.
     os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
     options = distributed.ProcessGroupNCCL.Options()
