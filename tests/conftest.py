@@ -10,6 +10,7 @@ from tests import tiny
 # On tiny tensors, torch's threads only get in the way of each other and of the backend's.
 torch.set_num_threads(1)
 os.environ.pop("RAY_ADDRESS", None)  # Tests use only clusters that they start.
+os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")  # `make test-gpu` uses the GPU.
 
 
 def pytest_addoption(parser):

@@ -40,7 +40,7 @@ class Crew:
         }
         self._answers: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()
         self._progress: Callable[[], int] | None = None  # Known once all ranks have loaded.
-        self._working = False
+        self._waiting = False
         self._error: SurefootError | None = None
         self._ended = threading.Event()
         self._pid = os.getpid()
@@ -70,30 +70,40 @@ class Crew:
         self._progress = progress
 
     @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """Surrounds rank 0's part of anything that the ranks do together."""
-        if os.getpid() != self._pid:
-            raise RankLost("The ranks belong to the process that this one was forked from.")
-        if self._error:
-            raise self._error
-        self._working = True
+    def waiting(self) -> Iterator[None]:
+        """Surrounds whatever may wait for the other ranks."""
+        self._check()
+        self._waiting = True
         try:
             yield
-        except SurefootError as error:
-            self._end(error)
-            raise
-        except Exception as error:
-            # Whoever is at fault, the ranks are no longer in step.
-            self._ended.wait(_CAUSE_SECONDS)
-            raise self._end(RankLost(f"Rank 0 failed: {error!r}")) from error
         finally:
-            self._working = False
+            self._waiting = False
+        self._check()  # A GPU's collective that was cut short leaves garbage, and no error.
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Surrounds rank 0's part of what all do together. Any error leaves them out of step."""
+        with self.waiting():
+            try:
+                yield
+            except SurefootError as error:
+                self._end(error)
+                raise
+            except Exception as error:
+                self._ended.wait(_CAUSE_SECONDS)
+                raise self._end(RankLost(f"Rank 0 failed: {error!r}")) from error
 
     def close(self) -> None:
         if os.getpid() == self._pid:
             self._end(RankLost("The ranks have been shut down."))
             if threading.current_thread() is not self._watcher:
                 self._watcher.join()
+
+    def _check(self) -> None:
+        if os.getpid() != self._pid:
+            raise RankLost("The ranks belong to the process that this one was forked from.")
+        if self._error:
+            raise self._error
 
     def _end(self, error: SurefootError) -> SurefootError:
         """Returns the first error, which is the cause of any others."""
@@ -138,7 +148,7 @@ class Crew:
                         raise RankLost(f"Rank {rank} has been silent for {limit:g} s.")
                 if self._progress:
                     before, progress = progress, self._progress()
-                    stuck = self._working and progress == before
+                    stuck = self._waiting and progress == before
                     stalled = stalled + HEARTBEAT_SECONDS if stuck else 0.0
                     if stalled > limit + HEARTBEAT_SECONDS:  # Later, since it names no rank.
                         raise RankLost(f"The ranks have made no progress for {limit:g} s.")

@@ -53,7 +53,7 @@ class Leader:
         crew = Crew(_executor(config), config.watchdog_timeout, on_loss)
         self._dismiss = weakref.finalize(self, crew.close)
         try:
-            with crew.working():
+            with crew.in_step():
                 shares = _shares([Hello.here(), *crew.gather(Hello)])
                 with pinned(*shares[0]) as threads:
                     self._local = LocalWorker(config, taps, _Leading(crew, shares, threads))
@@ -169,22 +169,22 @@ class _Mirrored:
     # A GPU only queues its work, so these are where it waits for the other ranks.
 
     def draw(self, draws: Sequence[Draw]) -> list[Drawn]:
-        with self._crew.working():
+        with self._crew.waiting():
             return self._own.draw(draws)
 
     def score(
         self, rows: Sequence[int], tokens: Sequence[int], report: Report
     ) -> list[Score | None]:
-        with self._crew.working():
+        with self._crew.waiting():
             return self._own.score(rows, tokens, report)
 
     def rank(self, draws: Sequence[Draw], count: int) -> list[Ranking]:
-        with self._crew.working():
+        with self._crew.waiting():
             return self._own.rank(draws, count)
 
     @contextlib.contextmanager
     def _together(self, command: Command) -> Iterator[None]:
         # Pinned for the pass alone, since the thread may be the user's own.
-        with self._crew.working(), confined(self._cpus):
+        with self._crew.in_step(), confined(self._cpus):
             self._crew.broadcast(command)
             yield

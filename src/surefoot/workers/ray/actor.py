@@ -6,6 +6,8 @@ import socket
 
 import ray
 
+from surefoot.core.channel import Failure, frame
+
 _KEY_SECONDS = 5
 
 
@@ -22,10 +24,13 @@ class Rank:
         return host, self._listener.getsockname()[1]
 
     def follow(self, key: bytes) -> None:
-        from surefoot.workers.follower import follow  # Needs torch, which the driver does not.
-
         with self._listener:
             connection = accept(self._listener, key)
+        try:
+            from surefoot.workers.follower import follow  # Needs torch, which the driver does not.
+        except Exception as error:  # A node may lack what another has.
+            connection.sendall(frame(Failure.of(error)))
+            raise
         follow(connection)
 
 

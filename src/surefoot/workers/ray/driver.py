@@ -70,7 +70,14 @@ def _join(order: Order, cleanup: contextlib.ExitStack) -> None:
     import ray
 
     address = order.address or _start_cluster(order, cleanup)
-    ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except ConnectionError as error:
+        raise ConfigError(
+            f"This machine must be a node of the Ray cluster at {address}, since it runs rank 0. "
+            f"Join it with `ray start`. Ray says: {error}"
+        ) from None
+    ignore_shutdown_signals()  # Ray has put in a handler of its own.
 
 
 def _check_reachable(address: str) -> None:
