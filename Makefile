@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint
+.PHONY: serve test lint test-gpu bench-gpu
 
 # ARGS goes to the command, as in: make serve ARGS="--port 9000"
 serve: $(VENV)/.installed
@@ -18,6 +18,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# These two need no environment of their own: only a Python with torch, Triton and transformers.
+test-gpu:
+	$(PYTHON) tests/cuda/run.py $(ARGS)
+
+bench-gpu:
+	$(PYTHON) scripts/bench_gpu.py $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Surefoot needs Python 3.11 or newer. Name one with PYTHON=...")'
