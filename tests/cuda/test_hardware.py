@@ -2,8 +2,6 @@
 
 import logging
 from contextlib import closing
-from importlib.util import find_spec
-from unittest.mock import patch
 
 import msgspec
 import torch
@@ -35,8 +33,7 @@ class Log(logging.Handler):
 
 def combine(check, case, **base):
     require(ON_GPU, "a GPU")
-    without = {} if find_spec("llguidance") else {"constraint": ["none"]}
-    with patch.dict(combination.REQUEST_FEATURES, without), Log() as log:
+    with Log() as log:
         check(case, log, device="cuda", **base)
 
 
@@ -65,7 +62,6 @@ def test_nccl_sums_inside_a_graph():
         )
         x += 1
         same = torch.equal(run([Span([0], 0, [0] * 5)]), x[:5])
-        del run  # NCCL waits for its graphs to go before it closes.
     assert same and group.transport == "nccl"
 
 

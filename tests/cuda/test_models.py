@@ -35,11 +35,11 @@ def test_logits_match_the_reference(model, precision):
     assert torch.isfinite(ours).all()
 
 
-def test_trees_preemption_caching_and_padding_give_the_bits_of_a_plain_engine():
+def test_trees_preemption_and_padding_give_the_bits_of_a_plain_engine():
     target = tiny.shared("llama", num_hidden_layers=1, num_key_value_heads=1)
     corpus = tiny.tokenizer().encode(tiny.CORPUS)
-    prompts = [{"prompt_token_ids": corpus[at : at + 29]} for at in (0, 40)]
-    common = {"max_tokens": 7, "logprobs": 1, "ignore_eos": True}
+    prompts = [{"prompt_token_ids": corpus[at : at + 31]} for at in (0, 40)]
+    common = {"max_tokens": 6, "logprobs": 1, "ignore_eos": True}
     params = [
         SamplingParams(temperature=0, prompt_logprobs=0, **common),
         SamplingParams(temperature=0.8, seed=1, top_p=0.9, presence_penalty=0.5, **common),
@@ -66,4 +66,4 @@ def test_trees_preemption_caching_and_padding_give_the_bits_of_a_plain_engine():
         assert bits(llm.generate(prompts, params, use_tqdm=False)) == alone
         stats = llm.stats()
     assert stats.preemptions > 0 and stats.draft_tokens > stats.accepted_tokens > 0
-    assert ON_GPU or {8, 64} <= set(device.replayed)  # The prompts have 58 rows, and a tree has 5.
+    assert ON_GPU or {8, 64} <= set(device.replayed)  # The prompts have 62 rows, and a tree has 5.

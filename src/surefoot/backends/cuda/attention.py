@@ -41,7 +41,7 @@ def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attent
     line = dims * cache.itemsize
     block = max(16, min(BLOCK, _BLOCK_BYTES // line))
     height = 64 if cache.itemsize == 2 else 16  # Tensor cores take 64 rows, but no float32.
-    # Slots are loaded ahead of keys, and keys ahead of their use: so each step ahead takes two stages.
+    # Slots are loaded ahead of keys, and keys ahead of their use: two stages for each block ahead.
     ahead = max(1, device.stages(2 * block * line, most=3, other_bytes=height * line) - 1)
     for items, limits in ((TOGETHER, Field.SHARED_END), (ALONE, Field.END)):
         device.launch(
@@ -87,4 +87,4 @@ def copy_slots(
 
 
 def _head_shape(cache: Tensor) -> dict[str, int]:
-    return {"HEAD_DIM": cache.shape[-1], "DIMS": max(16, next_power_of_2(cache.shape[-1]))}
+    return {"HEAD_DIM": cache.shape[-1], "DIMS": max(32, next_power_of_2(cache.shape[-1]))}

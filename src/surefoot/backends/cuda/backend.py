@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.cuda import attention, matmul, sampler
-from surefoot.backends.cuda.device import Device, translated_faults
+from surefoot.backends.cuda.check import check_tiles
+from surefoot.backends.cuda.device import Device
 from surefoot.backends.cuda.experts import Mixture
 from surefoot.backends.cuda.graphs import Passes
 from surefoot.backends.cuda.kernels import rowwise as kernels
-from surefoot.backends.cuda.matrix import Matrix, pack
+from surefoot.backends.cuda.matrix import Form, Matrix, pack
 from surefoot.backends.cuda.quantize import quantize
 from surefoot.backends.cuda.rows import Field, Rows
 from surefoot.backends.cuda.rowwise import launch_tiles, rounded, with_rounded_copy
 from surefoot.backends.ops import Activation, Attention, DeviceMemory, Experts
 from surefoot.backends.weights import Quantized, Weight
-from surefoot.core.batch import PAGE_SIZE, Batch
+from surefoot.core.batch import PAGE_SIZE, Batch, Span
 from surefoot.core.config import Precision, Quantization
 from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
 
@@ -39,17 +40,26 @@ class CudaBackend:
     draws_ahead = True
 
     def __init__(
-        self, precision: Precision, device: Device, utilization: float = DEFAULT_UTILIZATION
+        self,
+        precision: Precision,
+        device: Device,
+        utilization: float = DEFAULT_UTILIZATION,
+        wary: bool = False,
     ) -> None:
+        """If `wary`, each pass and output layer is checked, and so compiled, before its first use.
+
+        That writes the first slot of a pass's KV.
+        """
         self.precision = precision
         self.isa = device.name
         self.device = device.place
         self._device = device
         self._utilization = utilization
+        self._wary = wary
+        self._checked_heads: set[Form] = set()
         self._dtype: torch.dtype = getattr(torch, precision)
         self._mixtures: dict[int, Mixture] = {}  # By the id of its `Experts`, which each keeps.
 
-    @translated_faults()
     def matrix(
         self,
         weight: Weight,
@@ -58,22 +68,23 @@ class CudaBackend:
         activation: Activation | None = None,
         gated: bool = False,
     ) -> Matrix:
-        return pack(weight, bias, activation, gated, self._dtype, self.device)
+        with self._device.entered():
+            return pack(weight, bias, activation, gated, self._dtype, self.device)
 
-    @translated_faults()
     def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:
-        return quantize(weight, kind, self.device)
+        with self._device.entered():
+            return quantize(weight, kind, self.device)
 
-    @translated_faults()
     def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> Tensor:
-        return self._device.empty(pages, 2, kv_heads, PAGE_SIZE, head_dim, dtype=self._dtype)
+        with self._device.entered():
+            return self._device.empty(pages, 2, kv_heads, PAGE_SIZE, head_dim, dtype=self._dtype)
 
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         return 2 * kv_heads * PAGE_SIZE * head_dim * self._dtype.itemsize
 
-    @translated_faults()
     def profile(self, worst_step: Callable[[], None]) -> DeviceMemory | None:
-        return self._device.profile(worst_step, self._utilization)
+        with self._device.entered():
+            return self._device.profile(worst_step, self._utilization)
 
     def embed(
         self, table: Matrix, rows: Rows, scale: float = 1.0, first: int | None = None
@@ -122,41 +133,47 @@ class CudaBackend:
     def attention(self, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attention) -> Tensor:
         return attention.attend(self._device, qkv, rows, cache, layer)
 
-    @translated_faults()
     def compile(
         self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool
     ) -> Callable[[Batch], Tensor]:
-        return Passes(self._device, forward, max_rows, eager)
+        with self._device.entered():
+            run = Passes(self._device, forward, max_rows, eager)
+            if self._wary:
+                check_tiles(self, "a pass", lambda n: run([Span([0], 0, [0])] * n), max_rows)
+            return run
 
-    @translated_faults()
     def logits(self, states: Tensor, rows: Sequence[int], head: Matrix) -> Tensor:
-        if not rows:
-            return self._device.empty(0, head.form.width)
-        assert min(rows) >= 0 and max(rows) < len(states)
-        picks = self._device.upload(array("i", rows))
-        x = rounded(self._device, states, self._dtype, picks=picks, orders=head.order)
-        return matmul.linear(self._device, x, head, None)
+        with self._device.entered():
+            if not rows:
+                return self._device.empty(0, head.form.width)
+            assert min(rows) >= 0 and max(rows) < len(states)
+            if self._wary and head.form not in self._checked_heads:
+                self._checked_heads.add(head.form)
+                check_tiles(self, "the output layer", lambda n: self.logits(states, [0] * n, head))
+            picks = self._device.upload(array("i", rows))
+            x = rounded(self._device, states, self._dtype, picks=picks, orders=head.order)
+            return matmul.linear(self._device, x, head, None)
 
-    @translated_faults()
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
-        return sampler.draw(self._device, logits, draws)
+        with self._device.entered():
+            return sampler.draw(self._device, logits, draws)
 
-    @translated_faults()
     def score(
         self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], report: Report
     ) -> list[Score | None]:
-        return sampler.score(self._device, logits, rows, tokens, report)
+        with self._device.entered():
+            return sampler.score(self._device, logits, rows, tokens, report)
 
-    @translated_faults()
     def rank(self, logits: Tensor, draws: Sequence[Draw], count: int) -> list[Ranking]:
-        return sampler.rank(self._device, logits, draws, count)
+        with self._device.entered():
+            return sampler.rank(self._device, logits, draws, count)
 
-    @translated_faults()
     def copy_slots(
         self, caches: Sequence[Tensor], sources: Sequence[int], targets: Sequence[int]
     ) -> None:
-        if caches and sources:
-            attention.copy_slots(self._device, caches, sources, targets)
+        with self._device.entered():
+            if caches and sources:
+                attention.copy_slots(self._device, caches, sources, targets)
 
     def progress(self) -> int:
         return self._device.progress

@@ -1,4 +1,4 @@
-"""The check at start: every kernel against the reference, and against itself in other batches."""
+"""The checks at start: every kernel against the reference, and against itself in other batches."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,7 +16,8 @@ from surefoot.core.errors import ConfigError
 
 # Of a row's length. A few roundings of the operands stay well within these.
 TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
-_ROW_COUNTS = (130, 100, 40, 20, 1)  # One for each way to launch a matmul.
+_ROW_COUNTS = (1, 17, 33, 65, 129)  # With the most rows, they reach every variant of a matmul.
+_OTHER_BITS = "gives a row other bits in another batch"
 
 # A probe gives its results, and then any others that must have the bits of their first rows.
 Probe = Callable[[Backend], Iterator[Tensor]]
@@ -25,11 +26,28 @@ Probe = Callable[[Backend], Iterator[Tensor]]
 def check_kernels(backend: Backend) -> None:
     for name, probe in PROBES.items():
         if fault := find_fault(backend, probe):
-            raise ConfigError(
-                f"The self-check has failed on {backend.isa} in {backend.precision}: {name} "
-                f"{fault}. Please report this. Another --dtype, another release of Triton or "
-                "--device cpu may work."
-            )
+            raise _failure(backend, f"{name} {fault}")
+
+
+def check_tiles(
+    backend: Backend, name: str, run: Callable[[int], Tensor], max_rows: int = _ROW_COUNTS[-1]
+) -> None:
+    """`run` computes some number of rows, of which the first is always the same.
+
+    No document promises that tensor cores add in one order whatever the tile. So this is checked
+    with the very kernels that the model uses.
+    """
+    counts = sorted({min(count, max_rows) for count in (*_ROW_COUNTS, max_rows)})
+    alone, *others = (run(count)[0].view(torch.int32).tolist() for count in counts)
+    if any(other != alone for other in others):
+        raise _failure(backend, f"{name} {_OTHER_BITS}")
+
+
+def _failure(backend: Backend, fault: str) -> ConfigError:
+    return ConfigError(
+        f"The self-check has failed on {backend.isa} in {backend.precision}: {fault}. Please "
+        "report this. Another --dtype, another release of Triton or --device cpu may work."
+    )
 
 
 def find_fault(backend: Backend, probe: Probe) -> str | None:
@@ -41,7 +59,7 @@ def find_fault(backend: Backend, probe: Probe) -> str | None:
     if not error < TOLERANCE[backend.precision]:
         return f"differs from the reference by {error:.2g} of its size"
     if not all(torch.equal(other, ours[: len(other)]) for other in others):
-        return "gives a row other bits in another batch"
+        return _OTHER_BITS
     return None
 
 
@@ -62,8 +80,8 @@ def _weight(kind: str, outputs: int, columns: int, seed: int = 1) -> Weight:
 
 def _matmul(kind: str, backend: Backend) -> Iterator[Tensor]:
     matrix = backend.matrix(_weight(kind, 128, 1024))
-    x, residual = (_random(_ROW_COUNTS[0], n).to(backend.device) for n in (1024, 128))
-    for rows in _ROW_COUNTS:
+    x, residual = (_random(129, n).to(backend.device) for n in (1024, 128))
+    for rows in (129, 1):
         yield backend.linear(x[:rows], matrix, residual[:rows])
 
 

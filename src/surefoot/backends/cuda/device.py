@@ -5,7 +5,7 @@ import gc
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,23 @@ class Device(ABC):
     shared_bytes: int  # What a program may take of shared memory.
     multiprocessors: int
     progress = 0
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Surrounds every call from outside, and turns the device's errors into the engine's."""
+        try:
+            with self._current():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(
+                "The GPU is out of memory. Use --quantization or --tensor-parallel-size, or lower "
+                "--max-num-batched-tokens or the size of the KV pool."
+            ) from error
+        except RuntimeError as error:
+            if "CUDA" not in str(error) and "NCCL" not in str(error):
+                raise
+            cause = str(error).splitlines()[0]
+            raise DeviceFault(f"The GPU has failed, and needs a new process: {cause}") from error
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)
@@ -74,13 +91,16 @@ class Device(ABC):
     def capture(self, passes: Sequence[Callable[[], Tensor]]) -> list[Graph]:
         """The graphs may share memory: a result lasts until any of them is replayed."""
 
+    def _current(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
     def _staged(self, host: Tensor) -> Tensor:
         return host
 
 
 class Gpu(Device):
     def __init__(self, index: int) -> None:
-        torch.cuda.set_device(index)  # Triton launches on the current device.
+        torch.cuda.set_device(index)  # NCCL takes the current device for the rank's own.
         facts = torch.cuda.get_device_properties(index)
         self.place = torch.device("cuda", index)
         self.name = f"cuda ({facts.name}, Triton {triton.__version__})"
@@ -113,6 +133,9 @@ class Gpu(Device):
                 result = run()
             graphs.append(Graph(graph.replay, result))
         return graphs
+
+    def _current(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.place)  # Triton launches on the calling thread's device.
 
     def _staged(self, host: Tensor) -> Tensor:
         return host.pin_memory()  # Torch does not reuse pinned memory until its copy has run.
@@ -156,22 +179,6 @@ class Interpreter(Device):
     def _replay(self, captured: Sequence[Callable[[], object]]) -> None:
         for work in captured:
             self.enqueue(work)
-
-
-@contextmanager
-def translated_faults() -> Iterator[None]:
-    """The engine can live with a lack of memory, but with no other error of the device."""
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise MemoryError(
-            "The GPU is out of memory. Use --quantization or --tensor-parallel-size, or lower "
-            f"--max-num-batched-tokens or the KV pool's size. {str(error).partition(' GPU ')[0]}"
-        ) from error
-    except RuntimeError as error:
-        if "CUDA" not in str(error) and "NCCL" not in str(error):
-            raise
-        raise DeviceFault(f"The GPU has failed: {str(error).splitlines()[0]}") from error
 
 
 @contextmanager

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from surefoot.backends.cuda.device import Device, Graph, translated_faults
+from surefoot.backends.cuda.device import Device, Graph
 from surefoot.backends.cuda.rows import Rows, lay_out
 from surefoot.core.batch import PAGE_SIZE, Batch
 
 # Above the largest, the GPU is busy for longer than it takes to launch the kernels one by one.
-GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 1024)
+GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
 PLAN_WORDS = 1 << 20  # Room for the pages of some thirty million tokens.
 
 
@@ -35,8 +35,11 @@ class Passes:
             graphs = device.capture([partial(forward, Rows(self._plan, size)) for size in sizes])
             self._graphs = dict(zip(sizes, graphs, strict=True))
 
-    @translated_faults()
     def __call__(self, batch: Batch) -> Tensor:
+        with self._device.entered():
+            return self._run(batch)
+
+    def _run(self, batch: Batch) -> Tensor:
         count = sum(span.rows for span in batch)
         assert 0 < count <= self._max_rows
         index = bisect_left(self._sizes, count)

@@ -48,7 +48,9 @@ def linear(device: Device, x: Tensor, matrix: Matrix, residual: Tensor | None) -
     ends = matrix.bias, residual, out, copy
     tile = _tile(rows, x.dtype)
     grid = cdiv(rows, tile.rows), cdiv(form.outputs, tile.outputs)
-    if splits == 1 or rows > TILES[-1].rows:  # Many rows fill the GPU without help.
+    # With enough rows, the tiles fill the GPU by themselves.
+    filled = rows > TILES[-1].rows and grid[0] * grid[1] >= 0.9 * device.multiprocessors
+    if splits == 1 or filled:
         _multiply(device, grid, tile, x, matrix, ends, rows, splits)
         return out
 

@@ -75,7 +75,7 @@ def pack(
 
 
 def _scale_words(weight: Quantized, values: Tensor, group: int) -> Tensor:
-    """Scales keep 16 significant bits: all that a 16-bit float has, and more than a product keeps."""
+    """Scales keep 16 significant bits: all of a 16-bit float's, and more than a weight keeps."""
     starts = torch.arange(0, values.shape[1], group, device=values.device)
     own = (starts // weight.group_size).clamp(max=weight.scales.shape[1] - 1)
     scales = weight.scales.to(values.device).float()[:, own]

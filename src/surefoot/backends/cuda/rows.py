@@ -20,7 +20,7 @@ BLOCK = 64  # Attention's blocks divide this.
 _TILE_ROWS = 64
 
 # Where the lists are named. The first has what rows read together: for draft rows, the whole blocks
-# of their chain. In the second, each draft row goes on alone, through the blocks with its ancestors.
+# of their chain. In the second, each draft row goes on alone, through the blocks of its ancestors.
 TOGETHER, ALONE = 0, 2
 _HEADER = 4
 

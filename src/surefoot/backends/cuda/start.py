@@ -1,13 +1,14 @@
 """Opens the CUDA backend on kernels that have just shown that they work on this GPU."""
 
 import logging
+from subprocess import CalledProcessError
 
 import torch
 import triton
 
 from surefoot.backends.cuda.backend import DEFAULT_UTILIZATION, CudaBackend
 from surefoot.backends.cuda.check import check_kernels
-from surefoot.backends.cuda.device import Device, Gpu, Interpreter, translated_faults
+from surefoot.backends.cuda.device import Device, Gpu, Interpreter
 from surefoot.core.config import EngineConfig, Precision
 from surefoot.core.errors import ConfigError
 
@@ -17,21 +18,25 @@ _passed: set[tuple[int, Precision]] = set()
 
 
 def open_cuda_backend(config: EngineConfig, precision: Precision, gpu: int) -> CudaBackend:
-    with translated_faults():
-        device = _interpreter(precision) if triton.knobs.runtime.interpret else _gpu(gpu)
-        if config.isa and config.isa != device.name:
-            raise ConfigError(f"--isa names {config.isa!r}, but the device is {device.name!r}.")
-        if gpu == 0:
-            logger.warning(
-                "The CUDA backend has not yet been run on a GPU by its developers: only under "
-                "Triton's interpreter, and through the compiler. Here it runs on %s.",
-                device.name,
-            )
-        if isinstance(device, Gpu) and (gpu, precision) not in _passed:
-            logger.info("Checking the kernels. The first start on a machine also compiles them.")
+    device = _interpreter(precision) if triton.knobs.runtime.interpret else _gpu(gpu)
+    if config.isa and config.isa != device.name:
+        raise ConfigError(f"--isa names {config.isa!r}, but the device is {device.name!r}.")
+    if gpu == 0:
+        logger.warning(
+            "The CUDA backend has not yet run on a GPU in the project's tests: only under Triton's "
+            "interpreter, and through the compiler. Here it runs on %s.",
+            device.name,
+        )
+    # The interpreter would take minutes, and the tests have checked it.
+    wary = not triton.knobs.runtime.interpret
+    if wary and (gpu, precision) not in _passed:
+        logger.info("Checking the kernels. The first start on a machine also compiles them.")
+        with device.entered():
             check_kernels(CudaBackend(precision, device))
-            _passed.add((gpu, precision))
-    return CudaBackend(precision, device, config.gpu_memory_utilization or DEFAULT_UTILIZATION)
+        _passed.add((gpu, precision))
+    return CudaBackend(
+        precision, device, config.gpu_memory_utilization or DEFAULT_UTILIZATION, wary
+    )
 
 
 def _interpreter(precision: Precision) -> Device:
@@ -57,4 +62,12 @@ def _gpu(index: int) -> Device:
             f"The {torch.cuda.get_device_name(index)} is too old: the kernels need compute "
             "capability 8.0 (Ampere) or later. Pass --device cpu."
         )
-    return Gpu(index)
+    device = Gpu(index)  # First, or Triton would open a context on GPU 0.
+    try:
+        triton.runtime.driver.active.get_current_target()  # Builds Triton's link to the driver.
+    except (RuntimeError, OSError, AssertionError, CalledProcessError) as error:
+        raise ConfigError(
+            "Triton cannot reach the GPU. It needs libcuda, a C compiler and Python's headers "
+            f"(on Debian: gcc and python3-dev). {error}"
+        ) from error
+    return device

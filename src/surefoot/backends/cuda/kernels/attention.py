@@ -1,7 +1,7 @@
 """Paged attention for chains and trees.
 
-Positions are dealt to LANES lanes in runs of RUN. A lane keeps a running softmax over its blocks, in
-the order of their positions, and a row merges its lanes at the end. So the arithmetic depends on
+Positions are dealt to LANES lanes in runs of RUN. A lane keeps a running softmax over its blocks,
+in the order of their positions, and a row merges its lanes at the end. So the arithmetic depends on
 the positions alone, while one long sequence still fills the GPU.
 
 A block that a row cannot see leaves its state as it was, to the bit. That needs finite values, as
@@ -94,6 +94,11 @@ def _normed(x, factor, dim, is_key, q_norm, k_norm, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
+def _heads(starts, dim, wanted, HEAD_DIM: tl.constexpr):
+    return tl.load(starts[:, None] + dim, wanted[:, None] & (dim < HEAD_DIM), 0.0)
+
+
+@triton.jit
 def _blocks_before(block, lane, PER_RUN: tl.constexpr):
     """How many of the blocks before this one belong to the lane."""
     within = block % (LANES * PER_RUN) - lane * PER_RUN
@@ -138,6 +143,9 @@ def scan(
     PER_RUN: tl.constexpr = RUN // BLOCK
     items, count = plan + tl.load(plan + list_at), tl.load(plan + list_at + 1)
     dim = tl.arange(0, DIMS)[None, :]
+    # Values go in two halves. Given a product that is wider than it is high, Triton would deal its
+    # columns to the warps on Ampere, and the softmax would cross them in every block.
+    left, right = tl.arange(0, DIMS // 2)[None, :], tl.arange(DIMS // 2, DIMS)[None, :]
     for work in range(tl.program_id(0), count * kv_heads, tl.num_programs(0)):
         item, head = items + work // kv_heads * _ITEM, work % kv_heads
         first_row, row_count, lane = tl.load(item), tl.load(item + 1), tl.load(item + 2)
@@ -148,17 +156,18 @@ def scan(
         for start in range(0, row_count * group, QUERIES):
             index = start + tl.arange(0, QUERIES)
             live = index < row_count * group
-            mask = live[:, None] & (dim < HEAD_DIM)
             row = first_row + index // group
             unit = (row.to(tl.int64) * kv_heads + head) * group + index % group
-            query = tl.load(queries + unit[:, None] * HEAD_DIM + dim, mask, 0.0)
+            query = _heads(queries + unit * HEAD_DIM, dim, live, HEAD_DIM)
             own = tl.load(plan + positions_at + row, live, stop)
             oldest = tl.maximum(tl.minimum(skip, own), own - window + 1)
             limit = tl.minimum(tl.load(plan + limits_at + row, live, 0), stop)
             low, high = tl.maximum(tl.min(oldest, 0), begin), tl.max(limit, 0)
 
             state, resumed = unit * LANES + lane, lane * RUN < begin
-            total = tl.load(sums + state[:, None] * HEAD_DIM + dim, mask & resumed, 0.0)
+            totals = sums + state * HEAD_DIM
+            left_total = _heads(totals, left, live & resumed, HEAD_DIM)
+            right_total = _heads(totals, right, live & resumed, HEAD_DIM)
             peak = tl.load(peaks + state, live & resumed, _FLOOR)
             mass = tl.load(masses + state, live & resumed, 0.0)
             first = _blocks_before(low // BLOCK, lane, PER_RUN)
@@ -171,10 +180,11 @@ def scan(
                 )
                 entry = tl.load(plan + listed, written, 0)
                 slot = tl.where(paged, entry * PAGE + position % PAGE, entry)
-                key = cache + _key_at(slot, head, kv_heads, HEAD_DIM)[:, None] + dim
-                held = written[:, None] & (dim < HEAD_DIM)
-                keys = tl.load(key, held, 0.0)
-                values = tl.load(key + kv_heads * PAGE * HEAD_DIM, held, 0.0)
+                key = cache + _key_at(slot, head, kv_heads, HEAD_DIM)
+                value = key + kv_heads * PAGE * HEAD_DIM
+                keys = _heads(key, dim, written, HEAD_DIM)
+                left_values = _heads(value, left, written, HEAD_DIM)
+                right_values = _heads(value, right, written, HEAD_DIM)
 
                 scores = tl.dot(query, keys.T, input_precision="ieee") * scale
                 seen = (position[None, :] >= oldest[:, None]) & (position[None, :] < limit[:, None])
@@ -183,12 +193,14 @@ def scan(
                 decay = tl.where(higher == peak, 1.0, tl.exp2(peak - higher))
                 weights = tl.exp2(scores - higher[:, None])
                 mass = mass * decay + tl.sum(weights, 1)
-                total *= decay[:, None]
-                total = tl.dot(weights.to(values.dtype), values, total, input_precision="ieee")
+                weights, decay = weights.to(keys.dtype), decay[:, None]
+                left_total = tl.dot(weights, left_values, left_total * decay, "ieee")
+                right_total = tl.dot(weights, right_values, right_total * decay, "ieee")
                 peak = higher
 
             tl.debug_barrier()  # Every thread has read the state that is now replaced.
-            tl.store(sums + state[:, None] * HEAD_DIM + dim, total, mask)
+            tl.store(totals[:, None] + left, left_total, live[:, None] & (left < HEAD_DIM))
+            tl.store(totals[:, None] + right, right_total, live[:, None] & (right < HEAD_DIM))
             tl.store(peaks + state, peak, live)
             tl.store(masses + state, mass, live)
 

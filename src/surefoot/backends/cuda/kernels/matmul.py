@@ -23,7 +23,7 @@ def _first_lines(outputs, blocks):
 
 @triton.jit
 def _weights(packed, scales, lines, KIND: tl.constexpr, BLOCK: tl.constexpr, GROUPS: tl.constexpr):
-    """One block of some outputs. Integer conversions are slow, so floats are put together by bits."""
+    """One block of some outputs. Converting integers is slow, so floats are built from bits."""
     OUTPUTS: tl.constexpr = lines.shape[0]
     STORED: tl.constexpr = BLOCK // 2 if KIND == "int4" else BLOCK
     values = tl.load(packed + lines[:, None] * STORED + tl.arange(0, STORED)[None, :])

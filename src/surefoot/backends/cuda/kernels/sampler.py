@@ -1,7 +1,7 @@
 """Answers questions about rows of logits, with one program for each.
 
-Questions and answers are 32-bit words, laid out by `surefoot.backends.cuda.sampler`. A program edits
-a copy of its row in passes. Its threads read what others wrote, so a barrier ends each pass.
+Questions and answers are 32-bit words, laid out by `surefoot.backends.cuda.sampler`. A program
+edits a copy of its row in passes. Its threads read what others wrote, so a barrier ends each pass.
 """
 
 import triton
@@ -105,7 +105,7 @@ def _best(values, tokens):
 
 @triton.jit
 def _weigh(row, size, cut, by_mass):
-    """The count or mass of the values from `cut` up, the least of those, and the most of the rest."""
+    """The count or mass of the values from `cut` up, the least of those, and the next below."""
     weight = tl.full((CHUNK,), 0, tl.float32)
     least = tl.full((CHUNK,), 0, tl.float32)
     most = tl.full((CHUNK,), _BARRED, tl.float32)
@@ -222,7 +222,7 @@ def choose(logits, copies, marks, packet, questions_at, words, answers, size):
 
 @triton.jit(do_not_specialize=["questions_at", "words"])
 def describe(logits, copies, packet, questions_at, words, answers, size, CHUNKS: tl.constexpr):
-    """Answer a `Description`: a head of five words, the top tokens, their values, those asked for."""
+    """Answer a `Description`: five words, the top tokens, their values, and those asked for."""
     asked = packet + questions_at + tl.program_id(0) * words
     processed = tl.load(asked) != 0
     row = tl.where(processed, copies, logits) + tl.load(asked + 1).to(tl.int64) * size

@@ -1,0 +1,136 @@
+"""Compiles the kernels for GPUs that are not here: `compile_ahead.py some|all [ARCHITECTURE...]`.
+
+Real models are loaded onto torch's meta device and run. Each launch goes through Triton's own
+specialization and compiler, down to machine code. One line of JSON describes each result.
+"""
+
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from surefoot.backends.cuda.backend import CudaBackend
+from surefoot.backends.cuda.device import Device
+from surefoot.backends.ops import Attention
+from surefoot.backends.weights import Quantized
+from surefoot.checkpoints import open_checkpoint
+from surefoot.checkpoints.weights import RandomWeights
+from surefoot.core.batch import Span
+from surefoot.core.draws import Draw, Report, Sampling
+from surefoot.models import load_model
+
+# The most that a block may ask for, from the CUDA programming guide's table of limits.
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+LAYER = {
+    "num_hidden_layers": 1,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "vocab_size": 32000,
+}
+MODELS = [
+    LAYER | {"model_type": "llama", "intermediate_size": 11008},
+    LAYER | {"model_type": "mixtral", "intermediate_size": 14336, "num_key_value_heads": 8},
+]
+
+
+class AbsentGpu(Device):
+    """It is also Triton's driver."""
+
+    place = torch.device("meta")
+    name = "absent"
+    multiprocessors = 132
+
+    def __init__(self, architecture):
+        self.architecture, self.shared_bytes = architecture, SHARED_BYTES[architecture]
+        self._seen = set()
+
+    def get_current_device(self):
+        return self.architecture
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architecture, 32)
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        assert all(a.is_meta for a in arguments if isinstance(a, torch.Tensor)), "on the host"
+        assert grid[0] < 2**31 and all(size < 2**16 for size in grid[1:]), grid
+        compiled = kernel.warmup(*arguments, grid=grid, enable_fp_fusion=False, **constants)
+        if compiled.hash not in self._seen:
+            self._seen.add(compiled.hash)
+            facts = {"architecture": self.architecture, "kernel": compiled.name, **constants}
+            code = compiled.asm["ptx"]
+            facts["instructions"] = [name for name in ("wgmma.mma", "mma.sync") if name in code]
+            facts["widths"] = sorted(set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])))
+            facts["precision"] = str(arguments[0].dtype)
+            facts["shared"], facts["bytes"] = compiled.metadata.shared, len(compiled.asm["cubin"])
+            print(json.dumps(facts), flush=True)
+
+    def download(self, tensor):
+        return np.zeros(tensor.shape, np.int32)
+
+    def capture(self, passes):
+        return []
+
+
+def run_model(backend, config, row_counts):
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(config))
+        with patch.object(RandomWeights, "tensor", lambda self, name, *shape: absent(*shape)):
+            model = load_model(open_checkpoint(folder), backend, max_model_len=4096, dummy=True)
+    caches = [backend.kv_cache(10**5, model.kv_heads, model.head_dim)]
+    run = model.compile(caches, max(row_counts), eager=True)
+    for count in row_counts:
+        logits = backend.logits(run([Span(range(99), 0, [0] * count)]), range(count), model.head)
+    backend.draw(logits, [Draw(0, 0, Sampling(), 32000, report=Report())])
+    backend.copy_slots(caches, [0], [1])
+
+
+def run_format(backend, kind, group, row_counts):
+    stored = Quantized(
+        kind, absent(4096, 11008, dtype=torch.uint8), absent(4096, 11008 // group), group
+    )
+    matrix = backend.matrix(stored)
+    for count in row_counts:
+        backend.linear(absent(count, 11008), matrix, absent(count, 4096))
+
+
+def run_head(backend, head_dim):
+    layer, cache = Attention(8, 4, head_dim, 1.0), backend.kv_cache(9, 4, head_dim)
+    qkv = absent(1, 16 * head_dim)
+    run = backend.compile(lambda rows: backend.attention(qkv, rows, cache, layer), 1, eager=True)
+    run([Span([0], 0, [0])])
+
+
+def absent(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def main(extent, *architectures):
+    """Some is what CI has time for: each kernel and format, with the tiles at both extremes."""
+    for architecture in architectures or SHARED_BYTES:
+        device = AbsentGpu(int(architecture))
+        triton.runtime.driver.set_active(device)
+        for precision in ["bfloat16"] if extent == "some" else ["bfloat16", "float16", "float32"]:
+            backend = CudaBackend(precision, device)
+            counts = [1, 512] if extent == "some" else [1, 32, 64, 128, 512]
+            for config in MODELS:
+                run_model(backend, config, counts)
+            for kind, group in [("int4", 32), ("int8", 32), ("fp8", 128), ("int4", 128)]:
+                if extent == "all" or (kind, group) != ("int4", 128):
+                    run_format(backend, kind, group, counts if extent == "all" else [512])
+            backend.add(absent(1, 4096), absent(1, 4096))
+            for head_dim in (64, 96, 256) if extent == "all" else ():
+                run_head(backend, head_dim)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,106 @@
+"""What the engine makes of a GPU's errors, and how often it waits for the GPU."""
+
+from random import Random
+
+import pytest
+import torch
+
+from surefoot import LLM, SamplingParams
+from surefoot.backends.cuda import start
+from surefoot.backends.cuda.device import Interpreter
+from surefoot.core.errors import DeviceFault
+from surefoot.engine.pacing import LEAN_STEPS, Pacer
+from tests import tiny
+from tests.cuda.strict import StrictDevice
+from tests.engine import fake
+
+TREES = {"speculative_model": "draft", "speculative_policy": "fixed"}
+
+
+def requests(count, length=70):
+    random = Random(count)
+    return [fake.submit(i, random.choices(range(1, 20), k=length), 30) for i in range(count)]
+
+
+def limit_memory(runner, most_rows, error):
+    """The pass runs, and so spoils its slots, before it fails."""
+    forward, failures = runner.forward, []
+
+    def limited(batch):
+        forward(batch)
+        if (rows := sum(span.rows for span in batch)) > most_rows:
+            failures.append(rows)
+            raise error
+
+    runner.forward = limited
+    return failures
+
+
+@pytest.mark.parametrize("error", [MemoryError, torch.OutOfMemoryError])
+@pytest.mark.parametrize("most_rows", [1, 5, 40])
+def test_a_step_that_runs_out_of_memory_shrinks_and_changes_no_token(most_rows, error):
+    engine, worker = fake.fake_engine(max_total_tokens=256, **TREES)
+    failures, submits = limit_memory(worker.target, most_rows, error), requests(6)
+
+    assert fake.run(engine, submits) == list(map(fake.expected, submits))
+    assert 0 < len(failures) < 10 + worker.target.counts["passes"] / LEAN_STEPS
+
+
+def test_steps_and_drafts_come_back_once_there_is_memory_again():
+    pacer = Pacer(512)
+    pacer.shrink(300)
+    sizes = []
+    while pacer.lean:
+        sizes.append(pacer.rows(streams=0))
+        pacer.record(0, 0.01)
+    assert sizes == [150] * LEAN_STEPS + [300] * LEAN_STEPS
+    assert pacer.rows(streams=0) == 512
+
+
+def test_no_memory_for_one_row_ends_the_engine():
+    engine, worker = fake.fake_engine()
+    limit_memory(worker.target, 0, MemoryError)
+    with pytest.raises(MemoryError):
+        fake.run(engine, requests(1))
+
+
+@pytest.mark.parametrize(
+    ("raised", "seen"),
+    [
+        (RuntimeError("CUDA error: an illegal memory access was encountered\nHints."), DeviceFault),
+        (RuntimeError("Triton Error [CUDA]: unspecified launch failure"), DeviceFault),
+        (RuntimeError("NCCL communicator was aborted on rank 1."), DeviceFault),
+        (torch.OutOfMemoryError("CUDA out of memory."), MemoryError),
+        (RuntimeError("shapes do not match"), RuntimeError),
+    ],
+)
+def test_only_a_fault_of_the_device_gets_past_the_guard_around_drafts(raised, seen):
+    def forward(batch):
+        with Interpreter().entered():
+            raise raised
+
+    with pytest.raises(seen):
+        forward([])
+    engine, worker = fake.fake_engine(**TREES)
+    worker.draft.forward, submits = forward, requests(1)
+    if seen is DeviceFault:
+        with pytest.raises(DeviceFault):
+            fake.run(engine, submits)
+    else:
+        assert fake.run(engine, submits) == list(map(fake.expected, submits))
+
+
+def test_a_pass_is_verified_with_one_transfer(monkeypatch):
+    """Every token but one is barred, so the drafts that the grammar forces are all accepted."""
+    device, target = (
+        StrictDevice(),
+        tiny.shared("llama", num_hidden_layers=1, num_key_value_heads=1),
+    )
+    monkeypatch.setattr(start, "Interpreter", lambda: device)
+    forced = SamplingParams(structured_outputs={"regex": "The sky is blue, and"}, logprobs=1)
+    with LLM(target, device="cuda", speculative_policy="fixed", lookup=False) as llm:
+        before = device.progress
+        outputs = llm.generate(["One", "Two"], forced, use_tqdm=False)
+    assert all(output.outputs[0].num_accepted > 1 for output in outputs)
+    assert device.downloads == len(device.replayed)
+    assert device.progress > before
