@@ -7,11 +7,13 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import psutil
 import pytest
 
 from surefoot import LLM, AsyncEngineArgs, AsyncLLMEngine, SamplingParams
+from surefoot.frontend import llm as inline
 from surefoot.frontend.inputs import Request
 from tests.frontend.helpers import essence, until
 from tests.parallel.faults.sitecustomize import HANG, POISON
@@ -86,6 +88,13 @@ def test_llm_replaces_its_ranks_by_itself(
     maker.join()
     with made[0] as llm:
         mask = os.sched_getaffinity(0)
+        weights, start = weakref.ref(llm._engine._worker._local.target._model), inline._start
+
+        def frugal_start(config):
+            assert weights() is None, "there may be no room for two copies"
+            return start(config)
+
+        monkeypatch.setattr(inline, "_start", frugal_start)
         hung = llm.generate([HANG], SamplingParams(max_tokens=1), use_tqdm=False)
         assert len(hung[0].outputs[0].token_ids) == 1
         assert "no progress" in caplog.text and llm.stats().restarts == 1

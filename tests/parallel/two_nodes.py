@@ -3,7 +3,7 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.parallel.helpers import addresses, followers, ray_node
+from tests.parallel.helpers import followers, ray_node
 from tests.servers import launch, wait_until
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -49,7 +49,7 @@ def main(second_namespace):
     ):
         undisturbed = answers(server)
         [follower] = followers(second)
-        assert set(HOSTS) <= addresses([follower]) and "through gloo" in server.log()
+        assert f"2 ranks on {', '.join(HOSTS)} exchange through gloo" in server.log()
 
         def kill(streams):
             wait_until(lambda: all(streams), "every stream has begun")

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import logging
 import os
 import signal
@@ -162,17 +163,18 @@ class LLM:
             try:
                 dispatcher.admit(order)
                 while True:
-                    engine, began = self._running_engine(), time.monotonic()
-                    evidence = Evidence(0, [], [])
+                    began, evidence = time.monotonic(), Evidence(0, [], [])
                     try:
-                        self._drive(engine, order, evidence, held, show)
+                        self._drive(order, evidence, held, show)
                         break
                     except RankLost as error:
-                        logger.error("%s Starting the ranks again.", error)
-                        self._drop_engine()
-                        explained = dispatcher.recover(evidence)
-                        restarts.note_crash(time.monotonic() - began, explained)
-                        self._restart(restarts)
+                        # Nothing may keep the error: its traceback holds the old weights and KV.
+                        logger.error("%s Starting the ranks again.", str(error))
+                    self._drop_engine()
+                    gc.collect()
+                    explained = dispatcher.recover(evidence)
+                    restarts.note_crash(time.monotonic() - began, explained)
+                    self._restart(restarts)
             except BaseException:
                 # It may have been cut short anywhere, so the next call starts afresh.
                 self._drop_engine()
@@ -181,14 +183,9 @@ class LLM:
                 raise
 
     def _drive(
-        self,
-        engine: "Engine",
-        order: Order,
-        evidence: Evidence,
-        held: list[int],
-        show: Callable[[], None],
+        self, order: Order, evidence: Evidence, held: list[int], show: Callable[[], None]
     ) -> None:
-        dispatcher = self._dispatcher
+        engine, dispatcher = self._running_engine(), self._dispatcher
         while True:
             if held:
                 dispatcher.abort(order.jobs)
@@ -213,7 +210,7 @@ class LLM:
             except SurefootError as error:
                 if not attempts_left:
                     raise
-                logger.error("%s", error)
+                logger.error("%s", str(error))
                 self._drop_engine()
                 restarts.note_crash(uptime=0)
 
