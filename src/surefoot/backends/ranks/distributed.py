@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor, distributed
+from torch.distributed import Store  # type: ignore[attr-defined]
 from torch.nn.functional import pad
 
 from surefoot.backends.ranks.group import Seat
@@ -25,9 +26,7 @@ _GLANCE = timedelta(seconds=0.1)
 
 
 class DistributedGroup:
-    def __init__(
-        self, seat: Seat, store: distributed.Store, device: torch.device, patience: timedelta
-    ) -> None:
+    def __init__(self, seat: Seat, store: Store, device: torch.device, patience: timedelta) -> None:
         self.rank, self.size = seat.rank, seat.size
         self.transport = "nccl" if device.type == "cuda" else "gloo"
         self._peers = (_nccl if device.type == "cuda" else _gloo)(seat, store, patience)
@@ -92,7 +91,7 @@ def _add_in_order(parts: Tensor, out: Tensor) -> None:
         out += part
 
 
-def _gloo(seat: Seat, store: distributed.Store, patience: timedelta) -> Any:
+def _gloo(seat: Seat, store: Store, patience: timedelta) -> Any:
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     # By default it would listen on the address of the machine's name.
@@ -101,7 +100,7 @@ def _gloo(seat: Seat, store: distributed.Store, patience: timedelta) -> Any:
     return gloo(store, seat.rank, seat.size, options)
 
 
-def _nccl(seat: Seat, store: distributed.Store, patience: timedelta) -> Any:
+def _nccl(seat: Seat, store: Store, patience: timedelta) -> Any:
     for interface, addresses in psutil.net_if_addrs().items():
         if any(address.address == seat.host for address in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")

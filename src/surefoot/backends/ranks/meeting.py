@@ -6,7 +6,7 @@ import tempfile
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from torch.distributed import FileStore, Store, TCPStore
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from surefoot.backends.ranks.distributed import DistributedGroup
 from surefoot.backends.ranks.group import LOOPBACK, Address, Group, Seat
