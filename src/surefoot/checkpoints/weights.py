@@ -44,9 +44,6 @@ class Weights(Protocol):
     def has(self, name: str) -> bool:
         """Whether a tensor, or a module's matrix in any format, is stored under this name."""
 
-    def shape(self, name: str) -> list[int] | None:
-        """Of a tensor, if it is stored."""
-
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A float tensor."""
 
@@ -88,9 +85,6 @@ class StoredWeights:
     def has(self, name: str) -> bool:
         endings = ("", ".weight", ".qweight", ".weight_packed", ".B")
         return any(name + ending in self._tensors for ending in endings)
-
-    def shape(self, name: str) -> list[int] | None:
-        return self._tensors.shape(name) if name in self._tensors else None
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self._tensors.read(name, shape)
@@ -159,9 +153,6 @@ class RandomWeights:
 
     def has(self, name: str) -> bool:
         return False
-
-    def shape(self, name: str) -> list[int] | None:
-        return None
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))

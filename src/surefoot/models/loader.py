@@ -40,9 +40,6 @@ class Loader:
     def has(self, name: str) -> bool:
         return self._weights.has(name)
 
-    def shape(self, name: str) -> list[int] | None:
-        return self._weights.shape(name)
-
     def ignore(self, *names: str) -> None:
         self._weights.ignore(*names)
 
