@@ -40,14 +40,12 @@ def combine(check, case, **base):
 def test_the_pool_takes_what_the_worst_step_leaves_of_its_share():
     require(ON_GPU, "a GPU")
     settings = {"device": "cuda", "max_num_seqs": 2**24, "gpu_memory_utilization": 0.3}
-    torch.cuda.empty_cache()
-    before, total = torch.cuda.mem_get_info()
+    before, total = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[1]
     with LLM(tiny.shared("llama"), **settings) as llm:
         params = SamplingParams(max_tokens=4, prompt_logprobs=5, n=8)
         llm.generate([[5] * 500] * 4, params, use_tqdm=False)
-        assert 0.2 * total < before - torch.cuda.mem_get_info()[0] < 0.3 * total
-    torch.cuda.empty_cache()
-    assert before - torch.cuda.mem_get_info()[0] < 0.05 * total
+        assert 0.2 * total < torch.cuda.memory_allocated() - before < 0.3 * total
+    assert torch.cuda.memory_allocated() - before < 0.01 * total
 
 
 def test_nccl_sums_inside_a_graph():

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import torch
 
-from surefoot.backends.cuda.check import PROBES, find_fault
+from surefoot.backends.cuda.check import PROBES, check_probe
 from surefoot.backends.dequantize import dequantize
 from surefoot.backends.ops import Experts
 from surefoot.backends.reference import ReferenceBackend
@@ -55,7 +55,7 @@ def both(precision, work):
 
 @cases(probe=PROBES, precision=PRECISIONS if ON_GPU else ["float16"])
 def test_the_self_check_passes(probe, precision):
-    assert find_fault(opened(precision), PROBES[probe]) is None
+    check_probe(opened(precision), probe, PROBES[probe])
 
 
 @cases(format=FORMATS, precision=PRECISIONS)

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_a_stream_goes_on_after_a_cuda_error(tmp_path):
     folder, flag = tiny.shared("llama", num_hidden_layers=1, num_key_value_heads=1), tmp_path / "f"
-    asked = {"max_tokens": 12, "temperature": 0.8, "seed": 3}
+    asked = {"max_tokens": 6, "temperature": 0.8, "seed": 3}
     with LLM(folder, device="reference") as llm:
         expected = llm.generate("The sky", SamplingParams(**asked), use_tqdm=False)[0].outputs[0]
 

@@ -150,6 +150,7 @@ def test_the_pool_follows_a_profiled_step_with_every_tensor_on_the_device(model,
         head = str(tiny_heads.shared(model, target))
     monkeypatch.setattr(start, "Interpreter", lambda: device)
     settings = {"device": "cuda", "enforce_eager": True, "gpu_memory_utilization": 0.5}
+    settings["speculative_quantization"] = "none"  # Rounding needs numbers.
 
     worker = LocalWorker(EngineConfig(model=str(target), speculative_model=head, **settings))
 
@@ -186,7 +187,8 @@ def last_bit_in_batches(out):
     ],
 )
 def test_a_wrong_kernel_stops_the_start(probe, fault, message, monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    knobs = SimpleNamespace(runtime=SimpleNamespace(interpret=False))
+    monkeypatch.setattr(start, "triton", SimpleNamespace(knobs=knobs))
     monkeypatch.setattr(start, "_gpu", lambda index: Faulty(*fault))
     monkeypatch.setattr(check, "PROBES", {probe: check.PROBES[probe]})
     with pytest.raises(ConfigError, match=f"self-check has failed .* {probe} {message}"):
@@ -201,6 +203,10 @@ def test_a_model_whose_bits_follow_the_batch_stops_the_start():
         return run, backend.logits(randn(1, 16), [0], table)
 
     first_use(Interpreter())
+    CudaBackend("float16", Interpreter(), wary=True).kv_cache(1, 1, 16)
+    with pytest.raises(ConfigError, match="attention gives a row other bits"):
+        device = Faulty("copy_slots", "cache", torch.Tensor.neg_)
+        CudaBackend("float16", device, wary=True).kv_cache(1, 1, 16)
     with pytest.raises(ConfigError, match="a pass gives a row other bits"):
         first_use(Faulty("look_up", "out", last_bit_in_batches))
     with pytest.raises(ConfigError, match="the output layer gives a row other bits"):

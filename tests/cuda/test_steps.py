@@ -5,12 +5,12 @@ from random import Random
 import pytest
 import torch
 
-from surefoot import LLM, SamplingParams
+from surefoot import LLM, SamplingParams, StructuredOutputsParams
 from surefoot.backends.cuda import start
 from surefoot.backends.cuda.device import Interpreter
 from surefoot.core.errors import DeviceFault
 from surefoot.engine.pacing import LEAN_STEPS, Pacer
-from tests import tiny
+from tests import combination, tiny, tiny_heads
 from tests.cuda.strict import StrictDevice
 from tests.engine import fake
 
@@ -91,16 +91,37 @@ def test_only_a_fault_of_the_device_gets_past_the_guard_around_drafts(raised, se
 
 
 def test_a_pass_is_verified_with_one_transfer(monkeypatch):
-    """Every token but one is barred, so the drafts that the grammar forces are all accepted."""
+    """The grammar forces drafts, so walks go several rows deep."""
     device, target = (
         StrictDevice(),
         tiny.shared("llama", num_hidden_layers=1, num_key_value_heads=1),
     )
     monkeypatch.setattr(start, "Interpreter", lambda: device)
-    forced = SamplingParams(structured_outputs={"regex": "The sky is blue, and"}, logprobs=1)
+    forced = SamplingParams(
+        structured_outputs=StructuredOutputsParams(regex="The sky is blue"), logprobs=1
+    )
     with LLM(target, device="cuda", speculative_policy="fixed", lookup=False) as llm:
         before = device.progress
         outputs = llm.generate(["One", "Two"], forced, use_tqdm=False)
     assert all(output.outputs[0].num_accepted > 1 for output in outputs)
     assert device.downloads == len(device.replayed)
     assert device.progress > before
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("drafter", "ranks"), [*((kind, 1) for kind in tiny_heads.KINDS), ("draft", 2)]
+)
+def test_heads_and_ranks_run_on_this_backend(drafter, ranks):
+    case = {"model": "llama", "drafter": drafter, "lookup": "none", "tree": "chain"}
+    settings = combination.engine_settings(case, tensor_parallel_size=ranks)
+    params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
+
+    def served(device):
+        with LLM(**settings | {"device": device, "speculative_quantization": "none"}) as llm:
+            (output,) = llm.generate("The sky is", params, use_tqdm=False)[0].outputs
+            return output.token_ids, output.num_accepted, llm.stats().draft_tokens
+
+    tokens, accepted, drafted = served("cuda")
+    assert (tokens, accepted, drafted) == served("cpu")
+    assert drafted > 0

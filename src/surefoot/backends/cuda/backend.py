@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.cuda import attention, matmul, sampler
-from surefoot.backends.cuda.check import check_tiles
+from surefoot.backends.cuda.check import check_attention, check_tiles
 from surefoot.backends.cuda.device import Device
 from surefoot.backends.cuda.experts import Mixture
 from surefoot.backends.cuda.graphs import Passes
@@ -46,9 +46,8 @@ class CudaBackend:
         utilization: float = DEFAULT_UTILIZATION,
         wary: bool = False,
     ) -> None:
-        """If `wary`, each pass and output layer is checked, and so compiled, before its first use.
-
-        That writes the first slot of a pass's KV.
+        """If `wary`, the kernels of a model's attention, passes and output layer are checked, and
+        so compiled, before their first use. That writes the first slot of a pass's KV.
         """
         self.precision = precision
         self.isa = device.name
@@ -56,7 +55,8 @@ class CudaBackend:
         self._device = device
         self._utilization = utilization
         self._wary = wary
-        self._checked_heads: set[Form] = set()
+        self._checked_head_dims: set[int] = set()
+        self._checked_outputs: set[Form] = set()
         self._dtype: torch.dtype = getattr(torch, precision)
         self._mixtures: dict[int, Mixture] = {}  # By the id of its `Experts`, which each keeps.
 
@@ -77,6 +77,9 @@ class CudaBackend:
 
     def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> Tensor:
         with self._device.entered():
+            if self._wary and head_dim not in self._checked_head_dims:
+                self._checked_head_dims.add(head_dim)
+                check_attention(CudaBackend(self.precision, self._device), head_dim)
             return self._device.empty(pages, 2, kv_heads, PAGE_SIZE, head_dim, dtype=self._dtype)
 
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
@@ -147,8 +150,8 @@ class CudaBackend:
             if not rows:
                 return self._device.empty(0, head.form.width)
             assert min(rows) >= 0 and max(rows) < len(states)
-            if self._wary and head.form not in self._checked_heads:
-                self._checked_heads.add(head.form)
+            if self._wary and head.form not in self._checked_outputs:
+                self._checked_outputs.add(head.form)
                 check_tiles(self, "the output layer", lambda n: self.logits(states, [0] * n, head))
             picks = self._device.upload(array("i", rows))
             x = rounded(self._device, states, self._dtype, picks=picks, orders=head.order)

@@ -25,8 +25,17 @@ Probe = Callable[[Backend], Iterator[Tensor]]
 
 def check_kernels(backend: Backend) -> None:
     for name, probe in PROBES.items():
-        if fault := find_fault(backend, probe):
-            raise _failure(backend, f"{name} {fault}")
+        check_probe(backend, name, probe)
+
+
+def check_attention(backend: Backend, head_dim: int) -> None:
+    """Each size of head has kernels of its own, so this waits until a model names one."""
+    check_probe(backend, "attention", partial(_attention, head_dim))
+
+
+def check_probe(backend: Backend, name: str, probe: Probe) -> None:
+    if fault := _find_fault(backend, probe):
+        raise _failure(backend, f"{name} {fault}")
 
 
 def check_tiles(
@@ -50,7 +59,7 @@ def _failure(backend: Backend, fault: str) -> ConfigError:
     )
 
 
-def find_fault(backend: Backend, probe: Probe) -> str | None:
+def _find_fault(backend: Backend, probe: Probe) -> str | None:
     ours, *others = (result.cpu() for result in probe(backend))
     expected = next(probe(ReferenceBackend(backend.precision)))
     if ours.shape != expected.shape:
@@ -75,7 +84,12 @@ def _weight(kind: str, outputs: int, columns: int, seed: int = 1) -> Weight:
         return Quantized("fp8", values, torch.full((outputs, 1), 1 / 64), columns)
     if kind == "float":
         return weight
-    return ReferenceBackend("float32").quantize(weight, "int4" if kind == "int4" else "int8")
+    if kind == "int8":
+        return ReferenceBackend("float32").quantize(weight, "int8")
+    # As GPTQ and AWQ store theirs.
+    steps = (weight * 3 * columns**0.5 + 8).clamp(0, 15).to(torch.uint8)
+    scales = _random(outputs, columns // 128).abs() / 100
+    return Quantized("int4", steps, scales.half(), 128, steps[:, ::128].clamp(6, 9))
 
 
 def _matmul(kind: str, backend: Backend) -> Iterator[Tensor]:
@@ -107,9 +121,9 @@ def _experts(backend: Backend) -> Iterator[Tensor]:
         yield backend.experts(x[:rows], logits[:rows], experts, x[:rows])
 
 
-def _attention(backend: Backend) -> Iterator[Tensor]:
+def _attention(head_dim: int, backend: Backend) -> Iterator[Tensor]:
     """The last rows of a prompt. Then the same from a graph, as drafts, and after those drafts."""
-    length, drafts, head_dim = 260, 6, 128
+    length, drafts = 260, 6
     table = backend.matrix(_random(length, 4 * head_dim))
     angles = _random(length, head_dim // 2)
     rope = torch.stack([angles.cos(), angles.sin()], dim=1).to(backend.device)
@@ -169,6 +183,5 @@ PROBES: dict[str, Probe] = {
     **{f"the {kind} matmul": partial(_matmul, kind) for kind in ("float", "int8", "int4", "fp8")},
     "an MLP with its norms": _mlp,
     "the mixture of experts": _experts,
-    "attention": _attention,
     "the sampler": _sampler,
 }

@@ -78,7 +78,8 @@ def _penalize(row, marks, size, history, length, prompt_length, repetition, freq
         token = start + tl.arange(0, CHUNK)
         mark = tl.load(marks + token, token < size, 0, cache_modifier=".cg")
         old = tl.load(row + token, token < size, 0.0)
-        value = tl.where(old > 0, old / repetition, tl.where(old < 0, old * repetition, old))
+        # Triton's `/` is not rounded exactly, and would break ties that other backends keep.
+        value = tl.where(old > 0, tl.div_rn(old, repetition), old * repetition)
         value -= tl.where(mark > 1, frequency * (mark >> 1).to(tl.float32) + presence, 0.0)
         tl.store(row + token, tl.where(mark > 0, _changed(old, value), old), token < size)
     tl.debug_barrier()
