@@ -1,5 +1,6 @@
 """What each proposer guesses. A bad guess changes no text, so these look at acceptance."""
 
+import math
 from collections import Counter
 from random import Random
 
@@ -10,6 +11,7 @@ from surefoot.core.messages import FlushCache, Vocabulary
 from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
 from surefoot.speculation import common, lookup, recycling
+from surefoot.speculation.sharpness import Sharpness
 from surefoot.speculation.tree import Limits, Node, Tree
 from surefoot.speculation.trust import Trust
 from tests.engine.fake import VOCAB, expected, fake_engine, run, submit
@@ -136,3 +138,23 @@ def test_chances_come_to_match_what_happens():
     for token in random.choices([0, 1, 2], [0.3, 0.1, 0.6], k=2000):
         trust.learn(offers, token)
     assert dict(trust.chances(offers)) == pytest.approx({1: 0.1, 2: 0.6, 3: 0.0}, abs=0.05)
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1.0])
+@pytest.mark.parametrize("factor", [0.4, 1.6])
+def test_sharpness_finds_how_far_a_drafter_can_be_trusted(factor, temperature):
+    random, sharpness = Random(0), Sharpness()
+
+    def softmax(logits, times):
+        weights = [math.exp(times * logit) for logit in logits]
+        return [weight / sum(weights) for weight in weights]
+
+    def ranking(logits):
+        return Ranking(range(len(logits)), softmax(logits, 1 / temperature))
+
+    for _ in range(1000):
+        logits = [random.gauss(0, 2) for _ in range(10)]
+        (token,) = random.choices(range(10), softmax(logits, factor))
+        sharpness.learn(sharpness.shares(ranking(logits), temperature), token)
+    shares = sharpness.shares(ranking([2, 1, 0]), temperature)
+    assert list(shares.values()) == pytest.approx(softmax([2, 1, 0], factor), abs=0.04)

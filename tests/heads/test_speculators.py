@@ -1,6 +1,6 @@
 """We load the heads that the `speculators` package saves, and compute what it computes.
 
-The package pins other versions than ours, so SUREFOOT_SPECULATORS_PYTHON names a Python that has it.
+It needs other versions than ours, so SUREFOOT_SPECULATORS_PYTHON names a Python that has it.
 """
 
 import json

@@ -2,9 +2,8 @@
 
 from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.sequence import Seq
-from surefoot.speculation.costs import Work
 from surefoot.speculation.draft_model import DraftModel
-from surefoot.speculation.tree import Node, Tree
+from surefoot.speculation.tree import Node
 from surefoot.speculation.trust import Offer
 from surefoot.workers.worker import HeadRunner
 
@@ -17,20 +16,15 @@ class DraftHead(DraftModel):
     ) -> None:
         super().__init__(runner, marks, scratch, max_chain_rows)
         self._head = runner
-        self._expanded: set[tuple[Tree, tuple[int, ...]]] = set()  # In this step.
 
     def backlog(self, seq: Seq) -> int | None:
         # The last token's row reads the target's state at the token before.
         return super().backlog(seq) if seq.pending == 1 else None
 
-    def prepare(self, behind: list[Seq]) -> Work:
-        self._expanded.clear()
-        return super().prepare(behind)
-
     def can_expand(self, node: Node) -> bool:
         if self._head.depth is not None and len(node.path) >= self._head.depth:
             return False
-        return not node.path or (node.tree, node.path[:-1]) in self._expanded
+        return not node.path or (node.tree, node.path[:-1]) in self._shares
 
     def expand(self, nodes: list[Node]) -> dict[Node, list[Offer]]:
         stages: dict[int, list[Node]] = {}
@@ -39,7 +33,6 @@ class DraftHead(DraftModel):
         offers: dict[Node, list[Offer]] = {}
         for group in stages.values():
             offers |= super().expand(group)
-        self._expanded.update((node.tree, node.path) for node in offers)
         return offers
 
     def _filled(self, seq: Seq) -> int:

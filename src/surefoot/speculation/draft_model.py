@@ -5,15 +5,15 @@ from bisect import bisect
 from msgspec.structs import replace
 
 from surefoot.core.batch import PAGE_SIZE, Span, pages_for
-from surefoot.core.draws import Draw, Ranking
+from surefoot.core.draws import Draw
 from surefoot.core.sequence import Seq
 from surefoot.speculation.costs import Work
-from surefoot.speculation.tree import Node, Scratch
+from surefoot.speculation.sharpness import Sharpness
+from surefoot.speculation.tree import Node, Scratch, Tree
 from surefoot.speculation.trust import Offer
 from surefoot.workers.worker import LOGIT_ROWS, Ranker
 
 _COLD = 0.1  # Below this temperature the noise hardly matters, and the runners-up would underflow.
-_LOGIT_ERROR = 0.8  # About how far a draft's logits stray from its target's.
 _ODDS = 12.0  # That the target's token is among the draft's candidates.
 _GRADES = (0.02, 0.08, 0.25, 0.55, 0.85)  # Chances are trusted grade by grade.
 
@@ -29,6 +29,9 @@ class DraftModel:
         self._scratch_slots = scratch
         self._scratch = Scratch(scratch)
         self._max_chain_rows = max_chain_rows
+        self._sharpness = Sharpness()
+        # Of each node that was expanded in this step.
+        self._shares: dict[tuple[Tree, tuple[int, ...]], dict[int, float]] = {}
 
     def backlog(self, seq: Seq) -> int | None:
         if len(seq.tokens) > self._runner.context:
@@ -36,7 +39,7 @@ class DraftModel:
         return len(seq.tokens) - self._filled(seq)
 
     def prepare(self, behind: list[Seq]) -> Work:
-        self._scratch = Scratch(self._scratch_slots)
+        self._scratch, self._shares = Scratch(self._scratch_slots), {}
         chains = self._chains(behind, hold_back=1)
         self._forward(chains)
         return Work.of(list(chains.values()), outputs=0)
@@ -68,6 +71,11 @@ class DraftModel:
                 spans[seq] = replace(chain, branches=branches)
         self._forward(spans)
         return self._offers(rows)
+
+    def learn(self, tree: Tree, tokens: list[int]) -> None:
+        for depth, token in enumerate(tokens):
+            if shares := self._shares.pop((tree, tuple(tokens[:depth])), None):
+                self._sharpness.learn(shares, token)
 
     def _filled(self, seq: Seq) -> int:
         for index, page in enumerate(seq.pages):
@@ -115,7 +123,9 @@ class DraftModel:
             draws = [self._draw(row, node) for row, node in enumerate(group)]
             rankings = self._runner.rank(draws, group[0].tree.limits.branching)
             for node, draw, ranking in zip(group, draws, rankings, strict=True):
-                offers[node] = _graded(ranking, draw.sampling.temperature or 1.0)
+                shares = self._sharpness.shares(ranking, draw.sampling.temperature or 1.0)
+                self._shares[node.tree, node.path] = shares
+                offers[node] = _graded(shares, sum(ranking.chances))
         return offers
 
     def _draw(self, row: int, node: Node) -> Draw:
@@ -127,13 +137,8 @@ class DraftModel:
         return replace(draw, sampling=sampling, vocab_size=size, report=None)
 
 
-def _graded(ranking: Ranking, temperature: float) -> list[Offer]:
-    """With the noise known, only the draft's error is left to chance, whatever the temperature."""
-    weights = [chance ** (temperature / _LOGIT_ERROR) for chance in ranking.chances]
-    total, mass = sum(weights), sum(ranking.chances)
+def _graded(shares: dict[int, float], mass: float) -> list[Offer]:
     grades: dict[int, dict[int, float]] = {}
-    for token, weight in zip(ranking.tokens, weights, strict=True):
-        if weight > 0:
-            chance = weight / total
-            grades.setdefault(bisect(_GRADES, chance), {})[token] = _ODDS * mass * chance
+    for token, share in shares.items():
+        grades.setdefault(bisect(_GRADES, share), {})[token] = _ODDS * mass * share
     return [(f"draft {grade}", odds) for grade, odds in grades.items()]

@@ -6,7 +6,7 @@ from typing import Protocol
 from surefoot.core.draws import Ranking
 from surefoot.core.sequence import Seq
 from surefoot.speculation.costs import Work
-from surefoot.speculation.tree import Node
+from surefoot.speculation.tree import Node, Tree
 from surefoot.speculation.trust import Offer
 
 
@@ -46,3 +46,6 @@ class Drafter(Protocol):
 
         Each node's parent comes before it, or was expanded earlier in the step.
         """
+
+    def learn(self, tree: Tree, tokens: list[int]) -> None:
+        """These tokens really followed the tree's root."""

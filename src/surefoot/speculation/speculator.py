@@ -119,6 +119,8 @@ class Speculator:
             for walk in walks:
                 if own := self._nodes.get(walk.update.id):
                     own[0].learn(walk.update.tokens)
+                    if self._drafter:
+                        self._drafter.learn(own[0].tree, walk.update.tokens)
                     nodes += own
                     rows = range(walk.root_logits, walk.root_logits + len(own))
                     draws += [Draw(row, 0, _RAW, walk.rules.vocab_size) for row in rows]
