@@ -109,7 +109,10 @@ def test_an_untrained_head_copies_from_far_back():
     assert trainer.measure([new]).first_token < 0.1
 
 
-def test_training_learns_a_rule_at_every_depth_and_survives_a_restart():
+def test_training_learns_a_rule_at_every_depth_and_survives_a_restart(monkeypatch):
+    for rate in ("_RATE", "_MLP_RATE"):  # For so few steps.
+        monkeypatch.setattr(f"surefoot.training.trainer.{rate}", 0.02)
+    monkeypatch.setattr("surefoot.training.start._COPY_LOGIT", 5.0)  # These texts rarely repeat.
     target = toy_target()
     successor = torch.randperm(TOKENS)
 

@@ -9,6 +9,7 @@ import time
 from contextlib import closing
 from random import Random
 
+import msgspec
 import pytest
 import torch
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from surefoot import LLM, SamplingParams
 from surefoot.cli.main import main
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import SurefootError
+from surefoot.engine.engine import Engine
 from surefoot.frontend.texts import load_texts
 from surefoot.training import clock, run
 from surefoot.training.answers import Answerer
@@ -24,6 +26,7 @@ from surefoot.training.files import replacing
 from surefoot.training.folder import Folder, Record
 from surefoot.training.prompts import Prompt, user
 from surefoot.training.samples import Samples
+from surefoot.training.trainer import Trainer
 from tests import tiny
 
 HEAD_FILES = ["config.json", "model.safetensors", "training.json"]
@@ -40,6 +43,39 @@ def prompts(tmp_path_factory):
     path = tmp_path_factory.mktemp("prompts") / "prompts.txt"
     path.write_text("\n".join(sentences(80)))
     return path
+
+
+@pytest.fixture(autouse=True)
+def work_clock(monkeypatch):
+    """Time passes by the step, so that no test depends on the machine's speed."""
+    clocks = []
+
+    class WorkClock:
+        def __init__(self):
+            self.seconds = 0.0
+            clocks.append(self)
+
+        def __call__(self):
+            return self.seconds
+
+        def add(self, seconds):
+            self.seconds += seconds
+
+        def close(self):
+            clocks.remove(self)
+
+    def taking(seconds, step):
+        def timed(*arguments):
+            for running in clocks:
+                running.add(seconds)
+            return step(*arguments)
+
+        return timed
+
+    monkeypatch.setattr(run, "Clock", WorkClock)
+    monkeypatch.setattr(Answerer, "step", taking(0.005, Answerer.step))
+    monkeypatch.setattr(Trainer, "step", taking(0.1, Trainer.step))
+    torch.manual_seed(0)
 
 
 def command(model, out, seconds, *more):
@@ -83,18 +119,26 @@ def test_a_model_can_write_its_own_prompts(family, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_answers_hold_the_targets_states_even_in_a_small_pool(tiny_llama, ranks):
+def test_answers_hold_the_targets_states_even_under_preemption(tiny_llama, ranks, monkeypatch):
     from transformers import AutoModelForCausalLM
 
     config = EngineConfig(model=str(tiny_llama), speculation=False, threads=1, max_total_tokens=128)
     config = replace(config, tensor_parallel_size=ranks)
-    kept = {}
+    kept, preempted, step = {}, [], Engine.step
+
+    def watched(engine):
+        result = step(engine)
+        preempted.extend(result.load.preempted)
+        return result
+
+    monkeypatch.setattr(Engine, "step", watched)
     with closing(Answerer(config, load_texts(config), (0, 1), kept.__setitem__)) as answerer:
         for number, text in enumerate([*sentences(3), tiny.CORPUS]):
             answerer.ask(number, Prompt([user(text)]), 0.0)
         while len(kept) < 4:
             answerer.step()
 
+    assert preempted
     model = AutoModelForCausalLM.from_pretrained(tiny_llama)
     for tokens, prompt_length, states in kept.values():
         expected = model(tokens[None], output_hidden_states=True)
@@ -113,7 +157,7 @@ def test_the_disk_holds_no_more_states_than_allowed(tiny_llama, prompts, tmp_pat
 
     monkeypatch.setattr(Samples, "add", watched)
     limit = ["--max-disk-bytes", "1M", "--prompts", prompts]
-    assert main(command(tiny_llama, tmp_path, 3, *limit)) == 0
+    assert main(command(tiny_llama, tmp_path, 4, *limit)) == 0
     assert 2**19 < max(sizes) <= 2**20
     bytes_per_token = 4 * 64 * 2
     assert record(tmp_path)["tokens"] * bytes_per_token > 2 * 2**20, "it must take several rounds"
@@ -164,6 +208,16 @@ def test_an_interrupted_run_keeps_its_answers(tiny_llama, prompts, tmp_path, mon
     assert not kept & set(asked)
 
 
+def test_without_its_checkpoint_a_run_gets_its_training_time_back(tmp_path):
+    earlier = Record("model", "", "", seconds=50.0, training_seconds=20.0)
+    (tmp_path / "training.json").write_bytes(msgspec.json.encode(earlier))
+    with closing(Folder(tmp_path, Record("model", "", ""))) as folder:
+        assert (folder.record.seconds, folder.record.training_seconds) == (30, 0)
+        (tmp_path / "unfinished/checkpoint.pt").write_bytes(b"PK")
+        with pytest.raises(SurefootError, match="copy the present head first"):
+            folder.restore(None)
+
+
 def test_a_folder_of_something_else_is_left_alone(tiny_llama, tiny_gpt2, prompts, tmp_path, capsys):
     def refusal(model, out, *more):
         assert main(command(model, out, 0.01, *more)) == 2
@@ -190,6 +244,6 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 
 
 def test_a_suspension_does_not_use_up_the_time(monkeypatch):
-    with closing(run.Clock()) as seconds:
+    with closing(clock.Clock()) as seconds:
         monkeypatch.setattr(clock.time, "monotonic", lambda now=time.monotonic: now() + 3600)
         assert 0 < seconds() < 10

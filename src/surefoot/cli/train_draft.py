@@ -4,7 +4,7 @@ import logging
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -34,7 +34,7 @@ _OPTIONS = {
     "minutes": Field(float, Annotated[float, Meta(gt=0, le=1e6)], "a number above 0"),
     "max_disk_bytes": Field(int, Annotated[int, Meta(ge=2**20)], "at least 1M"),
 }
-_DEFAULTS = {"minutes": 60.0, "max_disk_bytes": 8 * 2**30}
+_DEFAULTS: dict[str, Any] = {"minutes": 60.0, "max_disk_bytes": 8 * 2**30}
 
 
 def main(arguments: list[str]) -> int:
@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> int:
     if "out" not in given:
         raise ConfigError("train-draft needs --out DIR, a new folder for the head.")
     out = Path(given["out"]).expanduser()
-    prompts = read_prompts(Path(given["prompts"]).expanduser()) if "prompts" in given else None
+    prompts = read_prompts(Path(given["prompts"]).expanduser()) if "prompts" in given else []
 
     from surefoot.training.progress import describe
     from surefoot.training.run import train_draft

@@ -21,6 +21,7 @@ from surefoot.training.samples import Sample
 from surefoot.workers.head_states import slots_of
 from surefoot.workers.start import open_worker
 
+_MIN_CONTEXT = 32
 _MAX_PROMPT_TOKENS = 1024
 _MAX_ANSWER_TOKENS = 224  # Many short answers teach more than a few long ones.
 _MAX_QUESTION_TOKENS = 96
@@ -52,6 +53,9 @@ class Answerer:
     ) -> None:
         self._worker = open_worker(config, taps=(*taps, FINAL))
         self._engine = Engine(config, self._worker)
+        if self._engine.info.context_limit < _MIN_CONTEXT:
+            self.close()
+            raise ConfigError(f"Training needs a --max-model-len of at least {_MIN_CONTEXT}.")
         self._engine.on_end = self._ended
         vocabulary = Intake(texts, self._engine.info).vocabulary()
         self._engine.handle(vocabulary)

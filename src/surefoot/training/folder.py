@@ -1,11 +1,12 @@
 """A run's output folder: the head, the record of the run, and what a resumption needs."""
 
 import fcntl
+import io
+import math
 import os
 import pickle
 import shutil
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -13,6 +14,8 @@ from msgspec import Struct
 
 from surefoot.core.errors import ConfigError
 from surefoot.training.files import replacing
+from surefoot.training.samples import Samples
+from surefoot.training.trainer import Trainer
 
 _RECORD = "training.json"
 
@@ -39,14 +42,19 @@ class Record(Struct):
     curve: list[Point] = []
     finished: bool = False
 
+    def forget_training(self) -> None:
+        """Give its time back, for a head that starts anew."""
+        self.seconds -= self.training_seconds
+        self.training_seconds, self.curve = 0.0, []
+
 
 class Folder:
     """Holds `path` against other runs. `record` is that of an earlier start, or else `fresh`."""
 
-    def __init__(self, path: Path, fresh: Record) -> None:
+    def __init__(self, path: Path, fresh: Record, disk: float = math.inf) -> None:
         self.path = path
-        self.work = path / "unfinished"
-        self._checkpoint = self.work / "checkpoint.pt"
+        self._work = path / "unfinished"
+        self._checkpoint = self._work / "checkpoint.pt"
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(path, os.O_RDONLY)
@@ -55,36 +63,51 @@ class Folder:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self.record = self._earlier(fresh) or fresh
-            self.save_record()
+            if not (self.record.finished or self._checkpoint.exists()):
+                self.record.forget_training()
+            self.save_record(self.record.seconds)
+            self.samples = Samples(self._work / "samples", disk)
+            self.held_out = Samples(self._work / "held-out")
         except BaseException as error:
             self.close()
             if isinstance(error, BlockingIOError):
                 raise ConfigError(f"Another run is writing {path}.") from None
             raise
 
-    def save_record(self) -> None:
+    def save_record(self, seconds: float) -> None:
+        self.record.seconds = seconds
         with replacing(self.path / _RECORD) as file:
             file.write(msgspec.json.format(msgspec.json.encode(self.record)) + b"\n")
 
-    def save_checkpoint(self, state: dict[str, Any]) -> None:
+    def save_checkpoint(self, trainer: Trainer, seconds: float) -> None:
+        data = io.BytesIO()  # torch would hide the cause if a write to the file failed.
+        torch.save(trainer.state(), data)
         with replacing(self._checkpoint) as file:
-            torch.save(state, file)
-        self.save_record()
+            file.write(data.getbuffer())
+        self.save_record(seconds)
 
-    def checkpoint(self) -> dict[str, Any] | None:
+    def restore(self, trainer: Trainer) -> bool:
+        """Returns whether there was a checkpoint."""
+        if not self._checkpoint.exists():
+            return False
         try:
-            return dict(torch.load(self._checkpoint, map_location="cpu", weights_only=True))
-        except FileNotFoundError:
-            return None
-        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+            # Mapped, so that a lack of memory cannot pass for damage.
+            state = torch.load(self._checkpoint, map_location="cpu", weights_only=True, mmap=True)
+        except PermissionError as error:
+            raise ConfigError(f"Cannot read {self._checkpoint}: {error.strerror}.") from None
+        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
             raise ConfigError(
-                f"{self._checkpoint} is damaged. Delete it to train anew on the answers so far."
+                f"{self._checkpoint} cannot be loaded: {str(error).partition('. ')[0]}. Without "
+                "it, the same command trains a new head on the answers so far, so copy the "
+                "present head first."
             ) from None
+        trainer.restore(state)
+        return True
 
     def finish(self) -> None:
         self.record.finished = True
-        self.save_record()
-        shutil.rmtree(self.work, ignore_errors=True)
+        self.save_record(self.record.seconds)
+        shutil.rmtree(self._work, ignore_errors=True)
 
     def close(self) -> None:
         os.close(self._lock)

@@ -149,7 +149,7 @@ class Unrolling:
         return linear(self._states, network.guess)
 
     def _heads(self, inputs: Tensor, weight: Tensor) -> Tensor:
-        return linear(inputs, weight).unflatten(1, (self._network.heads, -1))
+        return torch.unflatten(linear(inputs, weight), 1, (self._network.heads, -1))
 
     def _attend(self, queries: Tensor) -> Tensor:
         rows, drafts = self._rows, len(self._drafts)

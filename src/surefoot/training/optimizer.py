@@ -4,7 +4,7 @@ Like Muon, it evens out the directions of an update, and so needs far fewer step
 preconditioner lasts for many steps, while Muon's iterations would cost a CPU as much as the batch.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -18,14 +18,17 @@ _DECAY = 0.1
 
 
 class Shampoo(torch.optim.Optimizer):
-    def __init__(self, matrices: Iterable[Tensor]) -> None:
-        super().__init__(matrices, {})
+    def __init__(self, rates: Mapping[Tensor, float]) -> None:
+        """A matrix's rate is how far a step moves each of its rows, on average."""
+        super().__init__([{"params": matrix} for matrix in rates], {})
+        self._rates = rates
 
     @torch.no_grad()
-    def descend(self, rate: float) -> None:
-        """Move each row by `rate` on average, and clear the gradients."""
-        for matrix in self.param_groups[0]["params"]:
-            weight, gradient = matrix, matrix.grad
+    def descend(self, share: float) -> None:
+        """Take a step at this share of the rates, and clear the gradients."""
+        for matrix, full_rate in self._rates.items():
+            weight, gradient, rate = matrix, matrix.grad, share * full_rate
+            assert gradient is not None
             if weight.shape[0] > weight.shape[1]:
                 weight, gradient = weight.T, gradient.T
             direction = self._direction(self.state[matrix], gradient)

@@ -3,8 +3,10 @@
 import hashlib
 import itertools
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
@@ -15,6 +17,7 @@ from surefoot.backends import uses_gpu
 from surefoot.backends.cpu.threads import default_threads
 from surefoot.checkpoints import Checkpoint, open_checkpoint
 from surefoot.core.config import EngineConfig
+from surefoot.core.errors import ConfigError
 from surefoot.frontend.texts import ModelTexts, load_texts
 from surefoot.training.answers import Answerer, encode
 from surefoot.training.clock import Clock
@@ -22,9 +25,11 @@ from surefoot.training.folder import Folder, Point, Record
 from surefoot.training.progress import Progress
 from surefoot.training.prompts import Prompt
 from surefoot.training.publish import publish
-from surefoot.training.samples import Sample, Samples
+from surefoot.training.samples import Sample
 from surefoot.training.target import Target, choose_taps, read_target
 from surefoot.training.trainer import Trainer
+
+logger = logging.getLogger(__name__)
 
 _GENERATING_SHARE = 0.5  # Of the time.
 _TEMPERATURE = 0.5  # Greedy answers repeat themselves, and so teach less.
@@ -35,171 +40,154 @@ _SECONDS_PER_CHECKPOINT = 120.0
 
 
 def train_draft(
-    config: EngineConfig, prompts: list[Prompt] | None, out: Path, seconds: float, disk: int
+    config: EngineConfig, prompts: list[Prompt], out: Path, seconds: float, disk: int
 ) -> Record:
     """Train a head into `out`, or go on with the run that is there.
 
-    `seconds` covers all starts of the run, and `disk` bounds the bytes of stored states.
+    Without prompts, the target writes its own. `seconds` covers all starts of the run, and `disk`
+    bounds the bytes of stored states.
     """
-    config = replace(config, speculation=False)  # A full batch has no rows to spare.
+    if config.load_format == "dummy":
+        raise ConfigError("A head learns from the model's real weights. Drop --load-format dummy.")
+    if config.speculative_model:
+        logger.warning("--speculative-model has no effect: a full batch has no rows for drafts.")
+    config = replace(config, speculation=False)
     with closing(Clock()) as clock:
         checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
         texts = load_texts(config)
-        for prompt in prompts or ():  # Now, rather than when its turn comes.
+        for prompt in prompts:  # A bad one must not wait for its turn.
             encode(texts.tokenizer, prompt)
-        fresh = Record(checkpoint.name, checkpoint.identity, _digest(prompts or []))
-        with closing(Folder(out, fresh)) as folder:
+        fresh = Record(checkpoint.name, checkpoint.identity, _digest(prompts))
+        prompts = Random(0).sample(prompts, len(prompts))
+        with closing(Folder(out, fresh, disk)) as folder, closing(Progress(seconds)) as progress:
             if not folder.record.finished:
                 clock.add(folder.record.seconds)
-                with closing(Progress(seconds)) as progress:
-                    run = _Run(
-                        config, checkpoint, texts, prompts, folder, seconds, disk, clock, progress
-                    )
-                    run.complete()
+                _Run(
+                    config, checkpoint, texts, prompts, folder, seconds, clock, progress
+                ).complete()
             folder.finish()
             return folder.record
 
 
+@dataclass(frozen=True)
 class _Run:
-    def __init__(
-        self,
-        config: EngineConfig,
-        checkpoint: Checkpoint,
-        texts: ModelTexts,
-        prompts: list[Prompt] | None,
-        folder: Folder,
-        seconds: float,
-        disk: int,
-        clock: Clock,
-        progress: Progress,
-    ) -> None:
-        self._config, self._checkpoint, self._texts = config, checkpoint, texts
-        self._folder, self._record = folder, folder.record
-        self._seconds, self._disk = seconds, disk
-        self._clock, self._progress = clock, progress
-        self._prompts = prompts and Random(0).sample(prompts, len(prompts))
-        self._held_count = min(_HELD_OUT, max(len(prompts) // 10, 1)) if prompts else _HELD_OUT
-        self._held_out = Samples(folder.work / "held-out")
-        self._samples = Samples(folder.work / "samples", disk)
+    config: EngineConfig
+    checkpoint: Checkpoint
+    texts: ModelTexts
+    prompts: list[Prompt]
+    folder: Folder
+    seconds: float
+    clock: Clock
+    progress: Progress
 
     def complete(self) -> None:
+        record = self.folder.record
         while True:
-            if self._record.round_start is not None:
+            if record.round_start is not None:
                 try:
-                    self._generate(self._record.round_start)
-                    self._record.round_start = None
+                    self._generate(record.round_start)
+                    record.round_start = None
                 finally:
-                    self._save_record()
+                    self.folder.save_record(self.clock())
             self._train()
-            if self._clock() >= self._seconds:
+            if self.clock() >= self.seconds:
                 return
             torch.cuda.empty_cache()  # The engine sizes its pool by what is free.
-            self._record.round_start = max(self._samples.sizes) + 1
-
-    # Generating
+            record.round_start = max(self.folder.samples.sizes) + 1
 
     def _generate(self, round_start: int) -> None:
-        samples, record = self._samples, self._record
-        deadline = record.training_seconds + _GENERATING_SHARE * self._seconds
+        record, samples, held_out = self.folder.record, self.folder.samples, self.folder.held_out
+        deadline = record.training_seconds + _GENERATING_SHARE * self.seconds
         stored = sum(size for number, size in samples.sizes.items() if number >= round_start)
+        held = min(_HELD_OUT, max(len(self.prompts) // 10, 1)) if self.prompts else _HELD_OUT
 
         def keep(number: int, sample: Sample) -> None:
             nonlocal stored
-            kept = self._held_out if number < self._held_count else samples
-            kept.add(number, sample)
+            (held_out if number < held else samples).add(number, sample)
             stored += samples.sizes.get(number, 0)
             record.answers += 1
             record.tokens += len(sample.tokens)
 
+        def ask(number: int) -> None:
+            """Once all prompts are answered they come again, and get other answers."""
+            pool = self.prompts[:held] if number < held else self.prompts[held:]
+            prompt = pool[(number - held) % len(pool)] if pool else None
+            answerer.ask(number, prompt, 0.0 if number < held else _TEMPERATURE)
+
+        def is_over() -> bool:
+            return self.clock() >= deadline or stored >= samples.capacity
+
         numbers = itertools.chain(
-            (number for number in range(self._held_count) if number not in self._held_out.sizes),
-            itertools.count(max(samples.sizes, default=self._held_count - 1) + 1),
+            (number for number in range(held) if number not in held_out.sizes),
+            itertools.count(max(samples.sizes, default=held - 1) + 1),
         )
-        taps = choose_taps(self._checkpoint)
-        with closing(Answerer(self._config, self._texts, taps, keep)) as answerer:
-            while not (samples and self._held_out) or (
-                self._clock() < deadline and stored < self._disk
-            ):
+        taps = choose_taps(self.checkpoint)
+        with closing(Answerer(self.config, self.texts, taps, keep)) as answerer:
+            while not (samples and held_out and is_over()):
                 while answerer.has_room:
-                    number = next(numbers)
-                    temperature = 0.0 if number < self._held_count else _TEMPERATURE
-                    answerer.ask(number, self._prompt(number), temperature)
+                    ask(next(numbers))
                 answerer.step()
                 status = f"{record.answers:,} answers, {record.tokens:,} tokens"
-                self._progress.show(self._clock(), "Generating", status)
-                if self._clock() > record.seconds + _SECONDS_PER_RECORD:
-                    self._save_record()
+                self.progress.show(self.clock(), "Generating", status)
+                if self.clock() > record.seconds + _SECONDS_PER_RECORD:
+                    self.folder.save_record(self.clock())
             answerer.cut_short()
 
-    def _prompt(self, number: int) -> Prompt | None:
-        """Once all prompts are answered they come again, and get other answers."""
-        if not self._prompts:
-            return None
-        held = self._held_count
-        index = number if number < held else held + (number - held) % (len(self._prompts) - held)
-        return self._prompts[index]
-
-    # Training
-
     def _train(self) -> None:
-        record, clock = self._record, self._clock
-        generated = clock() - record.training_seconds  # All else counts as generating.
-        total = self._seconds - max(generated, _GENERATING_SHARE * self._seconds)
-        deadline = min(generated / _GENERATING_SHARE, self._seconds)
+        record, clock = self.folder.record, self.clock
+        generated = clock() - record.training_seconds  # Whatever was not training.
+        deadline = min(generated / _GENERATING_SHARE, self.seconds)
+        # Of this round and all others, since the learning rate falls only once.
+        total = max(self.seconds - max(generated, _GENERATING_SHARE * self.seconds), 1e-9)
 
-        target = read_target(self._checkpoint)
+        target = read_target(self.checkpoint)
         trainer = Trainer(target, self._device())
-        if state := self._folder.checkpoint():
-            trainer.restore(state)
-        else:
+        if not self.folder.restore(trainer):
             trainer.start(self._shuffled())
-            record.training_seconds = clock() - generated
-            self._measure(trainer, target)
-        del state
+            self._measure(trainer, target, generated)
 
         saved_at = clock()
         passes = itertools.chain.from_iterable(self._shuffled() for _ in itertools.count())
         for rows in trainer.batches(passes):
-            loss = trainer.step(rows, record.training_seconds / max(total, 1e-9))
+            loss = trainer.step(rows, record.training_seconds / total)
             record.training_seconds = clock() - generated
-            self._progress.show(clock(), "Training", f"step {trainer.steps:,}, loss {loss:.2f}")
-            measured_at = record.curve[-1].training_seconds if record.curve else 0.0
+            self.progress.show(clock(), "Training", f"step {trainer.steps:,}, loss {loss:.2f}")
             is_over = clock() >= deadline
+            measured_at = record.curve[-1].training_seconds if record.curve else 0.0
             if is_over or record.training_seconds >= measured_at + total / _MEASUREMENTS:
-                self._measure(trainer, target)
+                self._measure(trainer, target, generated)
             if is_over or clock() >= saved_at + _SECONDS_PER_CHECKPOINT:
-                record.seconds = saved_at = clock()
-                self._folder.save_checkpoint(trainer.state())
+                saved_at = clock()
+                self.folder.save_checkpoint(trainer, saved_at)
             if is_over:
                 return
 
     def _shuffled(self) -> Iterator[Sample]:
-        numbers = self._samples.numbers()
-        return (self._samples[numbers[i]] for i in torch.randperm(len(numbers)).tolist())
+        samples = self.folder.samples
+        numbers = samples.numbers()
+        return (samples[numbers[i]] for i in torch.randperm(len(numbers)).tolist())
 
-    def _measure(self, trainer: Trainer, target: Target) -> None:
-        found = trainer.measure(self._held_out[number] for number in self._held_out.numbers())
-        publish(trainer.network, target, self._folder.path)
+    def _measure(self, trainer: Trainer, target: Target, generated: float) -> None:
+        record, held_out = self.folder.record, self.folder.held_out
+        found = trainer.measure(held_out[number] for number in held_out.numbers())
+        publish(trainer.network, target, self.folder.path)
+        record.training_seconds = self.clock() - generated
         point = Point(
-            round(self._clock(), 1),
-            round(self._record.training_seconds, 1),
+            round(self.clock(), 1),
+            round(record.training_seconds, 1),
             trainer.steps,
             round(found.first_token, 4),
             round(found.tokens_per_step, 3),
         )
-        self._record.curve.append(point)
-        self._progress.report(point)
+        record.curve.append(point)
+        self.progress.report(point)
 
     def _device(self) -> torch.device:
-        if uses_gpu(self._config):
+        if uses_gpu(self.config):
             torch.set_float32_matmul_precision("high")
             return torch.device("cuda")
-        torch.set_num_threads(self._config.threads or default_threads())  # The engine leaves one.
+        torch.set_num_threads(self.config.threads or default_threads())  # The engine leaves one.
         return torch.device("cpu")
-
-    def _save_record(self) -> None:
-        self._record.seconds = self._clock()
-        self._folder.save_record()
 
 
 def _digest(prompts: list[Prompt]) -> str:

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import safetensors.torch
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
+from surefoot.core.errors import SurefootError
 from surefoot.training.files import replacing
 
 
@@ -25,14 +27,20 @@ class Samples:
         for partial in folder.glob(".*.partial"):
             partial.unlink()
         self._folder = folder
-        self._capacity = capacity
+        self.capacity = capacity
         self.sizes = {int(path.stem): path.stat().st_size for path in folder.glob("*.safetensors")}
 
     def __len__(self) -> int:
         return len(self.sizes)
 
     def __getitem__(self, number: int) -> Sample:
-        stored = safetensors.torch.load_file(self._path(number))
+        path = self._path(number)
+        try:
+            stored = safetensors.torch.load_file(path)
+        except (OSError, SafetensorError):
+            raise SurefootError(
+                f"{path} is damaged. Delete it, and run the same command."
+            ) from None
         return Sample(stored["tokens"], int(stored["prompt_length"]), stored["states"])
 
     def numbers(self) -> list[int]:
@@ -41,7 +49,7 @@ class Samples:
     def add(self, number: int, sample: Sample) -> None:
         fields = sample._asdict() | {"prompt_length": torch.tensor(sample.prompt_length)}
         data = safetensors.torch.save(fields)
-        while self.sizes and sum(self.sizes.values()) + len(data) > self._capacity:
+        while self.sizes and sum(self.sizes.values()) + len(data) > self.capacity:
             oldest = min(self.sizes)
             self._path(oldest).unlink()
             del self.sizes[oldest]

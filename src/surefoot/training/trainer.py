@@ -15,7 +15,8 @@ from surefoot.training.samples import Sample
 from surefoot.training.start import start
 from surefoot.training.target import Target
 
-_RATE = 0.02
+_RATE = 0.006  # More would wreck what the start has built.
+_MLP_RATE = 0.012  # The MLP starts from nothing.
 _WARM_STEPS = 10
 _START_ROWS = 32768
 
@@ -26,7 +27,12 @@ class Trainer:
         self.batch_rows = 1024 if device.type == "cpu" else 8192
         self.steps = 0
         self._target, self._device = target, device
-        self._optimizer = Shampoo(self.network.parameters())
+        self._optimizer = Shampoo(
+            {
+                matrix: _MLP_RATE if name in ("gate", "up", "down") else _RATE
+                for name, matrix in self.network.named_parameters()
+            }
+        )
 
     def start(self, samples: Iterable[Sample]) -> None:
         rows = next(self.batches(samples, _START_ROWS))
@@ -51,7 +57,7 @@ class Trainer:
             )
         loss.backward()
         self.steps += 1
-        self._optimizer.descend(_RATE * min(self.steps / _WARM_STEPS, max(1 - done, 0)))
+        self._optimizer.descend(min(self.steps / _WARM_STEPS, max(1 - done, 0)))
         return loss.item()
 
     def measure(self, samples: Iterable[Sample]) -> Acceptance:
