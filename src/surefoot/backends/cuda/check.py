@@ -78,7 +78,7 @@ def _random(*shape: int, seed: int = 0) -> Tensor:
 
 
 def _weight(kind: str, outputs: int, columns: int, seed: int = 1) -> Weight:
-    weight = _random(outputs, columns, seed=seed) * columns**-0.5
+    weight: Tensor = _random(outputs, columns, seed=seed) * columns**-0.5
     if kind == "fp8":
         values = (weight * 64).to(torch.float8_e4m3fn).view(torch.uint8)
         return Quantized("fp8", values, torch.full((outputs, 1), 1 / 64), columns)

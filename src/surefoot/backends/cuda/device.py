@@ -101,7 +101,7 @@ class Device(ABC):
 class Gpu(Device):
     def __init__(self, index: int) -> None:
         torch.cuda.set_device(index)  # NCCL takes the current device for the rank's own.
-        facts = torch.cuda.get_device_properties(index)
+        facts: Any = torch.cuda.get_device_properties(index)  # Its stub lacks some of the fields.
         self.place = torch.device("cuda", index)
         self.name = f"cuda ({facts.name}, Triton {triton.__version__})"
         self.shared_bytes = facts.shared_memory_per_block_optin
