@@ -14,9 +14,14 @@ from tests.parallel.two_nodes import HOSTS, MODEL
 DRIVER = """
 import sys, time, ray, surefoot
 ray.init(sys.argv[1], log_to_driver=False)
-for _ in range({engines}):
-    with surefoot.LLM(sys.argv[2], **{settings}) as llm:
-        llm.generate("Hello", use_tqdm=False)
+model, settings = sys.argv[2], {settings}
+for kind in ("inline", "async", "inline"):
+    if kind == "inline":
+        engine = surefoot.LLM(model, **settings)
+    else:
+        args = surefoot.AsyncEngineArgs(model, **settings)
+        engine = surefoot.AsyncLLMEngine.from_engine_args(args)
+    with engine:
         assert "ALIVE" in [actor["State"] for actor in ray._private.state.actors().values()]
 
 def states():
@@ -24,7 +29,7 @@ def states():
     return groups, [actor["State"] for actor in ray._private.state.actors().values()]
 
 deadline = time.monotonic() + 60
-while set(states()[0]) != {{"REMOVED"}} or states()[1] != ["DEAD"] * {engines}:
+while set(states()[0]) != {{"REMOVED"}} or states()[1] != ["DEAD"] * 3:
     assert time.monotonic() < deadline, states()
     time.sleep(0.1)
 """
@@ -47,7 +52,7 @@ def test_a_cluster_that_is_too_small_says_what_is_missing(cluster, tiny_llama, m
 
 @pytest.mark.thorough
 def test_engines_in_a_users_driver_leave_no_actor_or_placement_group(cluster, tiny_llama):
-    script = DRIVER.format(engines=3, settings=PAIR | RAY)
+    script = DRIVER.format(settings=PAIR | RAY)
     subprocess.run([sys.executable, "-c", script, cluster, tiny_llama], check=True)
 
 

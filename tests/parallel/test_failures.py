@@ -149,11 +149,23 @@ def test_a_rank_that_fails_at_start_is_named_while_rank_0_still_loads(
         assert message in server.log() and "Traceback" not in server.log()
 
 
-@pytest.mark.parametrize("settings", [PAIR, PAIR | RAY], ids=["mp", "ray"])
-def test_nothing_outlives_rank_0(tiny_llama, settings):
+INLINE = "LLM(sys.argv[1], **{})"
+FRONT = "AsyncLLMEngine.from_engine_args(surefoot.AsyncEngineArgs(sys.argv[1], **{}))"
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        pytest.param(FRONT.format(PAIR), id="front-mp"),
+        pytest.param(INLINE.format(PAIR | RAY), id="inline-ray"),
+        pytest.param(INLINE.format(PAIR), id="inline-mp", marks=thorough),
+        pytest.param(FRONT.format(PAIR | RAY), id="front-ray", marks=thorough),
+    ],
+)
+def test_nothing_outlives_a_killed_front_or_rank_0(tiny_llama, engine):
     script = f"""
 import surefoot, sys
-llm = surefoot.LLM(sys.argv[1], **{settings})
+engine = surefoot.{engine}
 print(flush=True)
 sys.stdin.read()
 """

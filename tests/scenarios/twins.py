@@ -14,13 +14,11 @@ from surefoot import LLM, SamplingParams
 from tests import tiny
 from tests.servers import launch
 
-# A tiny draft saves no time, so the controller may rest it, and lookup has counters in common
-# with it. With these flags added, every accepted token is the draft's.
+# Whether a tiny draft pays depends on timing, so the controller may rest it, and lookup has its
+# counters in common with it. So a twin runs again with these flags added, under which every
+# accepted token is the draft's.
 FORCED = "--speculative-policy fixed --no-lookup"
-POLICIES = [
-    pytest.param(FORCED, id="forced"),
-    pytest.param("", id="adaptive", marks=pytest.mark.thorough),
-]
+POLICIES = [pytest.param("", id="unchanged"), pytest.param(FORCED, id="forced")]
 
 
 @contextlib.contextmanager

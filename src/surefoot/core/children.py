@@ -14,17 +14,18 @@ LOADING_PATIENCE = 10  # Times the watchdog's: loading a library can hold the GI
 _PR_SET_PDEATHSIG = 1
 
 
-def spawn(module: str, fds: Sequence[int], cwd: str | None = None) -> Child:
+def spawn(module: str, fds: Sequence[int], cwd: str | None = None, **env: str) -> Child:
     """Runs `python -m MODULE PARENT_PID FD...`."""
     # Not multiprocessing, which would run the user's script again. The child finds the modules
     # that we do, and has its own process group, so that Ctrl-C reaches the front alone.
     path = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *map(os.path.abspath, sys.path)]
+    env["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, path)))
     return subprocess.Popen(
         [sys.executable, "-P", "-m", module, *map(str, (os.getpid(), *fds))],
         stdin=subprocess.DEVNULL,
         pass_fds=fds,
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, path)))},
+        env=os.environ | env,
         process_group=0,
     )
 

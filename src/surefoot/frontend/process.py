@@ -18,6 +18,7 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.messages import StepResult
 from surefoot.frontend.recovery import Evidence
 from surefoot.frontend.wire import Start, ToEngine, ToFront
+from surefoot.workers.ray.executor import joined_cluster
 
 
 class EngineDied(Exception):
@@ -32,6 +33,7 @@ class EngineProcess:
         self._results = 0
         self._unsent = bytearray()
         self._doorbell = doorbell
+        env = {"RAY_ADDRESS": cluster} if (cluster := joined_cluster()) else {}
         with contextlib.ExitStack() as resources:
             self._evidence = resources.enter_context(_anonymous_file())
             self._socket, theirs = socket.socketpair()
@@ -42,7 +44,7 @@ class EngineProcess:
             self.send([Start(config, logging.getLogger("surefoot").getEffectiveLevel())])
             with theirs:
                 fds = theirs.fileno(), self._evidence.fileno()
-                self._child = spawn("surefoot.frontend.child", fds, cwd)
+                self._child = spawn("surefoot.frontend.child", fds, cwd, **env)
             self._resources = resources.pop_all()
         self.pid = self._child.pid
 

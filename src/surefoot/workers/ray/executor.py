@@ -76,12 +76,14 @@ class RayExecutor:
             ) from None
 
 
-def _address() -> str | None:
-    """The cluster that this process is a driver of, or else the one that RAY_ADDRESS names."""
+def joined_cluster() -> str | None:
+    """The address of the cluster that this process is a driver of, if any."""
     ray = sys.modules.get("ray")
-    if ray and ray.is_initialized():
-        return str(ray.get_runtime_context().gcs_address)
-    address = os.environ.get("RAY_ADDRESS") or "local"
+    return str(ray.get_runtime_context().gcs_address) if ray and ray.is_initialized() else None
+
+
+def _address() -> str | None:
+    address = joined_cluster() or os.environ.get("RAY_ADDRESS") or "local"
     if "://" in address:
         raise ConfigError(
             f"RAY_ADDRESS is {address}, but rank 0 must run on a node of the cluster. Start it "
