@@ -11,6 +11,7 @@ from surefoot.speculation.proposer import Drafter
 from surefoot.speculation.tree import Node
 
 _USUAL_BACKLOG = 12  # What a step leaves. More is an investment, read in a pass of its own.
+_STEADY_BACKLOG = 2  # What a pass reads, on average, once the drafter keeps up.
 _YIELD_MEMORY = 40  # In passes.
 
 
@@ -102,7 +103,8 @@ class Drafting:
         roots = [root for root in forest.roots if root.tree.seq in backlogs]
         gain = seconds_per_doubt * sum(root.doubt for root in roots)
         # Later passes save more, but a step yields more than one token too. The two about cancel.
-        per_token = (gain - self._costs.seconds(_work(roots, backlogs))) / len(roots)
+        steady = _work(roots, dict.fromkeys(backlogs, _STEADY_BACKLOG))
+        per_token = (gain - self._costs.seconds(steady)) / len(roots)
         if per_token <= 0:
             return {}
         return {
