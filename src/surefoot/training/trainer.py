@@ -15,8 +15,8 @@ from surefoot.training.samples import Sample
 from surefoot.training.start import start
 from surefoot.training.target import Target
 
-_RATE = 0.006  # More would wreck what the start has built.
-_MLP_RATE = 0.012  # The MLP starts from nothing.
+_RATE = 0.002  # More would wreck what the start has built.
+_MLP_RATE = 0.005  # The MLP starts from nothing.
 _WARM_STEPS = 10
 _START_ROWS = 32768
 
