@@ -244,8 +244,8 @@ KEYWORDS: dict[str, type] = {
 KEYWORDS |= {alias: KEYWORDS[name] for alias, name in ALIASES.items()}
 
 # Numbers are at least 1, but for these.
-MINIMUMS = {"seed": -(2**63), "max_logprobs": 0, "max_model_len": 2, "num_speculative_tokens": 0}
-MINIMUMS |= {"gpu_memory_utilization": 0.01}
+MINIMUMS: dict[str, float] = {"seed": -(2**63), "max_logprobs": 0, "max_model_len": 2}
+MINIMUMS |= {"num_speculative_tokens": 0, "gpu_memory_utilization": 0.01}
 # And they are below 2**31, but for these.
 MAXIMUMS = {"seed": 2**64 - 1, "kv_cache_memory_bytes": 2**63 - 1, "gpu_memory_utilization": 1}
 MAXIMUMS |= {"threads": 1024, "speculative_num_draft_tokens": 1024, "tensor_parallel_size": 256}
