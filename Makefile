@@ -11,7 +11,7 @@ serve: $(VENV)/.installed
 	$(BIN)/surefoot serve "$(MODEL)" $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

@@ -145,7 +145,7 @@ def test_crashes_without_a_culprit_shrink_the_engine_and_back_off():
         restarts.note_crash(uptime=1)
         config = restarts.config(first)
         seen.append((config.max_total_tokens, config.max_num_batched_tokens, restarts.pause()))
-    assert seen[:4] == [(3200, 1024, 0), (3200, 1024, 0), (1600, 512, 0.25), (800, 256, 0.75)]
+    assert seen[:4] == [(3200, 512, 0), (3200, 512, 0), (1600, 256, 0.25), (800, 128, 0.75)]
     assert seen[-1] == (512, 64, 15)
 
     restarts.note_crash(uptime=CALM_SECONDS)

@@ -80,6 +80,7 @@ def test_llm_replaces_its_ranks_by_itself(
     tiny_llama, undisturbed, faults, shared_memory, monkeypatch, caplog
 ):
     monkeypatch.setenv("SUREFOOT_SHARED_MEMORY", shared_memory)
+    earlier = addresses([psutil.Process()])  # Another test may still be connected to the hub.
     made = []  # By a thread that ends, which its children must survive.
     maker = threading.Thread(
         target=lambda: made.append(LLM(tiny_llama, **PAIR, watchdog_timeout=1.5))
@@ -109,7 +110,7 @@ def test_llm_replaces_its_ranks_by_itself(
         monkeypatch.setattr(llm._engine, "step", fatal_step)
         assert generate(llm) == undisturbed
         assert "Rank 1 was killed" in caplog.text and llm.stats().restarts == 2
-        assert addresses([psutil.Process(), *followers()]) <= {"127.0.0.1"}
+        assert addresses([psutil.Process(), *followers()]) - earlier <= {"127.0.0.1"}
         assert os.sched_getaffinity(0) == mask
     assert not followers()
 
