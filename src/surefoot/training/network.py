@@ -87,6 +87,8 @@ class Network(nn.Module):
         parts = zip(self.fc.chunk(3, dim=1), self.tap_whiteners, strict=True)
         ones = torch.ones_like(self.skip)
         weights = {
+            # The format makes it optional, but `speculators` may then leave it uninitialized.
+            "embed_tokens": self.embedding,
             "fc": torch.cat([part @ whitener.T for part, whitener in parts], dim=1),
             "layers.0.input_layernorm": ones,
             "layers.0.hidden_norm": self.skip,
