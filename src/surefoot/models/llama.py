@@ -1,6 +1,7 @@
 """Llama. Most other families are this one with a few methods replaced."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor
@@ -55,6 +56,26 @@ class LlamaConfig(Config, kw_only=True):
 
     def most_ranks(self) -> int:
         return min(self.num_attention_heads, self.intermediate_size, self.vocab_size)
+
+    def attention(
+        self,
+        layer: int,
+        rotations: Mapping[Rope, Rotations],
+        q_norm: Tensor | None,
+        k_norm: Tensor | None,
+    ) -> Attention:
+        """A layer's attention, with all of its heads."""
+        return Attention(
+            heads=self.num_attention_heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_size,
+            scale=self.attention_scale(),
+            window=self.window(layer),
+            rope=rotations[self.rope(layer)].table,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            norm_eps=self.rms_norm_eps,
+        )
 
     def attention_scale(self) -> float:
         return float(self.head_size**-0.5)
@@ -167,17 +188,8 @@ class Llama(Model):
             else None
             for norm in ("q_norm", "k_norm")
         )
-        attention = Attention(
-            heads=heads.queries,
-            kv_heads=heads.kv,
-            head_dim=self.head_dim,
-            scale=config.attention_scale(),
-            window=config.window(layer),
-            rope=self.rotations[config.rope(layer)].table,
-            q_norm=q_norm,
-            k_norm=k_norm,
-            norm_eps=config.rms_norm_eps,
-        )
+        whole = config.attention(layer, self.rotations, q_norm, k_norm)
+        attention = replace(whole, heads=heads.queries, kv_heads=heads.kv)
         qkv = self.load_qkv(load, name, queries, keys)
         parts = {f"{name}.o_proj": self.hidden_size}
         out = load.linear(parts, queries, bias=config.attention_bias, columns=heads.out_columns)

@@ -1,6 +1,8 @@
 """What the kinds of EAGLE share: Llama's or Qwen3's layers, over a KV of their own."""
 
-from surefoot.backends.ops import Attention, Matrix
+from dataclasses import replace
+
+from surefoot.backends.ops import Matrix
 from surefoot.core.batch import Batch
 from surefoot.models.heads.head import Head, Target
 from surefoot.models.layers import Block, Mlp, Norm, SelfAttention
@@ -62,18 +64,7 @@ class Decoder(Head):
             self.load_norm(load, norm, self.head_dim).weight if load.has(norm) else None
             for norm in (f"{name}.q_norm", f"{name}.k_norm")
         )
-        attention = Attention(
-            heads=config.num_attention_heads,
-            kv_heads=self.kv_heads,
-            head_dim=self.head_dim,
-            scale=config.attention_scale(),
-            window=config.window(layer),
-            rope=self.rotations[config.rope(layer)].table,
-            q_norm=q_norm,
-            k_norm=k_norm,
-            norm_eps=config.rms_norm_eps,
-            skip=1,
-        )
+        attention = replace(config.attention(layer, self.rotations, q_norm, k_norm), skip=1)
         queries, keys = config.num_attention_heads * self.head_dim, self.kv_heads * self.head_dim
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         qkv = load.linear(parts, inputs, bias=load.has(f"{name}.q_proj.bias"))
