@@ -1,5 +1,5 @@
 // Measures what no engine can exceed on this machine, with all of its cores: how fast they read
-// memory, and with AVX2, how fast they multiply.
+// memory, and on x86, how fast they multiply.
 //   g++ -std=c++20 -O2 -march=native -pthread scripts/limits.cpp -o /tmp/limits && /tmp/limits
 #include <sys/mman.h>
 
@@ -45,13 +45,14 @@ void read_all(const Line* lines, size_t count, size_t streams) {
   asm volatile("" ::"r"(sum));
 }
 
-// Twelve sums in registers, each advanced by `instructions`, which multiply this many pairs.
-#define PRINT_PEAK(name, pairs, instructions)                                                \
-  std::printf(name ": %.0f Gop/s\n", median_rate(2.0 * pairs * 12 * kTurns, [](size_t) {     \
-                asm volatile("vzeroall");                                                    \
-                for (int turn = 0; turn < kTurns; ++turn) {                                  \
-                  asm volatile(".irp n,0,1,2,3,4,5,6,7,8,9,10,11\n" instructions "\n.endr"); \
-                }                                                                            \
+// Sums in registers, each advanced by `instructions`, which multiply this many pairs.
+#define PRINT_PEAK(name, pairs, sums, instructions)                                        \
+  std::printf(name ": %.0f Gop/s\n", median_rate(2.0 * pairs * sums * kTurns, [](size_t) { \
+                asm volatile("vzeroall");                                                  \
+                for (int turn = 0; turn < kTurns; ++turn) {                                \
+                  asm volatile(".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13\n.if \\n < " #sums  \
+                               "\n" instructions "\n.endif\n.endr");                       \
+                }                                                                          \
               }))
 
 int main() {
@@ -70,11 +71,17 @@ int main() {
   }
   std::printf("memory: %.1f GB/s\n", best);
 
-#ifdef __AVX2__
   // The least that a product takes, with no loads and no scales.
-  constexpr int kTurns = 10'000'000;
-  PRINT_PEAK("floats", 8, "vfmadd231ps %ymm14, %ymm15, %ymm\\n");
-  PRINT_PEAK("int8", 16, "vpmaddwd %ymm14, %ymm15, %ymm13; vpaddd %ymm13, %ymm\\n, %ymm\\n");
-  PRINT_PEAK("int4", 32, "vpmaddubsw %ymm14, %ymm15, %ymm13; vpaddw %ymm13, %ymm\\n, %ymm\\n");
+  [[maybe_unused]] constexpr int kTurns = 10'000'000;
+#ifdef __AVX2__
+  PRINT_PEAK("avx2 floats", 8, 12, "vfmadd231ps %ymm14, %ymm15, %ymm\\n");
+  PRINT_PEAK("avx2 int8", 16, 12,
+             "vpmaddwd %ymm14, %ymm15, %ymm13; vpaddd %ymm13, %ymm\\n, %ymm\\n");
+  PRINT_PEAK("avx2 int4", 32, 12,
+             "vpmaddubsw %ymm14, %ymm15, %ymm13; vpaddw %ymm13, %ymm\\n, %ymm\\n");
+#endif
+#ifdef __AVX512BF16__
+  PRINT_PEAK("avx512 bf16", 32, 14, "vdpbf16ps %zmm14, %zmm15, %zmm\\n");
+  PRINT_PEAK("avx512 int8 and int4", 64, 14, "vpdpbusd %zmm14, %zmm15, %zmm\\n");
 #endif
 }
