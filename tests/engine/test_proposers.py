@@ -92,10 +92,22 @@ def test_another_request_s_text_is_used_only_if_lookup_is_shared_and_the_salt_is
 
 
 def test_recycled_candidates_are_kept_apart_by_salt():
-    proposer = recycling.Recycling()
+    proposer = recycling.SameToken()
     proposer.study(root([1, 2]), Ranking([7, 8], [0.5, 0.25]))
     assert [odds for _, odds in proposer.offer(root([3, 2], seq_id=1))] == [{7: 0.5, 8: 0.25}]
     assert proposer.offer(root([1, 2], cache_salt="other")) == []
+
+
+def test_a_wrong_guess_s_candidates_are_offered_at_its_place_in_its_own_sequence():
+    proposer, before = recycling.SamePlace(), root([1, 2])
+    guesses = [before.sprout(3), before.sprout(4), before.children[3].sprout(7)]
+    before.tree.seq.tokens.append(5)
+    for node, token in zip(guesses, [7, 8, 9], strict=True):
+        proposer.study(node, Ranking([token], [0.5]))
+    after = root([1, 2, 5])
+    assert [odds for _, odds in proposer.offer(after)] == [{7: 0.25, 8: 0.25}]
+    assert [odds for _, odds in proposer.offer(after.sprout(8))] == [{9: 0.5}]
+    assert proposer.offer(root([1, 2, 5], seq_id=1)) == []
 
 
 def test_the_commonest_tokens_are_offered_anywhere_but_only_under_the_same_salt():
@@ -116,13 +128,15 @@ def test_lookup_prefers_the_longest_match_and_takes_any_id():
 
 def test_what_outlasts_a_sequence_is_bounded(monkeypatch):
     monkeypatch.setattr(recycling, "_ENTRIES", 10)
+    monkeypatch.setattr(recycling, "_PLACES", 5)
     monkeypatch.setattr(lookup, "_SCOPES", 3)
     monkeypatch.setattr(common, "_SCOPES", 3)
     monkeypatch.setattr(lookup, "_WINDOW", 40)
     engine, _ = fake_engine(**CHAIN, shared_lookup=True)
     served(engine, [submit(i, text(30, i), cache_salt=str(i // 4)) for i in range(20)])
     kept = {type(proposer): proposer for proposer in engine._speculator.proposers}
-    assert len(kept[recycling.Recycling]._entries) == 10
+    assert len(kept[recycling.SameToken]._entries) == 10
+    assert len(kept[recycling.SamePlace]._entries) == 5
     assert [len(text) for text in kept[lookup.SharedLookup]._texts.values()] == [40] * 3
     assert len(kept[common.Common]._tallies) == 3
     assert not kept[lookup.OwnLookup]._texts

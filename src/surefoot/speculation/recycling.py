@@ -1,6 +1,8 @@
-"""Proposes the target's own recent candidates after the same token (Token Recycling)."""
+"""Proposes the target's own recent candidates. Every verified row teaches, rejected ones too."""
 
+from abc import abstractmethod
 from collections import OrderedDict
+from collections.abc import Hashable
 from operator import itemgetter
 
 from surefoot.core.draws import Ranking
@@ -9,32 +11,31 @@ from surefoot.speculation.tree import Node
 from surefoot.speculation.trust import Offer
 
 _ENTRIES = 1 << 15
+_PLACES = 1 << 10  # They are passed within a few steps.
 _KEPT = 10  # Candidates per entry.
 _MEMORY = 8  # An entry is the mean of about this many rankings.
-_KINDS = [f"recycled, seen {count}" for count in range(_MEMORY + 1)]
-
-_Key = tuple[bytes, str]
 
 
-class Recycling(Proposer):
-    """Every verified row teaches it, the rejected ones too.
-
-    A scope's sequences pool what they learn: what tends to follow one token says little of
-    anybody's text.
-    """
+class _Recycling(Proposer):
+    """Offers a node the mean ranking of the rows that had the same key."""
 
     wanted_candidates = 8
 
-    def __init__(self) -> None:
+    def __init__(self, source: str, capacity: int) -> None:
+        self._kinds = [f"{source}, seen {count}" for count in range(_MEMORY + 1)]
+        self._capacity = capacity
         # The number of rankings seen, and their mean. Least recently written first.
-        self._entries: OrderedDict[_Key, tuple[int, dict[int, float]]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, tuple[int, dict[int, float]]] = OrderedDict()
+
+    @abstractmethod
+    def _key(self, node: Node) -> Hashable: ...
 
     def offer(self, node: Node) -> list[Offer]:
-        entry = self._entries.get(_key(node))
-        return [(_KINDS[entry[0]], entry[1])] if entry else []
+        entry = self._entries.get(self._key(node))
+        return [(self._kinds[entry[0]], entry[1])] if entry else []
 
     def study(self, node: Node, ranking: Ranking) -> None:
-        key = _key(node)
+        key = self._key(node)
         count, old = self._entries.pop(key, (0, {}))
         count = min(count + 1, _MEMORY)
         kept = 1 - 1 / count
@@ -44,12 +45,39 @@ class Recycling(Proposer):
         if len(mean) > _KEPT:
             mean = dict(sorted(mean.items(), key=itemgetter(1), reverse=True)[:_KEPT])
         self._entries[key] = count, mean
-        if len(self._entries) > _ENTRIES:
+        if len(self._entries) > self._capacity:
             self._entries.popitem(last=False)
 
     def flush(self) -> None:
         self._entries.clear()
 
 
-def _key(node: Node) -> _Key:
-    return node.tree.seq.scope, node.context[-1]
+class SameToken(_Recycling):
+    """The candidates after the same token (Token Recycling).
+
+    A scope's sequences pool what they learn: what tends to follow one token says little of
+    anybody's text.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("token", _ENTRIES)
+
+    def _key(self, node: Node) -> Hashable:
+        return node.tree.seq.scope, node.context[-1]
+
+
+class SamePlace(_Recycling):
+    """The candidates for the same place in the sequence, after guesses that were wrong.
+
+    A wrong word often leaves the next one as it is, which Jacobi decoding relies on too.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("place", _PLACES)
+
+    def _key(self, node: Node) -> Hashable:
+        return node.tree.seq.id, node.tree.length + len(node.path)
+
+    def study(self, node: Node, ranking: Ranking) -> None:
+        if node.path:  # A root's place is passed in its own step.
+            super().study(node, ranking)

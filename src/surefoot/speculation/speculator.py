@@ -22,7 +22,7 @@ from surefoot.speculation.forest import Forest
 from surefoot.speculation.ledger import Bill, Ledger
 from surefoot.speculation.lookup import OwnLookup, SharedLookup
 from surefoot.speculation.proposer import Drafter, Proposer
-from surefoot.speculation.recycling import Recycling
+from surefoot.speculation.recycling import SamePlace, SameToken
 from surefoot.speculation.tree import Limits, Node, Scratch, Tree
 from surefoot.speculation.trust import Trust
 from surefoot.workers.worker import Worker, max_draft_rows, max_rows, scratch_slots
@@ -43,7 +43,7 @@ def _band(temperature: float) -> int:
 def _proposers(config: EngineConfig) -> list[Proposer]:
     proposers: list[Proposer] = [Forced()]
     if config.lookup:
-        proposers += [OwnLookup(), Recycling(), Common()]
+        proposers += [OwnLookup(), SameToken(), SamePlace(), Common()]
         if config.shared_lookup:
             proposers.append(SharedLookup())
     return proposers

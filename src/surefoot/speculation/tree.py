@@ -40,6 +40,7 @@ class Tree:
         self.limits = limits
         # The deepest row yields a token too, so no row lies past the sequence's last position.
         self.max_depth = min(limits.depth, self.seq.remaining - 1)
+        self.length = len(self.seq.tokens)  # The sequence grows before the tree is studied.
         self.context = as_text(self.seq.tokens[-CONTEXT:])
 
 
