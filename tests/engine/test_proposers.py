@@ -103,10 +103,10 @@ def test_a_wrong_guess_s_candidates_are_offered_at_its_place_in_its_own_sequence
     guesses = [before.sprout(3), before.sprout(4), before.children[3].sprout(7)]
     before.tree.seq.tokens.append(5)
     for node, token in zip(guesses, [7, 8, 9], strict=True):
-        proposer.study(node, Ranking([token], [0.5]))
+        proposer.study(node, Ranking([token, 5], [0.5, 0.1]))
     after = root([1, 2, 5])
     assert [odds for _, odds in proposer.offer(after)] == [{7: 0.25, 8: 0.25}]
-    assert [odds for _, odds in proposer.offer(after.sprout(8))] == [{9: 0.5}]
+    assert [odds for _, odds in proposer.offer(after.sprout(8))] == [{9: 0.5, 5: 0.1}]
     assert proposer.offer(root([1, 2, 5], seq_id=1)) == []
 
 

@@ -14,25 +14,21 @@ _ENTRIES = 1 << 15
 _PLACES = 1 << 10  # They are passed within a few steps.
 _KEPT = 10  # Candidates per entry.
 _MEMORY = 8  # An entry is the mean of about this many rankings.
+_KINDS = [f"recycled, seen {count}" for count in range(_MEMORY + 1)]
 
 
 class _Recycling(Proposer):
-    """Offers a node the mean ranking of the rows that had the same key."""
+    """Keeps the mean ranking of the rows that had the same key."""
 
     wanted_candidates = 8
 
-    def __init__(self, source: str, capacity: int) -> None:
-        self._kinds = [f"{source}, seen {count}" for count in range(_MEMORY + 1)]
+    def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         # The number of rankings seen, and their mean. Least recently written first.
         self._entries: OrderedDict[Hashable, tuple[int, dict[int, float]]] = OrderedDict()
 
     @abstractmethod
     def _key(self, node: Node) -> Hashable: ...
-
-    def offer(self, node: Node) -> list[Offer]:
-        entry = self._entries.get(self._key(node))
-        return [(self._kinds[entry[0]], entry[1])] if entry else []
 
     def study(self, node: Node, ranking: Ranking) -> None:
         key = self._key(node)
@@ -60,10 +56,14 @@ class SameToken(_Recycling):
     """
 
     def __init__(self) -> None:
-        super().__init__("token", _ENTRIES)
+        super().__init__(_ENTRIES)
 
     def _key(self, node: Node) -> Hashable:
         return node.tree.seq.scope, node.context[-1]
+
+    def offer(self, node: Node) -> list[Offer]:
+        entry = self._entries.get(self._key(node))
+        return [(_KINDS[entry[0]], entry[1])] if entry else []
 
 
 class SamePlace(_Recycling):
@@ -73,10 +73,17 @@ class SamePlace(_Recycling):
     """
 
     def __init__(self) -> None:
-        super().__init__("place", _PLACES)
+        super().__init__(_PLACES)
 
     def _key(self, node: Node) -> Hashable:
         return node.tree.seq.id, node.tree.length + len(node.path)
+
+    def offer(self, node: Node) -> list[Offer]:
+        if not (entry := self._entries.get(self._key(node))):
+            return []
+        odds = dict(entry[1])
+        odds.pop(ord(node.context[-1]), None)  # There the wrong guess had only put this token off.
+        return [("later place" if node.path else "next place", odds)]
 
     def study(self, node: Node, ranking: Ranking) -> None:
         if node.path:  # A root's place is passed in its own step.
