@@ -28,6 +28,8 @@ from surefoot.models import load_model
 
 # The most that a block may ask for, from the CUDA programming guide's table of limits.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+# 89 has the limit of 86, and nothing that the kernels use beyond it.
+ARCHITECTURES = {"some": (80, 86, 90), "all": tuple(SHARED_BYTES)}
 LAYER = {
     "num_hidden_layers": 1,
     "hidden_size": 4096,
@@ -70,6 +72,8 @@ class AbsentGpu(Device):
             code = compiled.asm["ptx"]
             facts["instructions"] = [name for name in ("wgmma.mma", "mma.sync") if name in code]
             facts["widths"] = sorted(set(re.findall(r"kWidth = (\d+)", compiled.asm["ttgir"])))
+            early = code.partition("griddepcontrol.wait")[0]
+            facts["early"] = sorted(set(re.findall(r"(ld|st|atom|shared)\.global", early)))
             facts["precision"] = str(arguments[0].dtype)
             facts["shared"], facts["bytes"] = compiled.metadata.shared, len(compiled.asm["cubin"])
             print(json.dumps(facts), flush=True)
@@ -116,7 +120,7 @@ def absent(*shape, dtype=torch.float32):
 
 def main(extent, *architectures):
     """Some is what CI has time for: each kernel and format, with the tiles at both extremes."""
-    for architecture in architectures or SHARED_BYTES:
+    for architecture in architectures or ARCHITECTURES[extent]:
         device = AbsentGpu(int(architecture))
         triton.runtime.driver.set_active(device)
         for precision in ["bfloat16"] if extent == "some" else ["bfloat16", "float16", "float32"]:

@@ -23,7 +23,7 @@ def pytest_itemcollected(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def compiler(request, tmp_path_factory):
-    """The process that compiles for test_targets.py, and its log. It starts with the first test."""
+    """What compiles for test_targets.py: its process, log and extent. The first test starts it."""
     if not any(item.path.name == "test_targets.py" for item in request.session.items):
         yield None
         return
@@ -34,5 +34,5 @@ def compiler(request, tmp_path_factory):
         log.open("w") as out,
         subprocess.Popen(command, env=env, stdout=out, stderr=out) as process,
     ):
-        yield process, log
+        yield process, log, extent
         process.kill()

@@ -47,14 +47,16 @@ def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attent
         device.launch(
             kernels.scan,
             [min(count * LANES * kv_heads, 2 * device.multiprocessors)],
-            *(queries, cache, rows.plan, items, rows.at(Field.POSITION), rows.at(limits), *states),
+            *(queries, cache, rows.plan, items, rows.at(Field.ORDER)),
+            *(rows.at(Field.POSITION), rows.at(limits), *states),
             *(layer.scale * math.log2(math.e), min(layer.window or _NO_WINDOW, _NO_WINDOW)),
             *(layer.skip, heads // kv_heads, kv_heads),
             **shape,
+            PATHS=items == ALONE,
             QUERIES=height,
             BLOCK=block,
             num_warps=4 if dims <= 128 else 8,
-            num_stages=1 + 2 * ahead,
+            num_stages=1 if items == ALONE else 1 + 2 * ahead,  # A path has a block or two.
         )
 
     out = device.empty(count, heads * layer.head_dim)

@@ -18,7 +18,7 @@ from surefoot.backends.ops import DeviceMemory
 
 # For what torch does not count: the context, the kernels' code, graphs, and NCCL's buffers.
 _UNCOUNTED_BYTES = 768 << 20
-_PIPELINE_BYTES = 160 << 10  # More would buy nothing.
+_PIPELINE_BYTES = 200 << 10  # More would buy nothing.
 
 
 class Graph(NamedTuple):
@@ -33,6 +33,7 @@ class Device(ABC):
     name: str  # All that the bits depend on.
     shared_bytes: int  # What a program may take of shared memory.
     multiprocessors: int
+    overlaps = False  # Whether a kernel may start early, as `kernels.overlap` describes.
     progress = 0
 
     @contextmanager
@@ -46,8 +47,8 @@ class Device(ABC):
 
     def launch(self, kernel: Any, grid: Sequence[int], *arguments: Any, **constants: Any) -> None:
         # Left to fuse products and sums, the compiler might do so in one variant and not another.
-        call = functools.partial(kernel[tuple(grid)], enable_fp_fusion=False, **constants)
-        self.enqueue(call, *arguments)
+        options = {"enable_fp_fusion": False, "launch_pdl": self.overlaps}
+        self.enqueue(functools.partial(kernel[tuple(grid)], **options, **constants), *arguments)
 
     def enqueue(self, work: Callable[..., object], *arguments: Any) -> None:
         """Do what a graph may hold: work on the device that writes to tensors already made."""
@@ -95,6 +96,7 @@ class Gpu(Device):
         self.name = f"cuda ({facts.name}, Triton {triton.__version__})"
         self.shared_bytes = facts.shared_memory_per_block_optin
         self.multiprocessors = facts.multi_processor_count
+        self.overlaps = torch.cuda.get_device_capability(index) >= (9, 0)
         self._uuid = str(facts.uuid)
         self._others_bytes = self._settle()  # Of other engines in this process.
 

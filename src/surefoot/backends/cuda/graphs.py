@@ -30,6 +30,7 @@ class Passes:
         self._graphs: dict[int, Graph] = {}
         if not eager:
             self._plan.zero_()  # Every row is padding, so the passes before capture write no KV.
+            device.wait()  # Kernels read the plan without waiting for earlier ones.
             # The largest first, so that the others fit into the memory that it has taken.
             sizes = self._sizes[::-1]
             graphs = device.capture([partial(forward, Rows(self._plan, size)) for size in sizes])

@@ -1,5 +1,6 @@
 """Launches matmuls. Tiles follow the row count, but the order of every sum follows the weight."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,12 +9,13 @@ from triton import cdiv
 
 from surefoot.backends.cuda.device import Device
 from surefoot.backends.cuda.kernels import matmul as kernels
-from surefoot.backends.cuda.matrix import WIDEST_TILE, Form, Matrix
+from surefoot.backends.cuda.matrix import Form, Matrix
 from surefoot.backends.cuda.rows import Field, Rows
 from surefoot.backends.cuda.rowwise import with_rounded_copy
 
 _PROGRAMS = 256  # About what it takes to use all of a large GPU's memory bandwidth.
 _SPLIT_COLUMNS = 512  # At least, or a split would end before its loads are under way.
+_PREFETCH_BYTES = 8 << 20  # Of weights, asked for while earlier kernels still run.
 _SMALL_TILE_ROWS = 16
 
 
@@ -23,7 +25,7 @@ class Tile(NamedTuple):
     warps: int
 
 
-TILES = (Tile(16, 64, 4), Tile(32, 64, 4), Tile(64, 64, 4), Tile(128, WIDEST_TILE, 8))
+TILES = (Tile(16, 64, 4), Tile(32, 64, 4), Tile(64, 64, 4), Tile(128, 128, 8))
 
 
 class Routes(NamedTuple):
@@ -129,11 +131,12 @@ def _multiply(
     line = matrix.packed.shape[-1] * matrix.packed.itemsize
     line += 0 if matrix.scales is None else 4 * form.groups
     stage = tile.outputs * line + tile.rows * form.block * x.itemsize
+    ahead = _PREFETCH_BYTES // (math.prod(grid) * tile.outputs * line) if grid[0] == 1 else 0
     device.launch(
         kernels.multiply,
         grid,
         *(x, matrix.packed, matrix.scales, *ends, parts, *(routes or (None, None, 1))),
-        *(rows, form.columns, form.width, form.blocks, splits),
+        *(rows, form.columns, form.width, form.blocks, splits, ahead),
         **_format(form),
         ACTIVATION=form.activation if finishes else None,
         GATED=form.gated and finishes,

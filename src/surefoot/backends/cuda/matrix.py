@@ -9,11 +9,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 from triton import cdiv
 
-from surefoot.backends.cuda.kernels.matmul import PANEL
+from surefoot.backends.cuda.kernels.matmul import GATES, PANEL, WORDS
 from surefoot.backends.ops import Activation
 from surefoot.backends.weights import Quantized, Weight
-
-WIDEST_TILE = 128  # Outputs are padded to this, so weights are loaded without masks.
 
 
 class Form(NamedTuple):
@@ -40,7 +38,7 @@ class Form(NamedTuple):
 class Matrix:
     form: Form
     packed: Tensor
-    # One int32 per group: a float32 scale, whose last eight bits hold the zero point instead.
+    # One int32 per group: a float32 scale, whose last nine bits hold the zero point instead.
     scales: Tensor | None
     bias: Tensor | None
     order: Tensor | None
@@ -62,8 +60,7 @@ def pack(
         form = Form(weight.kind, outputs, columns, block, block // group, activation, gated)
         values = pad(weight.values.to(place), (0, -columns % block))
         scales = _panels(_scale_words(weight, values, group), form)
-        if weight.kind == "int4":
-            values = values[:, 0::2] | values[:, 1::2] << 4
+        values = _words(values, block)
         if weight.order is not None:
             order = weight.order.to(place, torch.int32, copy=True).contiguous()
     else:
@@ -74,25 +71,35 @@ def pack(
     return Matrix(form, _panels(values, form), scales, bias, order)
 
 
+def _words(values: Tensor, block: int) -> Tensor:
+    """Tensor cores deal an output's columns to four threads, two at a time. Each thread's share of
+    a block is stored together, so that it takes one load and no exchange."""
+    values = values.reshape(-1, block // 8, 4, 2).transpose(1, 2).reshape(len(values), -1)
+    if block > 4 * WORDS.value:
+        values = values[:, 0::2] | values[:, 1::2] << 4
+    return values.view(torch.int32)
+
+
 def _scale_words(weight: Quantized, values: Tensor, group: int) -> Tensor:
-    """Scales keep 16 significant bits: all of a 16-bit float's, and more than a weight keeps."""
+    """Scales keep 15 significant bits: all of a 16-bit float's, and more than a weight keeps."""
     starts = torch.arange(0, values.shape[1], group, device=values.device)
     own = (starts // weight.group_size).clamp(max=weight.scales.shape[1] - 1)
     scales = weight.scales.to(values.device).float()[:, own]
     if weight.kind == "fp8":  # The kernel would read a NaN as a number.
         scales.masked_fill_((values & 127 == 127).any(1, keepdim=True), math.nan)
     words = scales.view(torch.int32)
-    words = torch.where(scales.isfinite(), words + 128, words) & -256
+    words = torch.where(scales.isfinite(), words + 256, words) & -512
     if weight.zeros is None:
         return words | (8 if weight.kind == "int4" else 128)
     return words | weight.zeros.to(values.device)[:, own]
 
 
 def _arranged(rows: Tensor, form: Form) -> Tensor:
-    """A padded copy, with each gate next to its partner."""
+    """Whole panels, which are loaded without masks. Each run of gates precedes its partners."""
     if form.gated:
-        rows = torch.stack(rows.chunk(2), dim=1).flatten(0, 1)
-    return pad(rows, (0, 0, 0, -len(rows) % WIDEST_TILE))
+        halves = pad(rows.unflatten(0, (2, -1)), (0, 0, 0, -form.width % GATES.value))
+        rows = halves.unflatten(1, (-1, GATES.value)).transpose(0, 1).flatten(0, 2)
+    return pad(rows, (0, 0, 0, -len(rows) % PANEL.value))
 
 
 def _panels(rows: Tensor, form: Form) -> Tensor:

@@ -6,6 +6,7 @@ on the padded row count alone, and a graph serves any mix of sequences and lengt
 """
 
 from array import array
+from collections.abc import Sequence
 from enum import IntEnum
 from itertools import chain
 from typing import NamedTuple
@@ -20,7 +21,7 @@ BLOCK = 64  # Attention's blocks divide this.
 _TILE_ROWS = 64
 
 # Where the lists are named. The first has what rows read together: for draft rows, the whole blocks
-# of their chain. In the second, each draft row goes on alone, through the blocks of its ancestors.
+# of their chain. In the second, each line of descent goes on alone, through its own blocks.
 TOGETHER, ALONE = 0, 2
 _HEADER = 4
 
@@ -31,10 +32,11 @@ class Field(IntEnum):
     END = 2  # One past the position, or zero for padding: a plan of zeros is all padding.
     SHARED_END = 3  # How far the first list takes the row.
     SLOT = 4
+    ORDER = 5  # The rows again, with those of each line of descent side by side.
 
 
 class Item(NamedTuple):
-    """Neighbouring rows of one span attend to one lane's positions from `begin` to `stop`."""
+    """Neighbours in ORDER, of one span, attend to one lane's positions from `begin` to `stop`."""
 
     first_row: int
     rows: int
@@ -73,29 +75,37 @@ def lay_out(batch: Batch, padded: int) -> "array[int]":
 def _add_span(
     span: Span, plan: "array[int]", fields: list[list[int]], lists: dict[int, list[Item]]
 ) -> None:
-    tokens, positions, ends, shared_ends, slots = fields
+    tokens, positions, ends, shared_ends, slots, order = fields
     first, end, pages_at = len(tokens), span.start + len(span.tokens), len(plan)
     plan.extend(span.pages[: pages_for(end)])
 
     chained = range(span.start, end)
     tokens += span.tokens
+    order += range(first, len(tokens))
     positions += chained
     ends += range(span.start + 1, end + 1)
     shared_ends += range(span.start + 1, end + 1)
     slots += [span.pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in chained]
 
     shared = end // BLOCK * BLOCK
+    lines: dict[int, tuple[list[int], Sequence[int]]] = {}  # Rows and path, by the last slot.
     for branch in span.branches:
         stop = end + len(branch.slots)
-        for run in range(shared // RUN, -(-stop // RUN))[:LANES]:
-            item = Item(len(tokens), 1, run % LANES, shared, stop, end, pages_at, len(plan))
-            lists[ALONE].append(item)
-        plan.extend(branch.slots)
+        line, _ = lines.pop(branch.slots[-2] if len(branch.slots) > 1 else -1, ([], ()))
+        lines[branch.slots[-1]] = [*line, len(tokens)], branch.slots
         tokens.append(branch.token)
         positions.append(stop - 1)
         ends.append(stop)
         shared_ends.append(shared)
         slots.append(branch.slots[-1])
+
+    for line, path in lines.values():
+        stop = end + len(path)
+        for run in range(shared // RUN, -(-stop // RUN))[:LANES]:
+            item = Item(len(order), len(line), run % LANES, shared, stop, end, pages_at, len(plan))
+            lists[ALONE].append(item)
+        order += line
+        plan.extend(path)
 
     for row in range(first, len(tokens), _TILE_ROWS):
         tile = shared_ends[row : row + _TILE_ROWS]

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from surefoot.backends.cuda import rows as layout
+from surefoot.backends.cuda.kernels import overlap
 from surefoot.backends.cuda.kernels.rowwise import emit
 from surefoot.core.batch import PAGE_SIZE
 
@@ -52,6 +53,7 @@ def store(
     DIMS: tl.constexpr,
 ):
     """Norm, rotate and round. A unit is a query head of one row, or a key head with its value."""
+    overlap.begin()
     unit = (tl.program_id(0) * UNITS + tl.arange(0, UNITS))[:, None]
     row, head = unit // (heads + kv_heads), unit % (heads + kv_heads)
     dim = tl.arange(0, DIMS)[None, :]
@@ -99,6 +101,17 @@ def _heads(starts, dim, wanted, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
+def _paged_keys(pages, block, end, head, kv_heads, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr):
+    """Where a block's keys are. It lies in one page or in two, so most of the work is scalar."""
+    start, within = block * BLOCK, tl.arange(0, BLOCK)
+    at = _key_at(tl.load(pages + start // PAGE) * PAGE + start % PAGE, head, kv_heads, HEAD_DIM)
+    if BLOCK > PAGE:
+        second = tl.load(pages + start // PAGE + 1, start + PAGE < end, 0)
+        at = tl.where(within < PAGE, at, _key_at(second * PAGE, head, kv_heads, HEAD_DIM))
+    return at + within % PAGE * HEAD_DIM
+
+
+@triton.jit
 def _blocks_before(block, lane, PER_RUN: tl.constexpr):
     """How many of the blocks before this one belong to the lane."""
     within = block % (LANES * PER_RUN) - lane * PER_RUN
@@ -108,6 +121,7 @@ def _blocks_before(block, lane, PER_RUN: tl.constexpr):
 @triton.jit(
     do_not_specialize=[
         "list_at",
+        "order_at",
         "positions_at",
         "limits_at",
         "window",
@@ -121,6 +135,7 @@ def scan(
     cache,
     plan,
     list_at,
+    order_at,
     positions_at,
     limits_at,
     sums,
@@ -132,6 +147,7 @@ def scan(
     group,
     kv_heads,
     HEAD_DIM: tl.constexpr,
+    PATHS: tl.constexpr,
     QUERIES: tl.constexpr,
     BLOCK: tl.constexpr,
     DIMS: tl.constexpr,
@@ -141,7 +157,11 @@ def scan(
     There is one shape of tile, so prompts, decodes and drafts all run the same instructions.
     """
     PER_RUN: tl.constexpr = RUN // BLOCK
+    overlap.release()
     items, count = plan + tl.load(plan + list_at), tl.load(plan + list_at + 1)
+    # No kernel writes the plan. So idle programs end at once, and make room for later kernels.
+    if tl.program_id(0) < tl.maximum(count * kv_heads, 1):
+        overlap.wait()
     dim = tl.arange(0, DIMS)[None, :]
     # Values go in two halves. Given a product that is wider than it is high, Triton would deal its
     # columns to the warps on Ampere, and the softmax would cross them in every block.
@@ -157,6 +177,8 @@ def scan(
             index = start + tl.arange(0, QUERIES)
             live = index < row_count * group
             row = first_row + index // group
+            if PATHS:
+                row = tl.load(plan + order_at + row, live, 0)
             unit = (row.to(tl.int64) * kv_heads + head) * group + index % group
             query = _heads(queries + unit * HEAD_DIM, dim, live, HEAD_DIM)
             own = tl.load(plan + positions_at + row, live, stop)
@@ -164,7 +186,7 @@ def scan(
             limit = tl.minimum(tl.load(plan + limits_at + row, live, 0), stop)
             low, high = tl.maximum(tl.min(oldest, 0), begin), tl.max(limit, 0)
 
-            state, resumed = unit * LANES + lane, lane * RUN < begin
+            state, resumed = unit * LANES + lane, (lane * RUN < begin) & PATHS
             totals = sums + state * HEAD_DIM
             left_total = _heads(totals, left, live & resumed, HEAD_DIM)
             right_total = _heads(totals, right, live & resumed, HEAD_DIM)
@@ -174,13 +196,19 @@ def scan(
             for i in range(first, _blocks_before((high + BLOCK - 1) // BLOCK, lane, PER_RUN)):
                 block = i + (i // PER_RUN * (LANES - 1) + lane) * PER_RUN
                 position = block * BLOCK + tl.arange(0, BLOCK)
-                written, paged = (position >= low) & (position < high), position < chain_end
-                listed = tl.where(
-                    paged, pages_at + position // PAGE, path_at + position - chain_end
-                )
-                entry = tl.load(plan + listed, written, 0)
-                slot = tl.where(paged, entry * PAGE + position % PAGE, entry)
-                key = cache + _key_at(slot, head, kv_heads, HEAD_DIM)
+                written = (position >= low) & (position < high)
+                if PATHS:
+                    paged = position < chain_end
+                    listed = tl.where(
+                        paged, pages_at + position // PAGE, path_at + position - chain_end
+                    )
+                    entry = tl.load(plan + listed, written, 0)
+                    slot = tl.where(paged, entry * PAGE + position % PAGE, entry)
+                    key = cache + _key_at(slot, head, kv_heads, HEAD_DIM)
+                else:
+                    key = cache + _paged_keys(
+                        plan + pages_at, block, high, head, kv_heads, HEAD_DIM, BLOCK
+                    )
                 value = key + kv_heads * PAGE * HEAD_DIM
                 keys = _heads(key, dim, written, HEAD_DIM)
                 left_values = _heads(value, left, written, HEAD_DIM)
@@ -221,6 +249,7 @@ def merge(
     DIMS: tl.constexpr,
 ):
     """Join the lanes of each head of each row. A row of padding has none, and gets zeros."""
+    overlap.begin()
     unit = (tl.program_id(0) * UNITS + tl.arange(0, UNITS)).to(tl.int64)[:, None]
     live = unit < rows * heads
     lane, dim = tl.arange(0, LANES)[None, :], tl.arange(0, DIMS)[None, :]
@@ -240,6 +269,7 @@ def copy_slots(
     cache, orders, kv_heads, HEAD_DIM: tl.constexpr, UNITS: tl.constexpr, DIMS: tl.constexpr
 ):
     """`orders` holds the sources, the targets, and how far each layer's cache is from this one."""
+    overlap.begin()
     copy, copies = tl.program_id(0), tl.num_programs(0)
     source, target = tl.load(orders + copy), tl.load(orders + copies + copy)
     cache += tl.multiple_of(tl.load(orders + 2 * copies + tl.program_id(1)), 16)

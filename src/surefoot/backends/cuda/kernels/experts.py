@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from surefoot.backends.cuda.kernels import overlap
 from surefoot.backends.cuda.kernels.rowwise import tile
 
 
@@ -19,6 +20,7 @@ def route(
     COLUMNS: tl.constexpr,
 ):
     """Each pair's expert and weight. Whatever the logits, a row's choices are distinct experts."""
+    overlap.begin()
     row, expert, mask = tile(rows, width, ROWS, COLUMNS)
     value = tl.load(logits + row * width + expert, mask, -float("inf"))
     merit = tl.where(value == value, value, float("inf"))  # A NaN wins, and so reaches the result.
@@ -39,6 +41,7 @@ def route(
 @triton.jit(do_not_specialize=["top_k", "rows"])
 def enqueue(chosen, queues, top_k, rows, PAIRS: tl.constexpr):
     """Fill one expert's row of `queues`: how many pairs it has, and then which."""
+    overlap.begin()
     queue = queues + tl.program_id(0).to(tl.int64) * (rows + 1)
     count = 0
     for start in range(0, rows * top_k, PAIRS):
@@ -54,6 +57,7 @@ def mix(
     results, shares, residual, out, top_k, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
     """A row adds its experts' results, the best first."""
+    overlap.begin()
     row, column, mask = tile(rows, width, ROWS, COLUMNS)
     total = tl.full((ROWS, COLUMNS), 0, tl.float32)
     for rank in range(top_k):

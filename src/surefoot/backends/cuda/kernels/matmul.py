@@ -8,12 +8,14 @@ registers. An output adds its columns in order within each split, and then its s
 import triton
 import triton.language as tl
 
+from surefoot.backends.cuda.kernels import overlap
 from surefoot.backends.cuda.kernels.rowwise import activated, emit
 
 # A matrix is stored as [panels, blocks of columns, PANEL outputs, a block's values].
-PANEL = tl.constexpr(64)
+PANEL = tl.constexpr(128)
+GATES = tl.constexpr(8)  # Gates and their partners take turns in such runs: a pair shares a thread.
 MAX_SPLITS = tl.constexpr(8)
-_TWO_TO_23 = tl.constexpr(0x4B000000)  # A float32 whose last bits count units.
+WORDS = tl.constexpr(16)  # In one output's block of quantized values.
 
 
 @triton.jit
@@ -25,41 +27,58 @@ def _first_lines(outputs, blocks):
 def _weights(packed, scales, lines, KIND: tl.constexpr, BLOCK: tl.constexpr, GROUPS: tl.constexpr):
     """One block of some outputs. Converting integers is slow, so floats are built from bits."""
     OUTPUTS: tl.constexpr = lines.shape[0]
-    STORED: tl.constexpr = BLOCK // 2 if KIND == "int4" else BLOCK
+    STORED: tl.constexpr = BLOCK if KIND == "float" else WORDS
     values = tl.load(packed + lines[:, None] * STORED + tl.arange(0, STORED)[None, :])
     if KIND != "float":
-        if KIND == "int4":
-            values = tl.join(values & 15, values >> 4).reshape(OUTPUTS, BLOCK)
-        bits = values.to(tl.int32)
+        BITS: tl.constexpr = 32 * WORDS // BLOCK
+        fields = _unpacked(values, BITS)
         words = tl.load(scales + lines[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :])
         if GROUPS > 1:
             words = words[:, :, None].broadcast_to(OUTPUTS, GROUPS, BLOCK // GROUPS)
             words = words.reshape(OUTPUTS, BLOCK)
-        if KIND == "fp8":
-            bits = (
-                bits << 24 >> 4
-            ) & -0x78100000  # The sign, and seven bits at the exponent's end.
-            steps = bits.to(tl.float32, bitcast=True) * 2.0**120
-        else:
-            zeros = (words & 255 | _TWO_TO_23).to(tl.float32, bitcast=True)
-            steps = (bits | _TWO_TO_23).to(tl.float32, bitcast=True) - zeros
-        values = steps * (words & -256).to(tl.float32, bitcast=True)
+        scale = (words & -256).to(tl.float32, bitcast=True)
+        if KIND == "fp8":  # The sign, and seven bits at the exponent's end.
+            values = (fields >> 4 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120 * scale
+        else:  # Both products are exact, so the offset cancels.
+            # Bit 8 is clear. Not knowing that, the compiler masks and sets in one instruction.
+            exponent = words & 256 | (127 + BITS) * 2**23
+            zeros = _offset(words << 32 - BITS, exponent, BITS)
+            values = tl.fma(_offset(fields, exponent, BITS), scale, -zeros * scale)
     return values
+
+
+@triton.jit
+def _unpacked(words, BITS: tl.constexpr):
+    """Each column's bits, at the top of a word. `matrix._words` has put them in this order."""
+    OUTPUTS: tl.constexpr = words.shape[0]
+    # Through joins, unlike a tensor of shifts, Triton loads the words into the right threads.
+    words = tl.join(words << 16, words)
+    if BITS == 4:
+        words = tl.join(words << 8, words)
+    fields = tl.join(words << BITS, words).reshape(OUTPUTS, 4, 4 * WORDS // BITS, 2)
+    return fields.permute(0, 2, 1, 3).reshape(OUTPUTS, 32 * WORDS // BITS)
+
+
+@triton.jit
+def _offset(fields, exponent, BITS: tl.constexpr):
+    """The integer at the top of each word plus 2**BITS, as a float."""
+    mantissa = fields >> 9 & (0x780000 if BITS == 4 else 0x7F8000)
+    return (mantissa | exponent).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _finish(
     y, row, live, bias, residual, out, rounded, width, ACTIVATION: tl.constexpr, GATED: tl.constexpr
 ):
-    """Store the sums `y[rows, outputs]`. A gate and its partner are neighbours."""
+    """Store the sums `y[rows, outputs]`."""
     ROWS: tl.constexpr = y.shape[0]
     OUTPUTS: tl.constexpr = y.shape[1]
     RESULTS: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     if bias is not None:
         y += tl.load(bias + tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
     if GATED:
-        gate, rest = y.reshape(ROWS, RESULTS, 2).split()
-        result = activated(gate, ACTIVATION) * rest
+        gate, rest = y.reshape(ROWS, RESULTS // GATES, 2, GATES).permute(0, 1, 3, 2).split()
+        result = (activated(gate, ACTIVATION) * rest).reshape(ROWS, RESULTS)
     else:
         result = activated(y, ACTIVATION)
     column = (tl.program_id(1) * RESULTS + tl.arange(0, RESULTS))[None, :]
@@ -69,7 +88,7 @@ def _finish(
     emit(out, rounded, at, result, mask)
 
 
-@triton.jit(do_not_specialize=["rows", "blocks", "splits", "repeats"])
+@triton.jit(do_not_specialize=["rows", "blocks", "splits", "repeats", "ahead"])
 def multiply(
     x,
     packed,
@@ -87,6 +106,7 @@ def multiply(
     width,
     blocks,
     splits,
+    ahead,
     KIND: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -102,6 +122,9 @@ def multiply(
     A row of `members` holds an expert's number, and how far its tensors lie from those given. That
     expert's row of `queues` holds a count, and then the rows of `out` that it computes.
     """
+    if members is None:
+        _prefetch(packed, blocks, ahead, KIND, BLOCK, OUTPUTS)
+    overlap.wait()
     count = rows
     if members is not None:
         member = members + 4 * tl.program_id(2)
@@ -127,6 +150,7 @@ def multiply(
 
         if parts is not None:
             sums = _split(operands, tl.program_id(2), KIND, BLOCK, GROUPS)
+            overlap.release()
             at = (tl.program_id(2) * rows + row) * (tl.num_programs(1) * OUTPUTS)
             tl.store(parts + at[None, :] + output[:, None], sums, live[None, :])
         else:
@@ -136,7 +160,21 @@ def multiply(
                     sums += _split(operands, split, KIND, BLOCK, GROUPS)
             else:
                 sums = _split(operands, 0, KIND, BLOCK, GROUPS)
+            overlap.release()
             _finish(sums.T, row, live, bias, residual, out, rounded, width, ACTIVATION, GATED)
+
+
+@triton.jit
+def _prefetch(
+    packed, blocks, ahead, KIND: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr
+):
+    """Keep the memory busy while earlier kernels end, with this program's first blocks."""
+    STORED: tl.constexpr = BLOCK if KIND == "float" else WORDS
+    BYTES: tl.constexpr = OUTPUTS * STORED * packed.dtype.element_ty.primitive_bitwidth // 8
+    first = tl.program_id(2) * blocks // tl.num_programs(2)
+    for block in range(first, tl.minimum(first + ahead, blocks)):
+        line = _first_lines(tl.program_id(1) * OUTPUTS, blocks) + block * PANEL
+        overlap.prefetch(packed + line * STORED, BYTES)
 
 
 @triton.jit
@@ -168,6 +206,7 @@ def fold(
     OUTPUTS: tl.constexpr,
 ):
     """Add up what `multiply` has left in `parts`, as it would have done itself."""
+    overlap.begin()
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     sums = tl.full((ROWS, OUTPUTS), 0, tl.float32)
@@ -197,6 +236,7 @@ def look_up(
     ROWS: tl.constexpr,
 ):
     """Row `r` gets entry `plan[at + r] - first`, or zeros if the table has none such."""
+    overlap.begin()
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     entry = tl.load(plan + at + row, row < rows, 0) - first
     held = (entry >= 0) & (entry < entries)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from surefoot.backends.cuda.kernels import overlap
+
 
 @triton.jit
 def activated(x, ACTIVATION: tl.constexpr):
@@ -35,12 +37,14 @@ def norm(
     x, weight, bias, eps, out, rounded, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
     """An RMS norm or, with a bias, a layer norm. COLUMNS covers the width."""
+    overlap.begin()
     row, column, mask = tile(rows, width, ROWS, COLUMNS)
     value = tl.load(x + row * width + column, mask, 0.0)
+    scale = tl.load(weight + column, column < width, 0.0)  # Under way while the row is summed.
     if bias is not None:
         value = tl.where(mask, value - tl.sum(value, 1)[:, None] / width, 0.0)
     value *= tl.rsqrt(tl.sum(value * value, 1) / width + eps)[:, None]
-    value *= tl.load(weight + column, column < width, 0.0)
+    value *= scale
     if bias is not None:
         value += tl.load(bias + column, column < width, 0.0)
     emit(out, rounded, row * width + column, value, mask)
@@ -58,6 +62,7 @@ def add(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
+    overlap.begin()
     row, column, mask = tile(rows, width, ROWS, COLUMNS)
     value = tl.load(x + row * width + column, mask, 0.0)
     value += tl.load(y + row * y_stride + column, mask, 0.0)
@@ -82,6 +87,7 @@ def gather(
 
     Row `r` comes from row `picks[r]` or `r // repeats`, with its columns in order `which[r]` or 0.
     """
+    overlap.begin()
     row, column, mask = tile(rows, width, ROWS, COLUMNS)
     source = row // repeats
     if picks is not None:

@@ -7,6 +7,7 @@ edits a copy of its row in passes. Its threads read what others wrote, so a barr
 import triton
 import triton.language as tl
 
+from surefoot.backends.cuda.kernels import overlap
 from surefoot.core import draws
 
 CHUNK = tl.constexpr(4096)
@@ -174,6 +175,7 @@ def _noise(token, key_low, key_high):
 @triton.jit(do_not_specialize=["questions_at", "words"])
 def choose(logits, copies, marks, packet, questions_at, words, answers, size):
     """Answer a `Choice` with its token, and with what was taken from each value of its copy."""
+    overlap.begin()
     index = tl.program_id(0).to(tl.int64)
     asked, row = packet + questions_at + index * words, copies + index * size
     raw = logits + tl.load(asked).to(tl.int64) * size
@@ -224,6 +226,7 @@ def choose(logits, copies, marks, packet, questions_at, words, answers, size):
 @triton.jit(do_not_specialize=["questions_at", "words"])
 def describe(logits, copies, packet, questions_at, words, answers, size, CHUNKS: tl.constexpr):
     """Answer a `Description`: five words, the top tokens, their values, and those asked for."""
+    overlap.begin()
     asked = packet + questions_at + tl.program_id(0) * words
     processed = tl.load(asked) != 0
     row = tl.where(processed, copies, logits) + tl.load(asked + 1).to(tl.int64) * size
