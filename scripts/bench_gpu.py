@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[:] = [str(ROOT / "src"), *sys.path, str(ROOT / "scripts/standins")]
@@ -17,6 +18,7 @@ sys.path[:] = [str(ROOT / "src"), *sys.path, str(ROOT / "scripts/standins")]
 import torch  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
+from surefoot.checkpoints.weights import RandomWeights  # noqa: E402
 from surefoot.core.batch import PAGE_SIZE, Branch, Span, pages_for  # noqa: E402
 from surefoot.core.config import EngineConfig  # noqa: E402
 from surefoot.core.draws import Draw, Sampling  # noqa: E402
@@ -27,6 +29,8 @@ from surefoot.workers.local import LocalWorker  # noqa: E402
 from surefoot.workers.worker import scratch_slots  # noqa: E402
 
 TREE_NODES = 32
+WEIGHT_BYTES = {None: 2, "int8": 1 + 4 / 32, "int4": 0.5 + 4 / 32}  # With a word for each group.
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # The second is for the interpreter.
 
 
 def options():
@@ -36,7 +40,13 @@ def options():
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"[{default}]")
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    parser.add_argument("--quantization", choices=["int8", "int4"])
     return parser.parse_args()
+
+
+def random(*shape):
+    """Vectors are the weights of norms."""
+    return torch.randn(shape, device=DEVICE) * shape[-1] ** -0.5 + (len(shape) == 1)
 
 
 def open_worker(args, folder):
@@ -55,6 +65,7 @@ def open_worker(args, folder):
         device="cuda",
         load_format="dummy",
         dtype=args.dtype,
+        quantization=args.quantization,
         max_model_len=length,
         max_total_tokens=length,
         max_num_batched_tokens=args.prompt,
@@ -62,7 +73,9 @@ def open_worker(args, folder):
         speculative_policy="fixed",
         lookup=False,
     )
-    return LocalWorker(config)
+    # The host would take a minute to draw the weights.
+    with patch.object(RandomWeights, "tensor", lambda self, name, *shape: random(*shape)):
+        return LocalWorker(config)
 
 
 def seconds(work, repeats):
@@ -75,9 +88,9 @@ def seconds(work, repeats):
     return statistics.median(times[1:])
 
 
-def bandwidth(device, repeats):
+def bandwidth(repeats):
     """Bytes read and written per second, in a copy that is far larger than any cache."""
-    source = torch.ones(2**30 if device == "cuda" else 2**20, dtype=torch.uint8, device=device)
+    source = torch.ones(2**30 if DEVICE == "cuda" else 2**20, dtype=torch.uint8, device=DEVICE)
     target = torch.empty_like(source)
 
     def copy():
@@ -86,6 +99,13 @@ def bandwidth(device, repeats):
         target[0].item()
 
     return 16 * source.nbytes / seconds(copy, repeats)
+
+
+def bytes_per_token(args):
+    """The weights and the KV. The output layer is never rounded to less than int8."""
+    layer = (4 * args.hidden + 3 * args.inner) * WEIGHT_BYTES[args.quantization] + 4 * args.context
+    output = args.vocabulary * WEIGHT_BYTES[args.quantization and "int8"]
+    return args.hidden * (args.layers * layer + output)
 
 
 def stream_seconds(worker, args):
@@ -118,19 +138,18 @@ def binary_tree(slots):
 
 
 @torch.inference_mode()
-def torch_prefill_seconds(args, device):
+def torch_prefill_seconds(args):
     """The same model on cuBLAS and torch's fused attention. Its layers share their weights, which
     are larger than the cache, so that both models fit a small GPU."""
 
-    def random(*shape):
-        values = torch.randn(shape, device=device) * shape[-1] ** -0.5
-        return values.to(getattr(torch, args.dtype))
+    def drawn(*shape):
+        return random(*shape).to(getattr(torch, args.dtype))
 
     hidden, head_dim = args.hidden, args.hidden // args.heads
-    qkv, out, norm = random(3 * hidden, hidden), random(hidden, hidden), random(hidden) + 1
-    up, down = random(2 * args.inner, hidden), random(hidden, args.inner)
-    table, (cos, sin) = random(args.vocabulary, hidden), random(2, args.prompt, head_dim)
-    tokens = torch.arange(args.prompt, device=device) % args.vocabulary
+    qkv, out, norm = drawn(3 * hidden, hidden), drawn(hidden, hidden), drawn(hidden)
+    up, down = drawn(2 * args.inner, hidden), drawn(hidden, args.inner)
+    table, (cos, sin) = drawn(args.vocabulary, hidden), drawn(2, args.prompt, head_dim)
+    tokens = torch.arange(args.prompt, device=DEVICE) % args.vocabulary
 
     def work():
         x = table[tokens]
@@ -148,16 +167,14 @@ def torch_prefill_seconds(args, device):
 
 
 def main(args):
-    print("Drawing the weights and compiling the kernels. This takes a few minutes.", flush=True)
+    print("Drawing the weights and compiling the kernels. This takes a minute.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         worker = open_worker(args, folder)
     config = worker.info.config
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    print(f"{config.isa}, torch {torch.__version__}, {args.dtype}", flush=True)
+    print(f"{config.isa}, torch {torch.__version__}, {args.quantization or args.dtype}", flush=True)
 
-    peak, token = bandwidth(device, args.repeats), stream_seconds(worker, args)
-    layer = args.hidden * (4 * args.hidden + 3 * args.inner + 2 * args.context)
-    read = 2 * (args.layers * layer + args.vocabulary * args.hidden)  # The weights and the KV.
+    peak, token = bandwidth(args.repeats), stream_seconds(worker, args)
+    read = bytes_per_token(args)
     print(
         f"one stream: {1 / token:.1f} tokens/s, {read / token / peak:.0%} of the measured "
         f"{peak / 1e9:.0f} GB/s (goal: 75% or more)"
@@ -175,7 +192,7 @@ def main(args):
 
     prompt = [token % args.vocabulary for token in range(args.prompt)]
     ours = pass_seconds(worker, args, Span(pages, 0, prompt), outputs=1)
-    theirs = torch_prefill_seconds(args, device)
+    theirs = torch_prefill_seconds(args)
     print(
         f"prefill: {args.prompt / ours:.0f} tokens/s, {theirs / ours:.0%} of torch's "
         f"{args.prompt / theirs:.0f} (goal: 80% or more)"

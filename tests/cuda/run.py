@@ -11,7 +11,10 @@ import traceback
 import types
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
+from random import Random
 from unittest import SkipTest
 
 import torch
@@ -19,7 +22,8 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 # The others need no GPU, and run under pytest alone.
 MODULES = ["matmul", "attention", "sampler", "graphs", "models", "hardware"]
-_BYTES_PER_JOB = 10 << 30
+_BYTES_PER_JOB = 4 << 30
+_BATCH = 3
 
 
 def main():
@@ -28,23 +32,31 @@ def main():
     parser.add_argument("--jobs", type=int, help="processes [by the cores and the GPU's memory]")
     args = parser.parse_args()
     prepare()
+    from surefoot.backends.cuda.check import PROBES
     from surefoot.core.errors import SurefootError
     from tests.cuda import support
 
-    try:
-        print(support.opened("float16").isa, flush=True)
-    except SurefootError as error:
-        return str(error)
-    if not importlib.util.find_spec("llguidance"):
-        print("llguidance is not installed, so the combinations leave out grammars.")
-
-    names = [name for name in collect() if any(word in name for word in args.words or [""])]
     # Most of the time goes to compiling, which the processes share through Triton's cache.
-    room = torch.cuda.mem_get_info()[0] // _BYTES_PER_JOB if support.ON_GPU else 1
-    jobs = args.jobs or min(room, len(os.sched_getaffinity(0)))
-    counts = Counter()
-    with ProcessPoolExecutor(max(jobs, 1), multiprocessing.get_context("spawn"), prepare) as pool:
-        counts.update((pool.map if jobs > 1 else map)(run, names))
+    on_gpu = support.ON_GPU and torch.cuda.is_available()
+    room = torch.cuda.mem_get_info()[0] // _BYTES_PER_JOB if on_gpu else 1
+    jobs = args.jobs or max(1, min(room, len(os.sched_getaffinity(0))))
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), prepare) as pool:
+        each = pool.map if jobs > 1 else map
+        if on_gpu:
+            list(each(compile_probe, product(PROBES, support.PRECISIONS)))
+        try:
+            print(support.opened("float16").isa, flush=True)
+        except SurefootError as error:
+            return str(error)
+        if not importlib.util.find_spec("llguidance"):
+            print("llguidance is not installed, so the combinations leave out grammars.")
+
+        names = [name for name in collect() if any(word in name for word in args.words or [""])]
+        # Neighbours share a model, which one process keeps, and kernels, which two at once would
+        # both compile.
+        batches = [names[at : at + _BATCH] for at in range(0, len(names), _BATCH)]
+        Random(0).shuffle(batches)
+        counts = sum(each(run_batch, batches), Counter())
     print(", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "skipped", "failed")))
     return int(counts["failed"] > 0 or not counts["passed"])
 
@@ -68,6 +80,21 @@ def collect():
         if name.startswith("test_")
         for case in getattr(test, "cases", [{}])
     }
+
+
+def compile_probe(case):
+    """Or every process would compile the whole self-check, which also reports what fails here."""
+    from surefoot.backends.cuda.backend import CudaBackend
+    from surefoot.backends.cuda.check import PROBES
+    from surefoot.backends.cuda.device import Gpu
+
+    name, precision = case
+    with suppress(Exception):
+        list(PROBES[name](CudaBackend(precision, Gpu(0))))
+
+
+def run_batch(names):
+    return Counter(map(run, names))
 
 
 def run(name):

@@ -1,7 +1,14 @@
 """What only a GPU can run, or can run in time."""
 
+import json
 import logging
+import os
+import signal
+import sys
 from contextlib import closing
+from importlib.util import find_spec
+from operator import itemgetter
+from unittest.mock import patch
 
 import msgspec
 import torch
@@ -35,6 +42,35 @@ def combine(check, case, **base):
     require(ON_GPU, "a GPU")
     with Log() as log:
         check(case, log, device="cuda", **base)
+
+
+def test_a_stream_over_http_goes_on_when_its_engine_is_killed():
+    require(ON_GPU, "a GPU")
+    require(all(map(find_spec, ["httptools", "prometheus_client"])), "the server's packages")
+    from tests import servers
+
+    command = tiny.scratch_folder() / "surefoot"  # The checkout need not be installed.
+    command.write_text(
+        f"#!{sys.executable}\nimport sys\nsys.path[:] = {sys.path}\n"
+        "from surefoot.cli.main import main\nsys.exit(main())"
+    )
+    command.chmod(0o700)
+    folder = tiny.shared("llama", context=2048)
+    asked = {"prompt": "The sky", "max_tokens": 2000, "ignore_eos": True, "seed": 3}
+    with (
+        patch.object(servers, "SUREFOOT", command),
+        servers.launch(folder, "--dtype", "bfloat16", "--max-num-seqs", 2) as server,
+    ):
+        engine = server.engine_pid()
+        expected = server.http.post("/v1/completions", json=asked).json()["choices"][0]["text"]
+        with server.http.stream("POST", "/v1/completions", json=asked | {"stream": True}) as reply:
+            events = (line[6:] for line in reply.iter_lines() if line.startswith("data: {"))
+            texts = (json.loads(event)["choices"][0]["text"] for event in events)
+            first = next(texts)
+            os.kill(engine, signal.SIGKILL)
+            assert first + "".join(texts) == expected
+        assert server.metric("surefoot:engine_restarts_total") == 1
+        assert torch.cuda.get_device_name() in server.log()
 
 
 def test_the_pool_takes_what_the_worst_step_leaves_of_its_share():
@@ -78,6 +114,6 @@ def test_preemption_under_large_trees(drafter):
     )
 
 
-@cases(case=combination.pairwise(FEATURES) if ON_GPU else [{}])
+@cases(case=sorted(combination.pairwise(FEATURES), key=itemgetter("model")) if ON_GPU else [{}])
 def test_features_combine(case):
     combine(combination.check, case)
