@@ -65,17 +65,33 @@ struct Product {
   }
 
   // Turns some rows' finished sums over one panel into results.
-  void write(int panel, int first_row, int count, const float* sums) const {
-    const float* bias = matrix.bias.empty() ? nullptr : &matrix.bias[panel * kBlock];
+  // It overwrites the sums. Each stage is a loop of its own, in which many vectors are in flight.
+  void write(int panel, int first_row, int count, float* sums) const {
+    float* end = sums + count * kBlock;
+    auto update = [=]<int kWidth>(const auto& change) {
+      for (float* row = sums; row < end; row += kBlock) {
+        UNROLL for (int i = 0; i < kWidth; i += kLanes) store(row + i, change(row + i, i));
+      }
+    };
+    if (!matrix.bias.empty()) {
+      const float* bias = &matrix.bias[panel * kBlock];
+      update.operator()<kBlock>([=](float* sum, int i) { return load(sum) + load(bias + i); });
+    }
+    if (Activation kind = matrix.activation; matrix.gated) {
+      update.operator()<kBlock / 2>(
+          [=](float* sum, int) { return activate(kind, load(sum)) * load(sum + kBlock / 2); });
+    } else if (kind != Activation::none) {
+      update.operator()<kBlock>([=](float* sum, int) { return activate(kind, load(sum)); });
+    }
     int first = panel * matrix.panel_width;
     int width = std::min(matrix.panel_width, matrix.width - first);
-    for (int row = first_row; row < first_row + count; ++row, sums += kBlock) {
-      auto biased = [&](int i) { return bias ? load(sums + i) + load(bias + i) : load(sums + i); };
+    Out to = out.from(first_row);
+    In add = residual.from(first_row);
+    for (int row = 0; row < count; ++row, sums += kBlock) {
       for (int i = 0; i < width; i += kLanes) {
-        Floats value = activate(matrix.activation, biased(i));
-        if (matrix.gated) value *= biased(i + kBlock / 2);
-        if (residual) value += load_some(residual[row] + first + i, width - i);
-        store_some(out[row] + first + i, value, width - i);
+        Floats value = load(sums + i);
+        if (add) value += load_some(add[row] + first + i, width - i);
+        store_some(to[row] + first + i, value, width - i);
       }
     }
   }
