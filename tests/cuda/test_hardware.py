@@ -20,6 +20,7 @@ from tests import combination, tiny
 from tests.cuda.support import ON_GPU, cases, opened, randn, require
 
 FEATURES = {name: v for name, v in combination.ENGINE_FEATURES.items() if name != "threads"}
+SERVER_PACKAGES = ["httptools", "llguidance", "prometheus_client", "starlette", "uvicorn", "uvloop"]
 
 
 class Log(logging.Handler):
@@ -46,7 +47,7 @@ def combine(check, case, **base):
 
 def test_a_stream_over_http_goes_on_when_its_engine_is_killed():
     require(ON_GPU, "a GPU")
-    require(all(map(find_spec, ["httptools", "prometheus_client"])), "the server's packages")
+    require(all(map(find_spec, SERVER_PACKAGES)), "the server's packages")
     from tests import servers
 
     command = tiny.scratch_folder() / "surefoot"  # The checkout need not be installed.
