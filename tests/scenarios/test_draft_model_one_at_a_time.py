@@ -1,10 +1,12 @@
 """A sharded Qwen and its draft on Ray, where verifying takes more rows than there are seats."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests import tiny
+from tests.parallel.helpers import followers
 from tests.scenarios.twins import POLICIES, assert_speculated, complete, corpus, plainly, serve
 
 REQUESTS = [
@@ -28,4 +30,5 @@ def test_requests_take_turns_and_all_speculate(size, policy):
             served = list(pool.map(lambda request: complete(server, *request), REQUESTS))
         assert_speculated(server, policy)
         assert f"{size} ranks" in server.log()
+        assert {follower.nice() for follower in followers()} == {os.nice(0)}
     assert served == plainly(target, REQUESTS, max_model_len=24000, tensor_parallel_size=size)

@@ -34,6 +34,7 @@ _LOCAL = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
+    "RAY_worker_niceness": "0",  # At its default, 15, any busy process would starve the ranks.
     "RAY_memory_monitor_refresh_ms": "0",  # It would kill a rank for a machine that is nearly full.
 }
 _CONNECT_SECONDS = 10
