@@ -57,8 +57,8 @@ class Trickle {
   size_t half_ = 0, stride_ = 0;
 };
 
-// For the next panel of weights. Bursts hold up the loads of the AVX2 kernels.
-#ifdef SUREFOOT_AVX2
+// For the next panel of weights. Bursts hold up the kernels' own loads on AMD's cores.
+#if defined(SUREFOOT_AVX2) || (defined(SUREFOOT_AVX512) && !defined(SUREFOOT_AMX))
 using PanelPrefetch = Trickle;
 inline Trickle prefetch_panel(const std::byte* start, size_t bytes, int, int ticks, int) {
   return {start, bytes, ticks};
