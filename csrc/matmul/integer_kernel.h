@@ -13,6 +13,7 @@ namespace surefoot {
 
 struct InputScale {
   float scale, minus_sum;  // The sum is that of the 32 integers.
+  int32_t correction;      // Takes the weights' offset out of a dot.
 };
 
 // Rows rounded to int8 in groups of 32, laid out as [step][row].
@@ -28,6 +29,7 @@ struct IntegerInputs {
     return {at(step, row), &scale(step, row), rows_per_step};
   }
 
+  template <Format F>
   INLINE void set(int step, int row, const float* x) const {
     Words sum{};       // Unsigned, since the levels of a NaN overflow it.
     Ints magnitude{};  // Compared as integers, so that a NaN wins and reaches the result.
@@ -41,7 +43,9 @@ struct IntegerInputs {
       store(at(step, row) + k, narrow(rounded));
       sum += (Words)rounded;
     }
-    scale(step, row) = {largest * (1.0f / 127), -float(int32_t(sum_of(sum)))};
+    uint32_t total = sum_of(sum);
+    scale(step, row) = {largest * (1.0f / 127), -float(int32_t(total)),
+                        int32_t(total * -weight_offset(F))};
   }
 };
 
@@ -57,7 +61,10 @@ template <Format F, int R>
   PanelPrefetch prefetch = shared_prefetch;  // A copy can stay in registers.
   constexpr int V = kTileVectors;
   const bool plain = !panel.zeros && panel.scale_format == Format::f16;
-  std::fill_n(sums, R * kBlock, 0.0f);
+  // Where a tile spans the block, the registers have room for the sums beside the dots.
+  constexpr bool kHoldsSums = V == kBlockVectors && R <= kTermRows<F>;
+  Floats held[R][V] = {};
+  if (!kHoldsSums) std::fill_n(sums, R * kBlock, 0.0f);
   for (int step = 0; step < steps; ++step) {
     prefetch.step();
     const int8_t* x = inputs.at(step, 0);
@@ -71,8 +78,9 @@ template <Format F, int R>
         if (term % (16 / bits_of(F)) == 0) prefetch.tick();
         TileWeights w;
         UNROLL for (int v = 0; v < V; ++v) w[v] = term_weights<F>(block + v * sizeof(Words), term);
-        UNROLL for (int r = 0; r < R; ++r)
-            add_term<F>(dots[r], w, x + r * kBlock + 4 * term, !term);
+        UNROLL for (int r = 0; r < R; ++r) {
+          add_term<F>(dots[r], w, x + r * kBlock + 4 * term, !term, scales[r].correction);
+        }
       }
       prefetch.tick();
       auto add_dots = [&](bool is_plain) __attribute__((always_inline)) {
@@ -80,14 +88,14 @@ template <Format F, int R>
         UNROLL for (int v = 0; v < V; ++v) {
           int lane = output + v * kLanes;
           scale[v] = is_plain ? panel.f16_scale(step, lane) : panel.scale(step, lane);
-          zero[v] = (is_plain ? Floats{} : panel.zero(step, lane)) + weight_offset(F);
+          zero[v] = (is_plain ? Floats{} : panel.zero(step, lane)) + kOffsetLeft<F>;
         }
         UNROLL for (int r = 0; r < R; ++r) {
           InputScale input = scales[r];
           UNROLL for (int v = 0; v < V; ++v) {
             Floats exact = to_floats(finish_dot<F>(dots[r][v]));
-            if (!is_plain || weight_offset(F)) exact = fma(zero[v], splat(input.minus_sum), exact);
-            float* sum = to + r * kBlock + v * kLanes;
+            if (!is_plain || kOffsetLeft<F>) exact = fma(zero[v], splat(input.minus_sum), exact);
+            void* sum = kHoldsSums ? (void*)&held[r][v] : to + r * kBlock + v * kLanes;
             store(sum, fma(exact, scale[v] * input.scale, load(sum)));
           }
         }
@@ -96,6 +104,9 @@ template <Format F, int R>
         add_dots(true);
       else add_dots(false);
     }
+  }
+  UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
+    if (kHoldsSums) store(sums + r * kBlock + v * kLanes, held[r][v]);
   }
   shared_prefetch = prefetch;
 }

@@ -166,7 +166,7 @@ void multiply_by_integers(Machine& machine, const Product& product) {
   };
   machine.for_each_row(rows, 2 * matrix.columns, [&](int row) {
     IntegerInputs inputs = group_at(row / group * group);
-    product.read_row(row, [&](int step, const float* x) { inputs.set(step, row % group, x); });
+    product.read_row(row, [&](int step, const float* x) { inputs.set<F>(step, row % group, x); });
   });
 
   machine.pool.for_each(matrix.panels, [&](int index) {
@@ -193,9 +193,11 @@ void linear(Machine& machine, const Matrix& matrix, In x, int rows, Out out, In 
   if (rows == 0) return;
   with_format(matrix.format, [&]<Format F>() {
     // Enough rows to hide the reading of the weights behind the arithmetic.
-    int part = is_integer(F)
-                   ? even_part(rows, input_budget() / (matrix.steps * 40), kIntegerRows<F>)
-                   : even_part(rows, kUsesAmx<F> ? 256 : 96, kFloatRows<F>);
+    int part =
+        is_integer(F)
+            ? even_part(rows, input_budget() / (matrix.steps * (kBlock + sizeof(InputScale))),
+                        kIntegerRows<F>)
+            : even_part(rows, kUsesAmx<F> ? 256 : 96, kFloatRows<F>);
     for (int row = 0; row < rows; row += part) {
       Product product{matrix, x.from(row), std::min(part, rows - row), out.from(row),
                       residual.from(row)};

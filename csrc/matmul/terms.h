@@ -11,18 +11,19 @@ using TileDots = Ints[kTileVectors];
 using TileWeights = Words[kTileVectors];
 
 // The weights are multiplied as if they were this much larger.
-constexpr float weight_offset(Format format) { return format == Format::int4 ? 8 : kByteBias; }
+constexpr int weight_offset(Format format) { return format == Format::int4 ? 8 : kByteBias; }
 
 // What each set defines below:
-//   kTermRows<F>                    how many rows' dots the registers hold
-//   term_weights<F>(block, term)    one vector of weights
-//   add_term<F>(dots, w, x, first)  adds one row's products to its dots, or begins them
-//   finish_dot<F>(dot)              a dot as 32-bit integers
+//   kTermRows<F>                       how many rows the registers hold
+//   term_weights<F>(block, term)       one vector of weights
+//   add_term<F>(dots, w, x, first, c)  adds one row's products to its dots, or begins them
+//   finish_dot<F>(dot)                 a dot as 32-bit integers
+//   kOffsetLeft<F>                     the offset still in it: none, if it began at correction c
 
 #ifndef SUREFOOT_AVX2
 
 template <Format F>
-constexpr int kTermRows = kTileRows * 2 / 3;
+constexpr int kTermRows = kTileVectors == kBlockVectors ? kTileRows / 2 : kTileRows * 2 / 3;
 
 template <Format F>
 INLINE Words term_weights(const std::byte* block, int term) {
@@ -31,10 +32,11 @@ INLINE Words term_weights(const std::byte* block, int term) {
 }
 
 template <Format F>
-INLINE void add_term(TileDots& dots, const TileWeights& w, const int8_t* x, bool first) {
+INLINE void add_term(TileDots& dots, const TileWeights& w, const int8_t* x, bool first,
+                     int32_t correction) {
   UNROLL for (int v = 0; v < kTileVectors; ++v) {
     auto add = F == Format::int4 ? dot_nibbles : dot_bytes;
-    dots[v] = add(first ? Ints{} : dots[v], w[v], splat(load<int32_t>(x)));
+    dots[v] = add(first ? splat(correction) : dots[v], w[v], splat(load<int32_t>(x)));
     keep_in_register(dots[v]);
   }
 }
@@ -43,6 +45,9 @@ template <Format F>
 INLINE Ints finish_dot(Ints dot) {
   return dot;
 }
+
+template <Format F>
+constexpr float kOffsetLeft = 0;
 
 #else
 
@@ -66,7 +71,7 @@ INLINE Words term_weights(const std::byte* block, int term) {
 }
 
 template <Format F>
-INLINE void add_term(TileDots& dots, const TileWeights& w, const int8_t* x, bool first) {
+INLINE void add_term(TileDots& dots, const TileWeights& w, const int8_t* x, bool first, int32_t) {
   const auto& four = *reinterpret_cast<const int32_t*>(x);
   Ints left, right;
   if constexpr (F == Format::int4) {
@@ -98,6 +103,9 @@ template <Format F>
 INLINE Ints finish_dot(Ints dot) {
   return F == Format::int4 ? (Ints)_mm256_madd_epi16((__m256i)dot, _mm256_set1_epi16(1)) : dot;
 }
+
+template <Format F>
+constexpr float kOffsetLeft = weight_offset(F);
 
 #endif
 
