@@ -32,13 +32,13 @@ struct alignas(64) Line {
   long first;  // Reading one word fetches the whole line.
 };
 
-void read_all(const Line* lines, size_t count, size_t streams) {
+void read_all(const Line* lines, size_t count, size_t streams, bool hints) {
   constexpr size_t kAhead = 32;
   size_t length = count / streams - 3 * kAhead - 5;  // Uneven, or the streams share cache sets.
   long sum = 0;
   for (size_t i = 0; i < length; ++i) {
     for (size_t stream = 0; stream < streams; ++stream) {
-      __builtin_prefetch(lines + stream * length + i + kAhead, 0, 2);
+      if (hints) __builtin_prefetch(lines + stream * length + i + kAhead, 0, 2);
       sum += lines[stream * length + i].first;
     }
   }
@@ -63,11 +63,13 @@ int main() {
   std::memset(memory, 1, bytes);
 
   double best = 0;
-  for (size_t streams : {1, 2, 4}) {  // CPUs differ in how many streams draw the most.
-    auto read = [&](size_t core) {
-      read_all(static_cast<Line*>(memory) + core * share, share, streams);
-    };
-    best = std::max(best, median_rate(share * sizeof(Line), read));
+  for (size_t streams : {1, 2, 4}) {  // CPUs differ in what draws the most.
+    for (bool hints : {false, true}) {
+      auto read = [&](size_t core) {
+        read_all(static_cast<Line*>(memory) + core * share, share, streams, hints);
+      };
+      best = std::max(best, median_rate(share * sizeof(Line), read));
+    }
   }
   std::printf("memory: %.1f GB/s\n", best);
 

@@ -49,9 +49,13 @@ struct IntegerInputs {
   }
 };
 
+constexpr int terms_per_tick(Format format) {
+  return 2 * kCacheLine * 8 / (sizeof(TileWeights) * bits_of(format));
+}
+
 // How often a block's multiplication ticks its prefetch: its weights, and then its scales.
 constexpr int integer_ticks(Format format) {
-  return kBlockVectors / kTileVectors * (bits_of(format) / 2 + 1);
+  return kBlockVectors / kTileVectors * (kTerms / terms_per_tick(format) + 1);
 }
 
 template <Format F, int R>
@@ -59,6 +63,7 @@ template <Format F, int R>
                                                       int steps, float* sums,
                                                       PanelPrefetch& shared_prefetch) {
   PanelPrefetch prefetch = shared_prefetch;  // A copy can stay in registers.
+  static_assert(integer_ticks(F) * 2 * kCacheLine > block_bytes(F), "the ticks would skip lines");
   constexpr int V = kTileVectors;
   const bool plain = !panel.zeros && panel.scale_format == Format::f16;
   // Where a tile spans the block, the registers have room for the sums beside the dots.
@@ -75,7 +80,7 @@ template <Format F, int R>
       forget_origin(block), forget_origin(x), forget_origin(to);
       TileDots dots[R];
       UNROLL for (int term = 0; term < kTerms; ++term) {
-        if (term % (16 / bits_of(F)) == 0) prefetch.tick();
+        if (term % terms_per_tick(F) == 0) prefetch.tick();
         TileWeights w;
         UNROLL for (int v = 0; v < V; ++v) w[v] = term_weights<F>(block + v * sizeof(Words), term);
         UNROLL for (int r = 0; r < R; ++r) {

@@ -135,6 +135,9 @@ void multiply_by_floats(Machine& machine, const Product& product) {
 #ifdef SUREFOOT_AMX
     // One tile of rows only waits for memory. Sparse hints just ahead of it then measure best.
     if (kUsesAmx<F> && rows <= group / 2) prefetch = {panel(4), bytes, count, 1, 8 * kCacheLine};
+#elif defined(SUREFOOT_BF16_DOT)
+    // So few rows take so few instructions that the hardware alone fetches ahead best.
+    if (F == Format::bf16 && rows <= kTileRows / 2) prefetch = {};
 #endif
     alignas(64) float own[kFloatRows<F> * kBlock];
     for (int row = 0; row < rows; row += group) {

@@ -37,24 +37,27 @@ class Prefetch {
   const std::byte* end_ = nullptr;
 };
 
-// A line from each of two streams with every tick.
+// Two lines with every tick: one from each half, or with AVX-512 two neighbours, as measures best.
 class Trickle {
  public:
   Trickle() = default;
   Trickle(const std::byte* start, size_t bytes, int ticks)
-      : next_(start), half_(bytes / 2), stride_((half_ + ticks - 1) / ticks) {}
+      : next_(start),
+        stride_(((kInOrder ? bytes : bytes / 2) + ticks - 1) / ticks),
+        second_((kInOrder ? stride_ : bytes) / 2) {}
 
   void step() {}
   INLINE void tick() {
     __builtin_prefetch(next_, 0, 2);
-    __builtin_prefetch(next_ + half_, 0, 2);
+    __builtin_prefetch(next_ + second_, 0, 2);
     next_ += stride_;
   }
 
  private:
+  static constexpr bool kInOrder = kLanes == 16;
   static constexpr std::byte kIdle{};  // An unmapped address would cost a page walk each time.
   const std::byte* next_ = &kIdle;
-  size_t half_ = 0, stride_ = 0;
+  size_t stride_ = 0, second_ = 0;
 };
 
 // For the next panel of weights. Bursts hold up the kernels' own loads on AMD's cores.
