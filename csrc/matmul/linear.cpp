@@ -156,12 +156,14 @@ void multiply_by_floats(Machine& machine, const Product& product) {
   }
 }
 
+constexpr size_t kRunBytes = kBlock + sizeof(InputScale);  // One step of a row, rounded to int8.
+
 template <Format F>
 void multiply_by_integers(Machine& machine, const Product& product) {
   const Matrix& matrix = product.matrix;
   int rows = product.rows, steps = matrix.steps, group = group_size(rows, kIntegerRows<F>);
   size_t runs = size_t(rows) * steps;
-  auto* values = machine.inputs.get<int8_t>(runs * (kBlock + sizeof(InputScale)));
+  auto* values = machine.inputs.get<int8_t>(runs * kRunBytes);
   auto* scales = reinterpret_cast<InputScale*>(values + runs * kBlock);
   auto group_at = [&](int row) {
     size_t first = size_t(row) * steps;
@@ -196,11 +198,9 @@ void linear(Machine& machine, const Matrix& matrix, In x, int rows, Out out, In 
   if (rows == 0) return;
   with_format(matrix.format, [&]<Format F>() {
     // Enough rows to hide the reading of the weights behind the arithmetic.
-    int part =
-        is_integer(F)
-            ? even_part(rows, input_budget() / (matrix.steps * (kBlock + sizeof(InputScale))),
-                        kIntegerRows<F>)
-            : even_part(rows, kUsesAmx<F> ? 256 : 96, kFloatRows<F>);
+    int part = is_integer(F)
+                   ? even_part(rows, input_budget() / (matrix.steps * kRunBytes), kIntegerRows<F>)
+                   : even_part(rows, kUsesAmx<F> ? 256 : 96, kFloatRows<F>);
     for (int row = 0; row < rows; row += part) {
       Product product{matrix, x.from(row), std::min(part, rows - row), out.from(row),
                       residual.from(row)};
