@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from surefoot import AsyncEngineArgs, AsyncLLMEngine, SamplingParams
-from surefoot.frontend.params import RequestOutputKind
+from surefoot.frontend.requests.params import RequestOutputKind
 from tests import tiny_heads
 from tests.combination import (
     ENGINE_FEATURES,

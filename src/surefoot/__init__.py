@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from surefoot.api.async_engine import AsyncLLMEngine
+    from surefoot.api.llm import LLM
     from surefoot.core.errors import (
         CheckpointError,
         ConfigError,
@@ -16,12 +18,10 @@ if TYPE_CHECKING:
         RequestFailed,
         SurefootError,
     )
-    from surefoot.frontend.args import AsyncEngineArgs, EngineArgs
-    from surefoot.frontend.async_engine import AsyncLLMEngine
-    from surefoot.frontend.llm import LLM
-    from surefoot.frontend.outputs import CompletionOutput, Logprob, RequestOutput
-    from surefoot.frontend.params import RequestOutputKind, SamplingParams
+    from surefoot.frontend.requests.outputs import CompletionOutput, Logprob, RequestOutput
+    from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
     from surefoot.frontend.structured import StructuredOutputsParams
+    from surefoot.options.args import AsyncEngineArgs, EngineArgs
 
     __version__: str
 
@@ -46,21 +46,21 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AsyncEngineArgs": "frontend.args",
-    "AsyncLLMEngine": "frontend.async_engine",
+    "AsyncEngineArgs": "options.args",
+    "AsyncLLMEngine": "api.async_engine",
     "CheckpointError": "core.errors",
-    "CompletionOutput": "frontend.outputs",
+    "CompletionOutput": "frontend.requests.outputs",
     "ConfigError": "core.errors",
-    "EngineArgs": "frontend.args",
+    "EngineArgs": "options.args",
     "EngineUnavailable": "core.errors",
     "InvalidRequest": "core.errors",
-    "LLM": "frontend.llm",
-    "Logprob": "frontend.outputs",
+    "LLM": "api.llm",
+    "Logprob": "frontend.requests.outputs",
     "Overloaded": "core.errors",
     "RequestFailed": "core.errors",
-    "RequestOutput": "frontend.outputs",
-    "RequestOutputKind": "frontend.params",
-    "SamplingParams": "frontend.params",
+    "RequestOutput": "frontend.requests.outputs",
+    "RequestOutputKind": "frontend.requests.params",
+    "SamplingParams": "frontend.requests.params",
     "StructuredOutputsParams": "frontend.structured",
     "SurefootError": "core.errors",
 }

@@ -11,7 +11,7 @@ from surefoot.cli.main import main
 from surefoot.cli.settings import read_settings
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
-from surefoot.frontend import keywords
+from surefoot.options import keywords
 from surefoot.server.config import ServerConfig
 
 VARIABLES = ("SUREFOOT_API_KEY", "VLLM_API_KEY", "VLLM_CPU_KVCACHE_SPACE")

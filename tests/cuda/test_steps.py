@@ -11,7 +11,7 @@ from surefoot.backends.cuda.device import Interpreter
 from surefoot.core.batch import Span
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import DeviceFault
-from surefoot.engine.pacing import LEAN_STEPS, Pacer
+from surefoot.engine.token_budget import LEAN_STEPS, Pacer
 from surefoot.workers.head_states import StateStore
 from surefoot.workers.local import LocalWorker
 from tests import combination, tiny, tiny_heads

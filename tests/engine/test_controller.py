@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from surefoot.core.draws import Sampling
-from surefoot.speculation.controller import Controller
-from surefoot.speculation.costs import CostModel, Work
-from surefoot.speculation.forest import Forest
-from surefoot.speculation.proposer import Proposer
+from surefoot.speculation.control.controller import Controller
+from surefoot.speculation.control.costs import CostModel, Work
+from surefoot.speculation.proposers.base import Proposer
+from surefoot.speculation.selection import Forest
 from tests.engine.fake import VOCAB, fake_engine, noisy, run, submit
 from tests.engine.test_proposers import root
 

@@ -6,9 +6,9 @@ import pytest
 
 from surefoot.core.batch import Span
 from surefoot.core.draws import Sampling
-from surefoot.speculation.costs import CostModel
-from surefoot.speculation.ledger import Account
-from surefoot.speculation.trust import Trust
+from surefoot.speculation.calibration import Trust
+from surefoot.speculation.control.costs import CostModel
+from surefoot.speculation.control.ledger import Account
 from tests.engine.fake import VOCAB, fake_engine, noisy, run, submit
 
 

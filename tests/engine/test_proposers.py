@@ -10,10 +10,10 @@ from surefoot.core.draws import Ranking, Sampling
 from surefoot.core.messages import FlushCache, Vocabulary
 from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
-from surefoot.speculation import common, lookup, recycling
+from surefoot.speculation.calibration import Trust
+from surefoot.speculation.proposers import common, lookup, recycling
 from surefoot.speculation.sharpness import Sharpness
 from surefoot.speculation.tree import Limits, Node, Tree
-from surefoot.speculation.trust import Trust
 from tests.engine.fake import expected, fake_engine, run, submit, text
 
 CHAIN = {"speculative_policy": "fixed", "num_speculative_tokens": 4, "speculative_eagle_topk": 1}

@@ -13,8 +13,8 @@ from surefoot.core.messages import Abort, ThinkingBudget, Vocabulary
 from surefoot.engine.engine import Engine
 from surefoot.frontend.structured import StructuredOutputsParams, compile_grammar
 from surefoot.sampling.grammar import GrammarCompiler
+from surefoot.system.memory import Memory, memory
 from surefoot.workers import sizing
-from surefoot.workers.memory import Memory, memory
 from tests import tiny
 from tests.engine.fake import run, submit
 

@@ -9,8 +9,8 @@ import pytest
 from surefoot.core.draws import Report, Sampling
 from surefoot.core.messages import Abort, FlushCache
 from surefoot.core.sequence import Seq
-from surefoot.engine.pacing import STEP_SECONDS
-from surefoot.engine.pool import Pool
+from surefoot.engine.cache.pool import Pool
+from surefoot.engine.token_budget import STEP_SECONDS
 from tests.engine.fake import POISON, VOCAB, expected, fake_engine, run, submit, text
 
 

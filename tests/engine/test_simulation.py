@@ -9,7 +9,7 @@ import pytest
 
 from surefoot.core.draws import Report, Sampling
 from surefoot.core.messages import Abort, FlushCache
-from surefoot.speculation.proposer import Proposer
+from surefoot.speculation.proposers.base import Proposer
 from tests.engine.fake import EOS, POISON, VOCAB, Answer, expected, fake_engine, submit, tally
 
 

@@ -5,12 +5,12 @@ import time
 from surefoot import RequestOutputKind, SamplingParams
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import EngineInfo
-from surefoot.frontend.args import engine_config
-from surefoot.frontend.inputs import Request
-from surefoot.frontend.intake import Intake
-from surefoot.frontend.supervised import SupervisedEngine
-from surefoot.frontend.texts import ModelTexts
-from surefoot.frontend.tokenizer import Tokenizer
+from surefoot.frontend.requests.inputs import Request
+from surefoot.frontend.requests.processor import Intake
+from surefoot.frontend.supervision.supervised import SupervisedEngine
+from surefoot.frontend.text.model_text import ModelTexts
+from surefoot.frontend.text.tokenizer import Tokenizer
+from surefoot.options.args import engine_config
 from tests import tiny
 
 DELTA = RequestOutputKind.DELTA

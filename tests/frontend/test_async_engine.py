@@ -19,8 +19,9 @@ from surefoot import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from surefoot.frontend import allowance, supervisor
-from surefoot.frontend.inputs import Request
+from surefoot.frontend.requests import size_limit as allowance
+from surefoot.frontend.requests.inputs import Request
+from surefoot.frontend.supervision import supervisor
 from tests.frontend.helpers import DELTA, SMALL, complete, essence, until
 
 LONG = SamplingParams(max_tokens=None, ignore_eos=True, output_kind=DELTA)

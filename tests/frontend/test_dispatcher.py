@@ -8,9 +8,9 @@ from surefoot import SamplingParams
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Score
 from surefoot.core.messages import Abort, EngineInfo, Load, StepResult, Submit, Update
-from surefoot.frontend.dispatcher import Dispatcher, Order
-from surefoot.frontend.inputs import Request
-from surefoot.frontend.recovery import CALM_SECONDS, Evidence, Restarts, Suspects
+from surefoot.frontend.requests.dispatcher import Dispatcher, Order
+from surefoot.frontend.requests.inputs import Request
+from surefoot.frontend.supervision.recovery import CALM_SECONDS, Evidence, Restarts, Suspects
 from tests.frontend.helpers import essence, intake
 
 

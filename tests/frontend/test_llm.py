@@ -7,7 +7,7 @@ import torch
 
 from surefoot import LLM, ConfigError, EngineUnavailable, InvalidRequest, SamplingParams
 from surefoot.engine.engine import Engine
-from surefoot.frontend.outputs import best
+from surefoot.frontend.requests.outputs import best
 from tests import tiny
 from tests.frontend.helpers import SMALL, essence
 

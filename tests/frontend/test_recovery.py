@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from surefoot import EngineUnavailable, RequestFailed, SamplingParams, StructuredOutputsParams
-from surefoot.frontend.inputs import Request
+from surefoot.frontend.requests.inputs import Request
 from tests.frontend.faults.sitecustomize import HANG, POISON, SLOW
 from tests.frontend.helpers import complete, essence, until
 from tests.servers import gone

@@ -6,9 +6,9 @@ import math
 import pytest
 
 from surefoot import ConfigError, InvalidRequest, SamplingParams
-from surefoot.frontend.chat import read_template
-from surefoot.frontend.inputs import Chat, Request, request_for
-from surefoot.frontend.tokenizer import Tokenizer
+from surefoot.frontend.requests.inputs import Chat, Request, request_for
+from surefoot.frontend.text.template import read_template
+from surefoot.frontend.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.frontend.helpers import byte_level, intake, job, sentencepiece
 

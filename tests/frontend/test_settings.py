@@ -7,8 +7,8 @@ import pytest
 
 from surefoot import AsyncEngineArgs, CheckpointError, ConfigError
 from surefoot.core.config import EngineConfig
-from surefoot.frontend.args import engine_config
-from surefoot.frontend.texts import load_texts
+from surefoot.frontend.text.model_text import load_texts
+from surefoot.options.args import engine_config
 from tests import tiny
 from tests.frontend.helpers import sentencepiece
 
@@ -117,7 +117,7 @@ def absent(*names):
 import surefoot
 absent("msgspec", "surefoot.frontend")
 from surefoot import LLM, SamplingParams
-absent("torch", "transformers", "starlette", "llguidance", "surefoot.frontend.process")
+absent("torch", "transformers", "starlette", "llguidance", "surefoot.frontend.supervision.process")
 engine = surefoot.AsyncLLMEngine.from_engine_args(surefoot.AsyncEngineArgs(sys.argv[1]))
 absent("torch", "starlette")
 """

@@ -8,9 +8,9 @@ from pathlib import Path
 import msgspec
 
 import surefoot
-from surefoot.cli import bench, chat, flags, run_batch, settings, train_draft
+from surefoot.cli import bench, chat, run_batch, settings, train_draft
 from surefoot.cli.main import _COMMANDS
-from surefoot.frontend import keywords
+from surefoot.options import flags, keywords
 from surefoot.server.app import PATHS
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ import pytest
 
 from surefoot import InvalidRequest
 from surefoot.core.messages import Update
-from surefoot.frontend.detokenizer import Detokenizer
+from surefoot.frontend.text.detokenizer import Detokenizer
 from tests.frontend.helpers import DELTA, byte_level, job, sentencepiece
 
 TOKENIZERS = {
@@ -59,7 +59,7 @@ def test_text_equals_decode_and_what_is_settled_never_changes(tokenizer, skip):
 
 def test_every_token_of_a_real_vocabulary_spells_what_it_decodes_to():
     from surefoot.checkpoints import open_tokenizer_folder
-    from surefoot.frontend.tokenizer import load_tokenizer
+    from surefoot.frontend.text.tokenizer import load_tokenizer
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     folder = open_tokenizer_folder(name)

@@ -8,7 +8,7 @@ from unittest import TestCase, mock
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import Vocabulary
 from surefoot.engine.engine import Engine
-from surefoot.speculation.draft_head import DraftHead
+from surefoot.speculation.proposers.draft_head import DraftHead
 from tests import tiny
 from tests.engine.fake import run
 

@@ -10,7 +10,7 @@ from transformers import Gemma3ForConditionalGeneration as MultimodalGemma
 
 from surefoot.checkpoints import open_checkpoint
 from surefoot.core.errors import ConfigError
-from surefoot.models.families import FAMILIES, read_config
+from surefoot.models.registry import FAMILIES, read_config
 from tests import tiny
 from tests.models.helpers import (
     DEVICES,

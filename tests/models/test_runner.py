@@ -5,7 +5,7 @@ import pytest
 from surefoot.core.batch import Branch, Span
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Report
-from surefoot.models.layers import Block
+from surefoot.models.layers.blocks import Block
 from surefoot.workers import runner
 from surefoot.workers.runner import LocalRunner
 from tests import tiny

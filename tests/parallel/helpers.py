@@ -8,7 +8,7 @@ from ipaddress import ip_address
 
 import psutil
 
-from surefoot.workers.ray.driver import QUIET
+from surefoot.workers.ranks.ray.driver import QUIET
 from tests.servers import gone, wait_until
 
 PAIR = {"tensor_parallel_size": 2, "max_total_tokens": 4096, "threads": 1}
@@ -16,7 +16,7 @@ RAY = {"distributed_executor_backend": "ray"}
 
 _NODE = """
 import sys
-from surefoot.workers.ray.node import QuietNode
+from surefoot.workers.ranks.ray.node import QuietNode
 node = QuietNode(sys.argv[1], int(sys.argv[2]), *sys.argv[3:])
 print("address", node.gcs_address, flush=True)
 sys.stdin.read()
@@ -29,7 +29,7 @@ def descendants(pid=None):
 
 def followers(pid=None):
     """Of either executor. Ray names a worker's process after the call that it is in."""
-    marks = ("surefoot.workers.processes", "Rank.follow")
+    marks = ("surefoot.workers.ranks.processes", "Rank.follow")
     found = []
     for process in descendants(pid):
         with contextlib.suppress(psutil.Error):

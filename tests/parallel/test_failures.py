@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from surefoot import LLM, SamplingParams
-from surefoot.frontend import llm as inline
-from surefoot.frontend.inputs import Request
+from surefoot.api import llm as inline
+from surefoot.frontend.requests.inputs import Request
 from tests.frontend.helpers import essence, supervised, until
 from tests.parallel.faults.sitecustomize import HANG, POISON
 from tests.parallel.helpers import PAIR, RAY, addresses, await_end, descendants, followers

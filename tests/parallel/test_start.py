@@ -7,8 +7,8 @@ import pytest
 
 from surefoot import LLM, ConfigError
 from surefoot.core.config import EngineConfig
-from surefoot.workers import leader
-from surefoot.workers.messages import Hello
+from surefoot.workers.ranks import leader
+from surefoot.workers.ranks.messages import Hello
 from surefoot.workers.sizing import Room, pool_pages
 from tests import tiny
 from tests.parallel.helpers import PAIR, RAY
@@ -75,7 +75,7 @@ def test_a_useless_ray_address_is_refused_at_once(tiny_llama, monkeypatch, addre
 
 
 def test_an_actor_follows_only_the_connection_that_has_the_key():
-    from surefoot.workers.ray.actor import accept
+    from surefoot.workers.ranks.ray.actor import accept
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         mute, wrong, right = (socket.create_connection(listener.getsockname()) for _ in range(3))
@@ -88,8 +88,8 @@ def test_an_actor_follows_only_the_connection_that_has_the_key():
 
 
 def test_a_shortage_is_counted_in_whole_ranks():
-    from surefoot.workers.ray.messages import Order
-    from surefoot.workers.ray.placement import shortage
+    from surefoot.workers.ranks.ray.messages import Order
+    from surefoot.workers.ranks.ray.placement import shortage
 
     order = Order("head:1", ranks=3, resources={"CPU": 2, "GPU": 1}, patience=0)
     here, there = ("a", {"CPU": 3, "GPU": 4}), ("b", {"CPU": 64, "GPU": 1})

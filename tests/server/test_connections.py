@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 from starlette.responses import Response
 
-from surefoot.server import exchange
 from surefoot.server.config import ServerConfig
-from surefoot.server.errors import openai_failure
-from surefoot.server.web import WebServer
+from surefoot.server.http import exchange
+from surefoot.server.http.errors import openai_failure
+from surefoot.server.http.web import WebServer
 from tests.server.helpers import SHORT, complete, deaf_client, open_sequences, paused, send_only
 from tests.servers import wait_until
 

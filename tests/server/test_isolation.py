@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from surefoot.frontend.jobs import Job
+from surefoot.frontend.requests.jobs import Job
 from surefoot.frontend.structured import limits
-from surefoot.frontend.supervised import GRAMMAR_THREADS
-from surefoot.frontend.tokenizer import Tokenizer
-from surefoot.server import bodies
+from surefoot.frontend.supervision.supervised import GRAMMAR_THREADS
+from surefoot.frontend.text.tokenizer import Tokenizer
 from surefoot.server.app import create_app
 from surefoot.server.config import ServerConfig
+from surefoot.server.http import bodies
 from surefoot.server.openai.logprobs import LogprobWriter
 from tests.frontend.helpers import supervised, until
 from tests.server.helpers import SHORT, TOOLS

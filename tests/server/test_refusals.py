@@ -4,7 +4,7 @@ import random
 import pytest
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.server.bodies import MAX_JSON_DEPTH, MAX_JSON_NODES, MAX_JSON_VALUES, parse_json
+from surefoot.server.http.bodies import MAX_JSON_DEPTH, MAX_JSON_NODES, MAX_JSON_VALUES, parse_json
 from tests.server.helpers import HELLO, SHORT, TOOLS, complete
 from tests.tiny import VOCAB_SIZE
 

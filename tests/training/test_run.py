@@ -19,7 +19,7 @@ from surefoot.cli.main import main
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import SurefootError
 from surefoot.engine.engine import Engine
-from surefoot.frontend.texts import load_texts
+from surefoot.frontend.text.model_text import load_texts
 from surefoot.training import clock, run
 from surefoot.training.answers import Answerer
 from surefoot.training.files import replacing

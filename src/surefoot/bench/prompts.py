@@ -8,7 +8,7 @@ from random import Random
 from typing import Any, NamedTuple, Protocol
 
 from surefoot.bench.workload import BenchError, Conversation, Workload
-from surefoot.core.textfiles import json_records, read_text
+from surefoot.system.textfiles import json_records, read_text
 
 GENERATED = "generated"
 _UNSORTED = "uncategorized"

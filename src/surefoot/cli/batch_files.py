@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from surefoot.core.errors import ConfigError, SurefootError
-from surefoot.core.textfiles import json_records, read_text
+from surefoot.system.textfiles import json_records, read_text
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 _ID_PREFIX = "surefoot-"

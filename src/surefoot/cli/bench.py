@@ -23,9 +23,9 @@ from surefoot.bench.report import (
 )
 from surefoot.bench.servers import Target, open_server
 from surefoot.bench.workload import Workload
-from surefoot.cli.parser import Parser, did_you_mean
 from surefoot.core.errors import ConfigError
-from surefoot.frontend.args import size
+from surefoot.options.args import size
+from surefoot.options.parser import Parser, did_you_mean
 
 _MOST_SECONDS = 1_000_000
 _DESCRIPTION = """\

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
 
-from surefoot.cli import help
 from surefoot.cli.settings import Field, parse, read_settings
 from surefoot.core.errors import ConfigError, InvalidRequest, RequestFailed
-from surefoot.frontend.inputs import Chat, Request
-from surefoot.frontend.params import RequestOutputKind, SamplingParams
+from surefoot.frontend.requests.inputs import Chat, Request
+from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
+from surefoot.options import help
 
 if TYPE_CHECKING:
-    from surefoot.frontend.supervised import SupervisedEngine
+    from surefoot.frontend.supervision.supervised import SupervisedEngine
 
 _KEYS = "Ctrl-C stops a reply, /clear starts anew, and Ctrl-D or /exit leaves."
 HELP = f"""\
@@ -54,7 +54,7 @@ def main(arguments: list[str]) -> int:
     system = own.pop("system_prompt", None)
     opening = [] if system is None else [{"role": "system", "content": system}]
 
-    from surefoot.frontend.supervised import SupervisedEngine
+    from surefoot.frontend.supervision.supervised import SupervisedEngine
 
     with SupervisedEngine(settings.engine) as engine:
         if not engine.tokenizer.chat_template:

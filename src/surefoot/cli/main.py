@@ -8,8 +8,8 @@ import signal
 import sys
 from importlib.metadata import version
 
-from surefoot.cli.parser import did_you_mean
 from surefoot.core.errors import ConfigError, SurefootError
+from surefoot.options.parser import did_you_mean
 
 # Each is a module here with a `main(arguments) -> int`, imported only when it is asked for.
 _COMMANDS = {

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from surefoot.cli import help
 from surefoot.cli.batch_files import Job, Results, read_jobs
 from surefoot.cli.settings import Settings, read_settings
 from surefoot.core.errors import ConfigError
+from surefoot.options import help
 
 if TYPE_CHECKING:
     from httpx import AsyncClient
 
-    from surefoot.frontend.supervised import SupervisedEngine
+    from surefoot.frontend.supervision.supervised import SupervisedEngine
 
 HELP = f"""\
 usage: surefoot run-batch MODEL -i REQUESTS.jsonl -o RESULTS.jsonl [options]
@@ -74,7 +74,7 @@ def _run(settings: Settings, results: Results, total: int) -> None:
     from httpx import ASGITransport, AsyncClient
     from tqdm import tqdm
 
-    from surefoot.frontend.supervised import SupervisedEngine
+    from surefoot.frontend.supervision.supervised import SupervisedEngine
     from surefoot.server.app import create_app
 
     with SupervisedEngine(settings.engine) as engine:

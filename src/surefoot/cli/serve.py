@@ -1,7 +1,7 @@
 """`surefoot serve`"""
 
-from surefoot.cli import help
 from surefoot.cli.settings import read_settings
+from surefoot.options import help
 
 HELP = f"""\
 usage: surefoot serve MODEL [options]

@@ -13,12 +13,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from surefoot.cli.flags import Flags, as_flag
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
-from surefoot.frontend import keywords
-from surefoot.frontend.args import engine_config, size
-from surefoot.frontend.keywords import Ignored, Lacking
+from surefoot.options import keywords
+from surefoot.options.args import engine_config, size
+from surefoot.options.flags import Flags, as_flag
+from surefoot.options.keywords import Ignored, Lacking
 from surefoot.server.config import ServerConfig
 
 logger = logging.getLogger(__name__)

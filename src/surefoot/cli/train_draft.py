@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from surefoot.cli import help
 from surefoot.cli.settings import Field, parse, read_settings
 from surefoot.core.errors import ConfigError
+from surefoot.options import help
 from surefoot.training.prompts import read_prompts
 
 HELP = f"""\

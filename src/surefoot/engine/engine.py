@@ -17,10 +17,10 @@ from surefoot.core.messages import (
     Vocabulary,
 )
 from surefoot.core.sequence import Seq
-from surefoot.engine.intake import Intake
-from surefoot.engine.pacing import Pacer
-from surefoot.engine.pool import Pool
+from surefoot.engine.arrivals import Intake
+from surefoot.engine.cache.pool import Pool
 from surefoot.engine.scheduler import Plan, Scheduler
+from surefoot.engine.token_budget import Pacer
 from surefoot.sampling.rules import Rules
 from surefoot.sampling.verifier import Walk, verify
 from surefoot.speculation.speculator import Speculator

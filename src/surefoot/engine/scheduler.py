@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from surefoot.core.batch import PAGE_SIZE, pages_for
 from surefoot.core.sequence import Seq
-from surefoot.engine.pool import Pool
+from surefoot.engine.cache.pool import Pool
+from surefoot.engine.cache.prefix_index import Stems
 from surefoot.engine.queue import Queue
-from surefoot.engine.stems import Stems
 
 _WORTH_A_STEP = 16  # Tokens that a sequence waits a step for, rather than compute them as well.
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from surefoot.backends.ops import Activation, Backend, KVCache, Matrix, Rows
 from surefoot.core.batch import Batch
 from surefoot.core.config import Quantization
-from surefoot.models.layers import Block, Norm
+from surefoot.models.layers.blocks import Block, Norm
 from surefoot.models.loader import Loader
 from surefoot.models.shard import WHOLE, Shard
 

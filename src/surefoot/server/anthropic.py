@@ -7,11 +7,10 @@ from msgspec import Struct, field
 from starlette.responses import Response
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.frontend.outputs import CompletionOutput, RequestOutput
 from surefoot.frontend.parsers import ReplyPlan, Tool
 from surefoot.frontend.parsers.plan import ToolChoice
+from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
 from surefoot.server.blocks import Block, BlockReply
-from surefoot.server.bodies import Body, parse_json
 from surefoot.server.constraints import Schema, Spellings, constraint_spelling, one_constraint
 from surefoot.server.conversation import (
     Budget,
@@ -24,10 +23,11 @@ from surefoot.server.conversation import (
     Message,
     TextPart,
 )
-from surefoot.server.errors import ApiError, anthropic_error
-from surefoot.server.routes import Answer, Route
+from surefoot.server.http.bodies import Body, parse_json
+from surefoot.server.http.encoding import Json, json_response
+from surefoot.server.http.errors import ApiError, anthropic_error
+from surefoot.server.http.routes import Answer, Route
 from surefoot.server.service import Service, new_id
-from surefoot.server.wire import Json, json_response
 
 
 class ThinkingBlock(Struct, tag="thinking"):

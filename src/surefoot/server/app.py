@@ -9,16 +9,16 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import surefoot
-from surefoot.frontend.supervised import SupervisedEngine
+from surefoot.frontend.supervision.supervised import SupervisedEngine
 from surefoot.server import anthropic, health, metrics, static, tokens
 from surefoot.server.config import ServerConfig
-from surefoot.server.errors import ApiError, error_response
-from surefoot.server.guard import KeyGuard, OriginGuard
+from surefoot.server.http.encoding import json_response
+from surefoot.server.http.errors import ApiError, error_response
+from surefoot.server.http.guard import KeyGuard, OriginGuard
+from surefoot.server.http.routes import Route
 from surefoot.server.openai import chat, completions, models, responses
-from surefoot.server.routes import Route
 from surefoot.server.service import Service
 from surefoot.server.sglang import control, generate
-from surefoot.server.wire import json_response
 
 
 def create_app(engine: SupervisedEngine, config: ServerConfig) -> ASGIApp:

@@ -8,16 +8,16 @@ from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from surefoot.frontend.outputs import CompletionOutput, RequestOutput
 from surefoot.frontend.parsers import Arguments, CallStart, Content, Reasoning, ReplyPlan
-from surefoot.frontend.supervised import OutputStream
+from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
+from surefoot.frontend.supervision.supervised import OutputStream
 from surefoot.server.conversation import read_delta
-from surefoot.server.errors import ApiError
-from surefoot.server.exchange import EventStream
-from surefoot.server.pacing import deltas
-from surefoot.server.routes import Answer
+from surefoot.server.http.encoding import Json, json_response, typed_frame
+from surefoot.server.http.errors import ApiError
+from surefoot.server.http.exchange import EventStream
+from surefoot.server.http.routes import Answer
+from surefoot.server.http.streaming import deltas
 from surefoot.server.service import Service, new_id
-from surefoot.server.wire import Json, json_response, typed_frame
 
 Kind = Literal["thinking", "text", "call"]
 _KINDS: dict[Any, Kind] = {

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, to_builtins
 
-from surefoot.frontend.inputs import Chat
-from surefoot.frontend.outputs import CompletionOutput
 from surefoot.frontend.parsers import Event, ReplyParser, Tool
 from surefoot.frontend.parsers.plan import ToolChoice
+from surefoot.frontend.requests.inputs import Chat
+from surefoot.frontend.requests.outputs import CompletionOutput
 from surefoot.server.constraints import Schema
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]

@@ -5,12 +5,12 @@ import asyncio
 from starlette.responses import Response
 
 import surefoot
-from surefoot.frontend.inputs import Request
-from surefoot.frontend.params import SamplingParams
-from surefoot.server.errors import ApiError
-from surefoot.server.routes import Route
+from surefoot.frontend.requests.inputs import Request
+from surefoot.frontend.requests.params import SamplingParams
+from surefoot.server.http.encoding import json_response
+from surefoot.server.http.errors import ApiError
+from surefoot.server.http.routes import Route
 from surefoot.server.service import Service
-from surefoot.server.wire import json_response
 
 PROBE_SECONDS = 20
 

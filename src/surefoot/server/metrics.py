@@ -12,8 +12,8 @@ from prometheus_client.utils import floatToGoString
 from starlette.responses import Response
 
 from surefoot.core.batch import PAGE_SIZE
-from surefoot.frontend.stats import BUCKETS, Histogram
-from surefoot.server.routes import Route
+from surefoot.frontend.requests.stats import BUCKETS, Histogram
+from surefoot.server.http.routes import Route
 from surefoot.server.service import Service
 
 _HISTOGRAMS = {

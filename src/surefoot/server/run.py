@@ -7,7 +7,7 @@ import socket
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
 from surefoot.frontend.parsers.formats import find_thinking, find_tool_format
-from surefoot.frontend.supervised import SupervisedEngine
+from surefoot.frontend.supervision.supervised import SupervisedEngine
 from surefoot.server.config import ServerConfig
 
 
@@ -25,7 +25,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
     ):
         # Imported only now, so that the engine's process starts as early as it can.
         from surefoot.server.app import create_app
-        from surefoot.server.web import WebServer
+        from surefoot.server.http.web import WebServer
 
         server = WebServer(create_app(engine, server_config), engine, server_config)
         gc.freeze()  # Or each full collection would pause all streams to walk the libraries.

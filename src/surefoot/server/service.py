@@ -9,14 +9,14 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.frontend.inputs import Chat, Request
-from surefoot.frontend.params import RequestOutputKind, SamplingParams
 from surefoot.frontend.parsers import ReplyFormat, ReplyPlan
 from surefoot.frontend.parsers.plan import needs_grammar
-from surefoot.frontend.supervised import OutputStream, SupervisedEngine
+from surefoot.frontend.requests.inputs import Chat, Request
+from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
+from surefoot.frontend.supervision.supervised import OutputStream, SupervisedEngine
 from surefoot.server.config import ServerConfig
 from surefoot.server.conversation import Conversation
-from surefoot.server.errors import ApiError
+from surefoot.server.http.errors import ApiError
 
 MAX_PROMPTS = 2048  # In one request.
 

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 from starlette.responses import Response
 
-from surefoot.server.routes import Route
+from surefoot.server.http.routes import Route
 from surefoot.server.service import Service
 
 _HEADERS = {

@@ -8,11 +8,11 @@ from msgspec import field
 from starlette.responses import Response
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.server.bodies import Body
 from surefoot.server.conversation import Conversation, FunctionTool, Message
-from surefoot.server.routes import Route
+from surefoot.server.http.bodies import Body
+from surefoot.server.http.encoding import json_response
+from surefoot.server.http.routes import Route
 from surefoot.server.service import Service
-from surefoot.server.wire import json_response
 
 
 class TokenizeBody(Body, kw_only=True):

@@ -11,20 +11,20 @@ from surefoot.core.errors import EngineUnavailable
 from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
 from surefoot.sampling.verifier import Walk
-from surefoot.speculation.common import Common
-from surefoot.speculation.controller import Controller
-from surefoot.speculation.costs import Clock, CostModel, Work
-from surefoot.speculation.draft_head import DraftHead
-from surefoot.speculation.draft_model import DraftModel
-from surefoot.speculation.drafting import Drafting, draft_fully
-from surefoot.speculation.forced import Forced
-from surefoot.speculation.forest import Forest
-from surefoot.speculation.ledger import Bill, Ledger
-from surefoot.speculation.lookup import OwnLookup, SharedLookup
-from surefoot.speculation.proposer import Drafter, Proposer
-from surefoot.speculation.recycling import SamePlace, SameToken
+from surefoot.speculation.calibration import Trust
+from surefoot.speculation.control.controller import Controller
+from surefoot.speculation.control.costs import Clock, CostModel, Work
+from surefoot.speculation.control.drafting import Drafting, draft_fully
+from surefoot.speculation.control.ledger import Bill, Ledger
+from surefoot.speculation.proposers.base import Drafter, Proposer
+from surefoot.speculation.proposers.common import Common
+from surefoot.speculation.proposers.draft_head import DraftHead
+from surefoot.speculation.proposers.draft_model import DraftModel
+from surefoot.speculation.proposers.forced import Forced
+from surefoot.speculation.proposers.lookup import OwnLookup, SharedLookup
+from surefoot.speculation.proposers.recycling import SamePlace, SameToken
+from surefoot.speculation.selection import Forest
 from surefoot.speculation.tree import Limits, Node, Scratch, Tree
-from surefoot.speculation.trust import Trust
 from surefoot.workers.worker import Worker, max_draft_rows, max_rows, scratch_slots
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from surefoot.core.batch import Branch
 from surefoot.core.config import EngineConfig
 from surefoot.sampling.rules import Rules
-from surefoot.speculation.trust import Offer, Trust
+from surefoot.speculation.calibration import Offer, Trust
 
 CONTEXT = 16  # How many of the tokens that lead to a node are at hand as text.
 

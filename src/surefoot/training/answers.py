@@ -10,11 +10,11 @@ from surefoot.core.errors import ConfigError, InvalidRequest, RequestFailed
 from surefoot.core.messages import Abort, Submit
 from surefoot.core.sequence import Seq
 from surefoot.engine.engine import Engine
-from surefoot.frontend.inputs import Chat
-from surefoot.frontend.intake import Intake
-from surefoot.frontend.params import require_unicode
-from surefoot.frontend.texts import ModelTexts
-from surefoot.frontend.tokenizer import Tokenizer
+from surefoot.frontend.requests.inputs import Chat
+from surefoot.frontend.requests.params import require_unicode
+from surefoot.frontend.requests.processor import Intake
+from surefoot.frontend.text.model_text import ModelTexts
+from surefoot.frontend.text.tokenizer import Tokenizer
 from surefoot.models.model import FINAL
 from surefoot.training.prompts import Prompt, user
 from surefoot.training.samples import Sample

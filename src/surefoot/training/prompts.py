@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefoot.core.errors import ConfigError
-from surefoot.core.textfiles import json_records, read_text
+from surefoot.system.textfiles import json_records, read_text
 
 logger = logging.getLogger(__name__)
 

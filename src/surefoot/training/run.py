@@ -18,7 +18,7 @@ from surefoot.backends.cpu.threads import default_threads
 from surefoot.checkpoints import Checkpoint, open_checkpoint
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
-from surefoot.frontend.texts import ModelTexts, load_texts
+from surefoot.frontend.text.model_text import ModelTexts, load_texts
 from surefoot.training.answers import Answerer, encode
 from surefoot.training.clock import Clock
 from surefoot.training.folder import Folder, Point, Record

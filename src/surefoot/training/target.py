@@ -9,9 +9,9 @@ from torch import Tensor
 from surefoot.backends.dequantize import dense
 from surefoot.checkpoints import Checkpoint
 from surefoot.checkpoints.weights import StoredWeights
-from surefoot.models.families import read_config
-from surefoot.models.gpt2 import Gpt2Config
-from surefoot.models.llama import LlamaConfig
+from surefoot.models.families.gpt2 import Gpt2Config
+from surefoot.models.families.llama import LlamaConfig
+from surefoot.models.registry import read_config
 
 _ROOTS = ("model.", "language_model.model.", "model.language_model.", "transformer.", "")
 _EMBEDDINGS = [root + name for root in _ROOTS for name in ("embed_tokens", "wte")]

@@ -10,8 +10,8 @@ from surefoot.core.batch import PAGE_SIZE, Span, pages_for
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Draw, Report, Sampling
 from surefoot.core.errors import ConfigError
+from surefoot.system.memory import machine_id, memory
 from surefoot.workers.loading import Models
-from surefoot.workers.memory import machine_id, memory
 from surefoot.workers.worker import LOGIT_ROWS, Ranker, Runner, max_draft_rows, max_rows
 
 logger = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.errors import SurefootError
 
 if TYPE_CHECKING:
-    from surefoot.workers.leader import Leader
     from surefoot.workers.local import LocalWorker
+    from surefoot.workers.ranks.leader import Leader
 
 
 def open_worker(
@@ -21,7 +21,7 @@ def open_worker(
     The target's states at `taps` are kept in the worker's `states`.
     """
     if config.tensor_parallel_size > 1:
-        from surefoot.workers.leader import Leader
+        from surefoot.workers.ranks.leader import Leader
 
         return Leader(config, on_loss, taps)
 

@@ -3,7 +3,7 @@
 import os
 import sys
 
-if "surefoot.frontend.child" in sys.orig_argv:
+if "surefoot.frontend.supervision.child" in sys.orig_argv:
     from surefoot.backends.cuda.device import Interpreter
 
     download = Interpreter.download

@@ -47,5 +47,5 @@ def install(folder):
     Engine.__init__ = faulty_start
 
 
-if "surefoot.frontend.child" in sys.orig_argv:
+if "surefoot.frontend.supervision.child" in sys.orig_argv:
     install(Path(os.environ["FAULTS"]))

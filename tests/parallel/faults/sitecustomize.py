@@ -43,5 +43,7 @@ def install(folder, follower):
         LocalRunner.forward = faulty_forward
 
 
-if {"surefoot.frontend.child", "surefoot.workers.processes"} & set(sys.orig_argv):
-    install(Path(os.environ["FAULTS"]), follower="surefoot.workers.processes" in sys.orig_argv)
+if {"surefoot.frontend.supervision.child", "surefoot.workers.ranks.processes"} & set(sys.orig_argv):
+    install(
+        Path(os.environ["FAULTS"]), follower="surefoot.workers.ranks.processes" in sys.orig_argv
+    )

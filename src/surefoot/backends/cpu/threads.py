@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from surefoot.core.cgroups import cgroup_folders, read_setting
+from surefoot.system.cgroups import cgroup_folders, read_setting
 
 
 def default_threads(root: Path = Path("/")) -> int:

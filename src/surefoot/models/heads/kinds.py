@@ -10,13 +10,13 @@ from surefoot.checkpoints import Checkpoint
 from surefoot.checkpoints.weights import RandomWeights, StoredWeights, Weights
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError, ConfigError
-from surefoot.models.families import load_vocabulary
 from surefoot.models.heads.eagle import Eagle
 from surefoot.models.heads.eagle3 import Eagle3
 from surefoot.models.heads.head import Head, Misfit, Target
 from surefoot.models.heads.mlp import MlpSpeculator
 from surefoot.models.loader import Loader
 from surefoot.models.model import Model
+from surefoot.models.registry import load_vocabulary
 
 # `surefoot train-draft` writes this into config.json. Later releases must still read it.
 FORMAT_KEY, FORMAT = "surefoot_head_format", 1

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal
 from msgspec import field
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.frontend.outputs import CompletionOutput, RequestOutput
 from surefoot.frontend.parsers import (
     Arguments,
     CallStart,
@@ -17,6 +16,7 @@ from surefoot.frontend.parsers import (
     ReplyPlan,
     Tool,
 )
+from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
 from surefoot.server.conversation import (
     Budget,
     Conversation,
@@ -25,12 +25,12 @@ from surefoot.server.conversation import (
     Message,
     read_delta,
 )
+from surefoot.server.http.encoding import Json
+from surefoot.server.http.routes import Answer, Route
 from surefoot.server.openai.envelope import Envelope, ending
 from surefoot.server.openai.fields import GenerationBody
 from surefoot.server.openai.logprobs import LogprobWriter, prompt_logprobs
-from surefoot.server.routes import Answer, Route
 from surefoot.server.service import Service
-from surefoot.server.wire import Json
 
 
 class ChatBody(GenerationBody, kw_only=True):

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import ClassVar, cast
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.frontend.inputs import Request
-from surefoot.frontend.outputs import CompletionOutput, Logprobs, RequestOutput
+from surefoot.frontend.requests.inputs import Request
+from surefoot.frontend.requests.outputs import CompletionOutput, Logprobs, RequestOutput
+from surefoot.server.http.encoding import Json
+from surefoot.server.http.routes import Answer, Route
 from surefoot.server.openai.envelope import Envelope, ending
 from surefoot.server.openai.fields import GenerationBody
 from surefoot.server.openai.logprobs import LogprobWriter, prompt_logprobs
-from surefoot.server.routes import Answer, Route
 from surefoot.server.service import Service, check_prompt_count
-from surefoot.server.wire import Json
 
 
 class CompletionBody(GenerationBody, kw_only=True):

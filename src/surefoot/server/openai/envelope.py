@@ -5,14 +5,14 @@ from collections.abc import AsyncGenerator, Collection, Sequence
 
 from starlette.responses import Response
 
-from surefoot.frontend.outputs import CompletionOutput, RequestOutput
-from surefoot.frontend.supervised import OutputStream
-from surefoot.server.errors import openai_failure
-from surefoot.server.exchange import EventStream
+from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
+from surefoot.frontend.supervision.supervised import OutputStream
+from surefoot.server.http.encoding import DONE, Json, frame, json_response
+from surefoot.server.http.errors import openai_failure
+from surefoot.server.http.exchange import EventStream
+from surefoot.server.http.streaming import deltas, write_delta, write_whole
 from surefoot.server.openai.fields import GenerationBody, StreamOptions
-from surefoot.server.pacing import deltas, write_delta, write_whole
 from surefoot.server.service import Service
-from surefoot.server.wire import DONE, Json, frame, json_response
 
 
 class Envelope:

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, structs, to_builtins
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.frontend.params import SamplingParams
-from surefoot.server.bodies import Body
+from surefoot.frontend.requests.params import SamplingParams
 from surefoot.server.constraints import Schema, Spellings, constraint_spelling, one_constraint
+from surefoot.server.http.bodies import Body
 from surefoot.server.service import Label, Service, new_id
 
 # These mean the same to `SamplingParams`.

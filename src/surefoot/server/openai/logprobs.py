@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from surefoot.frontend.outputs import Logprob, Logprobs, best
-from surefoot.frontend.tokenizer import Tokenizer
-from surefoot.server.wire import LOWEST_LOGPROB, packed
+from surefoot.frontend.requests.outputs import Logprob, Logprobs, best
+from surefoot.frontend.text.tokenizer import Tokenizer
+from surefoot.server.http.encoding import LOWEST_LOGPROB, packed
 
 
 class LogprobWriter:

@@ -2,9 +2,9 @@
 
 from starlette.responses import Response
 
-from surefoot.server.routes import Route
+from surefoot.server.http.encoding import json_response
+from surefoot.server.http.routes import Route
 from surefoot.server.service import Service
-from surefoot.server.wire import json_response
 
 
 async def models(service: Service) -> Response:

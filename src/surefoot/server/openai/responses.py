@@ -8,11 +8,10 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct, field
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.frontend.outputs import CompletionOutput, RequestOutput
-from surefoot.frontend.params import SamplingParams
 from surefoot.frontend.parsers import ReplyPlan, Tool
+from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
+from surefoot.frontend.requests.params import SamplingParams
 from surefoot.server.blocks import Block, BlockReply
-from surefoot.server.bodies import Body
 from surefoot.server.constraints import Schema, Spellings, constraint_spelling, one_constraint
 from surefoot.server.conversation import (
     Budget,
@@ -25,10 +24,11 @@ from surefoot.server.conversation import (
     Message,
     TextPart,
 )
-from surefoot.server.errors import ApiError, openai_error
-from surefoot.server.routes import Answer, Route
+from surefoot.server.http.bodies import Body
+from surefoot.server.http.encoding import Json
+from surefoot.server.http.errors import ApiError, openai_error
+from surefoot.server.http.routes import Answer, Route
 from surefoot.server.service import Service, new_id
-from surefoot.server.wire import Json
 
 
 class Part(Struct, kw_only=True):

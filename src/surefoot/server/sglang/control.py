@@ -6,10 +6,10 @@ from starlette.responses import PlainTextResponse, Response
 import surefoot
 from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.errors import InvalidRequest
-from surefoot.server.bodies import Body
-from surefoot.server.routes import Route
+from surefoot.server.http.bodies import Body
+from surefoot.server.http.encoding import Json, json_response
+from surefoot.server.http.routes import Route
 from surefoot.server.service import Service
-from surefoot.server.wire import Json, json_response
 
 
 class AbortBody(Body, kw_only=True):

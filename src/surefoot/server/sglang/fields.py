@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta, Struct, field, structs
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.frontend.inputs import Request
-from surefoot.frontend.params import SamplingParams
-from surefoot.server.bodies import Body
+from surefoot.frontend.requests.inputs import Request
+from surefoot.frontend.requests.params import SamplingParams
 from surefoot.server.constraints import Schema, Spellings, constraint_spelling, one_constraint
+from surefoot.server.http.bodies import Body
 from surefoot.server.service import Label, check_prompt_count, new_id, output_kind
 
 Start = Annotated[int, Meta(ge=-1)]

@@ -6,17 +6,17 @@ from itertools import accumulate
 
 from starlette.responses import Response
 
-from surefoot.frontend.inputs import Request
-from surefoot.frontend.outputs import CompletionOutput, Logprobs, RequestOutput, best
-from surefoot.frontend.params import SamplingParams
-from surefoot.frontend.supervised import OutputStream
-from surefoot.server.errors import openai_failure
-from surefoot.server.exchange import EventStream
-from surefoot.server.pacing import deltas, write_delta, write_whole
-from surefoot.server.routes import Answer, Route
+from surefoot.frontend.requests.inputs import Request
+from surefoot.frontend.requests.outputs import CompletionOutput, Logprobs, RequestOutput, best
+from surefoot.frontend.requests.params import SamplingParams
+from surefoot.frontend.supervision.supervised import OutputStream
+from surefoot.server.http.encoding import DONE, LOWEST_LOGPROB, Json, frame, json_response, packed
+from surefoot.server.http.errors import openai_failure
+from surefoot.server.http.exchange import EventStream
+from surefoot.server.http.routes import Answer, Route
+from surefoot.server.http.streaming import deltas, write_delta, write_whole
 from surefoot.server.service import Service
 from surefoot.server.sglang.fields import GenerateBody
-from surefoot.server.wire import DONE, LOWEST_LOGPROB, Json, frame, json_response, packed
 
 
 async def generate(service: Service, body: GenerateBody) -> Answer:

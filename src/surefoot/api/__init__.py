@@ -1,0 +1,1 @@
+"""The public Python interface: `LLM` and the async engine."""

@@ -1,0 +1,283 @@
+"""The engine for scripts. The model runs in the caller's process."""
+
+import contextlib
+import copy
+import gc
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Self
+
+from surefoot.core.config import EngineConfig
+from surefoot.core.errors import EngineUnavailable, InvalidRequest, RankLost, SurefootError
+from surefoot.core.messages import StepResult
+from surefoot.frontend.requests.dispatcher import Dispatcher, Order
+from surefoot.frontend.requests.inputs import Chat, PromptType, request_for
+from surefoot.frontend.requests.outputs import RequestOutput
+from surefoot.frontend.requests.params import SamplingParams
+from surefoot.frontend.requests.processor import Intake
+from surefoot.frontend.requests.stats import Stats
+from surefoot.frontend.supervision.recovery import START_ATTEMPTS, Evidence, Restarts
+from surefoot.frontend.text.model_text import load_texts
+from surefoot.options.args import engine_config
+
+if TYPE_CHECKING:
+    from surefoot.engine.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+Messages = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """`keywords` are the flags of `surefoot serve`, with underscores. Threads take turns."""
+
+    def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
+        config = engine_config({"model": model, **keywords})
+        self._texts = load_texts(config)
+        self._engine: Engine | None = _start(config)
+        self._info = self._engine.info
+        self._intake = Intake(self._texts, self._info)
+        self._engine.handle(self._intake.vocabulary())
+        self._dispatcher = Dispatcher(self._info.config)
+        self._arrivals = 0
+        self._closed = False
+        self._lock = threading.RLock()
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType] | None = None,
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """Returns one output per prompt, in order.
+
+        If any request is invalid, none runs. One that fails while running has the finish reason
+        "error", and the others are unharmed.
+        """
+        given: Any = prompts if prompt_token_ids is None else prompt_token_ids
+        if given is None:
+            raise InvalidRequest("No prompts were given.", "prompt")
+        if isinstance(given, str | bytes | Mapping | Integral):
+            given = [given]
+        given = list(given)
+        if given and isinstance(given[0], Integral):
+            given = [given]
+        return self._complete(given, sampling_params, use_tqdm, priority)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """As `generate`, for one conversation or a list of them."""
+        several = (
+            bool(messages) and isinstance(messages, Sequence) and isinstance(messages[0], list)
+        )
+        conversations: Any = messages if several else [messages]
+        chats = [
+            Chat(
+                conversation,
+                tools,
+                chat_template,
+                chat_template_kwargs,
+                add_generation_prompt,
+                continue_final_message,
+            )
+            for conversation in conversations
+        ]
+        return self._complete(chats, sampling_params, use_tqdm, None)
+
+    def get_tokenizer(self) -> Any:
+        return self._texts.tokenizer.hf
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The model's own, which apply when a call gives none."""
+        return SamplingParams(**self._texts.sampling_defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        with self._lock:
+            self._dispatcher.flush_cache()
+        return True
+
+    def _stats(self) -> Stats:
+        with self._lock:
+            return copy.deepcopy(self._dispatcher.stats)
+
+    def close(self) -> None:
+        """Frees the weights and the cache."""
+        with self._lock:
+            self._closed = True
+            self._drop_engine()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _complete(
+        self,
+        prompts: Sequence[PromptType | Chat],
+        params: Params,
+        use_tqdm: bool,
+        priority: Sequence[int] | None,
+    ) -> list[RequestOutput]:
+        params = self.get_default_sampling_params() if params is None else params
+        all_params = _one_each("sampling_params", params, len(prompts))
+        priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
+        with self._lock:
+            if self._closed:
+                raise EngineUnavailable("This LLM has been closed.")
+            requests = [
+                request_for(prompt, all_params[i], str(self._arrivals + i), priorities[i])
+                for i, prompt in enumerate(prompts)
+            ]
+            order = Order(self._intake.jobs(requests, self._arrivals))
+            self._arrivals += len(requests)
+            self._run(order, use_tqdm)
+        for job in order.jobs:
+            if job.error:
+                logger.warning("Prompt %d failed: %s", job.index, job.error)
+        return [job.whole() for job in order.jobs]
+
+    def _run(self, order: Order, use_tqdm: bool) -> None:
+        dispatcher, restarts = self._dispatcher, Restarts()
+        self._running_engine()
+        with _progress_bar(order, dispatcher.stats, use_tqdm) as show, _held_interrupt() as held:
+            try:
+                dispatcher.admit(order)
+                while True:
+                    began, evidence = time.monotonic(), Evidence(0, [], [])
+                    try:
+                        self._drive(order, evidence, held, show)
+                        break
+                    except RankLost as error:
+                        # Nothing may keep the error: its traceback holds the old weights and KV.
+                        logger.error("%s Starting the ranks again.", str(error))
+                    self._drop_engine()
+                    gc.collect()
+                    explained = dispatcher.recover(evidence)
+                    restarts.note_crash(time.monotonic() - began, explained)
+                    self._restart(restarts)
+            except BaseException:
+                # It may have been cut short anywhere, so the next call starts afresh.
+                self._drop_engine()
+                self._dispatcher = Dispatcher(self._info.config)
+                self._dispatcher.stats = dispatcher.stats
+                raise
+
+    def _drive(
+        self, order: Order, evidence: Evidence, held: list[int], show: Callable[[], None]
+    ) -> None:
+        engine, dispatcher = self._running_engine(), self._dispatcher
+        while True:
+            if held:
+                dispatcher.abort(order.jobs)
+            for command in dispatcher.take_commands():
+                engine.handle(command)
+            if not order.unfinished:
+                break
+            dispatcher.apply(engine.step(evidence.note))
+            show()
+        dispatcher.apply(StepResult([], engine.load()))
+        dispatcher.take_news()
+
+    def _running_engine(self) -> "Engine":
+        return self._engine or self._start_again(self._info.config)
+
+    def _restart(self, restarts: Restarts) -> None:
+        for attempts_left in reversed(range(START_ATTEMPTS)):
+            time.sleep(restarts.pause())
+            try:
+                self._start_again(restarts.config(self._info))
+                return
+            except SurefootError as error:
+                if not attempts_left:
+                    raise
+                logger.error("%s", str(error))
+                self._drop_engine()
+                restarts.note_crash(uptime=0)
+
+    def _start_again(self, config: EngineConfig) -> "Engine":
+        self._engine = engine = _start(config)
+        if engine.info.fingerprint != self._info.fingerprint:
+            self._drop_engine()
+            raise EngineUnavailable("The model or its kernels have changed since the first start.")
+        engine.handle(self._intake.vocabulary())
+        return engine
+
+    def _drop_engine(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
+
+
+def _start(config: EngineConfig) -> "Engine":
+    from surefoot.engine.engine import Engine
+
+    return Engine(config)
+
+
+def _one_each(name: str, given: Any, prompts: int) -> Sequence[Any]:
+    if not isinstance(given, Sequence):
+        return [given] * prompts
+    if len(given) != prompts:
+        raise InvalidRequest(f"There are {prompts} prompts, but {len(given)} of {name}.", name)
+    return given
+
+
+@contextlib.contextmanager
+def _held_interrupt() -> Iterator[list[int]]:
+    """Holds a first Ctrl-C back until the block ends, which can see it in the list that it gets."""
+    held: list[int] = []
+
+    def hold(number: int, frame: object) -> None:
+        held.append(number)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield held
+        return
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield held
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if held:
+        raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def _progress_bar(order: Order, stats: Stats, shown: bool) -> Iterator[Callable[[], None]]:
+    if not shown or not order.jobs:
+        yield lambda: None
+        return
+    from tqdm.auto import tqdm
+
+    tokens_before = stats.generation_tokens
+    with tqdm(total=len(order.jobs), desc="Generating", unit="prompt", miniters=0) as bar:
+
+        def show() -> None:
+            rate = (stats.generation_tokens - tokens_before) / (time.monotonic() - began)
+            bar.set_postfix_str(f"{rate:.1f} tokens/s", refresh=False)
+            bar.update(len(order.jobs) - order.unfinished - bar.n)
+
+        began = time.monotonic()
+        yield show

@@ -1,0 +1,1 @@
+"""A request into the engine's sequences, and their tokens back into outputs."""

@@ -1,0 +1,56 @@
+"""What a request is made of."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from surefoot.core.errors import InvalidRequest
+from surefoot.core.messages import ThinkingBudget
+from surefoot.frontend.requests.params import SamplingParams
+
+# As vLLM takes it: text, ids, {"prompt": text} or {"prompt_token_ids": ids}.
+PromptType = str | Sequence[int] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation in OpenAI's shape, to be rendered by the chat template."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    chat_template: str | None = None  # Jinja source, in place of the engine's.
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # Overrides `add_generation_prompt`.
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: str | Sequence[int] | Chat
+    params: SamplingParams = field(default_factory=SamplingParams)
+    request_id: str = ""  # For `abort`, and returned in the outputs. Need not be unique.
+    add_special_tokens: bool | None = None  # By default, for text but not for a chat.
+    cache_salt: str | None = None
+    priority: int = 0  # Lower is admitted first.
+    thinking_budget: ThinkingBudget | None = None
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str | None  # None if it was given as ids.
+    token_ids: list[int]
+
+
+def request_for(
+    prompt: PromptType | Chat, params: SamplingParams, request_id: str, priority: int = 0
+) -> Request:
+    if not isinstance(prompt, Mapping):
+        return Request(prompt, params, request_id, priority=priority)
+    content = prompt.get("prompt_token_ids", prompt.get("prompt"))
+    if content is None or prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+        raise InvalidRequest(
+            'A prompt given as a dict holds "prompt" or "prompt_token_ids", and may hold '
+            f'"cache_salt". This one has the keys {list(prompt)}.',
+            "prompt",
+        )
+    return Request(content, params, request_id, None, prompt.get("cache_salt"), priority)

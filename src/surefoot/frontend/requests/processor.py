@@ -1,0 +1,260 @@
+"""Checks requests against the model and turns them into jobs. Nothing invalid gets further."""
+
+import hashlib
+import operator
+import secrets
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from surefoot.core.draws import Report, Sampling
+from surefoot.core.errors import InvalidRequest
+from surefoot.core.messages import EngineInfo, Submit, Vocabulary
+from surefoot.frontend.requests.inputs import Chat, Prompt, Request
+from surefoot.frontend.requests.jobs import Job
+from surefoot.frontend.requests.params import SamplingParams, integer, require_ids, require_unicode
+from surefoot.frontend.text.model_text import ModelTexts
+from surefoot.frontend.text.stops import Stops
+
+GREEDY_BELOW = 1e-5
+MAX_SALT_LENGTH = 1024
+TOKENIZE_LIMIT = 1_000_000  # Characters that `tokenize` takes even if no context could hold them.
+
+
+class Intake:
+    """Has no state that changes, so any thread may use it."""
+
+    def __init__(self, texts: ModelTexts, info: EngineInfo) -> None:
+        self._tokenizer = texts.tokenizer
+        self._config = info.config
+        self._context = info.context_limit
+        self._vocab_size = min(texts.tokenizer.size, info.vocab_size)
+        self._eos = sorted(id for id in texts.eos_token_ids if 0 <= id < self._vocab_size)
+        # No longer text can fit the context, whatever its tokens are.
+        self._max_characters = self._context * self._tokenizer.longest_token
+
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self._vocab_size, self._eos, self._tokenizer.to_json())
+
+    def jobs(self, requests: Sequence[Request], first_arrival: int) -> list[Job]:
+        """`first_arrival` counts the prompts that the engine was given before these."""
+        now = time.time()
+        # Prompts mostly share their parameters, whose grammar is slow to compile.
+        checked: dict[int, tuple[SamplingParams, dict[str, Any], Stops | None]] = {}
+        jobs = []
+        for index, request in enumerate(requests):
+            if id(request.params) not in checked:
+                checked[id(request.params)] = self._check(request.params)
+            params, fields, stops = checked[id(request.params)]
+            try:
+                prompt = self._prompt(request, params)
+            except InvalidRequest as error:
+                if len(requests) == 1:
+                    raise
+                raise InvalidRequest(f"Prompt {index}: {error}", error.param) from None
+            jobs.append(
+                Job(
+                    request_id=request.request_id,
+                    index=index,
+                    prompt=prompt,
+                    params=params,
+                    submit=self._submit(request, prompt, params, fields, first_arrival + index),
+                    stops=stops,
+                    # A grammar ends at EOS whatever the request says.
+                    eos_token_ids=() if params.ignore_eos and not fields["grammar"] else self._eos,
+                    tokenizer=self._tokenizer,
+                    arrival_time=now,
+                )
+            )
+        return jobs
+
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None) -> Prompt:
+        text, param = self._text(prompt), _param(prompt)
+        if len(text) > (limit := max(self._max_characters, TOKENIZE_LIMIT)):
+            raise InvalidRequest(
+                f"The text has {len(text)} characters; the limit is {limit}.", param
+            )
+        require_unicode(param, text)
+        if add_special_tokens is None:
+            add_special_tokens = not isinstance(prompt, Chat)
+        return Prompt(text, self._tokenizer.encode(text, add_special_tokens))
+
+    def _text(self, prompt: str | Chat) -> str:
+        return self._tokenizer.render(prompt) if isinstance(prompt, Chat) else prompt
+
+    def _prompt(self, request: Request, params: SamplingParams) -> Prompt:
+        given, param = request.prompt, _param(request.prompt)
+        room = self._context - (params.max_tokens != 0)
+        keep = params.truncate_prompt_tokens
+        if keep == -1:
+            keep = max(self._context - params.max_tokens, 1) if params.max_tokens else room
+
+        text = None
+        if isinstance(given, str | Chat):
+            text = self._text(given)
+            if len(text) > self._max_characters and not keep:
+                raise self._too_long(f"{len(text)} characters", param)
+            require_unicode(param, text)
+            special = request.add_special_tokens
+            # With room to spare, since the tokens next to a cut differ from the whole text's.
+            tail = text[-2 * self._max_characters :]
+            ids = self._tokenizer.encode(
+                tail, isinstance(given, str) if special is None else special
+            )
+        else:
+            ids = _token_ids(given)
+
+        if keep and len(ids) > keep:
+            ids = ids[-keep:]
+        if not ids:
+            raise InvalidRequest("The prompt is empty. It needs at least one token.", param)
+        if len(ids) > room:
+            raise self._too_long(f"{len(ids)} tokens", param)
+        require_ids(param, ids, self._vocab_size)
+        return Prompt(text, ids)
+
+    def _too_long(self, size: str, param: str) -> InvalidRequest:
+        setting = "--max-model-len"
+        if self._context < (self._config.max_model_len or 0):
+            in_bytes = self._config.kv_cache_memory_bytes
+            setting = "--kv-cache-memory-bytes" if in_bytes else "--max-total-tokens"
+        return InvalidRequest(
+            f"The prompt has {size}, but this model's maximum context length is {self._context} "
+            f"tokens, the answer included. Shorten it, or raise {setting}.",
+            param,
+        )
+
+    def _check(self, given: SamplingParams) -> tuple[SamplingParams, dict[str, Any], Stops | None]:
+        """A private copy of the parameters, the fields of `Submit` that they fix, and the stops."""
+        if not isinstance(given, SamplingParams):
+            raise InvalidRequest(
+                f"sampling_params must be SamplingParams, not {type(given).__name__}.",
+                "sampling_params",
+            )
+        params = given.clone()
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "token_ids_logprob"):
+            require_ids(name, getattr(params, name) or (), self._vocab_size)
+
+        mode = self._config.logprobs_mode
+        logprobs = self._report("logprobs", params, mode)
+        if logprobs is None and params.token_ids_logprob:
+            logprobs = Report(0, params.token_ids_logprob, mode)
+        if logprobs is None and (params.best_of or 0) > params.n:
+            logprobs = Report()
+        # Nothing is sampled at a prompt's positions, so there is nothing processed to report.
+        prompt_mode = "raw_logits" if mode.endswith("logits") else "raw_logprobs"
+        stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos)}
+        fields = {
+            "stop_token_ids": sorted(stop_ids),
+            "allowed_token_ids": params.allowed_token_ids,
+            "bad_words": self._bad_words(params.bad_words or ()),
+            "grammar": _grammar(params, self._tokenizer.added_tokens),
+            "logprobs": logprobs,
+            "prompt_logprobs": self._report("prompt_logprobs", params, prompt_mode),
+        }
+        has_stops = params.stop or params.stop_regex
+        stops = Stops(params.stop or (), params.stop_regex or ()) if has_stops else None
+        return params, fields, stops
+
+    def _report(self, name: str, params: SamplingParams, mode: Any) -> Report | None:
+        if (top := getattr(params, name)) is None:
+            return None
+        if top > (limit := min(self._config.max_logprobs, self._vocab_size)):
+            raise InvalidRequest(
+                f"{name} asks for {top} tokens at each position; the limit is {limit} "
+                "(--max-logprobs).",
+                name,
+            )
+        return Report(top, params.token_ids_logprob or (), mode)
+
+    def _bad_words(self, words: Sequence[str]) -> list[list[int]]:
+        """Each word as it is tokenized at the start of a text, and after a space."""
+        spellings = {space + word.lstrip() for word in words for space in ("", " ")}
+        encoded = {tuple(self._tokenizer.encode(text, False)) for text in spellings}
+        return sorted(list(ids) for ids in encoded if ids and max(ids) < self._vocab_size)
+
+    def _submit(
+        self,
+        request: Request,
+        prompt: Prompt,
+        params: SamplingParams,
+        fields: dict[str, Any],
+        arrival: int,
+    ) -> Submit:
+        length = len(prompt.token_ids)
+        max_tokens = self._context - length
+        if params.max_tokens is not None:
+            max_tokens = min(max_tokens, params.max_tokens)
+        greedy = params.temperature < GREEDY_BELOW or params.top_p == 0
+        return Submit(
+            id=0,
+            request=0,
+            tokens=list(prompt.token_ids),  # The caller gets the other list, and may change it.
+            prompt_length=length,
+            sampling=Sampling(
+                logit_bias=params.logit_bias or {},  # type: ignore[arg-type]  # Keys are ints by now.
+                repetition_penalty=params.repetition_penalty,
+                penalize_prompt=bool(params.penalize_prompt),
+                frequency_penalty=params.frequency_penalty,
+                presence_penalty=params.presence_penalty,
+                temperature=0.0 if greedy else params.temperature,
+                min_p=params.min_p,
+                top_k=params.top_k if 0 < params.top_k < self._vocab_size else 0,
+                top_p=params.top_p or 1.0,
+                seed=self._seed(params.seed, arrival),
+            ),
+            max_tokens=max_tokens,
+            min_tokens=min(params.min_tokens, max_tokens),
+            score_from=min(params.score_from + 1, length),
+            thinking_budget=request.thinking_budget,
+            cache_salt=_salt(request.cache_salt),
+            priority=integer("priority", request.priority, -(2**63), 2**63 - 1),
+            **fields,
+        )
+
+    def _seed(self, seed: int | None, arrival: int) -> int:
+        if seed is not None:
+            return seed % 2**64
+        if self._config.seed is None:
+            return secrets.randbits(64)
+        # Hashed, since samples count up from their request's seed.
+        key = f"{self._config.seed} {arrival}".encode()
+        return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
+
+
+def _param(prompt: object) -> str:
+    return "messages" if isinstance(prompt, Chat) else "prompt"
+
+
+def _token_ids(given: Any) -> list[int]:
+    try:
+        if not isinstance(given, bytes):
+            return list(map(operator.index, given))
+    except TypeError:
+        pass
+    raise InvalidRequest("A prompt must be text or a list of token ids.", "prompt")
+
+
+def _salt(salt: Any) -> str | None:
+    if salt is None:
+        return None
+    if not isinstance(salt, str) or len(salt) > MAX_SALT_LENGTH:
+        raise InvalidRequest(
+            f"cache_salt must be text of at most {MAX_SALT_LENGTH} characters.", "cache_salt"
+        )
+    require_unicode("cache_salt", salt)
+    return salt
+
+
+def _grammar(params: SamplingParams, added_tokens: dict[str, int]) -> str | None:
+    if params.structured_outputs is None:
+        return None
+    from surefoot.frontend.structured import StructuredOutputsParams, compile_grammar
+
+    if not isinstance(params.structured_outputs, StructuredOutputsParams):
+        raise InvalidRequest(
+            "structured_outputs must be StructuredOutputsParams.", "structured_outputs"
+        )
+    grammar = compile_grammar(params.structured_outputs, added_tokens)
+    require_unicode("structured_outputs", grammar)
+    return grammar

@@ -1,0 +1,50 @@
+"""Bounds the memory that one request's answer takes in the front."""
+
+from collections.abc import Sequence
+
+from surefoot.core.draws import Report
+from surefoot.core.errors import InvalidRequest
+from surefoot.core.messages import EngineInfo
+from surefoot.frontend.requests.jobs import Job
+
+MAX_SIZE = 2**26  # In tokens.
+LOGPROB_SIZE = 16  # A logprob takes about the memory of this many tokens.
+
+
+class Allowance:
+    """What is left of a request's size. Each sample counts its prompt, which a reply may repeat.
+
+    Raises `InvalidRequest`: at once for what is known beforehand, or else as tokens come, since
+    most samples end long before their `max_tokens`.
+    """
+
+    def __init__(self, jobs: Sequence[Job], info: EngineInfo) -> None:
+        one_context = info.context_limit * _token_size(Report(info.config.max_logprobs))
+        self._limit = self._left = max(MAX_SIZE, one_context)
+        certain = 0
+        for job in jobs:
+            submit, samples = job.submit, len(job.samples)
+            scored = submit.prompt_length - submit.score_from
+            prompt = submit.score_from + scored * _token_size(submit.prompt_logprobs)
+            self._left -= samples * prompt
+            may_stop = submit.stop_token_ids or submit.grammar or job.stops
+            output = submit.min_tokens if may_stop else submit.max_tokens
+            certain += samples * output * _token_size(submit.logprobs)
+        self._require(certain)
+
+    def spend(self, job: Job, tokens: int) -> None:
+        self._left -= tokens * _token_size(job.submit.logprobs)
+        self._require(0)
+
+    def _require(self, size: int) -> None:
+        if size > self._left:
+            raise InvalidRequest(
+                f"The request is over the size limit of {self._limit} tokens, where each of its n "
+                f"samples counts its prompt and output, and a logprob counts as {LOGPROB_SIZE} "
+                "tokens. Split it, or ask for fewer samples, tokens or logprobs.",
+                "n",
+            )
+
+
+def _token_size(report: Report | None) -> int:
+    return 1 if report is None else 1 + LOGPROB_SIZE * (1 + report.top + len(report.token_ids))

@@ -1,0 +1,111 @@
+"""The front's handle on one engine process. Nothing here blocks, whatever state the child is in."""
+
+import contextlib
+import logging
+import os
+import selectors
+import socket
+import sys
+import tempfile
+from collections.abc import Iterable
+from typing import IO
+
+import msgspec
+
+from surefoot.core.config import EngineConfig
+from surefoot.core.messages import StepResult
+from surefoot.frontend.supervision.protocol import Start, ToEngine, ToFront
+from surefoot.frontend.supervision.recovery import Evidence
+from surefoot.system.channel import Frames, Log, frame
+from surefoot.system.children import cause_of_death, spawn
+from surefoot.workers.ranks.ray.executor import joined_cluster
+
+
+class EngineDied(Exception):
+    """Says how, as in "was killed by SIGKILL"."""
+
+
+class EngineProcess:
+    """Belongs to one thread, which must outlive it: Linux kills the child when the thread ends."""
+
+    def __init__(self, config: EngineConfig, cwd: str, doorbell: socket.socket) -> None:
+        self._frames = Frames(ToFront)
+        self._results = 0
+        self.last_read = 0  # In bytes.
+        self._unsent = bytearray()
+        self._doorbell = doorbell
+        env = {"RAY_ADDRESS": cluster} if (cluster := joined_cluster()) else {}
+        with contextlib.ExitStack() as resources:
+            self._evidence = resources.enter_context(_anonymous_file())
+            self._socket, theirs = socket.socketpair()
+            resources.enter_context(self._socket).setblocking(False)
+            self._selector = resources.enter_context(selectors.DefaultSelector())
+            self._selector.register(doorbell, selectors.EVENT_READ)
+            self._selector.register(self._socket, selectors.EVENT_READ)
+            self.send([Start(config, logging.getLogger("surefoot").getEffectiveLevel())])
+            with theirs:
+                fds = theirs.fileno(), self._evidence.fileno()
+                self._child = spawn("surefoot.frontend.supervision.child", fds, cwd, **env)
+            self._resources = resources.pop_all()
+        self.pid = self._child.pid
+
+    def send(self, messages: Iterable[ToEngine]) -> None:
+        for message in messages:
+            self._unsent += frame(message)
+        if self._unsent:
+            # If the child is dead, `receive` will say so.
+            with contextlib.suppress(BlockingIOError, ConnectionError):
+                del self._unsent[: self._socket.send(self._unsent)]
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0)
+            self._selector.modify(self._socket, events)
+
+    def receive(self, timeout: float | None) -> list[ToFront]:
+        """Waits for messages, the doorbell or the timeout. Raises `EngineDied` after the last."""
+        messages = []
+        for key, events in self._selector.select(timeout):
+            if key.fileobj is self._doorbell:
+                self._doorbell.recv(4096)
+            elif events & selectors.EVENT_READ:
+                messages = self._read()
+        self.send([])
+        return messages
+
+    def _read(self) -> list[ToFront]:
+        try:
+            data = self._socket.recv(1 << 16)
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EngineDied(cause_of_death(self._child))
+        self.last_read = len(data)
+        messages = []
+        for message in self._frames.feed(data):
+            self._results += isinstance(message, StepResult)
+            if isinstance(message, Log):
+                message.write()
+            else:
+                messages.append(message)
+        return messages
+
+    def evidence(self) -> Evidence | None:
+        """The note of the step that never ended, if the child was in one."""
+        fd = self._evidence.fileno()
+        with contextlib.suppress(msgspec.DecodeError):
+            note = next(Frames(Evidence).feed(os.pread(fd, os.fstat(fd).st_size, 0)), None)
+            if isinstance(note, Evidence) and note.step == self._results:
+                return note
+        return None
+
+    def close(self) -> None:
+        """Kills the child, which holds nothing that needs saving, and waits until it is gone."""
+        self._child.kill()
+        self._child.wait()
+        self._resources.close()
+
+
+def _anonymous_file() -> IO[bytes]:
+    if sys.platform == "linux":  # Needs no writable folder, which a container may lack.
+        return open(os.memfd_create("surefoot-evidence"), "r+b")
+    return tempfile.TemporaryFile()

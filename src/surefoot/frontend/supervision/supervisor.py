@@ -1,0 +1,305 @@
+"""The thread that runs the engine's process, watches it, and replaces it when it fails.
+
+Being a thread, it works the same under any number of event loops, or none.
+"""
+
+import asyncio
+import contextlib
+import copy
+import logging
+import os
+import socket
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+from surefoot.core.config import EngineConfig
+from surefoot.core.errors import EngineUnavailable, SurefootError
+from surefoot.core.messages import EngineInfo, StepResult, Vocabulary
+from surefoot.frontend.requests.dispatcher import Dispatcher, Order
+from surefoot.frontend.requests.stats import Stats, summary
+from surefoot.frontend.supervision.process import EngineDied, EngineProcess
+from surefoot.frontend.supervision.protocol import Ping, Pong, Ready
+from surefoot.frontend.supervision.recovery import START_ATTEMPTS, Restarts
+from surefoot.system.channel import Failure
+from surefoot.system.children import LOADING_PATIENCE
+
+logger = logging.getLogger(__name__)
+
+LOG_SECONDS = 10.0
+# Waking costs the front far more than a token does, and it shares the engine's cores. So steps
+# that are quicker than this are read several at a time, as often as a screen is drawn.
+NAP_SECONDS = 1 / 60
+NAP_BYTES = 4096  # More might fill the socket's buffer meanwhile, and so hold the engine up.
+
+
+class _Closed(Exception):
+    pass
+
+
+class Watchdog:
+    """Counts fruitless checks and not time, so a pause of the front is no fault of the engine."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._interval = min(timeout / 4, 1.0)
+        self._progress: int | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self._stalled = 0.0
+        self._next_check = time.monotonic() + self._interval
+
+    def hear(self, pong: Pong) -> None:
+        if pong.progress != self._progress:
+            self._progress = pong.progress
+            self.reset()
+
+    def check(self, process: EngineProcess) -> float:
+        """Raises `EngineDied` if it has hung. Returns the seconds until the next check."""
+        now = time.monotonic()
+        if now >= self._next_check:
+            self._stalled += self._interval
+            if self._stalled > self._timeout:
+                raise EngineDied(f"made no progress for {self._timeout:g} s")
+            self._next_check = now + self._interval
+            process.send([Ping()])
+        return self._next_check - now
+
+
+class Supervisor:
+    def __init__(self, config: EngineConfig) -> None:
+        self.lock = threading.Lock()  # Guards the dispatcher, its jobs and the next two.
+        self.waiters: dict[Order, asyncio.Future[None]] = {}
+        self.error: EngineUnavailable | None = None
+        self.dispatcher = Dispatcher(config)
+        # Each of these two fails if the first start does.
+        self.loaded: Future[EngineInfo] = Future()
+        self._started: Future[None] = Future()
+        self.pid: int | None = None
+
+        self._config = config
+        self._cwd = os.getcwd()  # A restart must find a relative path where the first start did.
+        self._vocabulary: Vocabulary | None = None
+        self._restarting = self._closing = False
+        self._logged: tuple[float, Stats] | None = None
+        self._bell, self._doorbell = socket.socketpair()
+        self._bell.setblocking(False)
+        self._thread = threading.Thread(target=self._run, name="surefoot-supervisor", daemon=True)
+        self._thread.start()
+
+    @property
+    def ready(self) -> bool:
+        return not (self._restarting or self.error)
+
+    def begin(self, vocabulary: Vocabulary) -> None:
+        """Completes the first start, once the front has its tokenizer."""
+        self._vocabulary = vocabulary
+        self._ring()
+        self._started.result()
+
+    def close(self) -> None:
+        self._closing = True
+        self._ring()
+        if threading.current_thread() is not self._thread:
+            # Bounded, since a finalizer may call this in a thread that holds the lock.
+            self._thread.join(30)
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[Dispatcher]:
+        """Lends the dispatcher to another thread, and passes on what that has changed."""
+        with self.lock:
+            yield self.dispatcher
+            self._wake_readers()
+        self._ring()
+
+    def stats(self) -> Stats:
+        with self.lock:
+            stats = copy.deepcopy(self.dispatcher.stats)
+            stats.running = min(stats.running, self.dispatcher.sequences)
+            stats.waiting = self.dispatcher.sequences - stats.running
+        return stats
+
+    def _ring(self) -> None:
+        with contextlib.suppress(OSError):  # It is ringing already, or the thread has ended.
+            self._bell.send(b"!")
+
+    def _run(self) -> None:
+        error: SurefootError = EngineUnavailable("The engine has been shut down.")
+        try:
+            self._supervise()
+        except _Closed:
+            pass
+        except SurefootError as failure:
+            error = failure
+        except Exception as failure:
+            logger.exception("The engine's supervisor failed.")
+            error = EngineUnavailable(f"The engine's supervisor failed: {failure!r}")
+        finally:
+            with self.lock:
+                self.error = EngineUnavailable(str(error))
+                self.dispatcher.abort(self.dispatcher.all_jobs(), self.error)
+                self._wake_readers()
+            self._bell.close()
+            self._doorbell.close()
+            for stage in (self.loaded, self._started):
+                if not stage.done():
+                    stage.set_exception(error)
+
+    def _supervise(self) -> None:
+        process, first = self._start(self._config)
+        self._started.set_result(None)
+        restarts = Restarts()
+        while True:
+            began = time.monotonic()
+            with contextlib.closing(process):
+                try:
+                    self._serve(process)
+                except EngineDied as cause:
+                    self._restarting = True
+                    logger.error("The engine %s. Starting another.", cause)
+                    evidence = process.evidence()
+            with self.lock:
+                explained = self.dispatcher.recover(evidence)
+                self._wake_readers()
+            if explained:
+                logger.error("A request crashed the engine each time it ran, and has been failed.")
+            restarts.note_crash(time.monotonic() - began, explained)
+            process = self._restart(first, restarts)
+            self._restarting = False
+
+    def _restart(self, first: EngineInfo, restarts: Restarts) -> EngineProcess:
+        for _ in range(START_ATTEMPTS):
+            self._sleep(restarts.pause())
+            config = restarts.config(first)
+            if config != first.config:
+                logger.warning(
+                    "Crashes keep coming, so the next engine has a pool of %d tokens and steps of "
+                    "at most %d.",
+                    config.max_total_tokens,
+                    config.max_num_batched_tokens,
+                )
+            try:
+                process, info = self._start(config)
+            except SurefootError as error:
+                logger.error("%s", error)
+                cause = str(error)
+                restarts.note_crash(uptime=0)
+                continue
+            if info.fingerprint == first.fingerprint:
+                logger.info("The engine is ready again.")
+                return process
+            process.close()
+            cause = "The model or its kernels have changed since the first start."
+            break
+        raise EngineUnavailable(f"The engine could not be started again. {cause}")
+
+    def _start(self, config: EngineConfig) -> tuple[EngineProcess, EngineInfo]:
+        try:
+            process = EngineProcess(config, self._cwd, self._doorbell)
+        except OSError as error:
+            raise EngineUnavailable(f"The engine's process cannot be started: {error}") from None
+        self.pid = process.pid
+        try:
+            return process, self._await_ready(process)
+        except BaseException:
+            process.close()
+            raise
+
+    def _await_ready(self, process: EngineProcess) -> EngineInfo:
+        watchdog = Watchdog(self._config.watchdog_timeout * LOADING_PATIENCE)
+        info, vocabulary = None, None
+        try:
+            while not self._closing:
+                if vocabulary is None and (vocabulary := self._vocabulary):
+                    process.send([vocabulary])
+                for message in process.receive(watchdog.check(process)):
+                    match message:
+                        case Pong():
+                            watchdog.hear(message)
+                        case Failure():
+                            raise message.error("", "The engine failed to start: ")
+                        case EngineInfo():
+                            info = message
+                            if not self.loaded.done():
+                                self.loaded.set_result(info)
+                        case Ready() if info:
+                            return info
+        except EngineDied as cause:
+            raise EngineUnavailable(f"While it was starting, the engine {cause}.") from None
+        raise _Closed
+
+    def _serve(self, process: EngineProcess) -> None:
+        watchdog = Watchdog(self._config.watchdog_timeout)
+        worth_a_nap = False
+        while not self._closing:
+            with self.lock:
+                commands = self.dispatcher.take_commands()
+                busy = self.dispatcher.expects_results
+                may_nap = worth_a_nap and not commands and self.dispatcher.can_wait
+            process.send(commands)
+            timeout, began = self._log(busy), time.time()
+            if may_nap and self._nap(NAP_SECONDS):
+                worth_a_nap = False  # Or else frequent rings could put the reading off.
+                continue
+            messages = process.receive(watchdog.check(process) if busy else timeout)
+            results = [message for message in messages if isinstance(message, StepResult)]
+            if results or not busy:
+                watchdog.reset()
+            for message in messages:
+                if isinstance(message, Pong):
+                    watchdog.hear(message)
+                elif isinstance(message, Failure):  # Its exit follows.
+                    logger.error("%s", message.message)
+            seconds_per_step = (time.time() - began) / max(len(results), 1)
+            worth_a_nap = bool(results) and seconds_per_step < NAP_SECONDS
+            worth_a_nap &= process.last_read < NAP_BYTES
+            with self.lock:
+                for count, result in enumerate(results, 1):
+                    self.dispatcher.apply(result, began + count * seconds_per_step)
+                self._wake_readers()
+        raise _Closed
+
+    def _nap(self, seconds: float) -> bool:
+        """Returns whether the doorbell has cut it short."""
+        self._doorbell.settimeout(seconds)
+        try:
+            self._doorbell.recv(4096)
+        except TimeoutError:
+            return False
+        return True
+
+    def _sleep(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self._closing and (left := deadline - time.monotonic()) > 0:
+            self._nap(left)
+        if self._closing:
+            raise _Closed
+
+    def _log(self, busy: bool) -> float | None:
+        """Writes the periodic line if it is due. Returns the seconds until one is, if any."""
+        now = time.monotonic()
+        if self._logged and now >= self._logged[0] + LOG_SECONDS:
+            logger.info("%s", summary(self._logged[1], self.stats(), now - self._logged[0]))
+            self._logged = None
+        if busy and not self._logged and not self._config.disable_log_stats:
+            self._logged = now, self.stats()
+        return self._logged[0] + LOG_SECONDS - now if self._logged else None
+
+    def _wake_readers(self) -> None:
+        """With one call into each loop, however many of its streams have news."""
+        by_loop = defaultdict(list)
+        for order in self.dispatcher.take_news():
+            if waiter := self.waiters.pop(order, None):
+                by_loop[waiter.get_loop()].append(waiter)
+        for loop, waiters in by_loop.items():
+            with contextlib.suppress(RuntimeError):  # The loop has been closed.
+                loop.call_soon_threadsafe(_resolve, waiters)
+
+
+def _resolve(waiters: list[asyncio.Future[None]]) -> None:
+    for waiter in waiters:
+        if not waiter.done():
+            waiter.set_result(None)

@@ -1,0 +1,1 @@
+"""Text into tokens and back: the tokenizer, chat templates and stop strings."""

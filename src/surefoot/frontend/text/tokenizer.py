@@ -1,0 +1,142 @@
+"""Text into tokens, and what each token spells."""
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from surefoot.core.errors import CheckpointError
+from surefoot.frontend.requests.inputs import Chat
+from surefoot.frontend.requests.params import require_ids
+from surefoot.frontend.text.detokenizer import Detokenizer
+from surefoot.frontend.text.template import render
+
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+# A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    """A transformers tokenizer, `hf`. All methods are safe to call from several threads."""
+
+    def __init__(self, hf: Any) -> None:
+        self.hf = hf
+        self._backend = hf.backend_tokenizer
+        if self._backend.truncation or self._backend.padding:  # Left over from training.
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        vocabulary = self._backend.get_vocab()
+        self.size: int = max(vocabulary.values()) + 1
+        self.longest_token: int = max(map(len, vocabulary))  # No token spells more characters.
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self.added_tokens = {token.content: id for id, token in added.items()}
+        decoders = _decoder_types(self._backend)
+        self.byte_level = "ByteLevel" in decoders
+        self._byte_fallback = "ByteFallback" in decoders
+        self._bytes: dict[int, bytes] = {}
+        self._texts: dict[int, str] = {}
+
+    @property
+    def chat_template(self) -> str | None:
+        """Of a model with several templates, the one that is used with tools."""
+        template = self.hf.chat_template
+        if isinstance(template, dict):
+            template = template.get("tool_use") or template.get("default")
+        return template or None
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def vocabulary(self) -> dict[int, str]:
+        return {id: token for token, id in self._backend.get_vocab().items()}
+
+    def render(self, chat: Chat) -> str:
+        return render(self.hf, chat)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        if ids[:2] == [self.hf.bos_token_id] * 2 and encoding.special_tokens_mask[0]:
+            del ids[0]  # The text has its own BOS, so a template has been applied to it.
+        return ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        require_ids("tokens", ids, self.size)
+        return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def spell(self, ids: Sequence[int], skip_special_tokens: bool = False) -> tuple[str, list[int]]:
+        """The text of `ids`, and where in it each token starts."""
+        text = Detokenizer(self, self.special_ids if skip_special_tokens else frozenset())
+        offsets = []
+        for id in ids:
+            offsets.append(text.length)
+            text.push(id)
+        text.finish()
+        return text.read(0, text.length), offsets
+
+    def token_text(self, id: int) -> str:
+        if (text := self._texts.get(id)) is None:  # One copy, however many logprobs name it.
+            text = self._texts[id] = self.token_bytes(id).decode(errors="replace")
+        return text
+
+    def token_bytes(self, id: int) -> bytes:
+        """What a token spells in the middle of a text. Padding ids spell nothing."""
+        if (spelt := self._bytes.get(id)) is None:
+            spelt = self._bytes[id] = self._spell_token(id)
+        return spelt
+
+    def is_raw_byte(self, id: int) -> bool:
+        """Whether this is one of SentencePiece's tokens for characters that it does not know."""
+        return id in self._raw_bytes
+
+    @functools.cached_property
+    def _raw_bytes(self) -> dict[int, bytes]:
+        names = {f"<0x{byte:02X}>": byte for byte in range(256 if self._byte_fallback else 0)}
+        ids = {self._backend.token_to_id(name): bytes([byte]) for name, byte in names.items()}
+        return {id: byte for id, byte in ids.items() if id is not None}
+
+    def _spell_token(self, id: int) -> bytes:
+        token: str | None = self._backend.id_to_token(id)
+        if token is None:
+            return b""
+        if id in self._raw_bytes:
+            return self._raw_bytes[id]
+        if self.byte_level:
+            is_bytes = all(character in _BYTE_OF for character in token)
+            return bytes(map(_BYTE_OF.__getitem__, token)) if is_bytes else token.encode()
+        # Decoders treat a text's first token apart, so another one goes before it.
+        decoder = self._backend.decoder
+        text: str = decoder.decode(["a", token])[1:] if decoder else f" {token}"
+        return text.encode()
+
+
+def _decoder_types(backend: Any) -> set[str]:
+    if backend.decoder is None:
+        return set()
+    decoder = json.loads(backend.decoder.__getstate__())
+    return {part["type"] for part in decoder.get("decoders", [decoder])}
+
+
+def load_tokenizer(folder: Path, name: str) -> Tokenizer:
+    try:
+        return Tokenizer(_from_pretrained(folder))
+    except Exception as error:  # `tokenizers` raises nothing more specific.
+        cause = " ".join(str(error).split())
+        raise CheckpointError(f"The tokenizer of {name} cannot be read: {cause}") from error
+
+
+def _from_pretrained(folder: Path) -> Any:
+    import transformers
+
+    # AutoTokenizer imports torch, at 4 s and 260 MB. It has corrections for SentencePiece
+    # tokenizers, while a byte-level tokenizer.json says all that there is to know.
+    if (folder / "tokenizer.json").is_file():
+        hf = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        if hf.eos_token and "ByteLevel" in _decoder_types(hf.backend_tokenizer):
+            return hf
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -1,0 +1,102 @@
+"""Gemma 3's language model: norms on both sides of each layer, and mostly local attention."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.ops import Backend, Rows
+from surefoot.models.families.llama import Llama, WindowedConfig
+from surefoot.models.layers.blocks import Block, Norm
+from surefoot.models.loader import Loader
+from surefoot.models.model import Depth, Positive, Size
+
+
+class Gemma3Config(WindowedConfig, kw_only=True):
+    vocab_size: Size = 262208
+    hidden_size: Size = 2304
+    intermediate_size: Size = 9216
+    num_hidden_layers: Depth = 26
+    num_attention_heads: Size = 8
+    num_key_value_heads: Size | None = 4
+    head_dim: Size | None = 256
+    hidden_activation: str = "gelu_pytorch_tanh"
+    tie_word_embeddings: bool = True
+    max_position_embeddings: Size = 131072
+    rope_theta: Positive = 1_000_000.0
+    rope_local_base_freq: Positive = 10_000.0
+    query_pre_attn_scalar: Positive = 256
+    sliding_window_pattern: Size = 6
+    attn_logit_softcapping: float | None = None
+    final_logit_softcapping: float | None = None
+    use_bidirectional_attention: bool | None = False
+
+    def __post_init__(self) -> None:
+        if self.attn_logit_softcapping or self.final_logit_softcapping:
+            raise ValueError("logit softcapping is not supported")
+        if self.use_bidirectional_attention:
+            raise ValueError("a model with use_bidirectional_attention cannot generate text")
+        self.hidden_act = self.hidden_activation
+        super().__post_init__()
+
+    def context_length(self) -> int:
+        return self.max_position_embeddings  # It already counts the rope's stretch.
+
+    def attention_scale(self) -> float:
+        return float(self.query_pre_attn_scalar**-0.5)
+
+    def slides_by_default(self, layer: int) -> bool:
+        return (layer + 1) % self.sliding_window_pattern != 0
+
+    def rope_settings(self, layer: int) -> dict[str, Any]:
+        by_type = {k: v for k, v in (self.rope_parameters or {}).items() if isinstance(v, dict)}
+        if self.slides(layer):
+            return {"rope_theta": self.rope_local_base_freq} | by_type.get("sliding_attention", {})
+        return by_type.get("full_attention", self.rope_parameters or {}) | (self.rope_scaling or {})
+
+    def load_norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
+        stored = super().load_norm(load, name, size)
+        return Norm(1 + stored.weight, stored.eps)
+
+
+@dataclass(frozen=True)
+class _SandwichBlock(Block):
+    attended_norm: Norm
+    mlp_output_norm: Norm
+
+    def finish(self, ops: Backend, x: Tensor, attended: Tensor) -> Tensor:
+        x = ops.add(x, self.attended_norm(ops, self.attention.project(ops, attended)))
+        return ops.add(x, self.mlp_output_norm(ops, self.mlp(ops, self.mlp_norm(ops, x))))
+
+
+class Gemma3(Llama):
+    architectures = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
+    model_types = ("gemma3_text", "gemma3")
+    config_type = Gemma3Config
+    prefixes = ("model.", "language_model.model.", "model.language_model.", "")
+    normed_heads = True
+
+    def __init__(self, config: Gemma3Config, load: Loader, max_model_len: int) -> None:
+        super().__init__(config, load, max_model_len)
+        # Rounded to the model's precision, as in training.
+        dtype = getattr(torch, self.ops.precision)
+        self.embedding_scale = float(torch.tensor(self.hidden_size**0.5, dtype=dtype))
+
+    def embed(self, rows: Rows) -> Tensor:
+        return self.shard.embed(
+            self.ops, self.embedding, self.vocab_size, rows, self.embedding_scale
+        )
+
+    def load_block(self, load: Loader, name: str, layer: int) -> Block:
+        def norm(part: str) -> Norm:
+            return self.config.load_norm(load, f"{name}.{part}_layernorm")
+
+        return _SandwichBlock(
+            attention_norm=norm("input"),
+            attention=self.load_attention(load, f"{name}.self_attn", layer),
+            attended_norm=norm("post_attention"),
+            mlp_norm=norm("pre_feedforward"),
+            mlp=self.load_mlp(load, name, layer),
+            mlp_output_norm=norm("post_feedforward"),
+        )

@@ -1,0 +1,16 @@
+"""Mistral: Llama with a sliding window."""
+
+from surefoot.models.families.llama import Llama, WindowedConfig
+from surefoot.models.model import Size
+
+
+class MistralConfig(WindowedConfig, kw_only=True):
+    intermediate_size: Size = 14336
+    num_key_value_heads: Size | None = 8
+    max_position_embeddings: Size = 131072
+
+
+class Mistral(Llama):
+    architectures = ("MistralForCausalLM",)
+    model_types = ("mistral",)
+    config_type = MistralConfig

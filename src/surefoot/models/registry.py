@@ -1,0 +1,127 @@
+"""Picks a checkpoint's family and builds its model."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import msgspec
+
+from surefoot.backends.ops import Backend, Matrix
+from surefoot.backends.ranks import Group
+from surefoot.checkpoints import Checkpoint
+from surefoot.checkpoints.formats import declared_format
+from surefoot.checkpoints.weights import RandomWeights, StoredWeights, Weights
+from surefoot.core.config import Quantization
+from surefoot.core.errors import CheckpointError, ConfigError
+from surefoot.models.families.gemma3 import Gemma3
+from surefoot.models.families.gpt2 import Gpt2
+from surefoot.models.families.llama import Llama
+from surefoot.models.families.mistral import Mistral
+from surefoot.models.families.mixtral import Mixtral
+from surefoot.models.families.phi3 import Phi3
+from surefoot.models.families.qwen2 import Qwen2
+from surefoot.models.families.qwen3 import Qwen3
+from surefoot.models.families.qwen3_moe import Qwen3Moe
+from surefoot.models.loader import Loader
+from surefoot.models.model import Config, Model
+
+FAMILIES: tuple[type[Model], ...] = (
+    Llama,
+    Mistral,
+    Mixtral,
+    Qwen2,
+    Qwen3,
+    Qwen3Moe,
+    Phi3,
+    Gemma3,
+    Gpt2,
+)
+
+
+def context_length(checkpoint: Checkpoint) -> int:
+    """The most tokens that the model is meant for, rope scaling included."""
+    return read_config(checkpoint).context_length()
+
+
+def check_ranks(checkpoint: Checkpoint, size: int) -> None:
+    """Refuse a number of ranks that the model cannot be cut into. No weights are read."""
+    most = read_config(checkpoint).most_ranks()
+    if size > most:
+        sizes = f"any size from 1 to {most}" if most > 1 else "size 1"
+        raise ConfigError(
+            f"{checkpoint.name} cannot run at tensor-parallel size {size}: each rank needs at "
+            f"least one attention head and a part of each MLP. Use {sizes}."
+        )
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    *,
+    max_model_len: int,
+    quantization: Quantization | None = None,
+    dummy: bool = False,
+    group: Group | None = None,
+) -> Model:
+    """`quantization` applies to the matrices that are stored as floats.
+
+    With a `group`, the model is this rank's shard, and all ranks must run the same passes.
+    """
+    check_ranks(checkpoint, group.size if group else 1)
+    with _loader(checkpoint, backend, quantization, dummy, group) as load:
+        model = _family(checkpoint)(read_config(checkpoint), load, max_model_len)
+        load.check_all_used()
+    model.weight_bytes, model.quantization = load.bytes_loaded, quantization
+    return model
+
+
+def load_vocabulary(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    *,
+    quantization: Quantization | None = None,
+    dummy: bool = False,
+) -> tuple[Matrix, Matrix]:
+    """The whole embedding and output layer, for a draft head beside a sharded model."""
+    with _loader(checkpoint, backend, quantization, dummy, None) as load:
+        return _family(checkpoint).load_tables(read_config(checkpoint), load)
+
+
+@contextmanager
+def _loader(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    quantization: Quantization | None,
+    dummy: bool,
+    group: Group | None,
+) -> Iterator[Loader]:
+    if dummy and (stored := declared_format(checkpoint)):
+        quantization = "int4" if stored.bits == 4 else "int8"
+    weights: Weights = RandomWeights() if dummy else StoredWeights(checkpoint)
+    with closing(weights):
+        yield Loader(weights, backend, quantization, group)
+
+
+def read_config(checkpoint: Checkpoint) -> Config:
+    try:
+        # Not strict, so that 4096.0 and "1e-5" pass for the numbers that they spell.
+        return msgspec.convert(
+            checkpoint.text_config, _family(checkpoint).config_type, strict=False
+        )
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"{checkpoint.config_path}: {error}.") from error
+
+
+def _family(checkpoint: Checkpoint) -> type[Model]:
+    """Go by the architecture where there is one: a classifier has its generator's model_type."""
+    listed, model_type = checkpoint.config.get("architectures"), checkpoint.config.get("model_type")
+    names = [str(name) for name in (listed if isinstance(listed, list) else [listed]) if name]
+    for each in FAMILIES:
+        known = {name.lower() for name in each.architectures}  # Old configs write "LLaMA".
+        if known & set(map(str.lower, names)) or (not names and model_type in each.model_types):
+            return each
+    if names or model_type:
+        problem = f"the architecture {', '.join(names) or model_type} is not supported"
+    else:
+        problem = "neither `architectures` nor `model_type` is given"
+    supported = ", ".join(name for each in FAMILIES for name in each.architectures)
+    raise CheckpointError(f"{checkpoint.config_path}: {problem}. Supported: {supported}.")

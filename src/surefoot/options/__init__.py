@@ -1,0 +1,1 @@
+"""Every option, and its spellings as a flag, a YAML key and a keyword."""

@@ -1,0 +1,1 @@
+"""HTTP plumbing that all protocols share: bodies, errors, guards and streaming."""

@@ -1,0 +1,153 @@
+"""Reads a request's JSON into a typed body, within limits that keep the reading itself cheap."""
+
+import asyncio
+import json
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+import numpy as np
+from starlette.requests import Request
+
+from surefoot.core.errors import InvalidRequest
+from surefoot.server.http.errors import ApiError
+
+logger = logging.getLogger(__name__)
+
+MAX_JSON_DEPTH = 128
+MAX_JSON_VALUES = 2**21  # Room for the token ids of any context.
+MAX_JSON_NODES = 2**18  # These cost ten times as much. Room for a bias on each token.
+# An upload has this long, and more for what it has sent, so a trickle cannot hold its memory.
+UPLOAD_SECONDS = 60.0
+UPLOAD_BYTES_PER_SECOND = 2**16
+
+_SMALL_BODY = 2**16  # Parsing one costs less than handing it to a thread.
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
+_LONE_SURROGATE = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
+_MEDIA = re.compile("image|audio|video|file|document")
+_MAX_REPORTED_FIELDS = 100
+_reported_fields: set[str] = set()
+
+
+class Body(msgspec.Struct, kw_only=True):
+    # Fields of the protocol that this server lacks, each with the reason. Setting one to anything
+    # but null, false or empty is refused, since the reply would not be what was asked for.
+    refused: ClassVar[Mapping[str, str]] = {}
+
+    def spelling(self) -> Mapping[str, str]:
+        """This body's names for the engine's parameters, so that an error names the right field."""
+        return {}
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_body(request: Request, kind: type[B], max_bytes: int) -> B:
+    too_large = ApiError(413, f"The request's body is over the limit of {max_bytes} bytes.")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+    raw = bytearray()
+    deadline = asyncio.get_running_loop().time() + UPLOAD_SECONDS
+    try:
+        async with asyncio.timeout_at(deadline) as patience:
+            async for chunk in request.stream():
+                raw += chunk
+                if len(raw) > max_bytes:
+                    raise too_large
+                patience.reschedule(deadline + len(raw) / UPLOAD_BYTES_PER_SECOND)
+    except TimeoutError:
+        message = f"The request's body came too slowly: only {len(raw)} bytes arrived in time."
+        raise ApiError(408, message) from None
+    if len(raw) <= _SMALL_BODY:
+        return _parse(raw, kind)
+    return await asyncio.to_thread(_parse, raw, kind)
+
+
+def parse_json(raw: bytes | bytearray) -> Any:
+    try:
+        if (encoding := json.detect_encoding(raw)) != "utf-8":  # As Windows saves a file.
+            raw = raw.decode(encoding).encode()
+        _check_structure(raw)
+        return msgspec.json.decode(raw)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        # msgspec reports some of these as truncated input.
+        lone = _LONE_SURROGATE.search(raw.replace(b"\\\\", b""))
+        cause = f"{lone[0].decode()} is half of a surrogate pair" if lone else error
+        raise InvalidRequest(f"The request's body is not valid JSON: {cause}.") from None
+
+
+def _check_structure(raw: bytes | bytearray) -> None:
+    """Measure JSON without parsing it: a parser holds the interpreter until it is done."""
+    if len(raw) <= _SMALL_BODY and raw.count(b"[") + raw.count(b"{") <= MAX_JSON_DEPTH:
+        return
+    unescaped = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    marks = marks[~(np.logical_xor.accumulate(quotes) | quotes)]  # Those outside strings.
+    opens = (marks == ord("[")) | (marks == ord("{"))
+    commas, colons = marks == ord(","), marks == ord(":")
+    if np.count_nonzero(opens | commas) > MAX_JSON_VALUES:
+        raise _over(f"{MAX_JSON_VALUES} values")
+    if np.count_nonzero(opens | colons) > MAX_JSON_NODES:
+        raise _over(f"{MAX_JSON_NODES} arrays, objects and keys")
+    brackets = opens[~(commas | colons)][: 2 * MAX_JSON_NODES]
+    if np.where(brackets, 1, -1).cumsum().max(initial=0) > MAX_JSON_DEPTH:
+        raise _over(f"{MAX_JSON_DEPTH} levels of nesting")
+
+
+def _over(limit: str) -> InvalidRequest:
+    return InvalidRequest(f"The request's body is over the limit of {limit}.")
+
+
+def _parse(raw: bytearray, kind: type[B]) -> B:
+    data = parse_json(raw)
+    if not isinstance(data, dict):
+        raise InvalidRequest("The request's body must be a JSON object.")
+    for name in data.keys() - kind.__struct_fields__:
+        if name in kind.refused and data[name]:
+            raise InvalidRequest(f"`{name}` is not supported: {kind.refused[name]}.", name)
+    # Clients send null for what they leave unset. Only for `max_tokens` does it mean more.
+    given = {
+        name: value for name, value in data.items() if value is not None or name == "max_tokens"
+    }
+    body = _convert(given, kind)
+    _report_unused({name: given[name] for name in given.keys() - kind.refused.keys()}, body)
+    return body
+
+
+def _convert(data: Any, kind: type[B]) -> B:
+    """`data` as a `kind`, or an error that names the field."""
+    try:
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        problem, _, where = str(error).partition(" - at ")
+        path = where.rpartition("`$")[2].rstrip("`")
+        if named := re.fullmatch(
+            r"Object (?:missing required|contains unknown) field `(.*)`", problem
+        ):
+            path += "." + named[1][:100]
+        param = path.lstrip(".")
+        if param.endswith(".type") and _MEDIA.search(problem):
+            problem += "; this server takes only text"
+        raise InvalidRequest(f"`{param}` is invalid: {problem}.", param) from None
+
+
+def _report_unused(data: Any, parsed: Any, path: str = "") -> None:
+    """Other fields are let through, as other servers do, but the log names each one once."""
+    if isinstance(parsed, list | tuple) and parsed and isinstance(parsed[0], msgspec.Struct):
+        for item in zip(data, parsed, strict=True):
+            _report_unused(*item, path)
+    elif isinstance(parsed, msgspec.Struct):
+        for name, value in data.items():
+            if name in parsed.__struct_fields__:
+                _report_unused(value, getattr(parsed, name), f"{path}{name}.")
+            elif value is not None and name != parsed.__struct_config__.tag_field:
+                _report(path + name[:60])
+
+
+def _report(field: str) -> None:
+    if field not in _reported_fields and len(_reported_fields) < _MAX_REPORTED_FIELDS:
+        _reported_fields.add(field)
+        logger.warning("Requests carry the field %a, which has no effect here.", field)

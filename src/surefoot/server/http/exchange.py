@@ -1,0 +1,95 @@
+"""One request's life on its connection: the reply, keep-alive comments, and early ends."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from surefoot.frontend.supervision.supervised import OutputStream
+from surefoot.server.http.errors import ApiError, error_response
+
+KEEP_ALIVE_SECONDS = 10.0
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or else nginx holds the frames back.
+]
+
+
+@dataclass
+class EventStream:
+    source: OutputStream  # Closed at the end, even if `frames` was never started.
+    frames: AsyncGenerator[bytes, None]
+    failure: Callable[[ApiError], bytes]  # The frames that end a stream which cannot go on.
+
+
+class Exchange(Response):
+    """Runs a handler and sends its reply. If the client leaves, the handler is cancelled.
+
+    The request's own task does all the work. One companion task, asleep nearly all the time,
+    listens for the disconnect and sends the comments.
+    """
+
+    def __init__(self, handler: Callable[[], Awaitable[Response | EventStream]]) -> None:
+        super().__init__()
+        self._handler = handler
+        self._last_frame: float | None = None  # None until a stream begins.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            async with asyncio.timeout(None) as presence:
+                companion = asyncio.create_task(self._accompany(receive, send, presence))
+                try:
+                    await self._reply(scope, receive, send)
+                finally:
+                    companion.cancel()
+        except TimeoutError:
+            pass  # Nobody is left to answer.
+
+    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            reply = await self._handler()
+        except Exception as error:
+            reply = error_response(scope["path"], error)
+        if isinstance(reply, EventStream):
+            with reply.source:
+                await self._stream(reply, send)
+        else:
+            await reply(scope, receive, send)
+
+    async def _stream(self, stream: EventStream, send: Send) -> None:
+        now = asyncio.get_running_loop().time
+        last = b""
+        async with aclosing(stream.frames) as frames:
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            self._last_frame = now()
+            try:
+                async for frame in frames:
+                    if frame:
+                        await send({"type": "http.response.body", "body": frame, "more_body": True})
+                        self._last_frame = now()
+            except Exception as error:
+                last = stream.failure(ApiError.of(error))
+        self._last_frame = None
+        await send({"type": "http.response.body", "body": last})
+
+    async def _accompany(self, receive: Receive, send: Send, presence: asyncio.Timeout) -> None:
+        now = asyncio.get_running_loop().time
+        while True:
+            quiet_since = self._last_frame
+            try:
+                async with asyncio.timeout_at((quiet_since or now()) + KEEP_ALIVE_SECONDS):
+                    message = await receive()
+            except TimeoutError:
+                if quiet_since is not None and quiet_since == self._last_frame:
+                    self._last_frame = now()
+                    comment = b": keep-alive\n\n"
+                    await send({"type": "http.response.body", "body": comment, "more_body": True})
+                continue
+            if message["type"] == "http.disconnect":
+                presence.reschedule(now())
+                return

@@ -1,0 +1,1 @@
+"""The sources of draft tokens, one per file."""

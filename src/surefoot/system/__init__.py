@@ -1,0 +1,1 @@
+"""What the operating system provides: cgroups, memory, child processes, sockets and files."""

@@ -1,0 +1,1 @@
+"""Tensor parallelism: rank 0 starts the other ranks, commands them and watches them."""

@@ -1,0 +1,89 @@
+"""A rank other than 0. It decides nothing, and carries out commands until rank 0 is gone."""
+
+import gc
+import logging
+import os
+import socket
+import threading
+import time
+import traceback
+from typing import NoReturn
+
+from surefoot.backends.cpu.threads import pinned
+from surefoot.backends.ops import Backend
+from surefoot.backends.ranks import Group, open_group
+from surefoot.core.config import EngineConfig
+from surefoot.core.errors import SurefootError
+from surefoot.system.channel import Channel, Failure, forward_log
+from surefoot.workers.local import LocalWorker
+from surefoot.workers.peers import Peers
+from surefoot.workers.ranks.messages import (
+    HEARTBEAT_SECONDS,
+    Arrived,
+    Assignment,
+    CopySlots,
+    Forward,
+    Heartbeat,
+    Hello,
+    Loaded,
+    Project,
+    Ready,
+    ToFollower,
+)
+from surefoot.workers.sizing import Room
+
+
+def follow(connection: socket.socket) -> NoReturn:
+    channel = Channel(connection, ToFollower)
+    channel.send(Hello.here())
+    threading.Thread(target=_beat, args=[channel], name="heartbeat", daemon=True).start()
+    forward_log(channel.send, logging.WARNING)
+    try:
+        _serve(channel)
+    except EOFError:
+        os._exit(0)
+    except BaseException as error:
+        heard = channel.send(Failure.of(error))
+        if heard and not isinstance(error, SurefootError | MemoryError):
+            traceback.print_exc()
+        os._exit(1)  # A normal exit would wait for the backend's threads.
+
+
+def _serve(channel: Channel) -> NoReturn:
+    assignment: Assignment = channel.receive()
+    with pinned(*assignment.cores) as threads:
+        worker = LocalWorker(assignment.config, peers=_Following(channel, assignment, threads))
+        runners = {"target": worker.target} | ({"draft": worker.draft} if worker.draft else {})
+        gc.freeze()
+        gc.enable()
+        channel.send(Ready())
+        while True:
+            match channel.receive():
+                case Forward(role, batch):
+                    runners[role].forward(batch)
+                case Project(role, rows):
+                    runners[role].project(rows)
+                case CopySlots(role, sources, targets):
+                    runners[role].copy_slots(sources, targets)
+
+
+class _Following(Peers):
+    def __init__(self, channel: Channel, assignment: Assignment, threads: int) -> None:
+        super().__init__(assignment.seat.rank, assignment.gpu, threads)
+        self._channel = channel
+        self._seat = assignment.seat
+
+    def meet(self, config: EngineConfig, fingerprint: str, backend: Backend) -> Group:
+        self._channel.send(Arrived(fingerprint))
+        self._channel.receive()
+        return open_group(self._seat, backend)
+
+    def pool_pages(self, config: EngineConfig, room: Room, context: int) -> int:
+        self._channel.send(Loaded(room))
+        return int(self._channel.receive().pages)
+
+
+def _beat(channel: Channel) -> NoReturn:
+    while channel.send(Heartbeat()):
+        time.sleep(HEARTBEAT_SECONDS)
+    os._exit(0)  # Rank 0 is gone, and we may be loading, or waiting for it in a collective.

@@ -1,0 +1,87 @@
+"""What rank 0 and a follower say to each other, in the order of a start."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal, Self
+
+from msgspec import Struct
+
+from surefoot.backends.ranks import Seat
+from surefoot.core.batch import Batch
+from surefoot.core.config import EngineConfig
+from surefoot.system.channel import Failure, Log
+from surefoot.system.memory import machine_id
+from surefoot.workers.sizing import Room
+
+HEARTBEAT_SECONDS = 0.5
+
+Role = Literal["target", "draft"]
+
+
+class Hello(Struct, tag=True, frozen=True):
+    """Ranks that say the same divide these cores among them."""
+
+    machine: str
+    cpus: frozenset[int]
+
+    @classmethod
+    def here(cls) -> Self:
+        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+        return cls(machine_id(), frozenset(cpus))
+
+
+class Assignment(Struct, tag=True):
+    config: EngineConfig  # With all that the bits depend on filled in.
+    seat: Seat
+    cores: tuple[int, int]  # Which share of its machine's cores the rank gets, and of how many.
+    gpu: int
+
+
+class Arrived(Struct, tag=True):
+    """Its backend is open, so the others will not wait long for it."""
+
+    fingerprint: str
+
+
+class Meet(Struct, tag=True):
+    """All have arrived."""
+
+
+class Loaded(Struct, tag=True):
+    room: Room
+
+
+class Allocate(Struct, tag=True):
+    pages: int
+
+
+class Ready(Struct, tag=True):
+    pass
+
+
+# The commands. None has an answer: the collectives in them keep the ranks in step.
+
+
+class Forward(Struct, tag=True):
+    role: Role
+    batch: Batch
+
+
+class Project(Struct, tag=True):
+    role: Role
+    rows: Sequence[int]
+
+
+class CopySlots(Struct, tag=True):
+    role: Role
+    sources: Sequence[int]
+    targets: Sequence[int]
+
+
+class Heartbeat(Struct, tag=True):
+    """Comes from a thread of its own, so also in the middle of a pass."""
+
+
+Command = Forward | Project | CopySlots
+ToFollower = Assignment | Meet | Allocate | Command
+ToLeader = Hello | Arrived | Loaded | Ready | Heartbeat | Log | Failure

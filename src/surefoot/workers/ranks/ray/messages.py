@@ -1,0 +1,22 @@
+"""What rank 0 and its Ray driver say to each other."""
+
+from msgspec import Struct
+
+from surefoot.system.channel import Failure, Log
+from surefoot.workers.ranks.executor import Post
+
+
+class Order(Struct, tag=True):
+    address: str | None  # Of the cluster. Without one, the driver starts its own.
+    ranks: int
+    resources: dict[str, float]  # Of each rank.
+    patience: float  # Seconds to wait for resources that are missing.
+
+
+class Placed(Struct, tag=True):
+    posts: list[Post]
+    ports: list[int]  # Where ranks 1 and up wait for a connection
+    key: bytes  # that begins with this.
+
+
+FromDriver = Placed | Log | Failure
