@@ -29,7 +29,7 @@ sanitize: $(if $(wildcard $(BIN)/pytest),,$(VENV)/.installed-dev)
 
 # These two need no environment of their own: only a Python with torch, Triton and transformers.
 test-gpu:
-	$(PYTHON) tests/cuda/run.py $(ARGS)
+	$(PYTHON) tests/backends/cuda/run.py $(ARGS)
 
 bench-gpu:
 	$(PYTHON) scripts/bench_gpu.py $(ARGS)

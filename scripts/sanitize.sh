@@ -13,7 +13,7 @@ flags="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX
 sanitized_python() {
   LD_PRELOAD="$($compiler -print-file-name=libasan.so) $($compiler -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
-    PYTHONPATH=$PWD/tests/kernels/sanitized SANITIZED_KERNELS=$build python "$@"
+    PYTHONPATH=$PWD/tests/backends/cpu/sanitized SANITIZED_KERNELS=$build python "$@"
 }
 
 CXX=$compiler cmake -S csrc -B "$build" -G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS="$flags" \
@@ -24,5 +24,5 @@ cmake --build "$build" --target $(printf '_kernels_%s ' $sets)
 
 # A report ends the process, so pytest must not hold back what native code prints. The emulated
 # tests are left out, since the sanitizer's runtime cannot start under qemu.
-sanitized_python -m pytest --capture=sys -o testpaths=tests/kernels \
-  --ignore tests/kernels/test_emulated.py "$@"
+sanitized_python -m pytest --capture=sys -o testpaths=tests/backends/cpu \
+  --ignore tests/backends/cpu/test_emulated.py "$@"

@@ -87,7 +87,7 @@ _CONFIGS = {
 }
 FAMILIES = tuple(_CONFIGS)
 
-# For `shared_quantized`. Their packers are in tests/models/packers.py.
+# For `shared_quantized`. Their packers are in tests/checkpoints/packers.py.
 FORMATS = (
     "gptq-int4",
     "gptq-int4-act-order",
@@ -243,7 +243,7 @@ def shared_wide(family="llama", **options):
 @functools.cache
 def shared_quantized(format, family="llama", **options):
     """A checkpoint in one of `FORMATS`. For a draft, take `shared_draft(shared_wide(...))`."""
-    from tests.models import packers
+    from tests.checkpoints import packers
 
     folder = scratch_folder() / f"tiny-{format}"
     source = shared_wide(family, **options)

@@ -72,7 +72,7 @@ def _run(target, tokens):
 
 
 def _plain(kind, config, tensors, target):
-    from tests.heads import plain
+    from tests.models.heads import plain
 
     model = _model(target)
     tables = model.get_input_embeddings().weight, model.get_output_embeddings().weight

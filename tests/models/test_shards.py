@@ -19,7 +19,8 @@ from surefoot.core.errors import ConfigError
 from surefoot.models import check_ranks
 from surefoot.models.shard import Shard
 from tests import tiny
-from tests.models import packers
+from tests.checkpoints import packers
+from tests.checkpoints.test_formats import VARIANTS, stack_experts
 from tests.models.helpers import (
     TOKENS,
     copy,
@@ -32,7 +33,6 @@ from tests.models.helpers import (
     model_logprobs,
     on_ranks,
 )
-from tests.models.test_formats import VARIANTS, stack_experts
 
 SIZES = (2, 3, 4)
 SHORT = TOKENS[:6]  # For the reference backend.

@@ -9,8 +9,8 @@ import pytest
 
 from surefoot import LLM, AsyncEngineArgs, AsyncLLMEngine, SamplingParams
 from tests import tiny
-from tests.parallel.helpers import PAIR, RAY, await_end, descendants
 from tests.scenarios.twins import complete, corpus, plainly, serve
+from tests.workers.ranks.helpers import PAIR, RAY, await_end, descendants
 
 GREEDY = {"temperature": 0, "max_tokens": 32}
 REQUESTS = [("The sky is", GREEDY), (corpus(70), GREEDY | {"temperature": 0.8, "seed": 3})]

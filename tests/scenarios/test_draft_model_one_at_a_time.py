@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests import tiny
-from tests.parallel.helpers import followers
 from tests.scenarios.twins import POLICIES, assert_speculated, complete, corpus, plainly, serve
+from tests.workers.ranks.helpers import followers
 
 REQUESTS = [
     (corpus(length), {"max_tokens": 24, "temperature": temperature, "seed": length, "n": n})

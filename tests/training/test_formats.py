@@ -22,8 +22,8 @@ from surefoot.training.network import Network
 from surefoot.training.target import Target, choose_taps
 from surefoot.training.trainer import Trainer
 from tests import tiny, tiny_heads
-from tests.heads.support import serve, start, worst_error
-from tests.heads.test_logits import REQUESTS
+from tests.models.heads.support import serve, start, worst_error
+from tests.models.heads.test_logits import REQUESTS
 from tests.models.helpers import copy, edit_json, edit_tensors
 
 STORED = Path(__file__).with_name("format_1")

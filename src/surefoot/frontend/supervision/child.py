@@ -1,4 +1,4 @@
-"""The engine's process: `python -m surefoot.frontend.supervision.child FRONT_PID SOCKET_FD EVIDENCE_FD`."""
+"""The engine's process. It runs as a module, with arguments FRONT_PID SOCKET_FD EVIDENCE_FD."""
 
 import gc
 import os

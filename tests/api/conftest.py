@@ -1,0 +1,3 @@
+from tests.frontend.conftest import faults, llm, start
+
+__all__ = ["faults", "llm", "start"]

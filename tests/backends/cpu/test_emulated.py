@@ -1,0 +1,62 @@
+"""CPUs that this machine is not, through qemu-user."""
+
+import platform
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+HERE = Path(__file__).parent
+CSRC = HERE.parents[2] / "csrc"
+
+
+def needs(*programs):
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+def exercise(binary, compiler, flags, emulator=()):
+    sources = [path for path in CSRC.glob("*/*.cpp") if path.parent.name != "python"]
+    common = ["-std=c++20", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread"]
+    build = [compiler, *common, *flags, f"-I{CSRC}", *sources, HERE / "exercise.cpp", "-o", binary]
+    subprocess.run(build, check=True)
+    lines = subprocess.check_output([*emulator, binary], text=True).splitlines()
+    return {name: np.array(values, dtype=float) for name, *values in map(str.split, lines)}
+
+
+@needs("g++", "aarch64-linux-gnu-g++", "qemu-aarch64")
+def test_neon_agrees_with_the_portable_kernels_and_ignores_the_batch(tmp_path):
+    neon_flags = ["-DSUREFOOT_NEON", "-march=armv8.2-a+dotprod", "-static"]
+    emulator = ["qemu-aarch64", "-cpu", "neoverse-n1"]
+    with ThreadPoolExecutor() as pool:
+        neon = pool.submit(exercise, tmp_path / "a", "aarch64-linux-gnu-g++", neon_flags, emulator)
+        portable = exercise(tmp_path / "b", "g++", [])
+
+    assert neon.result().keys() == portable.keys() and len(portable) == 10
+    for name, expected in portable.items():
+        np.testing.assert_allclose(neon.result()[name], expected, atol=1e-3, err_msg=name)
+
+
+@needs("qemu-x86_64")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates older x86 CPUs")
+@pytest.mark.parametrize(("cpu", "expected"), [("Haswell", "avx2"), ("Nehalem", "portable")])
+def test_an_older_cpu_gets_kernels_that_it_can_run(cpu, expected):
+    script = """if True:
+        import numpy as np
+        from surefoot.backends.cpu import isa
+        best = isa.supported()[0]
+        native = isa.kernels(best)
+        machine, program, out = native.Machine(2), native.Program(), np.empty((9, 70), "f")
+        weight, activation = np.ones((70, 50), "f").view("B"), native.Activation.none
+        matrix = native.Matrix(machine, native.Format.float32, weight, None, activation, False)
+        program.linear(np.ones((9, 50), "f"), matrix, None, out)
+        program.run(machine, 9)
+        print(best, out.mean())
+    """
+    command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", script]
+
+    assert subprocess.check_output(command, text=True).split() == [expected, "50.0"]

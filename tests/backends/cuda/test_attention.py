@@ -1,0 +1,149 @@
+from random import Random
+
+import torch
+
+from surefoot.backends.cuda.rows import LANES, RUN
+from surefoot.backends.ops import Attention
+from surefoot.backends.reference import ReferenceBackend
+from surefoot.core.batch import PAGE_SIZE, Branch, Span, pages_for
+from tests.backends.cuda.support import ON_GPU, assert_close, opened, randn, spread
+
+TOKENS, POISON = 50, 49
+PAGES, SCRATCH = 30, 27 * PAGE_SIZE
+SHAPES = {
+    "grouped": dict(heads=6, kv_heads=2, head_dim=24, rotated=24),
+    "plain": dict(heads=1, kv_heads=1, head_dim=16),
+    "windowed": dict(heads=2, kv_heads=1, head_dim=40, rotated=12, window=41, normed=True),
+    "skipping": dict(heads=3, kv_heads=1, head_dim=8, rotated=8, skip=1),
+}
+if ON_GPU:
+    SHAPES |= {
+        "llama": dict(heads=32, kv_heads=8, head_dim=128, rotated=128),
+        "gemma": dict(heads=8, kv_heads=4, head_dim=256, rotated=256, window=100, normed=True),
+        "one group": dict(heads=71, kv_heads=1, head_dim=64, rotated=64),
+    }
+
+
+class Layer:
+    """Attention over a table of each token's queries, keys and values."""
+
+    def __init__(
+        self, backend, heads, kv_heads, head_dim, rotated=0, normed=False, pages=PAGES, **reach
+    ):
+        table = randn(TOKENS, (heads + 2 * kv_heads) * head_dim)
+        table[POISON, -kv_heads * head_dim :: 2] = torch.inf
+        angles = randn(PAGES * PAGE_SIZE, rotated // 2)
+        rope = torch.stack([angles.cos(), angles.sin()], 1).to(backend.device) if rotated else None
+        q, k = (1 + randn(2, head_dim).to(backend.device) / 4) if normed else (None, None)
+        settings = {"rope": rope, "q_norm": q, "k_norm": k, "norm_eps": 1e-6, **reach}
+        layer = Attention(heads, kv_heads, head_dim, head_dim**-0.5, **settings)
+        qkv = backend.matrix(table)
+        self.backend, self.cache = backend, backend.kv_cache(pages, kv_heads, head_dim)
+        if pages < 1000:
+            self.cache.fill_(torch.nan)  # A stale slot may hold anything.
+        self._run = backend.compile(
+            lambda rows: backend.attention(backend.embed(qkv, rows), rows, self.cache, layer),
+            max_rows=PAGES * PAGE_SIZE,
+            eager=False,
+        )
+
+    def __call__(self, *spans):
+        return self._run(spans).cpu().clone()
+
+
+def random_tokens(random, count):
+    return random.choices(range(POISON), k=count)
+
+
+def random_tree(random, count):
+    """Branches in scattered scratch slots, and the tokens on the path to each."""
+    branches, paths = [], []
+    for slot in random.sample(range(SCRATCH, PAGES * PAGE_SIZE), count):
+        parent = random.choice([len(paths) - 1] * 4 + list(range(-1, len(paths), 4)))
+        slots, path = (branches[parent].slots, paths[parent]) if parent >= 0 else ([], [])
+        branches.append(Branch(random.randrange(POISON), [*slots, slot]))
+        paths.append([*path, branches[-1].token])
+    return branches, paths
+
+
+@spread("shape", SHAPES)
+def test_attention_matches_the_reference(shape, precision):
+    random = Random(0)
+    batches = [
+        [Span([5, 2, 9], 0, random_tokens(random, 70)), Span([1], 0, [3])],
+        [Span([1], 1, [4]), Span([5, 2, 9], 70, [7], random_tree(random, 6)[0])],
+    ]
+    ours, expected = (
+        torch.cat([layer(*batch) for batch in batches])
+        for backend in (opened(precision), ReferenceBackend(precision))
+        for layer in [Layer(backend, **SHAPES[shape])]
+    )
+    assert_close(ours, expected, precision)
+
+
+@spread("shape", SHAPES if ON_GPU else ["windowed", "plain"])
+def test_chunks_and_poisoned_neighbours_change_no_bit(shape, precision):
+    random = Random(1)
+    tokens = random_tokens(random, 600 if ON_GPU else 70)
+    layer, pages = Layer(opened(precision), **SHAPES[shape]), random.sample(range(1, 27), 19)
+    whole = layer(Span(pages[::-1], 0, tokens))
+    layer.cache.fill_(torch.nan)
+
+    start = 0
+    while start < len(tokens):
+        chunk = tokens[start : start + random.choice([1, 7, 33])]
+        out = layer(Span([0], 0, [1, POISON]), Span(pages, start, chunk))
+        assert torch.equal(out[2:], whole[start : start + len(chunk)]), start
+        assert out[0].isfinite().all() and out[1].isnan().all()
+        start += len(chunk)
+
+
+@spread("shape", SHAPES if ON_GPU else ["windowed", "skipping"])
+def test_a_draft_row_has_the_bits_of_its_path_as_a_prompt(shape, precision):
+    for length in (1, 29, 61, 64, 253, 256, 509) if ON_GPU else (61,):
+        random = Random(length)
+        tokens = random_tokens(random, length)
+        branches, paths = random_tree(random, 70 if ON_GPU else 8)
+        layer, pages = Layer(opened(precision), **SHAPES[shape]), random.sample(range(27), 20)
+
+        # The tree grows over two passes.
+        first = layer(Span(pages, 0, tokens, branches[:3]))[length:]
+        drafted = torch.cat([first, layer(Span(pages, length, [], branches[3:]))])
+
+        # An accepted path, once copied into the pages, serves as if it had been computed there.
+        slots, path = max(((b.slots, p) for b, p in zip(branches, paths, strict=True)), key=depth)
+        assert length != 61 or len(path) > 3, "the path must cross into the next block"
+        places = [divmod(length + depth, PAGE_SIZE) for depth in range(len(path))]
+        targets = [pages[page] * PAGE_SIZE + at for page, at in places]
+        layer.backend.copy_slots([torch.zeros_like(layer.cache), layer.cache], slots, targets)
+        following = layer(Span(pages, length + len(path), [5]))
+
+        assert torch.equal(following[0], layer(Span(pages, length, [*path, 5]))[-1])
+        for row, path in zip(drafted, paths, strict=True):
+            assert torch.equal(row, layer(Span(pages, length, path))[-1]), (length, path)
+
+
+def depth(pair):
+    return len(pair[1])
+
+
+@spread("head_dim", [16])
+def test_a_context_that_goes_round_the_lanes_in_a_pool_of_over_2_to_31_values(head_dim, precision):
+    """Only the pages in use are ever touched. Their KV is written directly."""
+    length, count = LANES * RUN + RUN - 2, 2**31 // (2 * PAGE_SIZE * head_dim) + 200
+    used = pages_for(length + 4) + 1
+    kv = randn(used, 2, 1, PAGE_SIZE, head_dim)
+
+    def work(backend, pool):
+        layer, pages = Layer(backend, 2, 1, head_dim, pages=pool), range(pool - used, pool)
+        if isinstance(backend, ReferenceBackend):
+            layer.cache[:] = kv.permute(0, 3, 1, 2, 4).flatten(0, 1)
+        else:
+            layer.cache[-used:] = kv
+        slots = range(pages[-1] * PAGE_SIZE, pool * PAGE_SIZE)
+        tree = [Branch(token, slots[: token + 1]) for token in range(3)]
+        drafted = layer(Span(pages, length, [9], tree))
+        assert torch.equal(drafted, layer(Span(pages, length, [9, 0, 1, 2])))
+        return drafted
+
+    assert_close(work(opened(precision), count), work(ReferenceBackend(precision), used), precision)

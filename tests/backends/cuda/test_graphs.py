@@ -1,0 +1,133 @@
+from random import Random
+from unittest.mock import patch
+
+import torch
+
+from surefoot.backends.cuda import graphs
+from surefoot.backends.cuda.backend import CudaBackend
+from surefoot.backends.cuda.device import Gpu
+from surefoot.backends.cuda.graphs import GRAPH_ROWS, Passes
+from surefoot.backends.cuda.rows import Field
+from surefoot.backends.ops import Attention, Experts
+from surefoot.core.batch import PAGE_SIZE, Branch, Span, pages_for
+from tests.backends.cuda.strict import StrictDevice
+from tests.backends.cuda.support import ON_GPU, cases, randn, require
+
+
+def new_device():
+    return Gpu(0) if ON_GPU else StrictDevice()
+
+
+def random_batch(random, rows):
+    """Any mix of chains and trees with this many rows. No two spans share a slot."""
+    batch, page = [], 0
+    while rows:
+        count = random.choice([1, random.randint(1, rows)])
+        drafts = random.choice([0, random.randrange(min(count, 4))])
+        tokens = random.choices(range(1, 50), k=count)
+        pages = range(page, page + pages_for(count))
+        slots = range(pages.stop * PAGE_SIZE, (pages.stop + 1) * PAGE_SIZE)
+        branches = [Branch(tokens.pop(), slots[: depth + 1]) for depth in range(drafts)]
+        batch.append(Span(pages, 0, tokens, branches))
+        rows, page = rows - count, pages.stop + 1
+    return batch
+
+
+class Echo:
+    """A pass that gives back each row's token and position, and remembers how it was called."""
+
+    def __init__(self, device):
+        self.device, self.calls = device, []
+
+    def __call__(self, rows):
+        self.calls.append(rows.padded)
+        out = self.device.empty(rows.padded, 2)
+        for column, field in enumerate([Field.TOKEN, Field.END]):
+            self.device.enqueue(out[:, column].copy_, rows.plan[rows.at(field) :][: rows.padded])
+        return out
+
+    @staticmethod
+    def expected(batch):
+        return [
+            [token, position + 1]
+            for span in batch
+            for position, token in enumerate([*span.tokens, *(b.token for b in span.branches)])
+        ]
+
+
+@cases(max_rows=[GRAPH_ROWS[-1] + 9, 100])
+def test_every_row_count_takes_the_smallest_graph_that_fits_or_runs_eagerly(max_rows):
+    device, random = new_device(), Random(0)
+    echo = Echo(device)
+    run = Passes(device, echo, max_rows, eager=False)
+    sizes = set(echo.calls)
+    assert max(sizes) == min(max_rows, GRAPH_ROWS[-1])
+
+    for count in random.sample(range(1, max_rows + 1), max_rows):
+        batch, echo.calls = random_batch(random, count), []
+        assert run(batch).tolist() == Echo.expected(batch)
+        assert echo.calls == ([count] if count > max(sizes) else [])
+        if not ON_GPU and not echo.calls:
+            assert device.replayed.pop() == min(size for size in sizes if size >= count)
+    assert ON_GPU or (device.captures, device.replayed) == (len(sizes), [])
+
+
+def test_a_plan_that_outgrows_its_buffer_runs_eagerly():
+    device = new_device()
+    echo = Echo(device)
+    with patch.object(graphs, "PLAN_WORDS", 200):
+        run = Passes(device, echo, 4, eager=False)
+    echo.calls = []
+    assert run([Span(range(300), 300 * PAGE_SIZE - 1, [7])]).tolist() == [[7, 300 * PAGE_SIZE]]
+    assert echo.calls == [1]
+
+
+def test_eager_passes_capture_nothing():
+    echo = Echo(new_device())
+    Passes(echo.device, echo, 9, eager=True)([Span([0], 0, [1, 2, 3])])
+    assert echo.calls == [3]
+
+
+def every_op(backend, max_rows, eager):
+    def matrix(outputs, inputs=32, seed=0, **options):
+        return backend.matrix(randn(outputs, inputs, seed=seed) * inputs**-0.5, **options)
+
+    gated = {"activation": "silu", "gated": True}
+    table, positions, qkv, router = matrix(50), matrix(max_rows), matrix(64), matrix(2)
+    ups, downs = [matrix(32, 32, i, **gated) for i in (1, 2)], [matrix(32, 16, i) for i in (3, 4)]
+    experts, layer = Experts(ups, downs, 1, True), Attention(2, 1, 16, 0.25)
+    cache = backend.kv_cache(2 * max_rows, 1, 16).zero_()
+    fed, (scale, bias) = randn(max_rows, 32).to(backend.device), randn(2, 32).to(backend.device)
+
+    def forward(rows):
+        x = backend.add_positions(backend.embed(table, rows), positions, rows)
+        x = backend.rms_norm(backend.add(x, backend.feed(fed, rows)), scale, 1e-5)
+        x = backend.attention(backend.linear(x, qkv), rows, cache, layer)
+        y = backend.experts(x, backend.linear(x, router), experts, x)
+        return backend.concat([x, backend.activate(y, bias, "gelu")])
+
+    return backend.compile(forward, max_rows, eager), cache
+
+
+def test_padded_replays_have_the_bits_of_eager_passes_and_write_no_other_slot():
+    sizes = GRAPH_ROWS if ON_GPU else (1, 4)
+    backend, most, random = CudaBackend("float16", new_device()), sizes[-1] + 2, Random(0)
+    with patch.object(graphs, "GRAPH_ROWS", sizes):
+        (replay, cache), (run, eager_cache) = (every_op(backend, most, e) for e in (False, True))
+    assert not cache.any()
+    for count in random.sample(range(1, most + 1), most):
+        batch = random_batch(random, count)
+        assert torch.equal(replay(batch), run(batch)), count
+        assert torch.equal(cache, eager_cache), count
+
+
+def test_the_stand_in_refuses_what_a_gpu_would():
+    require(not ON_GPU, "the stand-in")
+    device = StrictDevice()
+    for forbidden in (lambda rows: rows.plan + 1, lambda rows: device.download(rows.plan)):
+        try:
+            Passes(device, forbidden, 1, eager=False)
+        except AssertionError as error:
+            assert "during a capture" in str(error)
+        else:
+            raise AssertionError("the capture was allowed")

@@ -1,0 +1,181 @@
+from dataclasses import replace
+
+import torch
+
+from surefoot.backends.cuda.check import PROBES, check_probe
+from surefoot.backends.dequantize import dequantize
+from surefoot.backends.ops import Experts
+from surefoot.backends.reference import ReferenceBackend
+from surefoot.backends.weights import Quantized
+from surefoot.core.batch import Span
+from tests.backends.cuda.support import (
+    ON_GPU,
+    PRECISIONS,
+    assert_close,
+    cases,
+    opened,
+    randn,
+    spread,
+)
+
+FORMATS = {
+    "float": {},
+    "int4": {"kind": "int4"},
+    "int4 zeros 128": {"kind": "int4", "group": 128, "zeros": True, "scales": torch.bfloat16},
+    "int4 act-order": {"kind": "int4", "group": 64, "zeros": True, "ordered": True},
+    "int8 zeros 96": {"kind": "int8", "group": 96, "zeros": True},
+    "int8 channels": {"kind": "int8", "group": None, "scales": torch.float32},
+    "fp8 blocks": {"kind": "fp8", "group": 128, "scales": torch.float32},
+    "fp8 reordered": {"kind": "fp8", "group": None, "ordered": True},
+}
+
+
+def weight(outputs, inputs, seed=0, kind=None, **options):
+    if kind is None:
+        return randn(outputs, inputs, seed=seed) * inputs**-0.5
+    return quantized(outputs, inputs, torch.Generator().manual_seed(seed), kind, **options)
+
+
+def quantized(
+    outputs, inputs, random, kind, group=32, zeros=False, scales=torch.float16, ordered=False
+):
+    def integers(high, *shape, dtype=torch.uint8):
+        return torch.randint(high, shape, generator=random, dtype=dtype)
+
+    columns = inputs + 32 * ordered  # An order may repeat inputs, and leave some out.
+    levels, shape = 16 if kind == "int4" else 256, (outputs, -(-columns // (group or columns)))
+    values = integers(levels, outputs, columns)
+    if kind == "fp8":
+        values[values & 127 == 127] = 1  # No NaN.
+    return Quantized(
+        kind,
+        values,
+        ((torch.rand(shape, generator=random) + 0.5) / levels * 3 * columns**-0.5).to(scales),
+        group or columns,
+        integers(levels, *shape) if zeros else None,
+        integers(inputs, columns, dtype=torch.int32) if ordered else None,
+    )
+
+
+def both(precision, work):
+    return work(opened(precision)), work(ReferenceBackend(precision))
+
+
+@cases(probe=PROBES, precision=PRECISIONS if ON_GPU else ["float16"])
+def test_the_self_check_passes(probe, precision):
+    check_probe(opened(precision), probe, PROBES[probe])
+
+
+@cases(format=FORMATS, precision=PRECISIONS)
+def test_every_format_matches_the_reference(format, precision):
+    turn = list(FORMATS).index(format)
+    activation, gated = [None, "silu", "gelu", "gelu_tanh"][turn % 4], turn % 3 == 1
+    x, bias, residual = randn(19, 203), randn(134), randn(19, 67 if gated else 134)
+
+    def work(backend):
+        stored = weight(134, 203, **FORMATS[format])
+        matrix = backend.matrix(stored, bias, activation=activation, gated=gated)
+        return backend.linear(x.to(backend.device), matrix, residual.to(backend.device))
+
+    assert_close(*both(precision, work), precision)
+
+
+@spread("format", FORMATS if ON_GPU else ["int4 act-order", "float"])
+def test_no_row_count_changes_a_bit(format, precision):
+    """The narrow matrix is split along its columns, unevenly."""
+    shapes = [(70, 1090), *([(4096, 11008), (22016, 4096)] if ON_GPU else [])]
+    counts = [1, 2, 16, 17, 33, 64, 65, 128, 129, 700] if ON_GPU else [1, 17, 65, 129]
+    backend = opened(precision)
+    for outputs, inputs in shapes:
+        stored, x = weight(outputs, inputs, **FORMATS[format]), randn(counts[-1], inputs)
+        options = {"bias": randn(outputs), "activation": "silu", "gated": True}
+        matrix, reference = backend.matrix(stored, **options), ReferenceBackend(precision)
+        whole = backend.linear(x.to(backend.device), matrix)
+        expected = reference.linear(x[-3:], reference.matrix(stored, **options))
+        assert_close(whole[-3:], expected, precision)
+        for count in counts[:-1]:
+            part = backend.linear(x[-count:].to(backend.device), matrix)
+            assert torch.equal(part, whole[-count:]), (outputs, count)
+
+
+@spread("format", ["float", "int4 zeros 128", "int8 zeros 96", "fp8 blocks"])
+def test_tables_are_looked_up_and_serve_as_output_layers(format, precision):
+    def work(backend):
+        table, positions = backend.matrix(weight(150, 136, **FORMATS[format])), randn(9, 136)
+        positions = backend.matrix(positions)
+
+        def forward(rows):
+            x = backend.add_positions(backend.embed(table, rows, 1.5, first=20), positions, rows)
+            return backend.concat([x, x])
+
+        states = backend.compile(forward, 8, eager=True)([Span([0], 3, [20, 169, 19, 170, 90])])
+        return torch.cat([states[:3], backend.logits(states[:, 136:], [4, 0, 3], table)], dim=1)
+
+    assert_close(*both(precision, work), precision)
+
+
+def test_every_fp8_number_is_read_exactly():
+    backend, values = opened("float32"), torch.arange(256, dtype=torch.uint8)[:, None]
+    stored = Quantized("fp8", values, torch.ones(256, 1), 1)
+    ours = backend.linear(torch.ones(1, 1, device=backend.device), backend.matrix(stored))
+    torch.testing.assert_close(ours.cpu(), dequantize(stored).T, rtol=0, atol=0, equal_nan=True)
+
+
+@cases(precision=PRECISIONS, width=[72, 4100])
+def test_norms_and_sums_match_the_reference(precision, width):
+    def work(backend):
+        x, scale, bias = (t.to(backend.device) for t in (randn(3, width) + 2, *randn(2, width)))
+        normed = backend.rms_norm(x, scale, 1e-5), backend.layer_norm(x, scale, bias, 1e-5)
+        return backend.concat([*normed, backend.add(*normed), backend.activate(x, bias, "gelu")])
+
+    assert_close(*both(precision, work), "float32")
+
+
+def mixture(backend, formats, top_k, renormalize):
+    gate_ups, downs = [], []
+    for seed, options in enumerate(FORMATS[name] for name in formats):
+        bias = randn(80, seed=seed) if renormalize else None
+        stored = weight(80, 48, seed, **options)
+        gate_ups.append(backend.matrix(stored, bias, activation="silu", gated=True))
+        downs.append(backend.matrix(weight(48, 40, seed + 10, **options)))
+    return Experts(gate_ups, downs, top_k, renormalize)
+
+
+MIXTURES = {
+    "alike": (["float"] * 5, 2, True),
+    "mixed": (["int4 act-order", "float", "int4 act-order", "int8 channels"], 3, False),
+}
+
+
+@cases(kind=MIXTURES, precision=PRECISIONS)
+def test_experts_match_the_reference_with_the_same_bits_in_any_batch(kind, precision):
+    rows = 300 if ON_GPU else 37
+    x, logits = randn(rows, 48), randn(rows, len(MIXTURES[kind][0])).round()  # With ties.
+    logits[:, 2] += 2  # One expert gets more than a tile, and more than its share.
+    backend, reference = opened(precision), ReferenceBackend(precision)
+    expected = reference.experts(x, logits, mixture(reference, *MIXTURES[kind]), x)
+    experts, x, logits = (
+        mixture(backend, *MIXTURES[kind]),
+        x.to(backend.device),
+        logits.to(backend.device),
+    )
+
+    whole = backend.experts(x, logits, experts, x)
+    assert_close(whole, expected, precision)
+
+    logits[1] = torch.nan
+    few = backend.experts(x[:3], logits[:3], experts, x[:3])
+    assert few[1].isnan().all() and torch.equal(few[::2], whole[:3:2])
+
+
+@cases(kind=["int4", "int8"])
+def test_rounding_at_load_beats_plain_rounding(kind):
+    floats = randn(40, 203).bfloat16()
+    floats[0] = 0
+    ours, plain = both("float32", lambda backend: backend.quantize(floats, kind))
+    assert (dequantize(ours) - floats).norm() < 0.97 * (dequantize(plain) - floats).norm()
+    assert not dequantize(ours)[0].any()
+
+    floats[3, 5] = torch.nan
+    damaged = replace(ours, scales=opened("float32").quantize(floats, kind).scales)
+    assert dequantize(damaged).isnan().any(1).nonzero().tolist() == [[3]]

@@ -1,0 +1,321 @@
+"""Quantized checkpoints unpack to exactly the weights that were packed."""
+
+import json
+import random
+from contextlib import closing
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from surefoot.checkpoints import open_checkpoint
+from surefoot.checkpoints.formats.module import assemble
+from surefoot.checkpoints.fusing import fuse
+from surefoot.checkpoints.weights import StoredWeights
+from surefoot.core.errors import CheckpointError
+from tests import tiny
+from tests.checkpoints import packers
+from tests.checkpoints.packers import compressed_settings, gptq, gptq_settings, quantize_checkpoint
+from tests.models.helpers import (
+    DEVICES,
+    copy,
+    dense,
+    distance,
+    divergence,
+    edit_tensors,
+    load,
+    logprobs,
+    transformers_logprobs,
+)
+
+
+def gptq_with_zeros_of_zero(weight, borrow=False):
+    """Every third output has only positive weights, so "less one" wraps its zero point around."""
+    weight = weight.clone()
+    weight[::3] = weight[::3].abs() / 4
+    tensors, matrix = gptq(weight, symmetric=False, zero_offset=0 if borrow else 1)
+    if borrow:
+        tensors["qzeros"] -= 0x11111111
+    return tensors, matrix
+
+
+def gptq_with_a_blank_g_idx(weight):
+    tensors, matrix = gptq(weight)
+    return tensors | {"g_idx": tensors["g_idx"] * 0}, matrix
+
+
+VARIANTS = packers.FORMATS | {
+    "gptq-blank-g_idx": (gptq_settings(), gptq_with_a_blank_g_idx),
+    "gptq-zero-wraps": (gptq_settings(sym=False), gptq_with_zeros_of_zero),
+    "gptq-zero-borrows": (
+        gptq_settings(sym=False, meta={"quantizer": ["gptqmodel:2.2.0"]}),
+        partial(gptq_with_zeros_of_zero, borrow=True),
+    ),
+    "gptq-without-g_idx": (gptq_settings(group_size=64), partial(gptq, group_size=64, g_idx=False)),
+    "gptq-int8": (gptq_settings(8, sym=False), partial(gptq, bits=8, symmetric=False)),
+    "gptq-v2-int4": (gptq_settings(format="gptq_v2"), partial(gptq, zero_offset=0)),
+    "gptq-groups-of-16": (gptq_settings(group_size=16), partial(gptq, group_size=16)),
+    "gptq-short-last-group": (
+        gptq_settings(group_size=96),
+        partial(gptq, group_size=96, g_idx=False),
+    ),
+    "gptq-short-last-group-act-order": (
+        gptq_settings(group_size=48, desc_act=True),
+        partial(gptq, group_size=48, symmetric=False, shuffle=1),
+    ),
+    "gptq-group-wider-than-matrix": (
+        gptq_settings(group_size=1024),
+        partial(gptq, group_size=1024),
+    ),
+    "marlin-one-group": (
+        {"quant_method": "marlin", "group_size": -1},
+        partial(packers.marlin, group_size=-1),
+    ),
+    "marlin-old-flag": (gptq_settings(group_size=128, is_marlin_format=True), packers.marlin),
+    "compressed-packed-int8": (
+        compressed_settings("pack-quantized", num_bits=8),
+        partial(packers.packed_integers, bits=8, group_size=-1),
+    ),
+    "compressed-act-order": (
+        compressed_settings("pack-quantized", num_bits=4, group_size=32, actorder="group"),
+        partial(packers.packed_integers, shuffle=2),
+    ),
+    "compressed-fp8-uneven-blocks": (
+        compressed_settings("float-quantized", type="float", block_structure=[48, 96]),
+        partial(packers.fp8, block=(48, 96)),
+    ),
+    "fp8-one-scale": ({"quant_method": "fp8"}, packers.fp8),
+}
+
+
+@pytest.fixture
+def quantized(tmp_path):
+    """Makes a quantized checkpoint, and its twin in floats."""
+
+    def make(settings, packer, family="llama", special=None):
+        folder, twin = tmp_path / "quantized", tmp_path / "twin"
+        quantize_checkpoint(tiny.shared_wide(family), folder, settings, packer, twin, special)
+        return folder, twin
+
+    return make
+
+
+def test_every_listed_format_has_a_packer():
+    assert tuple(packers.FORMATS) == tiny.FORMATS
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_unpacked_weights_are_exact_and_stay_quantized(quantized, variant):
+    folder, twin = quantized(*VARIANTS[variant])
+    expected = {n: w for n, w in load_file(twin / "model.safetensors").items() if "_proj" in n}
+
+    with closing(StoredWeights(open_checkpoint(folder))) as weights:
+        for name, matrix in expected.items():
+            unpacked = weights.matrix(name.removesuffix(".weight"), *matrix.shape)
+            assert torch.equal(dense(unpacked, matrix.shape[1]), matrix), name
+    assert len(expected) == 14
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_quantized_model_computes_what_its_twin_does(quantized, variant, device):
+    assert_like_twin(*quantized(*VARIANTS[variant]), device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("family", "format"), list(zip(tiny.FAMILIES, tiny.FORMATS, strict=True)))
+def test_every_family_can_be_quantized(quantized, family, format, device):
+    assert_like_twin(*quantized(*packers.FORMATS[format], family), device)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("format", ["gptq-int4-act-order", "awq", "fp8-block"])
+def test_quantized_experts(quantized, family, format):
+    assert_like_twin(*quantized(*packers.FORMATS[format], family), "reference")
+
+
+def test_a_router_may_be_quantized_too(quantized):
+    assert_like_twin(*quantized(gptq_settings(), gptq, "qwen3_moe", {"gate": gptq}), "reference")
+
+
+EXPERTS = "model.layers.0.mlp.experts"
+
+
+def stack_experts(tensors):
+    for name, parts in (("gate_up", ["gate", "up"]), ("down", ["down"])):
+        for ending in ("", "_scale_inv"):
+            names = [[f"{EXPERTS}.{i}.{p}_proj.weight{ending}" for p in parts] for i in range(6)]
+            matrices = [torch.cat([tensors.pop(n) for n in expert]) for expert in names]
+            tensors[f"{EXPERTS}.{name}_proj{ending}"] = torch.stack(matrices)
+        tensors[f"{EXPERTS}.{name}_proj_activation_scale"] = torch.ones(6)
+    return tensors
+
+
+def test_fp8_experts_may_be_stored_stacked(quantized):
+    """As they lie in transformers' memory: `gate_up_proj` and `gate_up_proj_scale_inv`."""
+    packer = partial(packers.fp8, block=(32, 32), scale_name="weight_scale_inv")
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    folder, _ = quantized(settings, packer, "qwen3_moe")
+    expected = logprobs(folder, "cpu")
+
+    assert torch.equal(logprobs(edit_tensors(folder, stack_experts), "cpu"), expected)
+
+    scales = f"{EXPERTS}.down_proj_scale_inv"
+    with pytest.raises(CheckpointError, match=rf"{scales} has shape \[5, "):
+        load(edit_tensors(folder, lambda t: t | {scales: t[scales][:5]}))
+
+
+MIXTURES = {
+    "bits": {"k_proj": partial(gptq, bits=8), "up_proj": partial(gptq, bits=8, symmetric=False)},
+    "groups": {"v_proj": partial(gptq, group_size=64), "gate_proj": partial(gptq, group_size=-1)},
+    "orders": {"q_proj": partial(gptq, shuffle=1), "up_proj": partial(gptq, shuffle=2)},
+    "a float part": {"k_proj": None, "down_proj": None},
+    "the output layer": {"lm_head": gptq, "embed_tokens": gptq},
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mixture", MIXTURES)
+def test_modules_may_be_quantized_differently(quantized, mixture, device):
+    assert_like_twin(*quantized(gptq_settings(), gptq, special=MIXTURES[mixture]), device)
+
+
+def test_an_embedding_cannot_be_shuffled(quantized):
+    folder, _ = quantized(gptq_settings(), gptq, special={"embed_tokens": partial(gptq, shuffle=1)})
+    with pytest.raises(CheckpointError, match=r"model\.embed_tokens in act-order"):
+        load(folder)
+
+
+def assert_like_twin(folder, twin, device):
+    ours, theirs = logprobs(folder, device), transformers_logprobs(twin)
+    if device == "reference":
+        assert distance(ours, theirs) < 1e-3
+    else:  # Native kernels round their inputs to 8 bits. Weights of 4 bits diverge by 0.1 or more.
+        assert divergence(ours, theirs) < 0.01
+
+
+@pytest.mark.parametrize("case", range(150))
+def test_fusing_loses_nothing(case):
+    choose = random.Random(case).choice
+    generator = torch.Generator().manual_seed(case)
+    inputs = choose([32, 72, 128, 200])
+    kinds = choose([["int4"], ["int4", "int8"], ["fp8"], ["fp8", "int8"]])
+    shuffles = choose([[None], [0], [None, 0, 1]])
+    parts, expected = [], []
+    for _ in range(choose([2, 3])):
+        kind, weight = choose(kinds), torch.randn(choose([3, 8]), inputs, generator=generator)
+        bits, size = 4 if kind == "int4" else 8, choose([-1, 16, 32, 64, 96])
+        r = packers.round_to_integers(weight, bits, size, choose([True, False]), choose(shuffles))
+        if kind == "fp8":
+            values = weight.to(torch.float8_e4m3fn)
+            parts.append(assemble(kind, values.view(torch.uint8), r.scales, None, r.groups))
+            expected.append(values.float() * r.scales[:, r.groups])
+        else:
+            parts.append(assemble(kind, r.values.byte(), r.scales, r.zeros.byte(), r.groups))
+            expected.append(r.dense)
+
+    fused = fuse(parts, inputs)
+
+    if {part.kind for part in parts} != {"fp8", "int8"}:
+        fused = dense(fused, inputs)
+    assert torch.equal(fused, torch.cat(expected))
+
+
+def test_parts_in_the_same_act_order_share_their_columns():
+    rounded = packers.round_to_integers(torch.randn(8, 128), shuffle=0)
+    part = assemble("int4", rounded.values.byte(), rounded.scales, None, rounded.groups)
+    assert fuse([part, part, part], 128).shape == (24, 128)
+
+
+@pytest.mark.parametrize(
+    ("format", "file", "settings"),
+    [
+        ("gptq-int4", "quantize_config.json", {"bits": 4, "group_size": 128}),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 64, "zero_point": True}),
+        ("marlin", "quantize_config.json", {"bits": 4, "is_marlin_format": True}),
+    ],
+)
+def test_old_exports_keep_their_settings_in_another_file(tmp_path, format, file, settings):
+    source = tiny.shared_quantized(format)
+    folder = copy(source, tmp_path, drop=["quantization_config"])
+    (folder / "model.safetensors").rename(folder / "model-4bit-128g.safetensors")
+    with pytest.raises(CheckpointError, match=r"is quantized, but .*quantize_config\.json"):
+        load(folder)
+
+    (folder / file).write_text(json.dumps(settings))
+
+    assert torch.equal(logprobs(folder), logprobs(source))
+
+
+def test_a_bias_that_the_config_lacks_must_be_zero(tmp_path):
+    source, name = tiny.shared_quantized("gptq-int4"), "model.layers.0.mlp.down_proj.bias"
+    folder = edit_tensors(copy(source, tmp_path), lambda t: t | {name: torch.zeros(128)})
+    assert torch.equal(logprobs(folder), logprobs(source))
+
+    edit_tensors(folder, lambda t: t | {name: torch.ones(128)})
+    with pytest.raises(CheckpointError, match=f"{name} has no place"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes' is not supported.*gptq"),
+        ({"bits": 4, "group_size": 64}, "names no quant_method"),
+        (gptq_settings(bits=3), "4 or 8 bits, not 3"),
+        (gptq_settings(checkpoint_format="bitblas"), "bitblas"),
+        (gptq_settings(bits="four"), "bits"),
+        ({"quant_method": "awq", "version": "gemv"}, "not 'gemv'"),
+        (compressed_settings("nvfp4-pack-quantized"), "nvfp4"),
+        (compressed_settings("pack-quantized", num_bits=3), "not int3"),
+        (compressed_settings("dense") | {"sparsity_config": {"format": "sparse-24"}}, "sparse-24"),
+        (compressed_settings("dense") | {"transform_config": {"config_groups": {}}}, "rotations"),
+    ],
+)
+def test_unsupported_settings_are_refused_before_weights_are_needed(
+    tmp_path, tiny_llama, settings, message
+):
+    folder = copy(tiny_llama, tmp_path, quantization_config=settings)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(CheckpointError, match=rf"config\.json: .*{message}"):
+        load(folder)
+
+
+@pytest.mark.parametrize("format", tiny.FORMATS)
+def test_a_damaged_part_of_a_matrix_is_named(tmp_path, format):
+    source, module = tiny.shared_quantized(format), "model.layers.1.mlp.down_proj"
+    tensors = load_file(source / "model.safetensors")
+    parts = [
+        n for n in tensors if n.startswith(module) and not n.endswith(("space", "input_scale"))
+    ]
+    damages = [
+        lambda t: torch.cat([t.reshape(1, -1)] * 3),
+        lambda t: t.reshape(-1)[:0],
+        lambda t: t.reshape(1, 1, -1),
+        lambda t: t.view(torch.uint8).bool() if t.ndim else t.bool(),
+    ]
+    assert len(parts) >= 2
+    for part in parts:
+        for damage in damages:
+            folder = copy(source, tmp_path)
+            edit_tensors(folder, lambda t, part=part, damage=damage: t | {part: damage(t[part])})
+            with pytest.raises(CheckpointError, match=rf"model\.safetensors: the tensor {module}"):
+                load(folder)
+
+
+def test_act_order_needs_a_sound_g_idx(tmp_path):
+    name = "model.layers.0.self_attn.q_proj.g_idx"
+    folder = copy(tiny.shared_quantized("gptq-int4-act-order"), tmp_path)
+    with pytest.raises(CheckpointError, match="g_idx names groups outside"):
+        load(edit_tensors(folder, lambda t: t | {name: t[name] + 1}))
+    with pytest.raises(CheckpointError, match="g_idx leaves some of the 4 groups without inputs"):
+        load(edit_tensors(folder, lambda t: t | {name: t[name] * 0}))
+    with pytest.raises(CheckpointError, match=f"has no tensor {name}"):
+        load(edit_tensors(folder, lambda t: {n: v for n, v in t.items() if n != name}))
+
+
+def test_bytes_are_not_taken_for_floats(tmp_path):
+    folder = copy(tiny.shared_quantized("compressed-int8"), tmp_path, drop=["quantization_config"])
+    with pytest.raises(CheckpointError, match=r"q_proj\.weight is of type torch\.int8"):
+        load(folder)

@@ -1,0 +1,101 @@
+"""What is settled before and while ranks load."""
+
+import socket
+from random import Random
+
+import pytest
+
+from surefoot import LLM, ConfigError
+from surefoot.core.config import EngineConfig
+from surefoot.workers.ranks import leader
+from surefoot.workers.ranks.messages import Hello
+from surefoot.workers.sizing import Room, pool_pages
+from tests import tiny
+from tests.servers import free_port
+from tests.workers.ranks.helpers import PAIR, RAY
+
+CONFIG = EngineConfig(model="none")
+
+
+@pytest.mark.parametrize("case", range(20))
+def test_the_pool_is_the_largest_that_fits_every_machine(case):
+    random = Random(case)
+    rooms = [
+        Room(random.choice("abc"), random.randint(1, 9) << 20, 1 << 28, 1 << 40, free << 30)
+        for free in random.choices(range(4, 20), k=random.randint(1, 8))
+    ]
+
+    def fits(pages):
+        for place in {room.place for room in rooms}:
+            there = [room for room in rooms if room.place == place]
+            spare = min(room.free for room in there) - sum(room.step for room in there)
+            if pages * sum(room.page for room in there) > 0.7 * spare:
+                return False
+        return True
+
+    pages = pool_pages(CONFIG, rooms, context=1 << 20)
+    assert fits(pages) and not fits(pages + 1)
+
+
+def test_a_given_pool_must_fit_all_the_ranks_of_a_machine():
+    config = EngineConfig(model="none", kv_cache_memory_bytes=600)
+    apart = [Room("a", 10, 0, 1000, 1000), Room("b", 20, 0, 1000, 1000)]
+    assert pool_pages(config, apart, context=32) == 30
+    with pytest.raises(ConfigError, match="Lower --kv-cache-memory-bytes"):
+        pool_pages(config, [apart[1], apart[1]], context=32)
+
+
+def test_ranks_divide_only_the_cores_that_they_share():
+    a, boxed, b = (Hello(m, frozenset(c)) for m, c in [("a", [0, 1]), ("a", [2]), ("b", [0, 1])])
+    assert leader._shares([a, b, a, boxed, a]) == [(0, 3), (0, 1), (1, 3), (0, 1), (2, 3)]
+
+
+def test_a_size_that_cannot_work_starts_no_rank(tiny_llama, monkeypatch):
+    monkeypatch.delattr(leader, "ProcessExecutor")
+    with pytest.raises(ConfigError, match=r"size 5.*from 1 to 4"):
+        LLM(tiny_llama, tensor_parallel_size=5)
+    draft = str(tiny.shared(num_attention_heads=2))
+    sizes = {"tensor_parallel_size": 3, "speculative_draft_tensor_parallel_size": 3}
+    with pytest.raises(ConfigError, match=r"size 3.*from 1 to 2"):
+        LLM(tiny_llama, speculative_model=draft, **sizes)
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("ray://127.0.0.1:{port}", "rank 0 must run on a node"),
+        ("127.0.0.1", "must be HOST:PORT"),
+        ("127.0.0.1:{port}", "No Ray cluster answers"),
+    ],
+)
+def test_a_useless_ray_address_is_refused_at_once(tiny_llama, monkeypatch, address, message):
+    monkeypatch.setenv("RAY_ADDRESS", address.format(port=free_port()))
+    with pytest.raises(ConfigError, match=message):
+        LLM(tiny_llama, **PAIR, **RAY)
+
+
+def test_an_actor_follows_only_the_connection_that_has_the_key():
+    from surefoot.workers.ranks.ray.actor import accept
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        mute, wrong, right = (socket.create_connection(listener.getsockname()) for _ in range(3))
+        mute.close()
+        wrong.sendall(b"kex")
+        right.sendall(b"key, and more")
+        with wrong, right, accept(listener, b"key") as connection:
+            assert connection.recv(99) == b", and more"
+            assert wrong.recv(1) == b""
+
+
+def test_a_shortage_is_counted_in_whole_ranks():
+    from surefoot.workers.ranks.ray.messages import Order
+    from surefoot.workers.ranks.ray.placement import shortage
+
+    order = Order("head:1", ranks=3, resources={"CPU": 2, "GPU": 1}, patience=0)
+    here, there = ("a", {"CPU": 3, "GPU": 4}), ("b", {"CPU": 64, "GPU": 1})
+    assert shortage(order, "a", [here, there, ("dead", {})]) == (
+        "The Ray cluster has room for 2 of the 3 ranks. Each rank needs 2 CPU and 1 GPU. "
+        "Free: 3 CPU and 4 GPU on a; 64 CPU and 1 GPU on b."
+    )
+    assert shortage(order, "a", [here, there, there]) is None
+    assert "no room on this node, a" in shortage(order, "a", [("a", {"CPU": 8}), *[there] * 3])
