@@ -19,6 +19,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: runs only with --thorough")
+    config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-slow`")
 
 
 def pytest_runtest_setup(item):
