@@ -36,6 +36,13 @@ def read(line):
         ("--enforce-eager m", {"enforce_eager": True}),
         ("m --disable-cuda-graph", {"enforce_eager": True}),
         ("m --enforce_eager=false", {}),
+        ("m --async-scheduling", {"steps_in_flight": 2}),
+        ("m --no-async-scheduling", {"steps_in_flight": 1}),
+        ("m --disable-overlap-schedule", {"steps_in_flight": 1}),
+        (
+            "m --hf-overrides.a 1 --rope-scaling.factor 4 --rope-theta 1e6",
+            {"hf_overrides": {"a": 1, "rope_scaling": {"factor": 4}, "rope_theta": 1e6}},
+        ),
         ("m --worker-use-ray", {"distributed_executor_backend": "ray"}),
         (
             "m --tp 2 -sc.draft_tensor_parallel_size 2",
@@ -173,7 +180,6 @@ def test_a_command_names_the_servers_options_that_it_does_not_use(caplog):
         ("serve m -q bitsandbytes", "one of int8, int4"),
         ("serve m -pp 2", "pipeline parallelism"),
         ("serve m --enable-lora", "LoRA"),
-        ("serve m --ssl-keyfile key.pem", "TLS"),
         ("serve m --log-level loud", "--log-level must be"),
         ("serve m '--bad\nflag\x1b'", "--bad flag\\x1b"),
         ("run-batch m -i in.jsonl", "-o RESULTS.jsonl"),

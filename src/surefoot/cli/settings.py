@@ -39,6 +39,7 @@ class Field(NamedTuple):
 
 
 _SWITCH = Field(bool, bool, "true or false")
+_TEXT = Field(str, _Text, "text")
 _COUNT = Field(int, _Positive, "a whole number above 0")
 
 FIELDS = {
@@ -57,6 +58,16 @@ FIELDS = {
     "shutdown_timeout": Field(float, Annotated[float, Meta(ge=0)], "seconds"),
     "keep_alive_timeout": _COUNT,
     "access_log": _SWITCH,
+    "constrain_tool_calls": _SWITCH,
+    "uds": _TEXT,
+    "root_path": _TEXT,
+    "ssl_keyfile": _TEXT,
+    "ssl_keyfile_password": _TEXT,
+    "ssl_certfile": _TEXT,
+    "ssl_ca_certs": _TEXT,
+    "ssl_cert_reqs": Field(int, Literal[0, 1, 2], "0, 1 or 2"),
+    "ssl_ciphers": _TEXT,
+    "otlp_traces_endpoint": _TEXT,
 }
 
 # Keywords that are no fields, but act here.
@@ -81,11 +92,6 @@ IGNORED = {
 }
 
 LACKING = {
-    "ssl_keyfile": Lacking(str, "TLS; put a proxy in front"),
-    "ssl_certfile": Lacking(str, "TLS; put a proxy in front"),
-    "ssl_ca_certs": Lacking(str, "TLS; put a proxy in front"),
-    "uds": Lacking(str, "Unix sockets"),
-    "root_path": Lacking(str, "a path prefix"),
     "middleware": Lacking(str, "plugins"),
     "tool_parser_plugin": Lacking(str, "plugins"),
     "lora_modules": Lacking(list, "LoRA adapters"),
@@ -156,7 +162,7 @@ def _server_config(given: dict[str, Any]) -> ServerConfig:
 
 def parse(keyword: str, field: Field, value: Any) -> Any:
     """The value, checked, from its text."""
-    shown = "" if keyword == "api_key" else f", not {value!r}"
+    shown = "" if keyword in ("api_key", "ssl_keyfile_password") else f", not {value!r}"
     try:
         if field.type is list and isinstance(value, str):
             value = [value]

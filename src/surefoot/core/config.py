@@ -19,11 +19,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     load_format: Literal["auto", "dummy"] = "auto"  # "dummy" draws random weights.
     dtype: Precision | Literal["auto"] = "auto"  # "auto" keeps the checkpoint's.
     quantization: Quantization | None = None  # Applied at load to float weights.
+    hf_overrides: dict[str, Any] = {}  # Entries that replace those of the model's config.json.
 
     device: Literal["auto", "cpu", "cuda", "reference"] = "auto"
     isa: str | None = None  # The CPU's instruction set; a restart pins the first start's.
     threads: int | None = None
     enforce_eager: bool = False
+    steps_in_flight: int | None = None  # 1, or 2 to launch a step before the last is collected.
     tensor_parallel_size: int = 1
     distributed_executor_backend: Literal["mp", "ray"] = "mp"
 
@@ -54,6 +56,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     # The rest concerns the front alone.
     tokenizer_revision: str | None = None
     chat_template: str | None = None  # A Jinja template, or the path of one.
+    plain_special_tokens: bool = False  # A special token spelled in a message stays plain text.
     generation_config: str = "auto"  # The source of sampling defaults: "auto", "none" or a folder.
     override_generation_config: dict[str, Any] = {}
     max_logprobs: int = 20

@@ -43,6 +43,10 @@ def engine_config(keywords: Mapping[str, Any], spell: Callable[[str], str] = str
     for written, name, value in _flattened(keywords, spell):
         if value is None:
             continue
+        if name == "hf_token":
+            if isinstance(value, str):  # Every child process inherits it, and no config holds it.
+                os.environ["HF_TOKEN"] = value
+            continue
         if name == "block_size" and keywords.get("num_gpu_blocks_override") is not None:
             block_size = _parse(written, name, value)
             continue
@@ -74,6 +78,12 @@ def engine_config(keywords: Mapping[str, Any], spell: Callable[[str], str] = str
         raise ConfigError("No model was given. Name a folder or a model on Hugging Face.")
     if given.pop("disable_radix_cache", False):
         given["enable_prefix_caching"] = False
+    if "async_scheduling" in given:
+        given.setdefault("steps_in_flight", 2 if given.pop("async_scheduling") else 1)
+    if given.pop("disable_overlap_schedule", False):
+        given.setdefault("steps_in_flight", 1)
+    if rope := {key: given.pop(key) for key in ("rope_scaling", "rope_theta") if key in given}:
+        given["hf_overrides"] = given.get("hf_overrides", {}) | rope
     _settle_pool(given, block_size)
     _settle_ranks(given, spelling)
     _settle_speculation(given, spell)

@@ -11,12 +11,15 @@ model:
   --quantization int8|int4        quantize float weights at load
   --max-model-len N               context length [the model's]
   --chat-template FILE            a Jinja template, or its text [the tokenizer's]
+  --plain-special-tokens          special tokens spelled in messages stay plain text
+  --hf-overrides JSON             entries that replace those of config.json
 
 device:
   --device cpu|cuda|reference     reference is plain torch, and slow [cuda if there is a GPU]
   --threads N                     [the physical cores that this process may use]
   --isa NAME                      the kernels' instruction set [the best that the CPU has]
   --enforce-eager                 run op by op, instead of replaying a recorded pass
+  --steps-in-flight N             2 launches a step before the last is collected [by device]
   --tensor-parallel-size N        ranks that share the model [1]
   --distributed-executor-backend mp|ray
                                   ranks are local processes, or on a Ray cluster [mp]
@@ -63,6 +66,7 @@ replies:
   --reasoning-parser NAME         the format of its reasoning text
   --default-chat-template-kwargs JSON
                                   variables for the chat template
+  --no-constrain-tool-calls       let an opened tool call depart from its schema
   --return-tokens-as-token-ids    write tokens in logprobs as token_id:N
 """
 
@@ -72,6 +76,15 @@ http:
   --port N                        [8000]
   --api-key KEY...                require one of these [$SUREFOOT_API_KEY, $VLLM_API_KEY]
   --allowed-origins ORIGIN...     web origins that may call the server [none]
+  --uds PATH                      listen on a Unix socket instead
+  --root-path PREFIX              the path under which a proxy serves this server
+  --ssl-certfile FILE             serve HTTPS with this certificate
+  --ssl-keyfile FILE              its private key
+  --ssl-keyfile-password TEXT     the key's password
+  --ssl-ca-certs FILE             the authorities that sign clients' certificates
+  --ssl-cert-reqs N               clients' certificates: 1 optional, 2 required [0]
+  --ssl-ciphers LIST              OpenSSL's cipher list, for TLS 1.2
+  --otlp-traces-endpoint URL      send OpenTelemetry spans here
   --max-queued-requests N         answer 503 when more wait than this
   --max-queued-sequences N        the same, counting prompts times samples [65536]
   --max-body-bytes N              [32M]

@@ -39,6 +39,7 @@ ALIASES = {
     "dp_size": "data_parallel_size",
     "mem_fraction": "gpu_memory_utilization",
     "mem_fraction_static": "gpu_memory_utilization",
+    "json_model_override_args": "hf_overrides",
     "worker_use_ray": "use_ray",
 }
 
@@ -49,6 +50,11 @@ DERIVED: dict[str, type] = {
     "disable_radix_cache": bool,
     "num_gpu_blocks_override": int,
     "use_ray": bool,
+    "rope_scaling": dict,
+    "rope_theta": float,
+    "hf_token": str,
+    "async_scheduling": bool,
+    "disable_overlap_schedule": bool,
 }
 
 # Other spellings of a field's values.
@@ -131,9 +137,7 @@ IGNORED = {
         schedule_policy=str,
         schedule_conservativeness=float,
         num_scheduler_steps=int,
-        async_scheduling=bool,
         disable_async_output_proc=bool,
-        disable_overlap_schedule=bool,
     ),
     **_ignored(
         "the device's own kernels are always used",
@@ -209,8 +213,6 @@ LACKING = {
     "kv_cache_dtype": Lacking(str, "a KV precision other than the model's", ("auto",)),
     "cpu_offload_gb": Lacking(float, "offloading weights", (0,)),
     "skip_tokenizer_init": Lacking(bool, "running without a tokenizer", (False,)),
-    "hf_overrides": Lacking(dict, "overriding config.json", ({},)),
-    "rope_scaling": Lacking(dict, "overriding config.json"),
 }
 
 
@@ -237,3 +239,4 @@ MINIMUMS |= {"num_speculative_tokens": 0, "gpu_memory_utilization": 0.01}
 # And they are below 2**31, but for these.
 MAXIMUMS = {"seed": 2**64 - 1, "kv_cache_memory_bytes": 2**63 - 1, "gpu_memory_utilization": 1}
 MAXIMUMS |= {"threads": 1024, "speculative_num_draft_tokens": 1024, "tensor_parallel_size": 256}
+MAXIMUMS |= {"steps_in_flight": 2}
