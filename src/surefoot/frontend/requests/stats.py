@@ -4,27 +4,36 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 
-# Upper bounds in seconds, from a token on a GPU to a long answer on a loaded CPU.
-BUCKETS = (
+# The buckets' upper bounds. Seconds reach from a token on a GPU to a long answer on a loaded CPU.
+SECONDS = (
     *(0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0),
     *(1.5, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0, 160.0, 320.0, 640.0, 2560.0),
 )
+TOKENS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
 
 
 @dataclass
 class Histogram:
-    # `counts[i]` is of the values in (BUCKETS[i - 1], BUCKETS[i]]; the last is of all above.
-    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKETS) + 1))
+    bounds: tuple[float, ...] = SECONDS
+    # `counts[i]` is of the values in (bounds[i - 1], bounds[i]]; the last is of all above.
+    counts: list[int] = field(init=False)
     sum: float = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(BUCKETS, seconds)] += 1
-        self.sum += seconds
+    def __post_init__(self) -> None:
+        self.counts = [0] * (len(self.bounds) + 1)
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+
+def _token_histogram() -> Histogram:
+    return Histogram(TOKENS)
 
 
 @dataclass
 class Stats:
-    """As in vLLM's metrics, what is counted and timed as a request is one sample of it."""
+    """As in vLLM's metrics, each of a request's `n` samples counts as a request."""
 
     running: int = 0
     waiting: int = 0
@@ -51,6 +60,12 @@ class Stats:
     request_queue_time: Histogram = field(default_factory=Histogram)
     request_prefill_time: Histogram = field(default_factory=Histogram)
     request_decode_time: Histogram = field(default_factory=Histogram)
+    request_inference_time: Histogram = field(default_factory=Histogram)
+
+    request_prompt_tokens: Histogram = field(default_factory=_token_histogram)
+    request_generation_tokens: Histogram = field(default_factory=_token_histogram)
+    request_max_num_generation_tokens: Histogram = field(default_factory=_token_histogram)
+    iteration_tokens_total: Histogram = field(default_factory=_token_histogram)
 
     def count_draft(self, drafted: int, accepted: int) -> None:
         self.drafts += 1
@@ -64,21 +79,22 @@ class Stats:
 def summary(before: Stats, now: Stats, seconds: float) -> str:
     """One line on what happened between two snapshots."""
 
-    def grown(counter: str) -> int:
+    def increase(counter: str) -> int:
         return int(getattr(now, counter) - getattr(before, counter))
 
     def ratio(part: str, whole: str) -> float:
-        return grown(part) / max(grown(whole), 1)
+        return increase(part) / max(increase(whole), 1)
 
     line = (
         f"{now.running} running, {now.waiting} waiting, KV pool {now.pool_usage:.0%}, "
         f"cache hits {ratio('cache_hits', 'cache_queries'):.0%}, "
-        f"prompt {grown('prompt_tokens') / seconds:.1f} tokens/s, "
-        f"output {grown('generation_tokens') / seconds:.1f} tokens/s, "
+        f"prompt {increase('prompt_tokens') / seconds:.1f} tokens/s, "
+        f"output {increase('generation_tokens') / seconds:.1f} tokens/s, "
         f"{ratio('generation_tokens', 'decode_steps'):.2f} tokens/step"
     )
-    if grown("draft_tokens"):
-        line += f", {grown('accepted_tokens')} of {grown('draft_tokens')} draft tokens accepted"
-    if grown("preemptions"):
-        line += f", {grown('preemptions')} preemptions"
+    if increase("draft_tokens"):
+        accepted, drafted = increase("accepted_tokens"), increase("draft_tokens")
+        line += f", {accepted} of {drafted} draft tokens accepted"
+    if increase("preemptions"):
+        line += f", {increase('preemptions')} preemptions"
     return line
