@@ -19,7 +19,7 @@ from surefoot import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from surefoot.frontend.requests import size_limit as allowance
+from surefoot.frontend.requests import size_limit
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.supervision import supervisor
 from tests.frontend.helpers import DELTA, SMALL, complete, essence, until
@@ -125,7 +125,7 @@ def test_a_slow_reader_gets_what_it_missed_as_one_output(engine):
 
 
 def test_quick_steps_are_read_together_and_a_new_request_ends_the_nap(engine, monkeypatch, llm):
-    monkeypatch.setattr(supervisor, "NAP_SECONDS", 3600)
+    monkeypatch.setattr(supervisor, "BATCHING_SECONDS", 3600)
     params = SamplingParams(max_tokens=200, seed=1, ignore_eos=True, output_kind=DELTA)
 
     async def main():
@@ -195,7 +195,7 @@ def test_the_queue_is_bounded_in_requests_and_in_sequences(engine, paused):
 
 
 def test_a_request_is_refused_as_soon_as_it_is_sure_to_be_too_large(engine, monkeypatch):
-    monkeypatch.setattr(allowance, "MAX_SIZE", 0)  # That leaves one context with all logprobs.
+    monkeypatch.setattr(size_limit, "MAX_SIZE", 0)  # That leaves one context with all logprobs.
     # Nothing can end these samples early, but the front cannot know that.
     endless = {"n": 4, "max_tokens": None, "logprobs": 20, "allowed_token_ids": [70]}
 

@@ -6,7 +6,7 @@ from surefoot import RequestOutputKind, SamplingParams
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import EngineInfo
 from surefoot.frontend.requests.inputs import Request
-from surefoot.frontend.requests.processor import Intake
+from surefoot.frontend.requests.processor import InputProcessor
 from surefoot.frontend.supervision.supervised import SupervisedEngine
 from surefoot.frontend.text.model_text import ModelTexts
 from surefoot.frontend.text.tokenizer import Tokenizer
@@ -52,16 +52,16 @@ def sentencepiece(decoder="llama"):
     return Tokenizer(hf)
 
 
-def intake(tokenizer=None, context=512, **config):
+def processor(tokenizer=None, context=512, **config):
     """The front's checks, without an engine."""
     tokenizer = tokenizer or byte_level()
     config = EngineConfig(model="none", max_model_len=context, **config)
     info = EngineInfo(config, context, vocab_size=tokenizer.size + 8, pages=64, fingerprint="")
-    return Intake(ModelTexts(tokenizer, frozenset([2]), {}), info)
+    return InputProcessor(ModelTexts(tokenizer, frozenset([2]), {}), info)
 
 
 def job(prompt="The sky", tokenizer=None, **params):
-    return intake(tokenizer).jobs([Request(prompt, SamplingParams(**params))], 0)[0]
+    return processor(tokenizer).jobs([Request(prompt, SamplingParams(**params))], 0)[0]
 
 
 def essence(output):

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from surefoot.frontend.requests.jobs import Job
+from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.structured import limits
 from surefoot.frontend.supervision.supervised import GRAMMAR_THREADS
 from surefoot.frontend.text.tokenizer import Tokenizer
@@ -113,8 +113,10 @@ def test_an_upload_earns_time_by_what_it_sends(app, monkeypatch, size, status):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_answer_is_freed_without_waiting_for_a_collection(app, monkeypatch, stream):
-    jobs, original = weakref.WeakSet(), Job.__init__
-    monkeypatch.setattr(Job, "__init__", lambda job, **k: jobs.add(job) or original(job, **k))
+    jobs, original = weakref.WeakSet(), RequestState.__init__
+    monkeypatch.setattr(
+        RequestState, "__init__", lambda job, **k: jobs.add(job) or original(job, **k)
+    )
 
     async def main():
         async with client(app) as http:

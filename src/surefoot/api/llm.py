@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any, Self
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, RankLost, SurefootError
 from surefoot.core.messages import StepResult
-from surefoot.frontend.requests.dispatcher import Dispatcher, Order
+from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
 from surefoot.frontend.requests.inputs import Chat, PromptType, request_for
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import SamplingParams
-from surefoot.frontend.requests.processor import Intake
+from surefoot.frontend.requests.processor import InputProcessor
 from surefoot.frontend.requests.stats import Stats
-from surefoot.frontend.supervision.recovery import START_ATTEMPTS, Evidence, Restarts
+from surefoot.frontend.supervision.recovery import START_ATTEMPTS, CrashNote, Restarts
 from surefoot.frontend.text.model_text import load_texts
 from surefoot.options.args import engine_config
 
@@ -42,8 +42,8 @@ class LLM:
         self._texts = load_texts(config)
         self._engine: Engine | None = _start(config)
         self._info = self._engine.info
-        self._intake = Intake(self._texts, self._info)
-        self._engine.handle(self._intake.vocabulary())
+        self._processor = InputProcessor(self._texts, self._info)
+        self._engine.handle(self._processor.vocabulary())
         self._dispatcher = Dispatcher(self._info.config)
         self._arrivals = 0
         self._closed = False
@@ -148,7 +148,7 @@ class LLM:
                 request_for(prompt, all_params[i], str(self._arrivals + i), priorities[i])
                 for i, prompt in enumerate(prompts)
             ]
-            order = Order(self._intake.jobs(requests, self._arrivals))
+            order = RequestGroup(self._processor.jobs(requests, self._arrivals))
             self._arrivals += len(requests)
             self._run(order, use_tqdm)
         for job in order.jobs:
@@ -156,14 +156,14 @@ class LLM:
                 logger.warning("Prompt %d failed: %s", job.index, job.error)
         return [job.whole() for job in order.jobs]
 
-    def _run(self, order: Order, use_tqdm: bool) -> None:
+    def _run(self, order: RequestGroup, use_tqdm: bool) -> None:
         dispatcher, restarts = self._dispatcher, Restarts()
         self._running_engine()
         with _progress_bar(order, dispatcher.stats, use_tqdm) as show, _held_interrupt() as held:
             try:
                 dispatcher.admit(order)
                 while True:
-                    began, evidence = time.monotonic(), Evidence(0, [], [])
+                    began, evidence = time.monotonic(), CrashNote(0, [], [])
                     try:
                         self._drive(order, evidence, held, show)
                         break
@@ -183,7 +183,7 @@ class LLM:
                 raise
 
     def _drive(
-        self, order: Order, evidence: Evidence, held: list[int], show: Callable[[], None]
+        self, order: RequestGroup, evidence: CrashNote, held: list[int], show: Callable[[], None]
     ) -> None:
         engine, dispatcher = self._running_engine(), self._dispatcher
         while True:
@@ -219,7 +219,7 @@ class LLM:
         if engine.info.fingerprint != self._info.fingerprint:
             self._drop_engine()
             raise EngineUnavailable("The model or its kernels have changed since the first start.")
-        engine.handle(self._intake.vocabulary())
+        engine.handle(self._processor.vocabulary())
         return engine
 
     def _drop_engine(self) -> None:
@@ -265,7 +265,7 @@ def _held_interrupt() -> Iterator[list[int]]:
 
 
 @contextlib.contextmanager
-def _progress_bar(order: Order, stats: Stats, shown: bool) -> Iterator[Callable[[], None]]:
+def _progress_bar(order: RequestGroup, stats: Stats, shown: bool) -> Iterator[Callable[[], None]]:
     if not shown or not order.jobs:
         yield lambda: None
         return

@@ -12,7 +12,7 @@ from surefoot.core.sequence import Seq
 from surefoot.engine.engine import Engine
 from surefoot.frontend.requests.inputs import Chat
 from surefoot.frontend.requests.params import require_unicode
-from surefoot.frontend.requests.processor import Intake
+from surefoot.frontend.requests.processor import InputProcessor
 from surefoot.frontend.text.model_text import ModelTexts
 from surefoot.frontend.text.tokenizer import Tokenizer
 from surefoot.models.model import FINAL
@@ -57,7 +57,7 @@ class Answerer:
             self.close()
             raise ConfigError(f"Training needs a --max-model-len of at least {_MIN_CONTEXT}.")
         self._engine.on_end = self._ended
-        vocabulary = Intake(texts, self._engine.info).vocabulary()
+        vocabulary = InputProcessor(texts, self._engine.info).vocabulary()
         self._engine.handle(vocabulary)
         self._eos = vocabulary.eos_token_ids
         self._tokenizer = texts.tokenizer

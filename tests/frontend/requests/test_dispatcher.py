@@ -8,10 +8,10 @@ from surefoot import SamplingParams
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Score
 from surefoot.core.messages import Abort, EngineInfo, Load, StepResult, Submit, Update
-from surefoot.frontend.requests.dispatcher import Dispatcher, Order
+from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
 from surefoot.frontend.requests.inputs import Request
-from surefoot.frontend.supervision.recovery import CALM_SECONDS, Evidence, Restarts, Suspects
-from tests.frontend.helpers import essence, intake
+from surefoot.frontend.supervision.recovery import STABLE_SECONDS, CrashNote, CrashTracker, Restarts
+from tests.frontend.helpers import essence, processor
 
 
 class Crash(Exception):
@@ -24,7 +24,7 @@ class FakeEngine:
     def __init__(self, random, poisoned=lambda path: False):
         self.random, self.poisoned = random, poisoned
         self.sequences, self.computed, self.most = {}, {}, 0
-        self.evidence = Evidence(0, [], [])
+        self.evidence = CrashNote(0, [], [])
 
     def handle(self, command):
         if isinstance(command, Submit):
@@ -40,7 +40,7 @@ class FakeEngine:
             id: min(self.computed[id] + self.random.randint(1, 9), len(self.sequences[id].tokens))
             for id in ids
         }
-        self.evidence = Evidence(0, list(ends.items()), self.evidence.attempted)
+        self.evidence = CrashNote(0, list(ends.items()), self.evidence.attempted)
         if crash or any(self.poisoned(self.sequences[id].tokens[: ends[id]]) for id in ids):
             raise Crash
         return StepResult([self.advance(self.sequences[id], ends[id]) for id in ids], Load())
@@ -67,7 +67,7 @@ class FakeEngine:
 
 def simulate(orders, random, crashes_at=(), poisoned=lambda path: False):
     dispatcher = Dispatcher(EngineConfig(model="none", max_num_seqs=2))
-    orders = [Order(intake().jobs(requests, 0)) for requests in orders]
+    orders = [RequestGroup(processor().jobs(requests, 0)) for requests in orders]
     for order in orders:
         dispatcher.admit(order)
     engine = FakeEngine(random, poisoned)
@@ -120,12 +120,12 @@ def test_crashes_change_nothing_and_a_poisoned_request_fails_alone(case):
 
 
 def test_a_request_that_gets_further_each_time_is_never_blamed():
-    suspects = Suspects()
+    crashes = CrashTracker()
     for position in range(100, 1000, 100):
-        evidence = Evidence(0, attempted=[(1, position)], completed=[(1, position - 50)])
-        assert suspects.charge({1: "long prompt"}, evidence) is None
-    stuck = Evidence(0, attempted=[(1, 900)], completed=[(1, 850)])
-    verdicts = [suspects.charge({1: "long prompt"}, stuck) for _ in range(3)]
+        evidence = CrashNote(0, attempted=[(1, position)], completed=[(1, position - 50)])
+        assert crashes.record_crash({1: "long prompt"}, evidence) is None
+    stuck = CrashNote(0, attempted=[(1, 900)], completed=[(1, 850)])
+    verdicts = [crashes.record_crash({1: "long prompt"}, stuck) for _ in range(3)]
     assert verdicts == [None, None, "long prompt"]
 
 
@@ -148,5 +148,5 @@ def test_crashes_without_a_culprit_shrink_the_engine_and_back_off():
     assert seen[:4] == [(3200, 512, 0), (3200, 512, 0), (1600, 256, 0.25), (800, 128, 0.75)]
     assert seen[-1] == (512, 64, 15)
 
-    restarts.note_crash(uptime=CALM_SECONDS)
+    restarts.note_crash(uptime=STABLE_SECONDS)
     assert restarts.config(first) == first.config

@@ -10,7 +10,7 @@ from surefoot.frontend.requests.inputs import Chat, Request, request_for
 from surefoot.frontend.text.template import read_template
 from surefoot.frontend.text.tokenizer import Tokenizer
 from tests import tiny
-from tests.frontend.helpers import byte_level, intake, job, sentencepiece
+from tests.frontend.helpers import byte_level, job, processor, sentencepiece
 
 V = tiny.VOCAB_SIZE
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -52,12 +52,12 @@ def test_a_bad_parameter_is_refused_by_name(field, value):
 
 def test_parameters_are_checked_and_copied_when_they_are_submitted():
     params = SamplingParams(stop=["a"])
-    [accepted] = intake().jobs([Request("x", params)], 0)
+    [accepted] = processor().jobs([Request("x", params)], 0)
     params.stop.append("b")
     params.top_k = 0.5
     assert accepted.params.stop == ["a"]
     with pytest.raises(InvalidRequest, match="top_k"):
-        intake().jobs([Request("x", params)], 0)
+        processor().jobs([Request("x", params)], 0)
 
 
 def test_extreme_values_are_folded_into_the_engines_ranges():
@@ -71,7 +71,7 @@ def test_extreme_values_are_folded_into_the_engines_ranges():
 
 def test_unseeded_requests_repeat_only_under_an_engine_seed():
     def seeds(**config):
-        jobs = intake(**config).jobs([Request("x"), Request("x")], 5)
+        jobs = processor(**config).jobs([Request("x"), Request("x")], 5)
         return [job.submit.sampling.seed for job in jobs]
 
     assert seeds(seed=0) == seeds(seed=0)
@@ -120,7 +120,7 @@ def test_a_bad_word_is_barred_with_and_without_a_space():
 @pytest.mark.parametrize("special", [None, True, False])
 def test_a_chat_has_exactly_one_bos(special):
     request = Request(Chat(HELLO), add_special_tokens=special)
-    tokens = intake(sentencepiece()).jobs([request], 0)[0].prompt.token_ids
+    tokens = processor(sentencepiece()).jobs([request], 0)[0].prompt.token_ids
     assert tokens[0] == 1 and tokens.count(1) == 1
 
 

@@ -12,11 +12,11 @@ from collections.abc import Iterable, Sequence
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import InvalidRequest, RequestFailed, SurefootError
 from surefoot.core.messages import Abort, Command, FlushCache, StepResult, Update
-from surefoot.frontend.requests.jobs import Job, Sample
 from surefoot.frontend.requests.outputs import FinishReason
-from surefoot.frontend.requests.size_limit import Allowance
+from surefoot.frontend.requests.size_limit import SizeLimit
+from surefoot.frontend.requests.state import RequestState, Sample
 from surefoot.frontend.requests.stats import Stats
-from surefoot.frontend.supervision.recovery import Evidence, Suspects
+from surefoot.frontend.supervision.recovery import CrashNote, CrashTracker
 
 logger = logging.getLogger(__name__)
 
@@ -25,18 +25,18 @@ NEAR_END = 16  # Tokens that a few quick steps can give.
 _ids = itertools.count()
 
 
-class Order:
+class RequestGroup:
     """Jobs that were submitted together. To the engine they are one request, with one turn."""
 
     def __init__(
-        self, jobs: Sequence[Job], allowance: Allowance | None = None, interval: int = 1
+        self, jobs: Sequence[RequestState], size_limit: SizeLimit | None = None, interval: int = 1
     ) -> None:
         self.id = next(_ids)
         self.jobs = jobs
-        self.allowance = allowance
+        self.size_limit = size_limit
         self.interval = interval  # The fewest tokens in a delta, but for a first or a last.
         self.unfinished = len(jobs)
-        self.news: dict[Job, None] = {}  # Jobs that have an output to take.
+        self.news: dict[RequestState, None] = {}  # Jobs that have an output to take.
         by_priority = sorted(jobs, key=lambda job: job.submit.priority)
         self.held = deque(sample for job in by_priority for sample in job.samples)
         self.in_engine = 0
@@ -45,16 +45,16 @@ class Order:
 class Dispatcher:
     def __init__(self, config: EngineConfig) -> None:
         self.stats = Stats()
-        self.orders: dict[Order, None] = {}  # The unfinished, oldest first.
+        self.orders: dict[RequestGroup, None] = {}  # The unfinished, oldest first.
         self.sequences = 0  # Unfinished.
         # The engine gets no more of an order than it could soon run: each copy of a prompt costs
         # it memory, and a small request can ask for very many.
         self._window = 2 * config.max_num_seqs
-        self._order_of: dict[Job, Order] = {}
+        self._order_of: dict[RequestState, RequestGroup] = {}
         self._in_engine: dict[int, Sample] = {}
-        self._suspects: Suspects[Sample] = Suspects()
-        self._may_send: dict[Order, None] = {}
-        self._with_news: dict[Order, None] = {}
+        self._crashes: CrashTracker[Sample] = CrashTracker()
+        self._may_send: dict[RequestGroup, None] = {}
+        self._with_news: dict[RequestGroup, None] = {}
         self._to_abort: list[int] = []
         self._flush = False
         self._last_step_at = 0.0
@@ -71,20 +71,20 @@ class Dispatcher:
             for sample in self._in_engine.values()
         )
 
-    def admit(self, order: Order) -> None:
+    def admit(self, order: RequestGroup) -> None:
         if order.jobs:
             self.orders[order] = self._may_send[order] = None
             self._order_of |= dict.fromkeys(order.jobs, order)
             self.sequences += len(order.held)
 
-    def abort(self, jobs: Iterable[Job], error: SurefootError | None = None) -> None:
+    def abort(self, jobs: Iterable[RequestState], error: SurefootError | None = None) -> None:
         """Ends whatever is unfinished of `jobs`; as failed, if there is an `error`."""
         for job in jobs:
             if job in self._order_of:
                 job.error = error
                 self._end_job(job, "error" if error else "abort")
 
-    def all_jobs(self) -> list[Job]:
+    def all_jobs(self) -> list[RequestState]:
         return list(self._order_of)
 
     def flush_cache(self) -> None:
@@ -93,7 +93,7 @@ class Dispatcher:
     def take_commands(self) -> list[Command]:
         """What the engine has yet to be told."""
         submits: list[Command] = []
-        if suspect := self._suspects.on_trial():
+        if suspect := self._crashes.isolated():
             if suspect.id is None:
                 self._withdraw_all()
                 submits.append(self._send(suspect))
@@ -110,7 +110,7 @@ class Dispatcher:
         self._to_abort, self._flush = [], False
         return commands + submits
 
-    def take_news(self) -> Iterable[Order]:
+    def take_news(self) -> Iterable[RequestGroup]:
         """The orders that have gained an output since the last call."""
         orders, self._with_news = self._with_news, {}
         return orders
@@ -142,9 +142,9 @@ class Dispatcher:
                     logger.exception("A request's output could not be handled.")
                     self.abort([sample.job], RequestFailed(f"Internal error: {error!r}"))
 
-    def recover(self, evidence: Evidence | None) -> bool:
+    def recover(self, evidence: CrashNote | None) -> bool:
         """Prepares for a new engine after a crash. Returns whether a request was found to blame."""
-        culprit = self._suspects.charge(self._in_engine, evidence)
+        culprit = self._crashes.record_crash(self._in_engine, evidence)
         if culprit:
             self.abort(
                 [culprit.job],
@@ -185,13 +185,13 @@ class Dispatcher:
         if sample.index == 0 and job.cached_tokens is None:
             job.cached_tokens = update.cached_tokens
             stats.prompt_tokens += job.submit.prompt_length
-        if order.allowance:
-            order.allowance.spend(job, len(update.tokens))
+        if order.size_limit:
+            order.size_limit.spend(job, len(update.tokens))
         if update.prompt_scores:
             job.prompt_logprobs += map(job.logprobs, update.prompt_scores)
 
         if kept := sample.extend(update):
-            self._suspects.clear(sample)
+            self._crashes.clear(sample)
             self._count_tokens(sample, kept, now)
         if update.drafted:
             stats.count_draft(update.drafted, min(update.accepted, kept))
@@ -215,7 +215,7 @@ class Dispatcher:
             stats.time_to_first_token.observe(now - job.metrics.arrival_time)
         sample.last_token_at = job.metrics.last_token_time = now
 
-    def _end_job(self, job: Job, reason: FinishReason) -> None:
+    def _end_job(self, job: RequestState, reason: FinishReason) -> None:
         now = time.time()
         for sample in job.samples:
             if not sample.finish_reason:
@@ -225,7 +225,7 @@ class Dispatcher:
     def _retire(self, sample: Sample, now: float, tell_engine: bool = True) -> None:
         job, order = sample.job, self._order_of[sample.job]
         self._withdraw(sample, tell_engine)
-        self._suspects.clear(sample)
+        self._crashes.clear(sample)
         self._count_end(sample, now)
         self.sequences -= 1
         job.unfinished -= 1

@@ -11,8 +11,8 @@ from surefoot.core.draws import Report, Sampling
 from surefoot.core.errors import InvalidRequest
 from surefoot.core.messages import EngineInfo, Submit, Vocabulary
 from surefoot.frontend.requests.inputs import Chat, Prompt, Request
-from surefoot.frontend.requests.jobs import Job
 from surefoot.frontend.requests.params import SamplingParams, integer, require_ids, require_unicode
+from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.text.model_text import ModelTexts
 from surefoot.frontend.text.stops import Stops
 
@@ -21,7 +21,7 @@ MAX_SALT_LENGTH = 1024
 TOKENIZE_LIMIT = 1_000_000  # Characters that `tokenize` takes even if no context could hold them.
 
 
-class Intake:
+class InputProcessor:
     """Has no state that changes, so any thread may use it."""
 
     def __init__(self, texts: ModelTexts, info: EngineInfo) -> None:
@@ -36,7 +36,7 @@ class Intake:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self._vocab_size, self._eos, self._tokenizer.to_json())
 
-    def jobs(self, requests: Sequence[Request], first_arrival: int) -> list[Job]:
+    def jobs(self, requests: Sequence[Request], first_arrival: int) -> list[RequestState]:
         """`first_arrival` counts the prompts that the engine was given before these."""
         now = time.time()
         # Prompts mostly share their parameters, whose grammar is slow to compile.
@@ -53,7 +53,7 @@ class Intake:
                     raise
                 raise InvalidRequest(f"Prompt {index}: {error}", error.param) from None
             jobs.append(
-                Job(
+                RequestState(
                     request_id=request.request_id,
                     index=index,
                     prompt=prompt,

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from surefoot.core.draws import Report
 from surefoot.core.errors import InvalidRequest
 from surefoot.core.messages import EngineInfo
-from surefoot.frontend.requests.jobs import Job
+from surefoot.frontend.requests.state import RequestState
 
 MAX_SIZE = 2**26  # In tokens.
 LOGPROB_SIZE = 16  # A logprob takes about the memory of this many tokens.
 
 
-class Allowance:
+class SizeLimit:
     """What is left of a request's size. Each sample counts its prompt, which a reply may repeat.
 
     Raises `InvalidRequest`: at once for what is known beforehand, or else as tokens come, since
     most samples end long before their `max_tokens`.
     """
 
-    def __init__(self, jobs: Sequence[Job], info: EngineInfo) -> None:
+    def __init__(self, jobs: Sequence[RequestState], info: EngineInfo) -> None:
         one_context = info.context_limit * _token_size(Report(info.config.max_logprobs))
         self._limit = self._left = max(MAX_SIZE, one_context)
         certain = 0
@@ -32,7 +32,7 @@ class Allowance:
             certain += samples * output * _token_size(submit.logprobs)
         self._require(certain)
 
-    def spend(self, job: Job, tokens: int) -> None:
+    def spend(self, job: RequestState, tokens: int) -> None:
         self._left -= tokens * _token_size(job.submit.logprobs)
         self._require(0)
 

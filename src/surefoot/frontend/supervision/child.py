@@ -16,7 +16,7 @@ from msgspec import Struct
 from surefoot.core.errors import SurefootError
 from surefoot.core.messages import StepResult
 from surefoot.frontend.supervision.protocol import Ping, Pong, Ready, Start, ToEngine
-from surefoot.frontend.supervision.recovery import Evidence
+from surefoot.frontend.supervision.recovery import CrashNote
 from surefoot.system.channel import Channel, Failure, forward_log, frame
 from surefoot.system.children import live_as_long_as
 
@@ -82,7 +82,7 @@ def main(front: int, socket_fd: int, evidence_fd: int) -> NoReturn:
 
 
 def _serve(engine: "Engine", link: Link, evidence_fd: int) -> NoReturn:
-    evidence = Evidence(0, [], [])
+    evidence = CrashNote(0, [], [])
 
     def announce(attempted: Iterable[tuple[int, int]]) -> None:
         # Into a file, which the front reads only after a crash: a message would wake it each step.

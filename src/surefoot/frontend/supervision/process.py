@@ -15,7 +15,7 @@ import msgspec
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import StepResult
 from surefoot.frontend.supervision.protocol import Start, ToEngine, ToFront
-from surefoot.frontend.supervision.recovery import Evidence
+from surefoot.frontend.supervision.recovery import CrashNote
 from surefoot.system.channel import Frames, Log, frame
 from surefoot.system.children import cause_of_death, spawn
 from surefoot.workers.ranks.ray.executor import joined_cluster
@@ -89,12 +89,12 @@ class EngineProcess:
                 messages.append(message)
         return messages
 
-    def evidence(self) -> Evidence | None:
+    def evidence(self) -> CrashNote | None:
         """The note of the step that never ended, if the child was in one."""
         fd = self._evidence.fileno()
         with contextlib.suppress(msgspec.DecodeError):
-            note = next(Frames(Evidence).feed(os.pread(fd, os.fstat(fd).st_size, 0)), None)
-            if isinstance(note, Evidence) and note.step == self._results:
+            note = next(Frames(CrashNote).feed(os.pread(fd, os.fstat(fd).st_size, 0)), None)
+            if isinstance(note, CrashNote) and note.step == self._results:
                 return note
         return None
 

@@ -11,16 +11,16 @@ from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import EngineInfo
 
-CRASHES_BEFORE_TRIAL = 2  # Then a suspect runs alone,
-CRASHES_ON_TRIAL = 2  # and after this many more it fails.
+CRASHES_BEFORE_ISOLATION = 2  # Then a suspect runs alone,
+CRASHES_IN_ISOLATION = 2  # and after this many more it fails.
 START_ATTEMPTS = 3  # For a restart. The first start has one.
-CALM_SECONDS = 60.0  # An engine that lasts this long ends a streak of crashes.
+STABLE_SECONDS = 60.0  # An engine that lasts this long ends a streak of crashes.
 MAX_PAUSE_SECONDS = 15.0
 
 S = TypeVar("S")
 
 
-class Evidence(Struct, array_like=True):
+class CrashNote(Struct, array_like=True):
     """An engine's note before a step. Both lists pair sequence ids with tokens computed."""
 
     step: int  # How many results the engine had sent.
@@ -35,29 +35,31 @@ class Evidence(Struct, array_like=True):
 class _Record:
     position: int  # Getting past this clears the suspect.
     crashes: int = 0
-    crashes_on_trial: int = 0
+    crashes_alone: int = 0
 
 
-class Suspects(Generic[S]):
+class CrashTracker(Generic[S]):
     """The sequences that were in a fatal step, and have not got past it since."""
 
     def __init__(self) -> None:
         self._records: dict[S, _Record] = {}
 
-    def on_trial(self) -> S | None:
+    def isolated(self) -> S | None:
         """The one that must now have the engine to itself, if any."""
         records = self._records.items()
-        return next((s for s, record in records if record.crashes >= CRASHES_BEFORE_TRIAL), None)
+        return next(
+            (s for s, record in records if record.crashes >= CRASHES_BEFORE_ISOLATION), None
+        )
 
     def clear(self, sequence: S) -> None:
         self._records.pop(sequence, None)
 
-    def charge(self, in_engine: Mapping[int, S], evidence: Evidence | None) -> S | None:
+    def record_crash(self, in_engine: Mapping[int, S], evidence: CrashNote | None) -> S | None:
         """Notes a crash, and returns the sequence that it proves guilty, if any.
 
         Without evidence the crash came between forward passes, and any sequence may have caused it.
         """
-        on_trial = self.on_trial()
+        isolated = self.isolated()
         attempted = dict(evidence.attempted) if evidence else dict.fromkeys(in_engine, 0)
         for id, position in evidence.completed if evidence else ():
             record = self._records.get(in_engine[id]) if id in in_engine else None
@@ -68,10 +70,10 @@ class Suspects(Generic[S]):
             record = self._records.setdefault(in_engine[id], _Record(attempted[id]))
             record.position = max(record.position, attempted[id])
             record.crashes += 1
-            alone = in_engine[id] is on_trial and len(attempted) == 1
-            if alone and record.crashes > CRASHES_BEFORE_TRIAL:
-                record.crashes_on_trial += 1
-                if record.crashes_on_trial >= CRASHES_ON_TRIAL:
+            alone = in_engine[id] is isolated and len(attempted) == 1
+            if alone and record.crashes > CRASHES_BEFORE_ISOLATION:
+                record.crashes_alone += 1
+                if record.crashes_alone >= CRASHES_IN_ISOLATION:
                     return in_engine[id]
         return None
 
@@ -83,11 +85,11 @@ class Restarts:
         self._streak = 0
 
     def note_crash(self, uptime: float, explained: bool = False) -> None:
-        self._streak = 0 if explained else 1 if uptime >= CALM_SECONDS else self._streak + 1
+        self._streak = 0 if explained else 1 if uptime >= STABLE_SECONDS else self._streak + 1
 
     @property
     def _level(self) -> int:
-        return min(max(self._streak - CRASHES_BEFORE_TRIAL, 0), 16)
+        return min(max(self._streak - CRASHES_BEFORE_ISOLATION, 0), 16)
 
     def pause(self) -> float:
         return min(0.25 * (2.0**self._level - 1), MAX_PAUSE_SECONDS)

@@ -9,12 +9,12 @@ from typing import Self, TypeVar
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, Overloaded
-from surefoot.frontend.requests.dispatcher import Order
+from surefoot.frontend.requests.dispatcher import RequestGroup
 from surefoot.frontend.requests.inputs import Chat, Prompt, Request
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
-from surefoot.frontend.requests.processor import Intake
-from surefoot.frontend.requests.size_limit import Allowance
+from surefoot.frontend.requests.processor import InputProcessor
+from surefoot.frontend.requests.size_limit import SizeLimit
 from surefoot.frontend.requests.stats import Stats
 from surefoot.frontend.supervision.supervisor import Supervisor
 from surefoot.frontend.text.model_text import load_texts
@@ -35,8 +35,8 @@ class SupervisedEngine:
         try:
             texts = load_texts(config)
             self.info = self._supervisor.loaded.result()
-            self._intake = Intake(texts, self.info)
-            self._supervisor.begin(self._intake.vocabulary())
+            self._processor = InputProcessor(texts, self.info)
+            self._supervisor.begin(self._processor.vocabulary())
         except BaseException:
             self.shutdown()
             raise
@@ -46,7 +46,7 @@ class SupervisedEngine:
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "surefoot-grammar")
 
     async def submit(self, requests: Sequence[Request], interval: int = 1) -> "OutputStream":
-        """Admits all of `requests` or none. `interval` is as in `Order`.
+        """Admits all of `requests` or none. `interval` is as in `RequestGroup`.
 
         Raises `InvalidRequest`, `Overloaded` or `EngineUnavailable`. While the engine is being
         replaced, requests are admitted, and wait.
@@ -57,11 +57,11 @@ class SupervisedEngine:
             arrival = self._arrivals
             self._arrivals += len(requests)
         if sequences <= 16 and len(requests) == 1 and _is_light(requests[0]):
-            jobs = self._intake.jobs(requests, arrival)
+            jobs = self._processor.jobs(requests, arrival)
         else:
             compiles = any(map(_compiles, requests))
-            jobs = await self.prepare(lambda: self._intake.jobs(requests, arrival), compiles)
-        order = Order(jobs, Allowance(jobs, self.info), interval)
+            jobs = await self.prepare(lambda: self._processor.jobs(requests, arrival), compiles)
+        order = RequestGroup(jobs, SizeLimit(jobs, self.info), interval)
         with self._supervisor.changing() as dispatcher:
             self._require_room(sequences)
             dispatcher.admit(order)
@@ -94,8 +94,8 @@ class SupervisedEngine:
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> Prompt:
         """Renders and tokenizes as `submit` does, but without regard to the context length."""
         if _is_light_prompt(prompt):
-            return self._intake.tokenize(prompt, add_special_tokens)
-        return await asyncio.to_thread(self._intake.tokenize, prompt, add_special_tokens)
+            return self._processor.tokenize(prompt, add_special_tokens)
+        return await asyncio.to_thread(self._processor.tokenize, prompt, add_special_tokens)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends requests with the finish reason "abort". Unknown ids are ignored."""
@@ -155,7 +155,7 @@ class OutputStream:
     and the others are aborted.
     """
 
-    def __init__(self, engine: SupervisedEngine, order: Order) -> None:
+    def __init__(self, engine: SupervisedEngine, order: RequestGroup) -> None:
         self.prompts = [job.prompt for job in order.jobs]
         self._engine = engine  # Which shuts down when nothing refers to it.
         self._supervisor = engine._supervisor

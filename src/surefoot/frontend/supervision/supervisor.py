@@ -18,7 +18,7 @@ from concurrent.futures import Future
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, SurefootError
 from surefoot.core.messages import EngineInfo, StepResult, Vocabulary
-from surefoot.frontend.requests.dispatcher import Dispatcher, Order
+from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
 from surefoot.frontend.requests.stats import Stats, summary
 from surefoot.frontend.supervision.process import EngineDied, EngineProcess
 from surefoot.frontend.supervision.protocol import Ping, Pong, Ready
@@ -31,8 +31,8 @@ logger = logging.getLogger(__name__)
 LOG_SECONDS = 10.0
 # Waking costs the front far more than a token does, and it shares the engine's cores. So steps
 # that are quicker than this are read several at a time, as often as a screen is drawn.
-NAP_SECONDS = 1 / 60
-NAP_BYTES = 4096  # More might fill the socket's buffer meanwhile, and so hold the engine up.
+BATCHING_SECONDS = 1 / 60
+BATCHING_BYTES = 4096  # More might fill the socket's buffer meanwhile, and so hold the engine up.
 
 
 class _Closed(Exception):
@@ -72,7 +72,7 @@ class Watchdog:
 class Supervisor:
     def __init__(self, config: EngineConfig) -> None:
         self.lock = threading.Lock()  # Guards the dispatcher, its jobs and the next two.
-        self.waiters: dict[Order, asyncio.Future[None]] = {}
+        self.waiters: dict[RequestGroup, asyncio.Future[None]] = {}
         self.error: EngineUnavailable | None = None
         self.dispatcher = Dispatcher(config)
         # Each of these two fails if the first start does.
@@ -241,7 +241,7 @@ class Supervisor:
                 may_nap = worth_a_nap and not commands and self.dispatcher.can_wait
             process.send(commands)
             timeout, began = self._log(busy), time.time()
-            if may_nap and self._nap(NAP_SECONDS):
+            if may_nap and self._nap(BATCHING_SECONDS):
                 worth_a_nap = False  # Or else frequent rings could put the reading off.
                 continue
             messages = process.receive(watchdog.check(process) if busy else timeout)
@@ -254,8 +254,8 @@ class Supervisor:
                 elif isinstance(message, Failure):  # Its exit follows.
                     logger.error("%s", message.message)
             seconds_per_step = (time.time() - began) / max(len(results), 1)
-            worth_a_nap = bool(results) and seconds_per_step < NAP_SECONDS
-            worth_a_nap &= process.last_read < NAP_BYTES
+            worth_a_nap = bool(results) and seconds_per_step < BATCHING_SECONDS
+            worth_a_nap &= process.last_read < BATCHING_BYTES
             with self.lock:
                 for count, result in enumerate(results, 1):
                     self.dispatcher.apply(result, began + count * seconds_per_step)

@@ -1,4 +1,4 @@
-"""The state of an accepted request: one `Job` per prompt, one `Sample` per sequence.
+"""The state of an accepted request: one `RequestState` per prompt, one `Sample` per sequence.
 
 Results accumulate here, and a reader takes what is new when it is ready to. So a slow reader
 costs no more memory than its finished answer.
@@ -30,7 +30,7 @@ from surefoot.frontend.text.tokenizer import Tokenizer
 class Sample:
     """All that is needed to go on with a sequence in another engine, and its text."""
 
-    def __init__(self, job: "Job", index: int) -> None:
+    def __init__(self, job: "RequestState", index: int) -> None:
         self._job = weakref.ref(job)  # A cycle would keep whole answers until a full collection.
         self.index = index
         self.id: int | None = None  # What the engine calls it, while the engine has it.
@@ -49,7 +49,7 @@ class Sample:
         self._taken = (0, 0, False)  # What `news` has given out: tokens, characters, the end.
 
     @property
-    def job(self) -> "Job":
+    def job(self) -> "RequestState":
         job = self._job()
         assert job is not None
         return job
@@ -144,7 +144,7 @@ class Sample:
         return output
 
 
-class Job:
+class RequestState:
     """One prompt, and the `n` or `best_of` samples that continue it."""
 
     def __init__(
