@@ -41,6 +41,10 @@ class Grammar:
         self._matcher = start.deep_copy()
         self._consumed: list[int] = []
 
+    def fork(self) -> "Grammar":
+        """A cursor of its own, for another sample of the same request. It costs no compilation."""
+        return Grammar(self._start, self._tokenizer, self._vocab_size)
+
     def allowed(self, output: Sequence[int]) -> bytes:
         """The next token's mask, as `Draw.allowed`. It has each EOS id if the text may end."""
         if not self._seek(output):

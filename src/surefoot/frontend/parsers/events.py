@@ -21,11 +21,12 @@ class CallStart:
     index: int
     id: str
     name: str
+    free_text: bool = False  # Whether the arguments are a free-text tool's input, and not JSON.
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """A piece of the JSON text of the latest call's arguments."""
+    """A piece of the text of the latest call's arguments."""
 
     index: int
     text: str
@@ -39,6 +40,7 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # As the model wrote them: not valid JSON if it erred or was cut short.
+    free_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,5 +67,8 @@ class Reply:
         return cls(
             "".join(reasoning),
             "".join(content),
-            [ToolCall(call.id, call.name, "".join(pieces)) for call, pieces in calls],
+            [
+                ToolCall(call.id, call.name, "".join(pieces), call.free_text)
+                for call, pieces in calls
+            ],
         )

@@ -17,7 +17,8 @@ class ReplyParser:
     ) -> None:
         self._is_plain = not (thinking or tool_format)
         self._text = Scanner()
-        self._out = Writer(tool_format.new_id if tool_format else None)
+        free_text = {name for name, tool in tools.items() if tool.is_free_text}
+        self._out = Writer(tool_format.new_id if tool_format else None, free_text)
         self._reading = _read(self._text, self._out, thinking, tool_format, tools)
 
     @property

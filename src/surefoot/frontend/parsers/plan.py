@@ -43,7 +43,9 @@ class ReplyFormat:
         chat_template: str | None,
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
+        constrain_tool_calls: bool = True,
     ) -> None:
+        self._constrain_tool_calls = constrain_tool_calls
         self._template = template = chat_template or ""
         self._tokens: dict[str, int] = tokenizer.get_added_vocab()
         self._form = find_tool_format(tool_call_parser, template, self._tokens) or PLAIN_JSON

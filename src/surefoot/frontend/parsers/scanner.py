@@ -44,6 +44,17 @@ class Scanner:
             yield
         return self._text[self._at : self._at + 1]
 
+    def next(self) -> Reading[str]:
+        """Read one character. Empty at the end."""
+        yield from self.peek()
+        return self._advance(1)
+
+    def ahead(self, count: int) -> Reading[str]:
+        """The next characters, which stay unread. Fewer at the end."""
+        while len(self._text) - self._at < count and not self._ended:
+            yield
+        return self._text[self._at : self._at + count]
+
     def sees(self, literal: str) -> Reading[bool]:
         while True:
             ahead = self._text[self._at : self._at + len(literal)]

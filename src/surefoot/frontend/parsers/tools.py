@@ -3,11 +3,13 @@
 import json
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from surefoot.frontend.parsers.scanner import Reading, Scanner
 from surefoot.frontend.parsers.writer import Writer, random_id
+from surefoot.frontend.structured.params import StructuredOutputsParams
 
+INPUT = "input"  # The one parameter of a free-text tool.
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
@@ -15,7 +17,27 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 class Tool:
     name: str
     parameters: dict[str, Any] | None = None  # A JSON schema.
-    strict: bool = False  # Whether the schema binds also when the model chooses to call.
+    strict: bool = False  # Whether the schema is enforced in full, or else refused.
+    is_free_text: bool = False
+    grammar: StructuredOutputsParams | None = None  # For the input of a free-text tool.
+
+    @classmethod
+    def free_text(
+        cls, name: str, syntax: Literal["lark", "regex"] | None = None, definition: str = ""
+    ) -> "Tool":
+        """OpenAI's custom tool. Templates know only functions, so it is one of a single string."""
+        parameters = {
+            "type": "object",
+            "properties": {INPUT: {"type": "string"}},
+            "required": [INPUT],
+            "additionalProperties": False,
+        }
+        grammar = None
+        if syntax == "lark":
+            grammar = StructuredOutputsParams(grammar=definition)
+        elif syntax == "regex":
+            grammar = StructuredOutputsParams(regex=definition)
+        return cls(name, parameters, is_free_text=True, grammar=grammar)
 
 
 @dataclass(frozen=True, kw_only=True)

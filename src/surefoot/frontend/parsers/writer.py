@@ -2,10 +2,12 @@
 
 import secrets
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 from surefoot.frontend.parsers.events import Arguments, CallStart, Content, Event, Reasoning
+from surefoot.frontend.parsers.literals import read_only_string
+from surefoot.frontend.parsers.scanner import Reading, Scanner
 
 
 def random_id(length: int) -> str:
@@ -37,9 +39,11 @@ class Trailing:
 
 
 class Writer:
-    """`new_id` is None if the reply can hold no calls."""
+    """`new_id` is None if the reply can hold no calls. `free_text` names the free-text tools."""
 
-    def __init__(self, new_id: Callable[[], str] | None) -> None:
+    def __init__(self, new_id: Callable[[], str] | None, free_text: Container[str]) -> None:
+        self._free_text = free_text
+        self._input: tuple[Scanner, Reading[None]] | None = None  # Of an open free-text call.
         self.calls = 0
         self._new_id = new_id
         self._events: list[tuple[Event, list[str]]] = []
@@ -55,15 +59,26 @@ class Writer:
 
     def call(self, name: str) -> None:
         assert self._new_id
+        self._end_input()
         self._content.drop()
-        self._events.append((CallStart(self.calls, self._new_id(), name), []))
+        if is_free_text := name in self._free_text:
+            scanner = Scanner()
+            self._input = scanner, read_only_string(scanner, self._write_arguments)
+        self._events.append((CallStart(self.calls, self._new_id(), name, is_free_text), []))
         self._after_call = True
         self.calls += 1
 
     def arguments(self, text: str) -> None:
-        self._add(Arguments(self.calls - 1, ""), text)
+        if self._input:
+            scanner, reading = self._input
+            scanner.extend(text)
+            if next(reading, True):  # The string has ended, and the rest is punctuation.
+                self._input = Scanner(), reading
+        else:
+            self._write_arguments(text)
 
     def finish(self) -> None:
+        self._end_input()
         if not self._after_call:
             self._content.flush()
 
@@ -74,7 +89,18 @@ class Writer:
             for event, pieces in events
         ]
 
+    def _end_input(self) -> None:
+        if self._input:
+            scanner, reading = self._input
+            scanner.end()
+            next(reading, None)
+            self._input = None
+
+    def _write_arguments(self, text: str) -> None:
+        self._add(Arguments(self.calls - 1, ""), text)
+
     def _write_content(self, text: str) -> None:
+        self._end_input()
         self._after_call = False
         self._add(Content(""), text)
 
