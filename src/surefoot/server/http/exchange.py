@@ -30,23 +30,25 @@ class EventStream:
 class Exchange(Response):
     """Runs a handler and sends its reply. If the client leaves, the handler is cancelled.
 
-    The request's own task does all the work. One companion task, asleep nearly all the time,
-    listens for the disconnect and sends the comments.
+    The request's own task does all the work. A second task, asleep nearly all the time,
+    listens for the disconnect and sends the keep-alive comments.
     """
 
     def __init__(self, handler: Callable[[], Awaitable[Response | EventStream]]) -> None:
         super().__init__()
+        self.raw_headers = []  # Added to the reply's own.
+        self.status_code = 499  # Until a reply begins. It is nginx's code for a client that left.
         self._handler = handler
         self._last_frame: float | None = None  # None until a stream begins.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with asyncio.timeout(None) as presence:
-                companion = asyncio.create_task(self._accompany(receive, send, presence))
+            async with asyncio.timeout(None) as connected:  # Expires when the client leaves.
+                watcher = asyncio.create_task(self._watch_client(receive, send, connected))
                 try:
                     await self._reply(scope, receive, send)
                 finally:
-                    companion.cancel()
+                    watcher.cancel()
         except TimeoutError:
             pass  # Nobody is left to answer.
 
@@ -59,13 +61,15 @@ class Exchange(Response):
             with reply.source:
                 await self._stream(reply, send)
         else:
+            self.status_code = reply.status_code
+            reply.raw_headers += self.raw_headers
             await reply(scope, receive, send)
 
     async def _stream(self, stream: EventStream, send: Send) -> None:
         now = asyncio.get_running_loop().time
-        last = b""
+        self.status_code, headers, last = 200, _STREAM_HEADERS + self.raw_headers, b""
         async with aclosing(stream.frames) as frames:
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
             self._last_frame = now()
             try:
                 async for frame in frames:
@@ -77,7 +81,7 @@ class Exchange(Response):
         self._last_frame = None
         await send({"type": "http.response.body", "body": last})
 
-    async def _accompany(self, receive: Receive, send: Send, presence: asyncio.Timeout) -> None:
+    async def _watch_client(self, receive: Receive, send: Send, connected: asyncio.Timeout) -> None:
         now = asyncio.get_running_loop().time
         while True:
             quiet_since = self._last_frame
@@ -91,5 +95,5 @@ class Exchange(Response):
                     await send({"type": "http.response.body", "body": comment, "more_body": True})
                 continue
             if message["type"] == "http.disconnect":
-                presence.reschedule(now())
+                connected.reschedule(now())
                 return

@@ -6,6 +6,7 @@ from starlette.responses import PlainTextResponse, Response
 import surefoot
 from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.errors import InvalidRequest
+from surefoot.server.config import SECRET_FIELDS
 from surefoot.server.http.bodies import Body
 from surefoot.server.http.encoding import Json, json_response
 from surefoot.server.http.routes import Route
@@ -53,10 +54,11 @@ async def model_info(service: Service) -> Response:
 
 
 async def server_info(service: Service) -> Response:
-    """The settings in force, but for the API keys."""
+    """The settings in force, without the keys and passwords."""
     info, stats = service.engine.info, service.engine.stats()
     settings = structs.asdict(info.config) | structs.asdict(service.config)
-    del settings["api_keys"], settings["served_model_names"]  # The rest are named as their flags.
+    for name in (*SECRET_FIELDS, "served_model_names"):  # The rest are named as their flags.
+        del settings[name]
     accept_length = stats.generation_tokens / max(stats.decode_steps, 1)
     under_sglangs_names = {
         "version": surefoot.__version__,
