@@ -16,13 +16,14 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, RankLost, SurefootError
 from surefoot.core.messages import StepResult
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
-from surefoot.frontend.requests.inputs import Chat, PromptType, request_for
+from surefoot.frontend.requests.inputs import PromptType, request_for
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.requests.processor import InputProcessor
 from surefoot.frontend.requests.stats import Stats
 from surefoot.frontend.supervision.recovery import START_ATTEMPTS, CrashNote, Restarts
 from surefoot.frontend.text.model_text import load_texts
+from surefoot.frontend.text.template import Chat
 from surefoot.options.args import engine_config
 
 if TYPE_CHECKING:

@@ -13,8 +13,9 @@ from msgspec import Meta
 
 from surefoot.cli.settings import Field, parse, read_settings
 from surefoot.core.errors import ConfigError, InvalidRequest, RequestFailed
-from surefoot.frontend.requests.inputs import Chat, Request
+from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
+from surefoot.frontend.text.template import Chat
 from surefoot.options import help
 
 if TYPE_CHECKING:

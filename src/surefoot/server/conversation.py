@@ -11,8 +11,8 @@ from msgspec import Meta, Struct, to_builtins
 
 from surefoot.frontend.parsers import Event, ReplyParser, Tool
 from surefoot.frontend.parsers.plan import ToolChoice
-from surefoot.frontend.requests.inputs import Chat
 from surefoot.frontend.requests.outputs import CompletionOutput
+from surefoot.frontend.text.template import Chat
 from surefoot.server.constraints import Schema
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -69,15 +69,11 @@ class Conversation:
     thinking_budget: int = -1
 
     def chat(self, default_variables: Mapping[str, Any]) -> Chat:
-        messages = to_builtins(self.messages)
-        for message in messages:
-            if reasoning := message.get("reasoning") or message.get("reasoning_content"):
-                message["reasoning"] = message["reasoning_content"] = reasoning  # Templates differ.
         variables = dict(default_variables)
         if self.effort:
             variables |= {"reasoning_effort": self.effort, "enable_thinking": self.effort != "none"}
         return Chat(
-            messages,
+            to_builtins(self.messages),
             to_builtins(self.tools) or None,
             chat_template_kwargs={**variables, **self.variables},
             add_generation_prompt=self.add_generation_prompt,

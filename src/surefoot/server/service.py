@@ -11,9 +11,10 @@ from msgspec import Meta
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.parsers import ReplyFormat, ReplyPlan
 from surefoot.frontend.parsers.plan import needs_grammar
-from surefoot.frontend.requests.inputs import Chat, Request
+from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
 from surefoot.frontend.supervision.supervised import OutputStream, SupervisedEngine
+from surefoot.frontend.text.template import Chat
 from surefoot.server.config import ServerConfig
 from surefoot.server.conversation import Conversation
 from surefoot.server.http.errors import ApiError

@@ -10,10 +10,10 @@ from surefoot.core.errors import ConfigError, InvalidRequest, RequestFailed
 from surefoot.core.messages import Abort, Submit
 from surefoot.core.sequence import Seq
 from surefoot.engine.engine import Engine
-from surefoot.frontend.requests.inputs import Chat
 from surefoot.frontend.requests.params import require_unicode
 from surefoot.frontend.requests.processor import InputProcessor
 from surefoot.frontend.text.model_text import ModelTexts
+from surefoot.frontend.text.template import Chat
 from surefoot.frontend.text.tokenizer import Tokenizer
 from surefoot.models.model import FINAL
 from surefoot.training.prompts import Prompt, user

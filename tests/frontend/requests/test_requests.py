@@ -6,8 +6,8 @@ import math
 import pytest
 
 from surefoot import ConfigError, InvalidRequest, SamplingParams
-from surefoot.frontend.requests.inputs import Chat, Request, request_for
-from surefoot.frontend.text.template import read_template
+from surefoot.frontend.requests.inputs import Request, request_for
+from surefoot.frontend.text.template import Chat, read_template
 from surefoot.frontend.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.frontend.helpers import byte_level, job, processor, sentencepiece

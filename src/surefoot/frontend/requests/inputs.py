@@ -7,21 +7,10 @@ from typing import Any
 from surefoot.core.errors import InvalidRequest
 from surefoot.core.messages import ThinkingBudget
 from surefoot.frontend.requests.params import SamplingParams
+from surefoot.frontend.text.template import Chat
 
 # As vLLM takes it: text, ids, {"prompt": text} or {"prompt_token_ids": ids}.
 PromptType = str | Sequence[int] | Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Chat:
-    """A conversation in OpenAI's shape, to be rendered by the chat template."""
-
-    messages: Sequence[Mapping[str, Any]]
-    tools: Sequence[Mapping[str, Any]] | None = None
-    chat_template: str | None = None  # Jinja source, in place of the engine's.
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False  # Overrides `add_generation_prompt`.
 
 
 @dataclass(frozen=True)

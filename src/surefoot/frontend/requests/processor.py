@@ -10,11 +10,12 @@ from typing import Any
 from surefoot.core.draws import Report, Sampling
 from surefoot.core.errors import InvalidRequest
 from surefoot.core.messages import EngineInfo, Submit, Vocabulary
-from surefoot.frontend.requests.inputs import Chat, Prompt, Request
+from surefoot.frontend.requests.inputs import Prompt, Request
 from surefoot.frontend.requests.params import SamplingParams, integer, require_ids, require_unicode
 from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.text.model_text import ModelTexts
 from surefoot.frontend.text.stops import Stops
+from surefoot.frontend.text.template import Chat
 
 GREEDY_BELOW = 1e-5
 MAX_SALT_LENGTH = 1024

@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, Overloaded
 from surefoot.frontend.requests.dispatcher import RequestGroup
-from surefoot.frontend.requests.inputs import Chat, Prompt, Request
+from surefoot.frontend.requests.inputs import Prompt, Request
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
 from surefoot.frontend.requests.processor import InputProcessor
@@ -18,6 +18,7 @@ from surefoot.frontend.requests.size_limit import SizeLimit
 from surefoot.frontend.requests.stats import Stats
 from surefoot.frontend.supervision.supervisor import Supervisor
 from surefoot.frontend.text.model_text import load_texts
+from surefoot.frontend.text.template import Chat
 
 LIGHT = 2048  # Characters or ids that take less time to prepare than to hand to a thread and back.
 GRAMMAR_THREADS = 4

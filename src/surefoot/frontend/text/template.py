@@ -1,14 +1,18 @@
 """Conversations into prompt text, through the model's chat template."""
 
-import contextlib
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from surefoot.core.errors import ConfigError, InvalidRequest
-from surefoot.frontend.requests.inputs import Chat
+from surefoot.frontend.text.fitting import fit
+from surefoot.frontend.text.probing import Message, TemplateProbe, Tools
 from surefoot.system.textfiles import read_text
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -18,6 +22,19 @@ _RESERVED = {
     *("add_generation_prompt", "continue_final_message", "tokenize", "tokenizer_kwargs"),
     *("return_assistant_tokens_mask", "sanitize_control_tokens"),
 }
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation in OpenAI's shape, to be rendered by the chat template."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    chat_template: str | None = None  # Jinja source, in place of the engine's.
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # Overrides `add_generation_prompt`.
+    describe_tools: bool = True  # In the system message, if the template leaves them out.
 
 
 def read_template(given: str) -> str:
@@ -43,55 +60,90 @@ def read_template(given: str) -> str:
     return source
 
 
-def render(hf: Any, chat: Chat) -> str:
-    if not (chat.chat_template or hf.chat_template):
-        raise InvalidRequest(
-            "This model has no chat template. Supply one with --chat-template (chat_template= in "
-            "Python), or send plain completions.",
-            "messages",
-        )
-    if not _is_list(chat.messages) or not chat.messages:
-        raise InvalidRequest("messages must be a list of at least one message.", "messages")
-    variables = dict(chat.chat_template_kwargs or {})
-    if reserved := variables.keys() & _RESERVED:
-        raise InvalidRequest(
-            f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs"
-        )
-    messages = [_message(message, f"messages[{i}]") for i, message in enumerate(chat.messages)]
-    tools = list(chat.tools) if chat.tools else None
-    try:
-        template = hf.get_chat_template(chat.chat_template, tools)
-        if not re.search("""["']developer["']""", template):
-            for message in messages:
-                message["role"] = "system" if message["role"] == "developer" else message["role"]
-        return str(
-            hf.apply_chat_template(
+class ChatRenderer:
+    """Renders chats for one transformers tokenizer."""
+
+    def __init__(self, hf: Any) -> None:
+        self._hf = hf
+        self._probe = lru_cache(maxsize=16)(partial(_probe, hf))
+
+    def render(self, chat: Chat) -> str:
+        if not (chat.chat_template or self._hf.chat_template):
+            raise InvalidRequest(
+                "This model has no chat template. Supply one with --chat-template (chat_template= "
+                "in Python), or send plain completions.",
+                "messages",
+            )
+        if not _is_list(chat.messages) or not chat.messages:
+            raise InvalidRequest("messages must be a list of at least one message.", "messages")
+        variables = dict(chat.chat_template_kwargs or {})
+        if reserved := variables.keys() & _RESERVED:
+            raise InvalidRequest(
+                f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs"
+            )
+        messages = [_message(message, f"messages[{i}]") for i, message in enumerate(chat.messages)]
+        try:
+            tools = [_tool(tool) for tool in chat.tools or ()] or None
+            source = self._hf.get_chat_template(chat.chat_template, tools)
+            probe = self._probe(source, bool(tools))
+            messages, tools = fit(messages, tools, probe, chat.describe_tools)
+            return _apply(
+                self._hf,
+                source,
                 messages,
-                tools=tools,
-                chat_template=template,
+                tools,
                 add_generation_prompt=chat.add_generation_prompt
                 and not chat.continue_final_message,
                 continue_final_message=chat.continue_final_message,
-                tokenize=False,
                 **variables,
             )
+        except Exception as error:  # A template is a program, and may raise anything.
+            cause = str(error).partition("\n")[0][:300]
+            raise InvalidRequest(
+                f"The chat template refused these messages: {cause}", "messages"
+            ) from None
+
+
+def arguments_as_object(arguments: Any) -> dict[str, Any]:
+    """Templates and Anthropic's protocol need an object, even of a call that was cut short."""
+    try:
+        parsed = msgspec.json.decode(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        parsed = arguments
+    return dict(parsed or {}) if isinstance(parsed, Mapping | None) else {"invalid_json": arguments}
+
+
+def _apply(hf: Any, source: str, messages: list[Message], tools: Tools, /, **options: Any) -> str:
+    return str(
+        hf.apply_chat_template(
+            messages, tools=tools, chat_template=source, tokenize=False, **options
         )
-    except Exception as error:  # A template is a program, and may raise anything.
-        cause = str(error).partition("\n")[0][:300]
-        raise InvalidRequest(
-            f"The chat template refused these messages: {cause}", "messages"
-        ) from None
+    )
+
+
+def _probe(hf: Any, source: str, has_tools: bool) -> TemplateProbe:
+    return TemplateProbe(source, partial(_apply, hf, source, add_generation_prompt=True), has_tools)
+
+
+def _tool(tool: Any) -> dict[str, Any]:
+    if callable(tool):  # As transformers allows.
+        from transformers.utils.chat_template_utils import get_json_schema
+
+        tool = get_json_schema(tool)
+    return dict(tool)
 
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
-def _message(message: Any, where: str) -> dict[str, Any]:
+def _message(message: Any, where: str) -> Message:
     """As templates expect it: the content is one string, and a call's arguments are an object."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequest(f"{where} must be an object with a role.", "messages")
     result = {**message, "content": _content(message.get("content"), f"{where}.content")}
+    if reasoning := result.get("reasoning") or result.get("reasoning_content"):
+        result["reasoning"] = result["reasoning_content"] = reasoning  # Templates differ.
     if calls := result.pop("tool_calls", None):
         if not _is_list(calls):
             raise InvalidRequest(f"{where}.tool_calls must be a list.", "messages")
@@ -123,9 +175,5 @@ def _part(part: Any, where: str) -> str:
 def _call(call: Any, where: str) -> dict[str, Any]:
     if not isinstance(call, Mapping) or not isinstance(call.get("function"), Mapping):
         raise InvalidRequest(f"Each of {where} must be an object with a function.", "messages")
-    arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):
-        # A call that was cut short comes back in the history, and must not end the conversation.
-        with contextlib.suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
+    arguments = arguments_as_object(call["function"].get("arguments"))
     return {**call, "function": {**call["function"], "arguments": arguments}}

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.core.errors import CheckpointError
-from surefoot.frontend.requests.inputs import Chat
 from surefoot.frontend.requests.params import require_ids
 from surefoot.frontend.text.detokenizer import Detokenizer
-from surefoot.frontend.text.template import render
+from surefoot.frontend.text.template import Chat, ChatRenderer
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 # A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
@@ -24,6 +23,7 @@ class Tokenizer:
 
     def __init__(self, hf: Any) -> None:
         self.hf = hf
+        self._renderer = ChatRenderer(hf)
         self._backend = hf.backend_tokenizer
         if self._backend.truncation or self._backend.padding:  # Left over from training.
             self._backend.no_truncation()
@@ -55,7 +55,7 @@ class Tokenizer:
         return {id: token for token, id in self._backend.get_vocab().items()}
 
     def render(self, chat: Chat) -> str:
-        return render(self.hf, chat)
+        return self._renderer.render(chat)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.

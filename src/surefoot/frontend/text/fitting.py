@@ -1,0 +1,199 @@
+"""Fits a conversation to what its chat template can take.
+
+What the template takes is left as it is. A message is changed only on account of the template and
+of its neighbours, so a conversation's earlier prompt stays in the prefix cache as it grows.
+"""
+
+import hashlib
+import json
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from itertools import groupby, takewhile
+from typing import Any
+
+from surefoot.frontend.text.probing import Message, TemplateProbe, Tools
+
+_SHORT_ID = re.compile("[A-Za-z0-9]{9}")  # The only kind that Mistral's templates take.
+_TOOLS_AS_TEXT = (
+    "You can call these tools:\n{}\nTo call one, reply with nothing but "
+    '{{"name": its name, "arguments": an object of its arguments}}.'
+)
+
+
+def fit(
+    messages: list[Message], tools: Tools, template: TemplateProbe, describe_tools: bool
+) -> tuple[list[Message], Tools]:
+    """`messages` have text as their content, and objects as their calls' arguments."""
+    if not template.is_usable:
+        return messages, tools
+    messages = [_fit_role(message, template) for message in messages]
+    if tools and template.shows_tools:
+        tools = [_with_defaults(tool, template.tool_defaults) for tool in tools]
+    elif tools and describe_tools:
+        messages = _with_tools_as_text(messages, tools)
+    messages = list(_fit_calls(messages, template))
+    messages = _fit_system(messages, template, bool(tools))
+    return _fit_turns(messages, template), tools
+
+
+def _message(role: str, content: str = "") -> Message:
+    return {"role": role, "content": content}
+
+
+def _merged(messages: list[Message]) -> Message:
+    texts = (message["content"] for message in messages)
+    return messages[-1] | {"content": "\n\n".join(filter(None, texts))}
+
+
+def _leading_system(messages: list[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _fit_role(message: Message, template: TemplateProbe) -> Message:
+    role = message["role"]
+    if role in ("system", "user", "assistant", "tool"):
+        return message
+    if role == "developer" and not (template.names(role) and template.takes_role(role)):
+        return message | {"role": "system"}
+    if template.takes_role(role):
+        return message
+    return _message("user", f"{role}: {message['content']}")
+
+
+def _with_defaults(tool: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    function = tool.get("function")
+    if not isinstance(function, dict):
+        return tool
+    missing = {key: value for key, value in defaults.items() if function.get(key) is None}
+    return tool | {"function": function | missing}
+
+
+def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
+    """Ask for calls in the form that is parsed for a model with no format of its own."""
+    listed = "\n".join(_json(tool.get("function", tool)) for tool in tools)
+    system = _leading_system(messages)
+    described = _merged([*system, _message("system", _TOOLS_AS_TEXT.format(listed))])
+    return [described, *messages[len(system) :]]
+
+
+def _fit_calls(messages: list[Message], template: TemplateProbe) -> Iterator[Message]:
+    """Each assistant's message, then the results of its calls, then the rest up to the next."""
+    starts = [i for i, message in enumerate(messages) if message["role"] == "assistant" or not i]
+    for start, end in zip(starts, [*starts[1:], len(messages)], strict=True):
+        first, rest = messages[start], messages[start:end]
+        if first.get("tool_calls"):
+            results, rest = _match_results(first["tool_calls"], rest[1:])
+            yield from _fit_exchange(first, results, template, start)
+        for message in rest:
+            is_refused = message["role"] == "tool" and not template.takes_results_without_calls
+            yield _result_as_text(message, message.get("name")) if is_refused else message
+
+
+def _match_results(
+    calls: list[dict[str, Any]], messages: list[Message]
+) -> tuple[list[Message], list[Message]]:
+    """The results in the calls' order, and the other messages.
+
+    Few templates show ids, so the model can pair a result with its call only by position.
+    """
+    waiting: dict[str, deque[int]] = defaultdict(deque)
+    for index, call in enumerate(calls):
+        waiting[str(call.get("id") or "")].append(index)
+    results: dict[int, Message] = {}
+    unmatched = []
+    for message in messages:
+        if message["role"] == "tool" and (indexes := waiting.get(str(message.get("tool_call_id")))):
+            results[indexes.popleft()] = message
+        else:
+            unmatched.append(message)
+    unanswered = deque(index for index in range(len(calls)) if index not in results)
+    others = []
+    for message in unmatched:
+        may_answer = message["role"] == "tool" and unanswered
+        if may_answer and not (message.get("tool_call_id") and calls[unanswered[0]].get("id")):
+            results[unanswered.popleft()] = message
+        else:
+            others.append(message)
+    count = max(results, default=-1) + 1  # A gap would shift the later results to other calls.
+    return [results.get(index, _message("tool")) for index in range(count)], others
+
+
+def _fit_exchange(
+    reply: Message, results: list[Message], template: TemplateProbe, position: int
+) -> Iterator[Message]:
+    calls = reply["tool_calls"]
+    if not template.takes_calls:
+        functions = [call["function"] for call in calls]
+        text = "\n".join(filter(None, [reply["content"], *map(_json, functions)]))
+        yield _message("assistant", text)
+        for function, result in zip(functions, results, strict=False):
+            is_taken = template.takes_results_without_calls
+            yield result if is_taken else _result_as_text(result, function.get("name"))
+        return
+    calls = [_fit_call(call, template, f"{position}.{i}") for i, call in enumerate(calls)]
+    results = [
+        result | {"tool_call_id": call["id"]} for call, result in zip(calls, results, strict=False)
+    ]
+    if template.takes_parallel_calls:
+        yield reply | {"tool_calls": calls}
+        yield from results
+        return
+    for index, call in enumerate(calls):
+        yield (_message("assistant") if index else reply) | {"tool_calls": [call]}
+        yield from results[index : index + 1]
+
+
+def _fit_call(call: dict[str, Any], template: TemplateProbe, position: str) -> dict[str, Any]:
+    id = str(call.get("id") or "")
+    if not template.takes_any_call_id and not _SHORT_ID.fullmatch(id):
+        id = hashlib.sha256(ascii(id or position).encode()).hexdigest()[:9]
+    function = call["function"]
+    if template.needs_arguments_as_text:
+        function = function | {"arguments": _json(function["arguments"])}
+    return {"type": "function"} | call | {"id": id, "function": function}
+
+
+def _result_as_text(result: Message, name: str | None) -> Message:
+    return _message("user", f"Result of {name or 'a tool'}:\n{result['content']}")
+
+
+def _fit_system(messages: list[Message], template: TemplateProbe, has_tools: bool) -> list[Message]:
+    """A late one becomes a user's message: moving it up would change the earlier prompt."""
+    system = _leading_system(messages)
+    rest = messages[len(system) :]
+    has_more = len(system) > 1 or any(message["role"] == "system" for message in rest)
+    if has_more and not template.takes_more_systems:
+        system = [_merged(system)] if system else []
+        rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
+    if not (rest and rest[0]["role"] == "user") and not template.takes_any_start:
+        rest = [_message("user"), *rest]
+    ends_with_user = not has_tools and bool(rest) and rest[-1]["role"] == "user"
+    if not system or (template.takes_system if ends_with_user else template.keeps_system):
+        return system + rest
+    opening = rest[:1] if rest and rest[0]["role"] == "user" else []
+    return [_merged(system + opening) | {"role": "user"}, *rest[len(opening) :]]
+
+
+def _fit_turns(messages: list[Message], template: TemplateProbe) -> list[Message]:
+    """Make user and assistant alternate, if they must: by merging, or else with an empty turn."""
+    fitted: list[Message] = []
+    previous = ""
+    for kind, group in groupby(messages, lambda m: "call" if m.get("tool_calls") else m["role"]):
+        run = list(group)
+        if kind in ("user", "assistant") and len(run) > 1 and not template.takes_repeated_roles:
+            run = [_merged(run)]
+        if kind == "assistant":
+            run = [m | {"content": m["content"] or template.empty_reply} for m in run]
+        if kind == "user" and previous in ("call", "tool"):
+            if template.takes_calls and not template.takes_user_after_call:
+                fitted.append(_message("assistant", template.empty_reply))
+        elif kind == "call" and previous == "assistant" and not template.takes_repeated_roles:
+            fitted.append(_message("user"))  # Merged, the text would be dropped beside the call.
+        fitted += run
+        previous = kind
+    return fitted

@@ -1,0 +1,161 @@
+"""Finds out what a chat template can take, by rendering small conversations with it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
+
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
+_NAME = "probed_tool"
+_TOOL = {"name": _NAME, "description": "A tool", "parameters": _PARAMETERS}
+_LONG_ID = "call_" + "x" * 24
+
+# The roles of a probe are written as letters. C is an assistant's call, and T a tool's result.
+_ROLES = {"S": "system", "U": "user", "A": "assistant", "C": "assistant", "T": "tool"}
+
+
+class TemplateProbe:
+    """A template takes a conversation if it raises nothing, and shows all its text in order.
+
+    Many drop or move a message without an error. Each property is probed once, when first needed.
+    """
+
+    def __init__(
+        self, source: str, render: Callable[[list[Message], Tools], str], has_tools: bool
+    ) -> None:
+        self._source = source
+        self._render = render
+        self._tools = [{"type": "function", "function": _TOOL}] if has_tools else None
+        self._roles: dict[str, bool] = {}
+
+    @cached_property
+    def is_usable(self) -> bool:
+        """False if the template needs more than messages, so that no probe means anything."""
+        return self._takes("UAU")
+
+    @cached_property
+    def takes_system(self) -> bool:
+        return self._takes("SU")
+
+    @cached_property
+    def keeps_system(self) -> bool:
+        """Mistral's older templates show it only while a user's message is the last."""
+        return self._takes("SUA")
+
+    @cached_property
+    def takes_more_systems(self) -> bool:
+        return self._takes("SSUSASU")
+
+    @cached_property
+    def takes_any_start(self) -> bool:
+        return self._takes("S") and self._takes("AU")
+
+    @cached_property
+    def takes_repeated_roles(self) -> bool:
+        return self._takes("UUAAU")
+
+    @cached_property
+    def empty_reply(self) -> str:
+        """The least that an assistant's message can hold."""
+        return "" if self._takes("UAU", lambda m: m[1].update(content="")) else "..."
+
+    @cached_property
+    def takes_calls(self) -> bool:
+        return self._takes("UCTAU") or self.needs_arguments_as_text
+
+    @cached_property
+    def needs_arguments_as_text(self) -> bool:
+        return not self._takes("UCTAU") and self._takes("UCTAU", as_text=True)
+
+    @cached_property
+    def takes_parallel_calls(self) -> bool:
+        def join(messages: list[Message]) -> None:
+            messages[1]["tool_calls"] += messages.pop(2)["tool_calls"]
+
+        return self._takes("UCCTT", join, self.needs_arguments_as_text)
+
+    @cached_property
+    def takes_any_call_id(self) -> bool:
+        def rename(messages: list[Message]) -> None:
+            messages[1]["tool_calls"][0]["id"] = messages[2]["tool_call_id"] = _LONG_ID
+
+        return self._takes("UCT", rename, self.needs_arguments_as_text)
+
+    @cached_property
+    def takes_user_after_call(self) -> bool:
+        return self._takes("UCTUCU", as_text=self.needs_arguments_as_text)
+
+    @cached_property
+    def takes_results_without_calls(self) -> bool:
+        return self._takes("UTATTAU")
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return _NAME in self._text(_conversation("U"), self._tools)
+
+    @cached_property
+    def tool_defaults(self) -> dict[str, Any]:
+        """The optional fields of a function that the template cannot do without."""
+        bare = [{"type": "function", "function": {"name": _NAME}}]
+        is_enough = bool(self._text(_conversation("U"), bare))
+        return {} if is_enough else {"description": "", "parameters": _NO_PARAMETERS}
+
+    def names(self, role: str) -> bool:
+        """Whether the template has this role, as opposed to printing whatever role it is given."""
+        return f"'{role}'" in self._source or f'"{role}"' in self._source
+
+    def takes_role(self, role: str) -> bool:
+        role = role if self.names(role) else "other"  # So the cache is bounded by the template.
+        if role not in self._roles:
+
+            def rename(messages: list[Message]) -> None:
+                for message in messages[0], messages[2], messages[4]:
+                    message["role"] = role
+
+            self._roles[role] = self._takes("SUSASU", rename)
+        return self._roles[role]
+
+    def _takes(
+        self,
+        roles: str,
+        edit: Callable[[list[Message]], None] | None = None,
+        as_text: bool = False,
+    ) -> bool:
+        messages = _conversation(roles, as_text)
+        if edit:
+            edit(messages)
+        text, place = self._text(messages, self._tools), 0
+        for mark in map(_mark, range(len(roles))):
+            if mark in str(messages) and (place := text.find(mark, place)) < 0:
+                return False
+        return True
+
+    def _text(self, messages: list[Message], tools: Tools) -> str:
+        try:
+            return self._render(messages, tools)
+        except Exception:  # A template is a program, and may raise anything.
+            return ""
+
+
+def _mark(index: int) -> str:
+    return f"probe{index}text"
+
+
+def _conversation(roles: str, as_text: bool = False) -> list[Message]:
+    messages, ids = [], []
+    for index, letter in enumerate(roles):
+        message: Message = {"role": _ROLES[letter], "content": _mark(index)}
+        id = f"call{index:05}"
+        if letter == "C":
+            ids.append(id)
+            arguments = f'{{"key": "{_mark(index)}"}}' if as_text else {"key": _mark(index)}
+            function = {"name": _NAME, "arguments": arguments}
+            call = {"id": id, "type": "function", "function": function}
+            message |= {"content": "", "tool_calls": [call]}
+        elif letter == "T":
+            message["tool_call_id"] = ids.pop(0) if ids else id
+        messages.append(message)
+    return messages

@@ -1,0 +1,166 @@
+import functools
+import itertools
+import json
+import os
+import random
+import re
+
+import pytest
+
+from surefoot.frontend.text.template import Chat, ChatRenderer
+from tests import tiny
+from tests.frontend.text import templates
+
+TOOLS = [{"type": "function", "function": {"name": "look_up"}}]
+each_template = pytest.mark.parametrize("template", templates.ALL.values(), ids=templates.ALL)
+
+
+@functools.cache
+def renderer():
+    return ChatRenderer(tiny.tokenizer())
+
+
+def render(template, messages, tools=None, **options):
+    return renderer().render(Chat(messages, tools, template, **options))
+
+
+def say(role, content):
+    return {"role": role, "content": content}
+
+
+def calls(*pairs):
+    made = [{"id": id, "function": {"name": "look_up", "arguments": text}} for id, text in pairs]
+    return {"role": "assistant", "tool_calls": made}
+
+
+def result(id, content):
+    return {"role": "tool", "tool_call_id": id, "content": content}
+
+
+def random_turns(rng):
+    """Each turn's messages, and their texts in the order in which a prompt must have them."""
+    words = (f"w{number}w" for number in itertools.count())
+    for turn in range(rng.randint(1, 5)):
+        messages, texts = [], []
+        if (turn or rng.random() < 0.2) and rng.random() < 0.5:
+            asked = [next(words) for _ in range(rng.randint(1, 3))]
+            spellings = ['{"key": "%s"}', '{"key": "%s', '["%s"]']
+            messages.append(calls(*((f"call_{w * 8}", rng.choice(spellings) % w) for w in asked)))
+            results = [result(f"call_{w * 8}", f"{w}r") for w in asked if rng.random() < 0.8]
+            texts += [each["content"] for each in results]
+            messages += rng.sample(results, len(results))
+        elif turn:
+            texts.append(rng.choice(["", next(words), next(words)]))
+            messages.append(say("assistant", texts[-1]))
+        roles = ["user"] * 4 + ["system", "developer", "assistant", "tool", "critic"]
+        for role in rng.choices(roles, k=rng.randint(not messages, 3)):
+            texts.append(next(words))
+            messages.append(result("lost", texts[-1]) if role == "tool" else say(role, texts[-1]))
+        yield messages, list(filter(None, texts))
+
+
+def check_conversation(template, seed, is_stable=True):
+    rng = random.Random(seed)
+    tools = rng.choice([TOOLS, None])
+    messages, texts, earlier = [], [], ""
+    for more_messages, more_texts in random_turns(rng):
+        last_text = texts[-1] if texts else ""
+        messages, texts = messages + more_messages, texts + more_texts
+        prompt = render(template, messages, tools)
+
+        assert not tools or "look_up" in prompt
+        assert all(word in prompt for word in re.findall(r"w\d+w", json.dumps(messages)))
+        if is_stable or tools:
+            places = [prompt.find(text) for text in texts]
+            assert places == sorted(places) and -1 not in places
+            kept = os.path.commonprefix([earlier, prompt])
+            assert last_text in kept
+        earlier = prompt
+
+
+@each_template
+def test_any_conversation_reaches_the_prompt_and_its_start_never_changes(template):
+    for seed in range(60):
+        # Where all that it gets is plain chat, this template is left to move the system message.
+        check_conversation(template, seed, is_stable=template != templates.SHORT_IDS)
+
+
+@pytest.mark.parametrize("name", ["silent", "short-ids", "one-call", "mapping", "lenient"])
+def test_what_a_template_takes_is_rendered_as_transformers_renders_it(name):
+    messages = [say("system", "Be brief"), say("user", "Hi"), say("assistant", "Yes?")]
+    messages.append(say("user", "Bye"))
+    assert render(templates.ALL[name], messages) == tiny.tokenizer().apply_chat_template(
+        messages, chat_template=templates.ALL[name], tokenize=False, add_generation_prompt=True
+    )
+
+
+def test_instructions_and_repeated_turns_are_merged_for_strict_turns():
+    roles = ["system", "developer", "user", "user", "assistant", "assistant", "system", "user"]
+    messages = [say(role, text) for role, text in zip(roles, "abcdefgh", strict=True)]
+    assert render(templates.ALTERNATING, messages) == (
+        "<user>a\n\nb\n\nc\n\nd<assistant>e\n\nf<user>g\n\nh<assistant>"
+    )
+
+
+def test_arguments_that_were_cut_off_reach_a_template_that_walks_them():
+    messages = [say("user", "Go"), calls(("1", '{"room": "ha')), result("1", "Bad JSON")]
+    assert '<invalid_json={"room": "ha>' in render(templates.MAPPING, messages)
+
+
+@pytest.mark.parametrize("ids", [("call_" + "a" * 24, "call_" + "a" * 23 + "b"), ("", "")])
+def test_ids_are_shortened_and_each_result_keeps_its_call(ids):
+    asked = calls((ids[0], '{"n": 1}'), (ids[1], '{"n": 2}'))
+    messages = [say("user", "Go"), asked, result(ids[0], "1"), result(ids[1], "2")]
+    prompt = render(templates.SHORT_IDS, messages)
+
+    called = dict(re.findall(r'<call (\w{9}) {"n": (\d)}>', prompt))
+    assert len(called) == 2 and called == dict(re.findall(r"<result (\w{9}) (\d)>", prompt))
+
+
+def test_parallel_calls_are_split_for_a_template_that_takes_one():
+    asked = calls(("a", '{"n": 1}'), ("b", '{"n": 2}'))
+    prompt = render(
+        templates.ONE_CALL, [say("user", "Go"), asked, result("b", "2"), result("a", "1")]
+    )
+    assert prompt == (
+        '<user>Go<assistant><call look_up {"n": 1}><tool>1'
+        '<assistant><call look_up {"n": 2}><tool>2<assistant>'
+    )
+
+
+def test_results_take_the_places_of_their_calls():
+    asked = calls(*((id, f'{{"n": "{id}"}}') for id in "abc"))
+    messages = [say("user", "Go"), asked, result("c", "C"), say("user", "Hurry"), result("a", "A")]
+    assert render(templates.MAPPING, messages).endswith(
+        "<n=a><n=b><n=c><tool>A<tool><tool>C<user>Hurry<assistant>"
+    )
+
+
+def test_tools_calls_and_results_are_text_for_a_template_without_them():
+    messages = [say("user", "Go"), calls(("a", "")), result("a", "Found")]
+    prompt = render(templates.SILENT, messages, TOOLS)
+    assert prompt.startswith('<system>You can call these tools:\n{"name": "look_up"}\n')
+    assert prompt.endswith(
+        '<assistant>{"name": "look_up", "arguments": {}}<user>Result of look_up:\nFound<assistant>'
+    )
+    assert render(templates.SILENT, messages, TOOLS, describe_tools=False).startswith("<user>Go")
+
+
+def test_a_role_is_kept_if_the_template_can_show_it():
+    messages = [say("developer", "a"), say("critic", "b")]
+    assert render(templates.ONE_CALL, messages) == "<system>a<critic>b<assistant>"
+    assert render(templates.ONE_CALL + "{# 'developer' #}", messages).startswith("<developer>a")
+    assert render(templates.SILENT, messages) == "<system>a<user>critic: b<assistant>"
+
+
+@each_template
+def test_a_final_message_is_still_continued(template):
+    messages = [say("system", "Be brief"), say("assistant", "Well"), say("assistant", "The sky")]
+    prompt = render(template, messages, continue_final_message=True)
+    assert "Be brief" in prompt and prompt.endswith("The sky")
+
+
+def test_a_template_that_cannot_be_probed_gets_the_conversation_as_it_is():
+    template = "{{ greeting + '!' }}" + templates.ONE_CALL
+    prompt = render(template, [say("system", "a")], chat_template_kwargs={"greeting": "Hi"})
+    assert prompt == "Hi!<system>a<assistant>"
