@@ -1,0 +1,5 @@
+"""OpenAI's /v1/responses."""
+
+from surefoot.server.openai.responses.routes import ROUTES
+
+__all__ = ["ROUTES"]
