@@ -52,16 +52,20 @@ def sentencepiece(decoder="llama"):
     return Tokenizer(hf)
 
 
-def processor(tokenizer=None, context=512, **config):
+def engine_info(vocab_size=tiny.VOCAB_SIZE, context=512, **config):
+    config = EngineConfig(model="none", max_model_len=context, **config)
+    return EngineInfo(config, context, vocab_size=vocab_size, pages=64, fingerprint="")
+
+
+def processor(tokenizer=None, **config):
     """The front's checks, without an engine."""
     tokenizer = tokenizer or byte_level()
-    config = EngineConfig(model="none", max_model_len=context, **config)
-    info = EngineInfo(config, context, vocab_size=tokenizer.size + 8, pages=64, fingerprint="")
+    info = engine_info(tokenizer.size + 8, **config)
     return InputProcessor(ModelTexts(tokenizer, frozenset([2]), {}), info)
 
 
-def job(prompt="The sky", tokenizer=None, **params):
-    return processor(tokenizer).jobs([Request(prompt, SamplingParams(**params))], 0)[0]
+def state_of(prompt="The sky", tokenizer=None, **params):
+    return processor(tokenizer).process([Request(prompt, SamplingParams(**params))], 0)[0]
 
 
 def essence(output):

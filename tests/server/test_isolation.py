@@ -5,14 +5,12 @@ import gc
 import json
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
 from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.structured import limits
-from surefoot.frontend.supervision.supervised import GRAMMAR_THREADS
 from surefoot.frontend.text.tokenizer import Tokenizer
 from surefoot.server.app import create_app
 from surefoot.server.config import ServerConfig
@@ -70,7 +68,7 @@ def test_others_are_served_meanwhile(app, monkeypatch, owner, slow, path, fields
     assert overtaken == [True]
 
 
-def test_many_slow_grammars_hold_up_only_other_grammars(app, monkeypatch):
+def test_many_slow_grammars_hold_up_no_other_request(app, monkeypatch):
     waiting, others_done, original = [], threading.Event(), limits.read_json
 
     def held(*arguments):
@@ -79,7 +77,6 @@ def test_many_slow_grammars_hold_up_only_other_grammars(app, monkeypatch):
         return original(*arguments)
 
     async def main():
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
         async with client(app) as http:
 
             def post(path, **fields):
@@ -87,7 +84,7 @@ def test_many_slow_grammars_hold_up_only_other_grammars(app, monkeypatch):
 
             slow = [post(path, guided_json={}) for path in (COMPLETIONS, CHAT) * 3]
             slow.append(post(CHAT, tools=TOOLS[1:], tool_choice="required"))
-            await until(lambda: len(waiting) == GRAMMAR_THREADS)
+            await until(lambda: len(waiting) >= 6)
             others = await asyncio.gather(post(CHAT), post(CHAT, tools=TOOLS[1:]))
             others_done.set()
             return {reply.status_code for reply in others + await asyncio.gather(*slow)}
@@ -113,9 +110,9 @@ def test_an_upload_earns_time_by_what_it_sends(app, monkeypatch, size, status):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_answer_is_freed_without_waiting_for_a_collection(app, monkeypatch, stream):
-    jobs, original = weakref.WeakSet(), RequestState.__init__
+    states, original = weakref.WeakSet(), RequestState.__init__
     monkeypatch.setattr(
-        RequestState, "__init__", lambda job, **k: jobs.add(job) or original(job, **k)
+        RequestState, "__init__", lambda state, **k: states.add(state) or original(state, **k)
     )
 
     async def main():
@@ -126,6 +123,6 @@ def test_an_answer_is_freed_without_waiting_for_a_collection(app, monkeypatch, s
     gc.disable()
     try:
         asyncio.run(main())
-        assert not list(jobs)
+        assert not list(states)
     finally:
         gc.enable()

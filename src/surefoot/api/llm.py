@@ -45,7 +45,7 @@ class LLM:
         self._info = self._engine.info
         self._processor = InputProcessor(self._texts, self._info)
         self._engine.handle(self._processor.vocabulary())
-        self._dispatcher = Dispatcher(self._info.config)
+        self._dispatcher = Dispatcher()
         self._arrivals = 0
         self._closed = False
         self._lock = threading.RLock()
@@ -149,55 +149,55 @@ class LLM:
                 request_for(prompt, all_params[i], str(self._arrivals + i), priorities[i])
                 for i, prompt in enumerate(prompts)
             ]
-            order = RequestGroup(self._processor.jobs(requests, self._arrivals))
+            group = RequestGroup(self._processor.process(requests, self._arrivals), self._info)
             self._arrivals += len(requests)
-            self._run(order, use_tqdm)
-        for job in order.jobs:
-            if job.error:
-                logger.warning("Prompt %d failed: %s", job.index, job.error)
-        return [job.whole() for job in order.jobs]
+            self._run(group, use_tqdm)
+        for request in group.requests:
+            if request.error:
+                logger.warning("Prompt %d failed: %s", request.index, request.error)
+        return [request.whole() for request in group.requests]
 
-    def _run(self, order: RequestGroup, use_tqdm: bool) -> None:
+    def _run(self, group: RequestGroup, use_tqdm: bool) -> None:
         dispatcher, restarts = self._dispatcher, Restarts()
         self._running_engine()
-        with _progress_bar(order, dispatcher.stats, use_tqdm) as show, _held_interrupt() as held:
+        with _progress_bar(group, dispatcher.stats, use_tqdm) as show, _held_interrupt() as held:
             try:
-                dispatcher.admit(order)
+                dispatcher.admit(group)
                 while True:
-                    began, evidence = time.monotonic(), CrashNote(0, [], [])
+                    began, note = time.monotonic(), CrashNote()
                     try:
-                        self._drive(order, evidence, held, show)
+                        self._drive(group, note, held, show)
                         break
                     except RankLost as error:
                         # Nothing may keep the error: its traceback holds the old weights and KV.
                         logger.error("%s Starting the ranks again.", str(error))
                     self._drop_engine()
                     gc.collect()
-                    explained = dispatcher.recover(evidence)
+                    explained = dispatcher.recover(note)
                     restarts.note_crash(time.monotonic() - began, explained)
                     self._restart(restarts)
             except BaseException:
                 # It may have been cut short anywhere, so the next call starts afresh.
                 self._drop_engine()
-                self._dispatcher = Dispatcher(self._info.config)
+                self._dispatcher = Dispatcher()
                 self._dispatcher.stats = dispatcher.stats
                 raise
 
     def _drive(
-        self, order: RequestGroup, evidence: CrashNote, held: list[int], show: Callable[[], None]
+        self, group: RequestGroup, note: CrashNote, held: list[int], show: Callable[[], None]
     ) -> None:
         engine, dispatcher = self._running_engine(), self._dispatcher
         while True:
             if held:
-                dispatcher.abort(order.jobs)
+                dispatcher.abort(group.requests)
             for command in dispatcher.take_commands():
                 engine.handle(command)
-            if not order.unfinished:
+            if not group.unfinished:
                 break
-            dispatcher.apply(engine.step(evidence.note))
+            dispatcher.apply(engine.step(note.record))
             show()
         dispatcher.apply(StepResult([], engine.load()))
-        dispatcher.take_news()
+        dispatcher.take_groups_with_output()
 
     def _running_engine(self) -> "Engine":
         return self._engine or self._start_again(self._info.config)
@@ -266,19 +266,19 @@ def _held_interrupt() -> Iterator[list[int]]:
 
 
 @contextlib.contextmanager
-def _progress_bar(order: RequestGroup, stats: Stats, shown: bool) -> Iterator[Callable[[], None]]:
-    if not shown or not order.jobs:
+def _progress_bar(group: RequestGroup, stats: Stats, shown: bool) -> Iterator[Callable[[], None]]:
+    if not shown or not group.requests:
         yield lambda: None
         return
     from tqdm.auto import tqdm
 
     tokens_before = stats.generation_tokens
-    with tqdm(total=len(order.jobs), desc="Generating", unit="prompt", miniters=0) as bar:
+    with tqdm(total=len(group.requests), desc="Generating", unit="prompt", miniters=0) as bar:
 
         def show() -> None:
             rate = (stats.generation_tokens - tokens_before) / (time.monotonic() - began)
             bar.set_postfix_str(f"{rate:.1f} tokens/s", refresh=False)
-            bar.update(len(order.jobs) - order.unfinished - bar.n)
+            bar.update(len(group.requests) - group.unfinished - bar.n)
 
         began = time.monotonic()
         yield show

@@ -21,6 +21,10 @@ class InvalidRequest(SurefootError, ValueError):
         self.param = param
 
 
+class PromptTooLong(InvalidRequest):
+    """The prompt does not fit the context. Agents shorten their history when they see this."""
+
+
 class RequestFailed(SurefootError):
     """A request was accepted but could not be finished. Other requests are unharmed."""
 

@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.parsers import ReplyFormat, ReplyPlan
-from surefoot.frontend.parsers.plan import needs_grammar
+from surefoot.frontend.requests.dispatcher import RequestGroup
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
 from surefoot.frontend.supervision.supervised import OutputStream, SupervisedEngine
@@ -83,7 +83,7 @@ class Service:
         tools, choice = conversation.callable_tools(), conversation.tool_choice
         wanted = tools, choice, conversation.parallel_tool_calls, params.structured_outputs
 
-        def prepare() -> tuple[Request, ReplyPlan]:
+        def prepare() -> tuple[RequestGroup, ReplyPlan]:
             text = self.engine.tokenizer.render(self._chat(conversation))
             plan = self._reply_format.plan(
                 text,
@@ -96,14 +96,15 @@ class Service:
                 params, structured_outputs=plan.constraint, keep_token_ids=plan.keep_token_ids
             )
             request = Request(text, planned, id, add_special_tokens, cache_salt, priority)
-            return replace(request, thinking_budget=plan.thinking_budget), plan
+            request = replace(request, thinking_budget=plan.thinking_budget)
+            return self.engine.process([request], self.config.stream_interval), plan
 
-        request, plan = await self.engine.prepare(prepare, needs_grammar(*wanted))
-        return await self.submit([request]), plan
+        group, plan = await self.engine.prepare(prepare)
+        return self.engine.admit(group), plan
 
     async def tokenize(self, prompt: str | Conversation, special: bool | None = None) -> list[int]:
         source = prompt if isinstance(prompt, str) else self._chat(prompt)
-        return (await self.engine.tokenize(source, special)).token_ids
+        return await self.engine.tokenize(source, special)
 
     def _chat(self, conversation: Conversation) -> Chat:
         return conversation.chat(self.config.default_chat_template_kwargs)

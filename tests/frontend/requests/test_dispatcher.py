@@ -1,4 +1,4 @@
-"""The front's books and its search for culprits, against a simulated engine that crashes."""
+"""The dispatcher and its recovery, against a simulated engine that crashes."""
 
 from random import Random
 
@@ -11,7 +11,7 @@ from surefoot.core.messages import Abort, EngineInfo, Load, StepResult, Submit, 
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.supervision.recovery import STABLE_SECONDS, CrashNote, CrashTracker, Restarts
-from tests.frontend.helpers import essence, processor
+from tests.frontend.helpers import engine_info, essence, processor
 
 
 class Crash(Exception):
@@ -24,7 +24,7 @@ class FakeEngine:
     def __init__(self, random, poisoned=lambda path: False):
         self.random, self.poisoned = random, poisoned
         self.sequences, self.computed, self.most = {}, {}, 0
-        self.evidence = CrashNote(0, [], [])
+        self.note = CrashNote()
 
     def handle(self, command):
         if isinstance(command, Submit):
@@ -40,7 +40,7 @@ class FakeEngine:
             id: min(self.computed[id] + self.random.randint(1, 9), len(self.sequences[id].tokens))
             for id in ids
         }
-        self.evidence = CrashNote(0, list(ends.items()), self.evidence.attempted)
+        self.note.record(list(ends.items()))
         if crash or any(self.poisoned(self.sequences[id].tokens[: ends[id]]) for id in ids):
             raise Crash
         return StepResult([self.advance(self.sequences[id], ends[id]) for id in ids], Load())
@@ -65,27 +65,34 @@ class FakeEngine:
         return update
 
 
-def simulate(orders, random, crashes_at=(), poisoned=lambda path: False):
-    dispatcher = Dispatcher(EngineConfig(model="none", max_num_seqs=2))
-    orders = [RequestGroup(processor().jobs(requests, 0)) for requests in orders]
-    for order in orders:
-        dispatcher.admit(order)
+def simulate(groups, random, crashes_at=(), poisoned=lambda path: False):
+    dispatcher = Dispatcher()
+    groups = [
+        RequestGroup(processor().process(requests, 0), engine_info(max_num_seqs=2))
+        for requests in groups
+    ]
+    for group in groups:
+        dispatcher.admit(group)
     engine = FakeEngine(random, poisoned)
     for step in range(10_000):
         for command in dispatcher.take_commands():
             engine.handle(command)
-        if not dispatcher.orders:
+        if not dispatcher.groups:
             break
         try:
             dispatcher.apply(engine.step(crash=step in crashes_at))
         except Crash:
-            dispatcher.recover(engine.evidence if random.random() < 0.8 else None)
+            dispatcher.recover(engine.note if random.random() < 0.8 else None)
             engine = FakeEngine(random, poisoned)
-    assert not (engine.sequences or dispatcher.sequences or dispatcher.all_jobs())
-    return [job.whole() for order in orders for job in order.jobs], dispatcher.stats, engine
+    assert not (engine.sequences or dispatcher.sequences or dispatcher.unfinished_requests())
+    return (
+        [request.whole() for group in groups for request in group.requests],
+        dispatcher.stats,
+        engine,
+    )
 
 
-def random_orders(random):
+def random_groups(random):
     def request():
         n = random.randint(1, 3)
         params = SamplingParams(
@@ -106,15 +113,15 @@ def random_orders(random):
 @pytest.mark.parametrize("case", range(60))
 def test_crashes_change_nothing_and_a_poisoned_request_fails_alone(case):
     random = Random(case)
-    orders = random_orders(random)
-    calm, calm_stats, _ = simulate(orders, random)
+    groups = random_groups(random)
+    calm, calm_stats, _ = simulate(groups, random)
 
-    crashed, stats, _ = simulate(orders, random, crashes_at=random.sample(range(10), 3))
+    crashed, stats, _ = simulate(groups, random, crashes_at=random.sample(range(10), 3))
     assert list(map(essence, crashed)) == list(map(essence, calm))
     assert (stats.restarts, stats.generation_tokens) == (3, calm_stats.generation_tokens)
 
     poison = Request([50] * 12 + [7] + [50] * 12, SamplingParams(n=random.randint(1, 3)))
-    (*others, failed), _, _ = simulate([*orders, [poison]], random, poisoned=lambda path: 7 in path)
+    (*others, failed), _, _ = simulate([*groups, [poison]], random, poisoned=lambda path: 7 in path)
     assert list(map(essence, others)) == list(map(essence, calm))
     assert "crashed the engine" in failed.error
 
@@ -122,11 +129,21 @@ def test_crashes_change_nothing_and_a_poisoned_request_fails_alone(case):
 def test_a_request_that_gets_further_each_time_is_never_blamed():
     crashes = CrashTracker()
     for position in range(100, 1000, 100):
-        evidence = CrashNote(0, attempted=[(1, position)], completed=[(1, position - 50)])
-        assert crashes.record_crash({1: "long prompt"}, evidence) is None
+        note = CrashNote(0, attempted=[(1, position)], completed=[(1, position - 50)])
+        assert crashes.record_crash({1: "long prompt"}, note) is None
     stuck = CrashNote(0, attempted=[(1, 900)], completed=[(1, 850)])
     verdicts = [crashes.record_crash({1: "long prompt"}, stuck) for _ in range(3)]
     assert verdicts == [None, None, "long prompt"]
+
+
+def test_a_pass_that_may_still_be_in_flight_clears_no_suspect():
+    crashes, verdicts = CrashTracker(), []
+    for _ in range(4):
+        note = CrashNote()
+        note.record([(1, 30)])
+        note.record([(1, 30)])  # The crash shows only when the first pass is collected.
+        verdicts.append(crashes.record_crash({1: "poison"}, note))
+    assert verdicts == [None, None, None, "poison"]
 
 
 def test_the_engine_holds_a_bounded_part_of_a_huge_request():
@@ -137,7 +154,7 @@ def test_the_engine_holds_a_bounded_part_of_a_huge_request():
     assert engine.most == 4
 
 
-def test_crashes_without_a_culprit_shrink_the_engine_and_back_off():
+def test_crashes_that_no_request_explains_shrink_the_engine_and_back_off():
     config = EngineConfig(model="none", max_total_tokens=32 * 100)
     first = EngineInfo(config, context_limit=500, vocab_size=9, pages=100, fingerprint="")
     restarts, seen = Restarts(), []

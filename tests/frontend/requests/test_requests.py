@@ -10,7 +10,7 @@ from surefoot.frontend.requests.inputs import Request, request_for
 from surefoot.frontend.text.template import Chat, read_template
 from surefoot.frontend.text.tokenizer import Tokenizer
 from tests import tiny
-from tests.frontend.helpers import byte_level, job, processor, sentencepiece
+from tests.frontend.helpers import byte_level, processor, sentencepiece, state_of
 
 V = tiny.VOCAB_SIZE
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -46,33 +46,34 @@ HELLO = [{"role": "user", "content": "Hello"}]
 )
 def test_a_bad_parameter_is_refused_by_name(field, value):
     with pytest.raises(InvalidRequest, match=field) as refusal:
-        job(**{field: value})
+        state_of(**{field: value})
     assert refusal.value.param == field
 
 
 def test_parameters_are_checked_and_copied_when_they_are_submitted():
     params = SamplingParams(stop=["a"])
-    [accepted] = processor().jobs([Request("x", params)], 0)
+    [accepted] = processor().process([Request("x", params)], 0)
     params.stop.append("b")
     params.top_k = 0.5
     assert accepted.params.stop == ["a"]
     with pytest.raises(InvalidRequest, match="top_k"):
-        processor().jobs([Request("x", params)], 0)
+        processor().process([Request("x", params)], 0)
 
 
 def test_extreme_values_are_folded_into_the_engines_ranges():
-    sampling = job(temperature=1e-40, top_k=2**31, seed=2**64 + 5, logit_bias={"3": -math.inf})
+    sampling = state_of(temperature=1e-40, top_k=2**31, seed=2**64 + 5, logit_bias={"3": -math.inf})
     sampling = sampling.submit.sampling
     assert (sampling.temperature, sampling.top_k, sampling.seed) == (0, 0, 5)
     assert sampling.logit_bias == {3: -100}
-    wrapping = job(seed=-2, n=3)
-    assert [s.submit(0, 0).sampling.seed for s in wrapping.samples] == [2**64 - 2, 2**64 - 1, 0]
+    wrapping = state_of(seed=-2, n=3)
+    seeds = [wrapping.submit_for(sample, 0, 0).sampling.seed for sample in wrapping.samples]
+    assert seeds == [2**64 - 2, 2**64 - 1, 0]
 
 
 def test_unseeded_requests_repeat_only_under_an_engine_seed():
     def seeds(**config):
-        jobs = processor(**config).jobs([Request("x"), Request("x")], 5)
-        return [job.submit.sampling.seed for job in jobs]
+        states = processor(**config).process([Request("x"), Request("x")], 5)
+        return [state.submit.sampling.seed for state in states]
 
     assert seeds(seed=0) == seeds(seed=0)
     assert len({*seeds(seed=0), *seeds(seed=1), *seeds(), *seeds()}) == 8
@@ -83,7 +84,7 @@ def test_unseeded_requests_repeat_only_under_an_engine_seed():
 )
 def test_a_bad_prompt_is_refused(prompt):
     with pytest.raises(InvalidRequest) as refusal:
-        job(prompt)
+        state_of(prompt)
     assert refusal.value.param == "prompt"
 
 
@@ -93,34 +94,36 @@ def test_a_prompt_dict_with_other_keys_is_refused():
 
 
 def test_the_answer_gets_the_room_that_the_prompt_leaves():
-    submit = job([1] * 510, max_tokens=10**30, min_tokens=50).submit
+    submit = state_of([1] * 510, max_tokens=10**30, min_tokens=50).submit
     assert (submit.max_tokens, submit.min_tokens) == (2, 2)
-    assert job([1] * 500, max_tokens=None).submit.max_tokens == 12
-    assert job([1] * 512, max_tokens=0).submit.max_tokens == 0
+    assert state_of([1] * 500, max_tokens=None).submit.max_tokens == 12
+    assert state_of([1] * 512, max_tokens=0).submit.max_tokens == 0
 
 
 def test_a_hopeless_prompt_is_refused_without_tokenizing_it(monkeypatch):
     monkeypatch.setattr(Tokenizer, "encode", None)
     with pytest.raises(InvalidRequest, match="maximum context length is 512"):
-        job("word " * 2_000_000)
+        state_of("word " * 2_000_000)
 
 
 def test_truncation_keeps_the_tail_of_the_whole_texts_tokens():
     text = "".join(f"The sky is {i}. " for i in range(5000))
     tokens = byte_level().encode(text)
-    assert job(text, truncate_prompt_tokens=9).prompt.token_ids == tokens[-9:]
-    assert job(text, truncate_prompt_tokens=-1, max_tokens=12).prompt.token_ids == tokens[-500:]
+    assert state_of(text, truncate_prompt_tokens=9).prompt_token_ids == tokens[-9:]
+    assert (
+        state_of(text, truncate_prompt_tokens=-1, max_tokens=12).prompt_token_ids == tokens[-500:]
+    )
 
 
 def test_a_bad_word_is_barred_with_and_without_a_space():
     expected = [byte_level().encode("sky"), byte_level().encode(" sky")]
-    assert job(bad_words=["sky"]).submit.bad_words == sorted(expected)
+    assert state_of(bad_words=["sky"]).submit.bad_words == sorted(expected)
 
 
 @pytest.mark.parametrize("special", [None, True, False])
 def test_a_chat_has_exactly_one_bos(special):
     request = Request(Chat(HELLO), add_special_tokens=special)
-    tokens = processor(sentencepiece()).jobs([request], 0)[0].prompt.token_ids
+    tokens = processor(sentencepiece()).process([request], 0)[0].prompt_token_ids
     assert tokens[0] == 1 and tokens.count(1) == 1
 
 
@@ -160,13 +163,13 @@ def test_a_final_message_can_be_continued():
 )
 def test_a_bad_chat_is_refused_with_its_cause(chat, cause):
     with pytest.raises(InvalidRequest, match=cause):
-        job(chat)
+        state_of(chat)
 
 
 def test_a_model_without_a_template_says_how_to_supply_one(monkeypatch):
     monkeypatch.setattr(byte_level().hf, "chat_template", None)
     with pytest.raises(InvalidRequest, match="--chat-template"):
-        job(Chat(HELLO))
+        state_of(Chat(HELLO))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -7,8 +7,8 @@ import pytest
 
 from surefoot import InvalidRequest
 from surefoot.core.messages import Update
-from surefoot.frontend.text.detokenizer import Detokenizer
-from tests.frontend.helpers import DELTA, byte_level, job, sentencepiece
+from surefoot.frontend.text.detokenizer import Detokenizer, decode_with_offsets
+from tests.frontend.helpers import DELTA, byte_level, sentencepiece, state_of
 
 TOKENIZERS = {
     "byte-level": byte_level,
@@ -33,14 +33,14 @@ def random_tokens(random, tokenizer, noise):
     return tokens or [50]
 
 
-def stream(job, tokens, random=None, finish="length"):
+def stream(request, tokens, random=None, finish="length"):
     """Feeds tokens in steps of one, or of random sizes. Returns the deltas and the whole."""
-    sample, deltas, at = job.samples[0], [], 0
+    sample, deltas, at = request.samples[0], [], 0
     while not sample.finish_reason:
         step = tokens[at : at + (random.randint(1, 6) if random else 1)]
         at += len(step)
         sample.extend(Update(0, step, finish=finish if at == len(tokens) else None))
-        deltas.append(sample.news().text)
+        deltas.append(sample.delta().text)
     return deltas, sample.whole(0)
 
 
@@ -51,12 +51,27 @@ def test_text_equals_decode_and_what_is_settled_never_changes(tokenizer, skip):
         expected = tokenizer.hf.decode(tokens, skip_special_tokens=skip)
         text = Detokenizer(tokenizer, tokenizer.special_ids if skip else set())
         for token in tokens:
-            text.push(token)
+            text.extend([token])
             assert expected.startswith(text.read(0, text.settled))
         text.finish()
         assert text.read(0, text.settled) == expected
 
 
+def test_the_text_is_the_same_however_seldom_it_is_read(tokenizer):
+    for case in range(50):
+        random = Random(case)
+        tokens = [id for _ in range(20) for id in random_tokens(random, tokenizer, noise=0.4)]
+        [sample], pieces = state_of([1], tokenizer).samples, []
+        for token in tokens:
+            sample.extend(Update(0, [token]))
+            if random.random() < 0.01:
+                pieces.append(sample.delta().text)
+        sample.extend(Update(0, finish="length"))
+        pieces.append(sample.delta().text)
+        assert "".join(pieces) == tokenizer.hf.decode(tokens, skip_special_tokens=True)
+
+
+@pytest.mark.slow
 def test_every_token_of_a_real_vocabulary_spells_what_it_decodes_to():
     from surefoot.checkpoints import open_tokenizer_folder
     from surefoot.frontend.text.tokenizer import load_tokenizer
@@ -76,26 +91,26 @@ def test_every_token_of_a_real_vocabulary_spells_what_it_decodes_to():
 @pytest.mark.parametrize("make", [byte_level, sentencepiece])
 def test_characters_that_span_tokens_are_streamed_whole(make):
     text = "안녕하세요 🙂🦙 The 한글"
-    deltas, _ = stream(job(tokenizer=make(), output_kind=DELTA), make().encode(text, False))
+    deltas, _ = stream(state_of(tokenizer=make(), output_kind=DELTA), make().encode(text, False))
     assert "".join(deltas).strip() == text
     assert sum(map(bool, deltas)) > 2
 
 
 def test_a_completion_keeps_its_first_space_unless_it_begins_the_text():
     blue = sentencepiece().encode("blue", False)
-    assert stream(job("The sky is", sentencepiece()), blue)[1].text == " blue"
-    assert stream(job("", sentencepiece()), blue)[1].text == "blue"
+    assert stream(state_of("The sky is", sentencepiece()), blue)[1].text == " blue"
+    assert stream(state_of("", sentencepiece()), blue)[1].text == "blue"
 
 
 def test_chosen_special_tokens_stay_in_the_text():
     tokens = [0, 1, *byte_level().encode("sky")]
-    assert stream(job(), tokens)[1].text == "sky"
-    assert stream(job(keep_token_ids=[1]), tokens)[1].text == "<|im_start|>sky"
+    assert stream(state_of(), tokens)[1].text == "sky"
+    assert stream(state_of(keep_token_ids=[1]), tokens)[1].text == "<|im_start|>sky"
 
 
 def test_offsets_say_where_each_token_starts():
     tokens = byte_level().encode("The sky is blue")
-    text, offsets = byte_level().spell(tokens)
+    text, offsets = decode_with_offsets(byte_level(), tokens)
     pieces = [text[a:b] for a, b in zip(offsets, [*offsets[1:], None], strict=True)]
     assert pieces == [byte_level().hf.decode([token]) for token in tokens]
 
@@ -134,7 +149,7 @@ def test_stops_match_a_search_of_every_prefix_however_tokens_are_grouped(make, f
             "min_tokens": min_tokens,
         }
 
-        deltas, whole = stream(job(tokenizer=tokenizer, **params), tokens, random)
+        deltas, whole = stream(state_of(tokenizer=tokenizer, **params), tokens, random)
 
         assert "".join(deltas) == whole.text
         if found := first_stop(tokenizer, tokens, stops, min_tokens):
@@ -153,41 +168,41 @@ def test_stops_match_a_search_of_every_prefix_however_tokens_are_grouped(make, f
 def test_only_text_that_may_begin_a_stop_is_held_back():
     tokens = [id for character in "abxaxy" for id in byte_level().encode(character)]
     for params in ({"stop": "xyz"}, {"stop_regex": "xy+z"}):
-        assert stream(job(**params), tokens)[0] == ["a", "b", "", "xa", "", "xy"]
+        assert stream(state_of(**params), tokens)[0] == ["a", "b", "", "xa", "", "xy"]
 
 
 def test_a_pattern_can_look_ahead_and_behind():
     tokens = [id for character in "a1 b2 b3!" for id in byte_level().encode(character)]
-    deltas, whole = stream(job(stop_regex=r"(?<=b)\d(?=!)"), tokens)
+    deltas, whole = stream(state_of(stop_regex=r"(?<=b)\d(?=!)"), tokens)
     assert ("".join(deltas), whole.stop_reason) == ("a1 b2 b", "3")
 
 
 @pytest.mark.parametrize("pattern", ["(", "a*", "(a{999}){999}", "(?x)a{ 99999999 }", "(" * 900])
 def test_a_bad_pattern_is_refused(pattern):
     with pytest.raises(InvalidRequest) as refusal:
-        job(stop_regex=pattern)
+        state_of(stop_regex=pattern)
     assert refusal.value.param == "stop_regex"
 
 
 def test_a_pattern_that_backtracks_for_ever_fails_its_request():
     with pytest.raises(InvalidRequest, match="too long"):
-        stream(job(stop_regex=r"(a|aa)+\1[bc]"), byte_level().encode("a") * 200)
+        stream(state_of(stop_regex=r"(a|aa)+\1[bc]"), byte_level().encode("a") * 200)
 
 
 def test_a_stop_token_is_in_the_ids_but_not_in_the_text():
     sky, stop = byte_level().encode("sky"), byte_level().encode("!")
-    whole = stream(job(stop_token_ids=stop), sky + stop, finish="stop")[1]
+    whole = stream(state_of(stop_token_ids=stop), sky + stop, finish="stop")[1]
     assert (whole.text, whole.token_ids, whole.stop_reason) == ("sky", sky + stop, stop[0])
-    kept = job(stop_token_ids=stop, include_stop_str_in_output=True)
+    kept = state_of(stop_token_ids=stop, include_stop_str_in_output=True)
     assert stream(kept, sky + stop, finish="stop")[1].text == "sky!"
-    whole = stream(job(skip_special_tokens=False), [*sky, 2], finish="stop")[1]
+    whole = stream(state_of(skip_special_tokens=False), [*sky, 2], finish="stop")[1]
     assert (whole.text, whole.stop_reason) == ("sky", None)
 
 
 @pytest.mark.parametrize("make", [byte_level, sentencepiece])
 @pytest.mark.parametrize("phrase", ["The sky is 🙂.\n", "안"])
 def test_the_work_per_token_does_not_grow_with_the_text(make, phrase, monkeypatch):
-    """Counts the characters read and written, and the tokens decoded."""
+    """Counts the characters read, and the tokens decoded."""
     tokenizer, work = make(), []
 
     def count(owner, name, size):
@@ -201,13 +216,13 @@ def test_the_work_per_token_does_not_grow_with_the_text(make, phrase, monkeypatc
         monkeypatch.setattr(owner, name, counted)
 
     count(Detokenizer, "read", lambda args, result: 1 + len(result))
-    count(Detokenizer, "_append", lambda args, result: 1 + len(args[1]))
+    count(Detokenizer, "extend", lambda args, result: len(args[1]))
     count(type(tokenizer), "decode", lambda args, result: len(args[1]))
 
     def work_per_token(repeats):
         work.clear()
         tokens = tokenizer.encode(phrase * repeats, False)
-        stream(job(tokenizer=tokenizer, stop="sky was", stop_regex=r"is \d+"), tokens)
+        stream(state_of(tokenizer=tokenizer, stop="sky was", stop_regex=r"is \d+"), tokens)
         return sum(work) / len(tokens)
 
     assert work_per_token(1500) < 1.2 * work_per_token(300)

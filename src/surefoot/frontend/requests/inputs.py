@@ -24,12 +24,6 @@ class Request:
     thinking_budget: ThinkingBudget | None = None
 
 
-@dataclass(frozen=True)
-class Prompt:
-    text: str | None  # None if it was given as ids.
-    token_ids: list[int]
-
-
 def request_for(
     prompt: PromptType | Chat, params: SamplingParams, request_id: str, priority: int = 0
 ) -> Request:

@@ -1,4 +1,4 @@
-"""Checks requests against the model and turns them into jobs. Nothing invalid gets further."""
+"""Checks requests against the model and tokenizes them. Nothing invalid gets further."""
 
 import hashlib
 import operator
@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from surefoot.core.draws import Report, Sampling
-from surefoot.core.errors import InvalidRequest
+from surefoot.core.errors import InvalidRequest, PromptTooLong
 from surefoot.core.messages import EngineInfo, Submit, Vocabulary
-from surefoot.frontend.requests.inputs import Prompt, Request
+from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.params import SamplingParams, integer, require_ids, require_unicode
 from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.text.model_text import ModelTexts
@@ -37,29 +37,29 @@ class InputProcessor:
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self._vocab_size, self._eos, self._tokenizer.to_json())
 
-    def jobs(self, requests: Sequence[Request], first_arrival: int) -> list[RequestState]:
+    def process(self, requests: Sequence[Request], first_arrival: int) -> list[RequestState]:
         """`first_arrival` counts the prompts that the engine was given before these."""
         now = time.time()
         # Prompts mostly share their parameters, whose grammar is slow to compile.
         checked: dict[int, tuple[SamplingParams, dict[str, Any], Stops | None]] = {}
-        jobs = []
+        states = []
         for index, request in enumerate(requests):
             if id(request.params) not in checked:
                 checked[id(request.params)] = self._check(request.params)
             params, fields, stops = checked[id(request.params)]
             try:
-                prompt = self._prompt(request, params)
+                text, ids = self._prompt(request, params)
             except InvalidRequest as error:
                 if len(requests) == 1:
                     raise
-                raise InvalidRequest(f"Prompt {index}: {error}", error.param) from None
-            jobs.append(
+                raise type(error)(f"Prompt {index}: {error}", error.param) from None
+            states.append(
                 RequestState(
                     request_id=request.request_id,
                     index=index,
-                    prompt=prompt,
+                    prompt=text,
                     params=params,
-                    submit=self._submit(request, prompt, params, fields, first_arrival + index),
+                    submit=self._submit(request, ids, params, fields, first_arrival + index),
                     stops=stops,
                     # A grammar ends at EOS whatever the request says.
                     eos_token_ids=() if params.ignore_eos and not fields["grammar"] else self._eos,
@@ -67,9 +67,9 @@ class InputProcessor:
                     arrival_time=now,
                 )
             )
-        return jobs
+        return states
 
-    def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None) -> Prompt:
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None) -> list[int]:
         text, param = self._text(prompt), _param(prompt)
         if len(text) > (limit := max(self._max_characters, TOKENIZE_LIMIT)):
             raise InvalidRequest(
@@ -78,12 +78,13 @@ class InputProcessor:
         require_unicode(param, text)
         if add_special_tokens is None:
             add_special_tokens = not isinstance(prompt, Chat)
-        return Prompt(text, self._tokenizer.encode(text, add_special_tokens))
+        return self._tokenizer.encode(text, add_special_tokens)
 
     def _text(self, prompt: str | Chat) -> str:
         return self._tokenizer.render(prompt) if isinstance(prompt, Chat) else prompt
 
-    def _prompt(self, request: Request, params: SamplingParams) -> Prompt:
+    def _prompt(self, request: Request, params: SamplingParams) -> tuple[str | None, list[int]]:
+        """The text, unless the prompt was given as ids, and the ids."""
         given, param = request.prompt, _param(request.prompt)
         room = self._context - (params.max_tokens != 0)
         keep = params.truncate_prompt_tokens
@@ -112,14 +113,14 @@ class InputProcessor:
         if len(ids) > room:
             raise self._too_long(f"{len(ids)} tokens", param)
         require_ids(param, ids, self._vocab_size)
-        return Prompt(text, ids)
+        return text, ids
 
-    def _too_long(self, size: str, param: str) -> InvalidRequest:
+    def _too_long(self, size: str, param: str) -> PromptTooLong:
         setting = "--max-model-len"
         if self._context < (self._config.max_model_len or 0):
             in_bytes = self._config.kv_cache_memory_bytes
             setting = "--kv-cache-memory-bytes" if in_bytes else "--max-total-tokens"
-        return InvalidRequest(
+        return PromptTooLong(
             f"The prompt has {size}, but this model's maximum context length is {self._context} "
             f"tokens, the answer included. Shorten it, or raise {setting}.",
             param,
@@ -177,12 +178,12 @@ class InputProcessor:
     def _submit(
         self,
         request: Request,
-        prompt: Prompt,
+        ids: list[int],
         params: SamplingParams,
         fields: dict[str, Any],
         arrival: int,
     ) -> Submit:
-        length = len(prompt.token_ids)
+        length = len(ids)
         max_tokens = self._context - length
         if params.max_tokens is not None:
             max_tokens = min(max_tokens, params.max_tokens)
@@ -190,7 +191,7 @@ class InputProcessor:
         return Submit(
             id=0,
             request=0,
-            tokens=list(prompt.token_ids),  # The caller gets the other list, and may change it.
+            tokens=ids,
             prompt_length=length,
             sampling=Sampling(
                 logit_bias=params.logit_bias or {},  # type: ignore[arg-type]  # Keys are ints by now.

@@ -18,23 +18,25 @@ class SizeLimit:
     most samples end long before their `max_tokens`.
     """
 
-    def __init__(self, jobs: Sequence[RequestState], info: EngineInfo) -> None:
+    def __init__(self, requests: Sequence[RequestState], info: EngineInfo) -> None:
         one_context = info.context_limit * _token_size(Report(info.config.max_logprobs))
         self._limit = self._left = max(MAX_SIZE, one_context)
         certain = 0
-        for job in jobs:
-            submit, samples = job.submit, len(job.samples)
+        for request in requests:
+            submit, samples = request.submit, len(request.samples)
             scored = submit.prompt_length - submit.score_from
             prompt = submit.score_from + scored * _token_size(submit.prompt_logprobs)
             self._left -= samples * prompt
-            may_stop = submit.stop_token_ids or submit.grammar or job.stops
+            may_stop = submit.stop_token_ids or submit.grammar or request.stops
             output = submit.min_tokens if may_stop else submit.max_tokens
             certain += samples * output * _token_size(submit.logprobs)
         self._require(certain)
 
-    def spend(self, job: RequestState, tokens: int) -> None:
-        self._left -= tokens * _token_size(job.submit.logprobs)
-        self._require(0)
+    def add(self, request: RequestState, tokens: int) -> None:
+        report = request.submit.logprobs
+        self._left -= tokens * _token_size(report) if report else tokens
+        if self._left < 0:
+            self._require(0)
 
     def _require(self, size: int) -> None:
         if size > self._left:

@@ -28,23 +28,27 @@ class EngineDied(Exception):
 class EngineProcess:
     """Belongs to one thread, which must outlive it: Linux kills the child when the thread ends."""
 
-    def __init__(self, config: EngineConfig, cwd: str, doorbell: socket.socket) -> None:
+    def __init__(self, config: EngineConfig, cwd: str, wakeup: socket.socket) -> None:
         self._frames = Frames(ToFront)
         self._results = 0
         self.last_read = 0  # In bytes.
         self._unsent = bytearray()
-        self._doorbell = doorbell
+        self._wakeup = wakeup
         env = {"RAY_ADDRESS": cluster} if (cluster := joined_cluster()) else {}
         with contextlib.ExitStack() as resources:
-            self._evidence = resources.enter_context(_anonymous_file())
+            self._note_file = resources.enter_context(_anonymous_file())
             self._socket, theirs = socket.socketpair()
             resources.enter_context(self._socket).setblocking(False)
+            resources.enter_context(theirs)
+            self._pings, their_pings = socket.socketpair()
+            resources.enter_context(self._pings).setblocking(False)
+            resources.enter_context(their_pings)
             self._selector = resources.enter_context(selectors.DefaultSelector())
-            self._selector.register(doorbell, selectors.EVENT_READ)
+            self._selector.register(wakeup, selectors.EVENT_READ)
             self._selector.register(self._socket, selectors.EVENT_READ)
             self.send([Start(config, logging.getLogger("surefoot").getEffectiveLevel())])
-            with theirs:
-                fds = theirs.fileno(), self._evidence.fileno()
+            with theirs, their_pings:
+                fds = theirs.fileno(), their_pings.fileno(), self._note_file.fileno()
                 self._child = spawn("surefoot.frontend.supervision.child", fds, cwd, **env)
             self._resources = resources.pop_all()
         self.pid = self._child.pid
@@ -59,12 +63,16 @@ class EngineProcess:
             events = selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0)
             self._selector.modify(self._socket, events)
 
+    def ping(self) -> None:
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            self._pings.send(b"?")
+
     def receive(self, timeout: float | None) -> list[ToFront]:
-        """Waits for messages, the doorbell or the timeout. Raises `EngineDied` after the last."""
+        """Waits for messages, `wakeup` or the timeout. Raises `EngineDied` after the last."""
         messages = []
         for key, events in self._selector.select(timeout):
-            if key.fileobj is self._doorbell:
-                self._doorbell.recv(4096)
+            if key.fileobj is self._wakeup:
+                self._wakeup.recv(4096)
             elif events & selectors.EVENT_READ:
                 messages = self._read()
         self.send([])
@@ -89,12 +97,12 @@ class EngineProcess:
                 messages.append(message)
         return messages
 
-    def evidence(self) -> CrashNote | None:
+    def crash_note(self) -> CrashNote | None:
         """The note of the step that never ended, if the child was in one."""
-        fd = self._evidence.fileno()
+        fd = self._note_file.fileno()
         with contextlib.suppress(msgspec.DecodeError):
             note = next(Frames(CrashNote).feed(os.pread(fd, os.fstat(fd).st_size, 0)), None)
-            if isinstance(note, CrashNote) and note.step == self._results:
+            if isinstance(note, CrashNote) and note.results == self._results:
                 return note
         return None
 
@@ -107,5 +115,5 @@ class EngineProcess:
 
 def _anonymous_file() -> IO[bytes]:
     if sys.platform == "linux":  # Needs no writable folder, which a container may lack.
-        return open(os.memfd_create("surefoot-evidence"), "r+b")
+        return open(os.memfd_create("surefoot-crash-note"), "r+b")
     return tempfile.TemporaryFile()

@@ -12,17 +12,15 @@ class Start(Struct, tag=True):
     log_level: int
 
 
-class Ping(Struct, tag=True):
-    """Answered at once, also in the middle of a step."""
-
-
 class Pong(Struct, tag=True):
+    """Answers a ping, which is a byte on a socket of its own, also in the middle of a step."""
+
     progress: int  # Changes as long as the engine gets anything done.
 
 
 class Ready(Struct, tag=True):
-    """Follows `EngineInfo`, once the vocabulary has been taken in."""
+    """Follows `EngineInfo`, once the engine has the vocabulary."""
 
 
-ToEngine = Start | Ping | Command
+ToEngine = Start | Command
 ToFront = EngineInfo | Ready | Failure | StepResult | Pong | Log

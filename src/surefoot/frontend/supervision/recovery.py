@@ -1,6 +1,6 @@
-"""What to make of a crash: which sequence is to blame, and how to start the next engine."""
+"""Recovery from a crash: which sequence caused it, and how to start the next engine."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -18,68 +18,74 @@ STABLE_SECONDS = 60.0  # An engine that lasts this long ends a streak of crashes
 MAX_PAUSE_SECONDS = 15.0
 
 S = TypeVar("S")
+Progress = Sequence[tuple[int, int]]
 
 
 class CrashNote(Struct, array_like=True):
-    """An engine's note before a step. Both lists pair sequence ids with tokens computed."""
+    """Written before each forward pass, and read after a crash.
 
-    step: int  # How many results the engine had sent.
-    attempted: list[tuple[int, int]]  # By the end of this step,
-    completed: list[tuple[int, int]]  # and by the end of the one before.
+    Each list pairs sequence ids with how many of their tokens are computed by some point.
+    """
 
-    def note(self, attempted: Iterable[tuple[int, int]]) -> None:
-        self.completed, self.attempted = self.attempted, list(attempted)
+    results: int = 0  # How many the engine had sent.
+    attempted: Progress = ()  # By the end of the steps in flight.
+    previous: Progress = ()  # The last note's `attempted`, which may still be in flight.
+    completed: Progress = ()  # The note before that, whose steps have certainly ended.
+
+    def record(self, attempted: Progress) -> None:
+        self.completed, self.previous, self.attempted = self.previous, self.attempted, attempted
 
 
 @dataclass
-class _Record:
-    position: int  # Getting past this clears the suspect.
+class _Suspect:
+    position: int  # If the sequence gets past this, it was not the cause.
     crashes: int = 0
     crashes_alone: int = 0
 
 
 class CrashTracker(Generic[S]):
-    """The sequences that were in a fatal step, and have not got past it since."""
+    """Finds a sequence that crashes the engine, by running each suspect alone."""
 
     def __init__(self) -> None:
-        self._records: dict[S, _Record] = {}
+        # The sequences that were in a step that crashed, and have not got past that point since.
+        self.suspects: dict[S, _Suspect] = {}
 
     def isolated(self) -> S | None:
-        """The one that must now have the engine to itself, if any."""
-        records = self._records.items()
-        return next(
-            (s for s, record in records if record.crashes >= CRASHES_BEFORE_ISOLATION), None
-        )
+        """The sequence that must now have the engine to itself, if any."""
+        for sequence, suspect in self.suspects.items():
+            if suspect.crashes >= CRASHES_BEFORE_ISOLATION:
+                return sequence
+        return None
 
     def clear(self, sequence: S) -> None:
-        self._records.pop(sequence, None)
+        self.suspects.pop(sequence, None)
 
-    def record_crash(self, in_engine: Mapping[int, S], evidence: CrashNote | None) -> S | None:
-        """Notes a crash, and returns the sequence that it proves guilty, if any.
+    def record_crash(self, in_engine: Mapping[int, S], note: CrashNote | None) -> S | None:
+        """Returns the sequence that has now crashed the engine too often alone, if any.
 
-        Without evidence the crash came between forward passes, and any sequence may have caused it.
+        Without a note the crash came between forward passes, and any sequence may have caused it.
         """
         isolated = self.isolated()
-        attempted = dict(evidence.attempted) if evidence else dict.fromkeys(in_engine, 0)
-        for id, position in evidence.completed if evidence else ():
-            record = self._records.get(in_engine[id]) if id in in_engine else None
-            if record and 0 < record.position <= position:
+        attempted = dict(note.attempted) if note else dict.fromkeys(in_engine, 0)
+        for id, position in note.completed if note else ():
+            suspect = self.suspects.get(in_engine[id]) if id in in_engine else None
+            if suspect and 0 < suspect.position <= position:
                 self.clear(in_engine[id])
 
         for id in filter(in_engine.__contains__, attempted):
-            record = self._records.setdefault(in_engine[id], _Record(attempted[id]))
-            record.position = max(record.position, attempted[id])
-            record.crashes += 1
-            alone = in_engine[id] is isolated and len(attempted) == 1
-            if alone and record.crashes > CRASHES_BEFORE_ISOLATION:
-                record.crashes_alone += 1
-                if record.crashes_alone >= CRASHES_IN_ISOLATION:
+            suspect = self.suspects.setdefault(in_engine[id], _Suspect(attempted[id]))
+            suspect.position = max(suspect.position, attempted[id])
+            suspect.crashes += 1
+            alone = in_engine[id] == isolated and len(attempted) == 1
+            if alone and suspect.crashes > CRASHES_BEFORE_ISOLATION:
+                suspect.crashes_alone += 1
+                if suspect.crashes_alone >= CRASHES_IN_ISOLATION:
                     return in_engine[id]
         return None
 
 
 class Restarts:
-    """Crashes that keep coming with nobody to blame suggest a lack of memory."""
+    """Backs off and shrinks the engine: repeated crashes that no request explains suggest OOM."""
 
     def __init__(self) -> None:
         self._streak = 0

@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, Overloaded
 from surefoot.frontend.requests.dispatcher import RequestGroup
-from surefoot.frontend.requests.inputs import Prompt, Request
+from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
 from surefoot.frontend.requests.processor import InputProcessor
@@ -21,7 +21,8 @@ from surefoot.frontend.text.model_text import load_texts
 from surefoot.frontend.text.template import Chat
 
 LIGHT = 2048  # Characters or ids that take less time to prepare than to hand to a thread and back.
-GRAMMAR_THREADS = 4
+# Many, so that a few slow requests, such as those with large grammars, hold up no others.
+PREPARE_THREADS = 32
 
 T = TypeVar("T")
 
@@ -44,34 +45,43 @@ class SupervisedEngine:
         self.tokenizer = texts.tokenizer
         self.default_sampling_params = texts.sampling_defaults
         self._arrivals = 0
-        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "surefoot-grammar")
+        self._threads = ThreadPoolExecutor(PREPARE_THREADS, "surefoot-prepare")
 
     async def submit(self, requests: Sequence[Request], interval: int = 1) -> "OutputStream":
-        """Admits all of `requests` or none. `interval` is as in `RequestGroup`.
+        """`process`, off the event loop unless it is quick, and then `admit`."""
+        arrival = self._arrive(requests)
+        if len(requests) == 1 and _is_light(requests[0]):
+            return self.admit(self._process(requests, interval, arrival))
+        return self.admit(await self.prepare(lambda: self._process(requests, interval, arrival)))
 
-        Raises `InvalidRequest`, `Overloaded` or `EngineUnavailable`. While the engine is being
-        replaced, requests are admitted, and wait.
+    def process(self, requests: Sequence[Request], interval: int = 1) -> RequestGroup:
+        """Checks and tokenizes, in the caller's thread. `interval` is as in `RequestGroup`."""
+        return self._process(requests, interval, self._arrive(requests))
+
+    def admit(self, group: RequestGroup) -> "OutputStream":
+        """Admits all of a group or none. While the engine is being replaced, requests wait.
+
+        Like `process`, it raises `InvalidRequest`, `Overloaded` or `EngineUnavailable`.
         """
-        sequences = sum(map(_sequences, requests))
-        with self._supervisor.lock:
-            self._require_room(sequences)
-            arrival = self._arrivals
-            self._arrivals += len(requests)
-        if sequences <= 16 and len(requests) == 1 and _is_light(requests[0]):
-            jobs = self._processor.jobs(requests, arrival)
-        else:
-            compiles = any(map(_compiles, requests))
-            jobs = await self.prepare(lambda: self._processor.jobs(requests, arrival), compiles)
-        order = RequestGroup(jobs, SizeLimit(jobs, self.info), interval)
         with self._supervisor.changing() as dispatcher:
-            self._require_room(sequences)
-            dispatcher.admit(order)
-        return OutputStream(self, order)
+            self._require_room(len(group.unsent))
+            dispatcher.admit(group)
+        return OutputStream(self, group)
 
-    async def prepare(self, work: Callable[[], T], compiles: bool) -> T:
-        """Runs `work` in a thread. Grammars can take seconds, so only they wait for one another."""
-        threads = self._grammar_threads if compiles else None
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+    async def prepare(self, work: Callable[[], T]) -> T:
+        """Runs `work` in a thread. If this is cancelled first, it never starts."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    def _arrive(self, requests: Sequence[Request]) -> int:
+        """Refuses before any work is done if the queue is full. Returns the arrival number."""
+        with self._supervisor.lock:
+            self._require_room(sum(map(_sequences, requests)))
+            self._arrivals += len(requests)
+            return self._arrivals - len(requests)
+
+    def _process(self, requests: Sequence[Request], interval: int, arrival: int) -> RequestGroup:
+        states = self._processor.process(requests, arrival)
+        return RequestGroup(states, self.info, SizeLimit(states, self.info), interval)
 
     def _require_room(self, sequences: int) -> None:
         config, dispatcher = self.info.config, self._supervisor.dispatcher
@@ -88,25 +98,28 @@ class SupervisedEngine:
                 f"The queue is full: it holds {dispatcher.sequences} of at most "
                 f"{config.max_queued_sequences} sequences. Try again later."
             )
-        queued = len(dispatcher.orders) - config.max_num_seqs
+        queued = len(dispatcher.groups) - config.max_num_seqs
         if config.max_queued_requests is not None and queued >= config.max_queued_requests:
             raise Overloaded(f"The queue is full: {queued} requests are waiting. Try again later.")
 
-    async def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None = None) -> Prompt:
+    async def tokenize(
+        self, prompt: str | Chat, add_special_tokens: bool | None = None
+    ) -> list[int]:
         """Renders and tokenizes as `submit` does, but without regard to the context length."""
         if _is_light_prompt(prompt):
             return self._processor.tokenize(prompt, add_special_tokens)
-        return await asyncio.to_thread(self._processor.tokenize, prompt, add_special_tokens)
+        return await self.prepare(lambda: self._processor.tokenize(prompt, add_special_tokens))
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends requests with the finish reason "abort". Unknown ids are ignored."""
         ids = {request_id} if isinstance(request_id, str) else set(request_id)
-        with self._supervisor.changing() as dispatcher:
-            dispatcher.abort(job for job in dispatcher.all_jobs() if job.request_id in ids)
+        with self._supervisor.lock:
+            unfinished = self._supervisor.dispatcher.unfinished_requests()
+            self._supervisor.abort(each for each in unfinished if each.request_id in ids)
 
     async def abort_all(self) -> None:
-        with self._supervisor.changing() as dispatcher:
-            dispatcher.abort(dispatcher.all_jobs())
+        with self._supervisor.lock:
+            self._supervisor.abort(self._supervisor.dispatcher.unfinished_requests())
 
     async def reset_prefix_cache(self) -> None:
         """No later request finds a prefix cached, but for those of requests that are running."""
@@ -128,7 +141,7 @@ class SupervisedEngine:
 
     @property
     def num_requests(self) -> int:
-        return len(self._supervisor.dispatcher.orders)
+        return len(self._supervisor.dispatcher.groups)
 
     @property
     def pid(self) -> int | None:
@@ -156,56 +169,49 @@ class OutputStream:
     and the others are aborted.
     """
 
-    def __init__(self, engine: SupervisedEngine, order: RequestGroup) -> None:
-        self.prompts = [job.prompt for job in order.jobs]
+    def __init__(self, engine: SupervisedEngine, group: RequestGroup) -> None:
+        self.requests = group.requests
         self._engine = engine  # Which shuts down when nothing refers to it.
         self._supervisor = engine._supervisor
-        self._order = order
+        self._group = group
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> RequestOutput:
-        order = self._order
-        while await self._has_news():
-            with self._supervisor.lock:
-                job = next(iter(order.news))
-                del order.news[job]
-                output = None if job.error else job.take()
-            if job.error:
-                self.close()
-                raise copy.copy(job.error)  # Others may be raising it too.
-            if output:
-                return output
-        raise StopAsyncIteration
-
-    async def _has_news(self) -> bool:
-        """Waits for news, or for the end."""
-        supervisor, order = self._supervisor, self._order
+        supervisor, group = self._supervisor, self._group
         while True:
             with supervisor.lock:
-                if order.news or not order.unfinished:
-                    return bool(order.news)
-                waiter = supervisor.waiters[order] = asyncio.get_running_loop().create_future()
+                while group.with_output:
+                    request = next(iter(group.with_output))
+                    del group.with_output[request]
+                    if request.error:
+                        supervisor.abort(group.requests)
+                        raise copy.copy(request.error)  # Others may be raising it too.
+                    if output := request.take_output():
+                        return output
+                if not group.unfinished:
+                    raise StopAsyncIteration
+                waiter = supervisor.waiters[group] = asyncio.get_running_loop().create_future()
             await waiter
 
     async def results(self) -> list[RequestOutput]:
         """Waits for the end, and returns all of each request. To cancel this aborts them."""
         with self:
             final = {output.prompt_index: output async for output in self if output.finished}
-        # Finished jobs no longer change, so they need no lock.
+        # Finished requests no longer change, so they need no lock.
         return [
-            final[job.index]
-            if job.index in final and job.params.output_kind is not RequestOutputKind.DELTA
-            else job.whole()
-            for job in self._order.jobs
+            final[request.index]
+            if request.index in final and request.params.output_kind is not RequestOutputKind.DELTA
+            else request.whole()
+            for request in self.requests
         ]
 
     def close(self) -> None:
         """Aborts whatever is unfinished."""
-        if self._order.unfinished:
-            with self._supervisor.changing() as dispatcher:
-                dispatcher.abort(self._order.jobs)
+        if self._group.unfinished:
+            with self._supervisor.lock:
+                self._supervisor.abort(self.requests)
 
     def __enter__(self) -> Self:
         return self
@@ -219,19 +225,13 @@ def _sequences(request: Request) -> int:
     return params.best_of or params.n if isinstance(params, SamplingParams) else 1
 
 
-def _compiles(request: Request) -> bool:
-    params = request.params
-    return isinstance(params, SamplingParams) and bool(
-        params.structured_outputs or params.stop_regex
-    )
-
-
 def _is_light(request: Request) -> bool:
     """Whether it can be prepared on the event loop without holding up other streams."""
     params = request.params
     return (
         isinstance(params, SamplingParams)
-        and not (_compiles(request) or params.bad_words)
+        and _sequences(request) <= 16
+        and not (params.structured_outputs or params.stop_regex or params.bad_words)
         and len(params.logit_bias or ()) + len(params.allowed_token_ids or ()) <= 256
         and _is_light_prompt(request.prompt)
     )

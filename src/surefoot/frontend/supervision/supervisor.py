@@ -12,17 +12,19 @@ import socket
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, SurefootError
 from surefoot.core.messages import EngineInfo, StepResult, Vocabulary
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
+from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.requests.stats import Stats, summary
 from surefoot.frontend.supervision.process import EngineDied, EngineProcess
-from surefoot.frontend.supervision.protocol import Ping, Pong, Ready
+from surefoot.frontend.supervision.protocol import Pong, Ready
 from surefoot.frontend.supervision.recovery import START_ATTEMPTS, Restarts
+from surefoot.frontend.supervision.watchdog import Watchdog
 from surefoot.system.channel import Failure
 from surefoot.system.children import LOADING_PATIENCE
 
@@ -39,42 +41,12 @@ class _Closed(Exception):
     pass
 
 
-class Watchdog:
-    """Counts fruitless checks and not time, so a pause of the front is no fault of the engine."""
-
-    def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
-        self._interval = min(timeout / 4, 1.0)
-        self._progress: int | None = None
-        self.reset()
-
-    def reset(self) -> None:
-        self._stalled = 0.0
-        self._next_check = time.monotonic() + self._interval
-
-    def hear(self, pong: Pong) -> None:
-        if pong.progress != self._progress:
-            self._progress = pong.progress
-            self.reset()
-
-    def check(self, process: EngineProcess) -> float:
-        """Raises `EngineDied` if it has hung. Returns the seconds until the next check."""
-        now = time.monotonic()
-        if now >= self._next_check:
-            self._stalled += self._interval
-            if self._stalled > self._timeout:
-                raise EngineDied(f"made no progress for {self._timeout:g} s")
-            self._next_check = now + self._interval
-            process.send([Ping()])
-        return self._next_check - now
-
-
 class Supervisor:
     def __init__(self, config: EngineConfig) -> None:
-        self.lock = threading.Lock()  # Guards the dispatcher, its jobs and the next two.
+        self.lock = threading.Lock()  # Guards the dispatcher, its requests and the next two.
         self.waiters: dict[RequestGroup, asyncio.Future[None]] = {}
         self.error: EngineUnavailable | None = None
-        self.dispatcher = Dispatcher(config)
+        self.dispatcher = Dispatcher()
         # Each of these two fails if the first start does.
         self.loaded: Future[EngineInfo] = Future()
         self._started: Future[None] = Future()
@@ -85,8 +57,8 @@ class Supervisor:
         self._vocabulary: Vocabulary | None = None
         self._restarting = self._closing = False
         self._logged: tuple[float, Stats] | None = None
-        self._bell, self._doorbell = socket.socketpair()
-        self._bell.setblocking(False)
+        self._waker, self._wakeup = socket.socketpair()
+        self._waker.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="surefoot-supervisor", daemon=True)
         self._thread.start()
 
@@ -97,23 +69,28 @@ class Supervisor:
     def begin(self, vocabulary: Vocabulary) -> None:
         """Completes the first start, once the front has its tokenizer."""
         self._vocabulary = vocabulary
-        self._ring()
+        self._wake()
         self._started.result()
 
     def close(self) -> None:
         self._closing = True
-        self._ring()
+        self._wake()
         if threading.current_thread() is not self._thread:
             # Bounded, since a finalizer may call this in a thread that holds the lock.
             self._thread.join(30)
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[Dispatcher]:
-        """Lends the dispatcher to another thread, and passes on what that has changed."""
+        """Lends the dispatcher to another thread, and then has the engine told of the changes."""
         with self.lock:
             yield self.dispatcher
-            self._wake_readers()
-        self._ring()
+        self._wake()
+
+    def abort(self, requests: Iterable[RequestState]) -> None:
+        """The caller holds the lock."""
+        self.dispatcher.abort(requests)
+        self._wake_readers()
+        self._wake()
 
     def stats(self) -> Stats:
         with self.lock:
@@ -122,9 +99,9 @@ class Supervisor:
             stats.waiting = self.dispatcher.sequences - stats.running
         return stats
 
-    def _ring(self) -> None:
-        with contextlib.suppress(OSError):  # It is ringing already, or the thread has ended.
-            self._bell.send(b"!")
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):  # A wake-up is pending already, or the thread has ended.
+            self._waker.send(b"!")
 
     def _run(self) -> None:
         error: SurefootError = EngineUnavailable("The engine has been shut down.")
@@ -140,10 +117,10 @@ class Supervisor:
         finally:
             with self.lock:
                 self.error = EngineUnavailable(str(error))
-                self.dispatcher.abort(self.dispatcher.all_jobs(), self.error)
+                self.dispatcher.abort(self.dispatcher.unfinished_requests(), self.error)
                 self._wake_readers()
-            self._bell.close()
-            self._doorbell.close()
+            self._waker.close()
+            self._wakeup.close()
             for stage in (self.loaded, self._started):
                 if not stage.done():
                     stage.set_exception(error)
@@ -160,9 +137,9 @@ class Supervisor:
                 except EngineDied as cause:
                     self._restarting = True
                     logger.error("The engine %s. Starting another.", cause)
-                    evidence = process.evidence()
+                    note = process.crash_note()
             with self.lock:
-                explained = self.dispatcher.recover(evidence)
+                explained = self.dispatcher.recover(note)
                 self._wake_readers()
             if explained:
                 logger.error("A request crashed the engine each time it ran, and has been failed.")
@@ -172,7 +149,7 @@ class Supervisor:
 
     def _restart(self, first: EngineInfo, restarts: Restarts) -> EngineProcess:
         for _ in range(START_ATTEMPTS):
-            self._sleep(restarts.pause())
+            self._back_off(restarts.pause())
             config = restarts.config(first)
             if config != first.config:
                 logger.warning(
@@ -198,7 +175,7 @@ class Supervisor:
 
     def _start(self, config: EngineConfig) -> tuple[EngineProcess, EngineInfo]:
         try:
-            process = EngineProcess(config, self._cwd, self._doorbell)
+            process = EngineProcess(config, self._cwd, self._wakeup)
         except OSError as error:
             raise EngineUnavailable(f"The engine's process cannot be started: {error}") from None
         self.pid = process.pid
@@ -218,7 +195,7 @@ class Supervisor:
                 for message in process.receive(watchdog.check(process)):
                     match message:
                         case Pong():
-                            watchdog.hear(message)
+                            watchdog.record(message)
                         case Failure():
                             raise message.error("", "The engine failed to start: ")
                         case EngineInfo():
@@ -233,16 +210,16 @@ class Supervisor:
 
     def _serve(self, process: EngineProcess) -> None:
         watchdog = Watchdog(self._config.watchdog_timeout)
-        worth_a_nap = False
+        steps_are_quick = False
         while not self._closing:
             with self.lock:
                 commands = self.dispatcher.take_commands()
                 busy = self.dispatcher.expects_results
-                may_nap = worth_a_nap and not commands and self.dispatcher.can_wait
+                batching = steps_are_quick and not commands and self.dispatcher.all_in_mid_answer()
             process.send(commands)
             timeout, began = self._log(busy), time.time()
-            if may_nap and self._nap(BATCHING_SECONDS):
-                worth_a_nap = False  # Or else frequent rings could put the reading off.
+            if batching and self._sleep(BATCHING_SECONDS):
+                steps_are_quick = False  # Or else frequent wake-ups could put the reading off.
                 continue
             messages = process.receive(watchdog.check(process) if busy else timeout)
             results = [message for message in messages if isinstance(message, StepResult)]
@@ -250,31 +227,31 @@ class Supervisor:
                 watchdog.reset()
             for message in messages:
                 if isinstance(message, Pong):
-                    watchdog.hear(message)
+                    watchdog.record(message)
                 elif isinstance(message, Failure):  # Its exit follows.
                     logger.error("%s", message.message)
             seconds_per_step = (time.time() - began) / max(len(results), 1)
-            worth_a_nap = bool(results) and seconds_per_step < BATCHING_SECONDS
-            worth_a_nap &= process.last_read < BATCHING_BYTES
+            steps_are_quick = bool(results) and seconds_per_step < BATCHING_SECONDS
+            steps_are_quick &= process.last_read < BATCHING_BYTES
             with self.lock:
                 for count, result in enumerate(results, 1):
                     self.dispatcher.apply(result, began + count * seconds_per_step)
                 self._wake_readers()
         raise _Closed
 
-    def _nap(self, seconds: float) -> bool:
-        """Returns whether the doorbell has cut it short."""
-        self._doorbell.settimeout(seconds)
+    def _sleep(self, seconds: float) -> bool:
+        """Returns whether `_wake` has cut it short."""
+        self._wakeup.settimeout(seconds)
         try:
-            self._doorbell.recv(4096)
+            self._wakeup.recv(4096)
         except TimeoutError:
             return False
         return True
 
-    def _sleep(self, seconds: float) -> None:
+    def _back_off(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not self._closing and (left := deadline - time.monotonic()) > 0:
-            self._nap(left)
+            self._sleep(left)
         if self._closing:
             raise _Closed
 
@@ -289,10 +266,10 @@ class Supervisor:
         return self._logged[0] + LOG_SECONDS - now if self._logged else None
 
     def _wake_readers(self) -> None:
-        """With one call into each loop, however many of its streams have news."""
+        """With one call into each loop, however many of its streams have output."""
         by_loop = defaultdict(list)
-        for order in self.dispatcher.take_news():
-            if waiter := self.waiters.pop(order, None):
+        for group in self.dispatcher.take_groups_with_output():
+            if waiter := self.waiters.pop(group, None):
                 by_loop[waiter.get_loop()].append(waiter)
         for loop, waiters in by_loop.items():
             with contextlib.suppress(RuntimeError):  # The loop has been closed.

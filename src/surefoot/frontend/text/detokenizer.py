@@ -1,12 +1,10 @@
-"""Tokens into text, one at a time, at a cost that does not grow with the text."""
+"""Incremental detokenization, at a cost per token that does not grow with the text."""
 
 import codecs
 import io
-from collections.abc import Set
-from typing import TYPE_CHECKING
+from collections.abc import Sequence, Set
 
-if TYPE_CHECKING:
-    from surefoot.frontend.text.tokenizer import Tokenizer
+from surefoot.frontend.text.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 _REPLACEMENT = "\ufffd"
@@ -19,7 +17,7 @@ class Detokenizer:
     into U+FFFD. So the characters of an open run are in the text, but are not yet `settled`.
     """
 
-    def __init__(self, tokenizer: "Tokenizer", skipped: Set[int], continues: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, skipped: Set[int], continues: bool = False) -> None:
         """A text that `continues` another keeps the space that its first token starts with."""
         self.length = 0
         self.settled = 0  # The characters before this never change.
@@ -29,51 +27,54 @@ class Detokenizer:
         self._text = io.StringIO(newline="")
         self._utf8 = _Utf8Decoder("replace" if tokenizer.byte_level else "strict")
         self._run = 0  # Raw bytes in the open run,
-        self._spoilt = False  # and whether they have ceased to be UTF-8.
+        self._invalid = False  # and whether they have ceased to be UTF-8.
 
     def read(self, start: int, end: int) -> str:
         self._text.seek(start)
         return self._text.read(max(end - start, 0))
 
-    def push(self, token: int) -> int:
+    def extend(self, tokens: Sequence[int]) -> int:
         """Returns the position from which the text is new."""
-        if token in self._skipped:
-            return self.length
-        spelt = self._tokenizer.token_bytes(token)
-        at_start, self._at_start = self._at_start, False
+        if not self._skipped.isdisjoint(tokens):
+            tokens = [token for token in tokens if token not in self._skipped]
         if self._tokenizer.byte_level:
-            return self._append(self._utf8.decode(spelt))
-        if at_start and spelt.startswith(b" "):
-            first = self._tokenizer.decode([token]).encode()
-        else:
-            first = spelt
-        if self._tokenizer.is_raw_byte(token):
-            return self._extend_run(first)
-        return min(self.finish(), self._append(first.decode()))
+            data = b"".join(map(self._tokenizer.token_bytes, tokens))
+            return self._append(self._utf8.decode(data))
+        return min(map(self._add_piece, tokens), default=self.length)
 
     def finish(self) -> int:
         """Ends an open character or run. Returns the position from which the text is new."""
         if self._tokenizer.byte_level:
             return self._append(self._utf8.decode(b"", final=True))
-        changed = self._spoil_run() if self._utf8.getstate()[0] else self.length
-        self._run, self._spoilt, self.settled = 0, False, self.length
+        changed = self._replace_run() if self._utf8.getstate()[0] else self.length
+        self._run, self._invalid, self.settled = 0, False, self.length
         return changed
 
     def cut(self, length: int) -> None:
         """Ends the text at `length`, in place of `finish`."""
         self.length = self.settled = length
 
+    def _add_piece(self, token: int) -> int:
+        piece = self._tokenizer.token_bytes(token)
+        if self._at_start and piece.startswith(b" "):  # The decoder may strip a first space.
+            piece = self._tokenizer.decode([token]).encode()
+        self._at_start = False
+        if self._tokenizer.is_raw_byte(token):
+            return self._extend_run(piece)
+        changed = self.finish() if self._run else self.length
+        return min(changed, self._append(piece.decode()))
+
     def _extend_run(self, byte: bytes) -> int:
-        if self._spoilt:
+        if self._invalid:
             return self._append(_REPLACEMENT)
         self._run += 1
         try:
             return self._append(self._utf8.decode(byte), settle=False)
         except UnicodeDecodeError:
-            return self._spoil_run()
+            return self._replace_run()
 
-    def _spoil_run(self) -> int:
-        self._spoilt = True
+    def _replace_run(self) -> int:
+        self._invalid = True
         self._utf8.reset()
         self.length = self.settled
         return self._append(_REPLACEMENT * self._run)
@@ -85,3 +86,13 @@ class Detokenizer:
         if settle:
             self.settled = self.length
         return start
+
+
+def decode_with_offsets(tokenizer: Tokenizer, tokens: Sequence[int]) -> tuple[str, list[int]]:
+    """The text of `tokens`, special ones included, and where in it each token starts."""
+    text, offsets = Detokenizer(tokenizer, frozenset()), []
+    for token in tokens:
+        offsets.append(text.length)
+        text.extend([token])
+    text.finish()
+    return text.read(0, text.length), offsets

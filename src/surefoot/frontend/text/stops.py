@@ -15,7 +15,7 @@ from surefoot.frontend.text.detokenizer import Detokenizer
 
 MAX_REPEATS = 20_000  # A pattern is compiled with its repeats written out.
 LOOKBEHIND = 64  # Characters that a pattern can see before its match.
-# Patterns run between all requests' steps, so each sample has an allowance of CPU time for them.
+# Patterns run between all requests' steps, so each sample has a budget of CPU time for them.
 PATTERN_SECONDS, PATTERN_SECONDS_PER_TOKEN = 0.25, 0.002
 
 
@@ -72,7 +72,7 @@ class StopFinder:
         self._string_from = 0
         self._pattern_from = [0] * len(stops.patterns)
         self._passed = 0  # Matches that end by here came too early to count.
-        self._allowance = PATTERN_SECONDS
+        self._seconds_left = PATTERN_SECONDS
 
     @property
     def safe(self) -> int:
@@ -105,12 +105,12 @@ class StopFinder:
         return matches
 
     def _find_patterns(self) -> list[Match]:
-        deadline = time.thread_time() + self._allowance + PATTERN_SECONDS_PER_TOKEN
+        deadline = time.thread_time() + self._seconds_left + PATTERN_SECONDS_PER_TOKEN
         try:
             found = [self._find_pattern(i, deadline) for i in range(len(self._pattern_from))]
         except TimeoutError:
             raise InvalidRequest("stop_regex takes too long to match.", "stop_regex") from None
-        self._allowance = min(deadline - time.thread_time(), PATTERN_SECONDS)
+        self._seconds_left = min(deadline - time.thread_time(), PATTERN_SECONDS)
         return [match for match in found if match]
 
     def _find_pattern(self, index: int, deadline: float) -> Match | None:

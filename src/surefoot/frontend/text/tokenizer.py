@@ -1,4 +1,4 @@
-"""Text into tokens, and what each token spells."""
+"""Text into tokens, and each token's bytes."""
 
 import functools
 import json
@@ -8,7 +8,6 @@ from typing import Any
 
 from surefoot.core.errors import CheckpointError
 from surefoot.frontend.requests.params import require_ids
-from surefoot.frontend.text.detokenizer import Detokenizer
 from surefoot.frontend.text.template import Chat, ChatRenderer
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -30,7 +29,7 @@ class Tokenizer:
             self._backend.no_padding()
         vocabulary = self._backend.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
-        self.longest_token: int = max(map(len, vocabulary))  # No token spells more characters.
+        self.longest_token: int = max(map(len, vocabulary))  # No token has more characters.
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         self.added_tokens = {token.content: id for id, token in added.items()}
@@ -69,26 +68,16 @@ class Tokenizer:
         require_ids("tokens", ids, self.size)
         return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
-    def spell(self, ids: Sequence[int], skip_special_tokens: bool = False) -> tuple[str, list[int]]:
-        """The text of `ids`, and where in it each token starts."""
-        text = Detokenizer(self, self.special_ids if skip_special_tokens else frozenset())
-        offsets = []
-        for id in ids:
-            offsets.append(text.length)
-            text.push(id)
-        text.finish()
-        return text.read(0, text.length), offsets
-
     def token_text(self, id: int) -> str:
         if (text := self._texts.get(id)) is None:  # One copy, however many logprobs name it.
             text = self._texts[id] = self.token_bytes(id).decode(errors="replace")
         return text
 
     def token_bytes(self, id: int) -> bytes:
-        """What a token spells in the middle of a text. Padding ids spell nothing."""
-        if (spelt := self._bytes.get(id)) is None:
-            spelt = self._bytes[id] = self._spell_token(id)
-        return spelt
+        """What a token decodes to in the middle of a text. Padding ids decode to nothing."""
+        if (data := self._bytes.get(id)) is None:
+            data = self._bytes[id] = self._decode_token(id)
+        return data
 
     def is_raw_byte(self, id: int) -> bool:
         """Whether this is one of SentencePiece's tokens for characters that it does not know."""
@@ -100,7 +89,7 @@ class Tokenizer:
         ids = {self._backend.token_to_id(name): bytes([byte]) for name, byte in names.items()}
         return {id: byte for id, byte in ids.items() if id is not None}
 
-    def _spell_token(self, id: int) -> bytes:
+    def _decode_token(self, id: int) -> bytes:
         token: str | None = self._backend.id_to_token(id)
         if token is None:
             return b""

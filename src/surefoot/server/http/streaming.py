@@ -20,13 +20,10 @@ async def deltas(
     Each first delta comes with the prompt's logprobs.
     """
     prompt_logprobs: dict[int, list[Logprobs | None] | None] = {}
-    begun: set[tuple[int, int]] = set()
     async for output in stream:
-        scores = prompt_logprobs.setdefault(output.prompt_index, output.prompt_logprobs)
         for delta in output.outputs:
-            sample = (output.prompt_index, delta.index)
-            first = sample not in begun
-            begun.add(sample)
+            if first := delta.num_tokens == len(delta.token_ids):
+                scores = prompt_logprobs.setdefault(output.prompt_index, output.prompt_logprobs)
             output.prompt_logprobs = scores if first else None
             yield output, delta, first
 

@@ -6,6 +6,7 @@ from typing import ClassVar, cast
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.outputs import CompletionOutput, Logprobs, RequestOutput
+from surefoot.frontend.text.detokenizer import decode_with_offsets
 from surefoot.server.http.encoding import Json
 from surefoot.server.http.routes import Answer, Route
 from surefoot.server.openai.envelope import Envelope, ending
@@ -105,7 +106,7 @@ class _Completion(Envelope):
     def _echo(self, output: RequestOutput) -> tuple[str, list[int]]:
         """The prompt as it was sent if that was text, and where each of its tokens starts."""
         if output.prompt_index not in self._echoes:
-            text, offsets = self._tokenizer.spell(output.prompt_token_ids)
+            text, offsets = decode_with_offsets(self._tokenizer, output.prompt_token_ids)
             if output.prompt is not None and self._body.truncate_prompt_tokens is None:
                 added = max(text.find(output.prompt), 0)  # The tokenizer's own BOS, say.
                 text = output.prompt

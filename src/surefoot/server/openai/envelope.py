@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
 from surefoot.frontend.supervision.supervised import OutputStream
-from surefoot.server.http.encoding import DONE, Json, frame, json_response
+from surefoot.server.http.encoding import DONE, Json, encode, frame, json_response
 from surefoot.server.http.errors import openai_failure
 from surefoot.server.http.exchange import EventStream
 from surefoot.server.http.streaming import deltas, write_delta, write_whole
@@ -61,7 +61,8 @@ class Envelope:
         return json_response(self._head(self.reply_object) | content)
 
     async def _frames(self, stream: OutputStream) -> AsyncGenerator[bytes, None]:
-        head = self._head(self.chunk_object)
+        # What all chunks share is encoded once, without its closing brace.
+        head = encode(self._head(self.chunk_object))[:-1]
         options = self._body.stream_options or StreamOptions()
         outputs: dict[int, RequestOutput] = {}
         samples: dict[tuple[int, int], CompletionOutput] = {}
@@ -71,16 +72,17 @@ class Envelope:
             for chunk in self.chunks(output, delta, first):
                 if options.continuous_usage_stats:
                     chunk["usage"] = _own_usage(output, delta)
-                frames += frame(head | chunk)
+                frames += b"data: %b,%b\n\n" % (head, encode(chunk)[1:])
             return frames
 
         async for output, delta, first in deltas(stream):
-            outputs[output.prompt_index] = output
-            samples[output.prompt_index, delta.index] = delta
+            if delta.finish_reason:
+                outputs[output.prompt_index] = output
+                samples[output.prompt_index, delta.index] = delta
             yield await write_delta(write, output, delta, first)
         if options.include_usage:
             usage = _total_usage(outputs.values(), samples.values())
-            yield frame(head | {"choices": [], "usage": usage}) + DONE
+            yield frame(self._head(self.chunk_object) | {"choices": [], "usage": usage}) + DONE
         else:
             yield DONE
 

@@ -1,0 +1,161 @@
+"""One sequence's output: its tokens, text and logprobs, and where a stop string ends it."""
+
+from collections.abc import Collection
+
+from surefoot.core.draws import Score
+from surefoot.core.messages import Update
+from surefoot.frontend.requests.outputs import CompletionOutput, FinishReason, Logprob, Logprobs
+from surefoot.frontend.requests.params import SamplingParams
+from surefoot.frontend.text.detokenizer import Detokenizer
+from surefoot.frontend.text.stops import StopFinder, Stops
+from surefoot.frontend.text.tokenizer import Tokenizer
+
+# Tokens are detokenized when their text is read, or when this many have piled up. A batch costs
+# little more than one token does.
+DETOKENIZE_BATCH = 64
+
+
+class Sample:
+    """Holds all that another engine needs to continue the sequence after a crash."""
+
+    def __init__(
+        self,
+        index: int,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        text: Detokenizer,
+        stops: Stops | None,
+        eos_token_ids: Collection[int],
+    ) -> None:
+        self.index = index
+        self.id: int | None = None  # What the engine calls it, while the engine has it.
+        self.tokens: list[int] = []
+        self.cumulative_logprob = 0.0
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: int | str | None = None
+        self.steps = self.drafted = self.accepted = self.preemptions = 0
+        self.scheduled_at: float | None = None
+        self.first_token_at = self.last_token_at = 0.0
+        self.streamed = 0  # Tokens that `delta` has returned.
+
+        self._params = params
+        self._tokenizer = tokenizer
+        self._eos_token_ids = eos_token_ids
+        self._text = text
+        self._detokenized = 0  # Tokens that `_text` has been given.
+        self._text_ended = False
+        self._finder = StopFinder(stops, text) if stops else None
+        self._wants_logprobs = params.logprobs is not None or bool(params.token_ids_logprob)
+        self._has_scores = self._wants_logprobs or (params.best_of or 0) > params.n
+        self._logprobs: list[Logprobs] = []
+        self._offsets: list[int] = []
+        self._streamed_characters = 0
+        self._streamed_finish = False
+
+    def extend(self, update: Update) -> int:
+        """Takes an update's tokens up to the first stop, and returns how many those are."""
+        before = len(self.tokens)
+        if update.scores or self._finder or update.finish == "stop":
+            self._extend_one_by_one(update)
+        else:
+            self.tokens += update.tokens
+            if before - self._detokenized >= DETOKENIZE_BATCH:
+                self._detokenize()
+        if update.finish and update.finish != "error":
+            self.finish_reason = self.finish_reason or update.finish
+        kept = len(self.tokens) - before
+        self.steps += kept > 0
+        if update.drafted:
+            self.drafted += update.drafted
+            self.accepted += min(update.accepted, kept)
+        return kept
+
+    def whole(self, index: int) -> CompletionOutput:
+        return self._output(index, 0, self._text.read(0, self._safe_length()))
+
+    def delta(self) -> CompletionOutput | None:
+        """What is new since the last call, however many steps ago that was."""
+        token, start, finished = self.streamed, self._streamed_characters, bool(self.finish_reason)
+        if token == len(self.tokens) and finished == self._streamed_finish:
+            return None
+        self.streamed, self._streamed_finish = len(self.tokens), finished
+        self._streamed_characters = end = self._safe_length()
+        return self._output(self.index, token, self._text.read(start, end))
+
+    def _extend_one_by_one(self, update: Update) -> None:
+        params = self._params
+        self._detokenize()
+        for i, token in enumerate(update.tokens):
+            self.tokens.append(token)
+            if update.scores:
+                self.cumulative_logprob += update.scores[i].logprob
+            if self._wants_logprobs:
+                self._logprobs.append(position_logprobs(update.scores[i], params, self._tokenizer))
+                self._offsets.append(self._text.length)
+            if update.finish == "stop" and i == len(update.tokens) - 1:
+                self._note_stop_token(token)
+            if self._detokenized < len(self.tokens):
+                self._find_stop_string(self._detokenize())
+            if self.finish_reason:
+                break
+
+    def _note_stop_token(self, token: int) -> None:
+        """A grammar's end also stops a sequence, and its last token is then ordinary text."""
+        is_eos = token in self._eos_token_ids
+        if is_eos or token in (self._params.stop_token_ids or ()):
+            self.stop_reason = None if is_eos else token
+            if not self._params.include_stop_str_in_output:
+                self._detokenized = len(self.tokens)
+
+    def _find_stop_string(self, changed: int) -> None:
+        params = self._params
+        too_early = len(self.tokens) <= params.min_tokens
+        if self._finder and (match := self._finder.find(changed, too_early)):
+            self._text.cut(match.end if params.include_stop_str_in_output else match.start)
+            self.finish_reason, self.stop_reason, self._text_ended = "stop", match.text, True
+
+    def _detokenize(self) -> int:
+        """Brings the text up to date. Returns the position from which it is new."""
+        tokens, self._detokenized = self.tokens[self._detokenized :], len(self.tokens)
+        if tokens and self._params.detokenize:
+            return self._text.extend(tokens)
+        return self._text.length
+
+    def _safe_length(self) -> int:
+        """The length of the text that no later token can change or cut."""
+        self._detokenize()
+        if self.finish_reason and not self._text_ended:
+            self._text.finish()
+            self._text_ended = True
+        return self._finder.safe if self._finder and not self.finish_reason else self._text.settled
+
+    def _output(self, index: int, first_token: int, text: str) -> CompletionOutput:
+        scored = self._wants_logprobs
+        return CompletionOutput(
+            index,
+            text,
+            self.tokens[first_token:],
+            self.cumulative_logprob if self._has_scores else None,
+            self._logprobs[first_token:] if scored else None,
+            self.finish_reason,
+            self.stop_reason,
+            self._offsets[first_token:] if scored else None,
+            len(self.tokens),
+            self.steps,
+            self.drafted,
+            self.accepted,
+            self.preemptions,
+        )
+
+
+def position_logprobs(score: Score, params: SamplingParams, tokenizer: Tokenizer) -> Logprobs:
+    position = {score.token: Logprob(score.logprob, score.rank)}
+    for rank, token in enumerate(score.top_tokens, 1):
+        position[token] = Logprob(score.top_logprobs[rank - 1], rank)
+    for token, logprob in zip(params.token_ids_logprob or (), score.asked_logprobs, strict=True):
+        position.setdefault(token, Logprob(logprob))
+    if params.detokenize:
+        for token, entry in position.items():
+            entry.token_bytes = tokenizer.token_bytes(token)
+            entry.decoded_token = tokenizer.token_text(token)
+    return position

@@ -1,0 +1,36 @@
+"""Tells an engine that has hung from one that is in a long step."""
+
+import time
+
+from surefoot.frontend.supervision.process import EngineDied, EngineProcess
+from surefoot.frontend.supervision.protocol import Pong
+
+
+class Watchdog:
+    """Counts checks without progress, not time, so a paused front takes nothing for a hang."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._interval = min(timeout / 4, 1.0)
+        self._progress: int | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        self._stalled = 0.0
+        self._next_check = time.monotonic() + self._interval
+
+    def record(self, pong: Pong) -> None:
+        if pong.progress != self._progress:
+            self._progress = pong.progress
+            self.reset()
+
+    def check(self, process: EngineProcess) -> float:
+        """Raises `EngineDied` if it has hung. Returns the seconds until the next check."""
+        now = time.monotonic()
+        if now >= self._next_check:
+            self._stalled += self._interval
+            if self._stalled > self._timeout:
+                raise EngineDied(f"made no progress for {self._timeout:g} s")
+            self._next_check = now + self._interval
+            process.ping()
+        return self._next_check - now
