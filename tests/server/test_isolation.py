@@ -14,7 +14,7 @@ from surefoot.frontend.structured import limits
 from surefoot.frontend.text.tokenizer import Tokenizer
 from surefoot.server.app import create_app
 from surefoot.server.config import ServerConfig
-from surefoot.server.http import bodies
+from surefoot.server.http import uploads
 from surefoot.server.openai.logprobs import LogprobWriter
 from tests.frontend.helpers import supervised, until
 from tests.server.helpers import SHORT, TOOLS
@@ -104,7 +104,7 @@ def test_an_upload_earns_time_by_what_it_sends(app, monkeypatch, size, status):
         async with client(app) as http:
             return await http.post(COMPLETIONS, content=body())
 
-    monkeypatch.setattr(bodies, "UPLOAD_SECONDS", 0.01)
+    monkeypatch.setattr(uploads, "UPLOAD_SECONDS", 0.01)
     assert asyncio.run(main()).status_code == status
 
 

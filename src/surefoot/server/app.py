@@ -1,82 +1,27 @@
 """The ASGI application: every protocol's routes over one engine."""
 
-from typing import Any
+import logging
+import time
+from urllib.parse import quote
 
-import msgspec
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
-from starlette.responses import Response
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-import surefoot
 from surefoot.frontend.supervision.supervised import SupervisedEngine
-from surefoot.server import anthropic, health, metrics, static, tokens
+from surefoot.server import anthropic, health, metrics, openapi, static, tokens
 from surefoot.server.config import ServerConfig
-from surefoot.server.http.encoding import json_response
+from surefoot.server.http.context import RequestContext, current_request
 from surefoot.server.http.errors import ApiError, error_response
-from surefoot.server.http.guard import KeyGuard, OriginGuard
-from surefoot.server.http.routes import Route
+from surefoot.server.http.guard import check_key, check_origin
+from surefoot.server.http.routes import Match, Route, Router
+from surefoot.server.http.uploads import BodyMemory, Upload
 from surefoot.server.openai import chat, completions, models, responses
 from surefoot.server.service import Service
 from surefoot.server.sglang import control, generate
 
-
-def create_app(engine: SupervisedEngine, config: ServerConfig) -> ASGIApp:
-    """The engine stays the caller's to shut down. The application takes no lifespan events."""
-    service = Service(engine, config)
-
-    # No framework's router: each of its layers would wrap the sending of every token.
-    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        response = await _respond(service, Request(scope, receive))
-        await response(scope, receive, send)
-
-    public = {path for path in PATHS if PATHS[path].public}
-    app: ASGIApp = OriginGuard(dispatch, config.allowed_origins, public)
-    if config.api_keys:
-        app = KeyGuard(app, config.api_keys, public)
-    if config.allowed_origins:  # Outermost, since a browser's preflight carries no key.
-        app = CORSMiddleware(app, config.allowed_origins, allow_methods=["*"], allow_headers=["*"])
-    return app
-
-
-async def _respond(service: Service, request: Request) -> Response:
-    path = request.scope["path"]
-    if not (route := PATHS.get(path.rstrip("/") or "/")):
-        return error_response(path, ApiError(404, f"There is no route {path}."))
-    if request.method.replace("HEAD", "GET") not in route.methods:
-        allowed = ", ".join(route.methods)
-        refusal = error_response(path, ApiError(405, f"{path} takes only {allowed}."))
-        refusal.headers["Allow"] = allowed
-        return refusal
-    return await route.respond(service, request)
-
-
-async def _openapi(service: Service) -> Response:
-    """The schema of every route's body."""
-    bodies = [route.body for route in ROUTES if route.body]
-    references, components = msgspec.json.schema_components(
-        bodies, ref_template="#/components/schemas/{name}"
-    )
-    schemas = dict(zip(bodies, references, strict=True))
-    paths: dict[str, Any] = {}
-    for path, route in PATHS.items():
-        operation: dict[str, Any] = {
-            "summary": route.handler.__doc__ or "",
-            "responses": {"200": {"description": "Done"}, "4XX": {"description": "Refused"}},
-        }
-        if route.body:
-            content = {"application/json": {"schema": schemas[route.body]}}
-            operation["requestBody"] = {"required": True, "content": content}
-        paths[path] = {method.lower(): operation for method in route.methods}
-    return json_response(
-        {
-            "openapi": "3.1.0",
-            "info": {"title": "Surefoot", "version": surefoot.__version__},
-            "paths": paths,
-            "components": {"schemas": components},
-        }
-    )
-
+logger = logging.getLogger(__name__)
 
 ROUTES: list[Route] = [
     route
@@ -86,5 +31,98 @@ ROUTES: list[Route] = [
     )
     for route in module.ROUTES
 ]
-ROUTES.append(Route(["GET"], ["/openapi.json"], _openapi))
+ROUTES.append(openapi.route(ROUTES))
 PATHS = {path: route for route in ROUTES for path in route.paths}
+
+_CLIENT_LEFT = 499  # nginx's status for this. It is only logged.
+
+
+def create_app(
+    engine: SupervisedEngine, config: ServerConfig, max_requests: int | None = None
+) -> ASGIApp:
+    """The engine stays the caller's to shut down. The application takes no lifespan events."""
+    app = _Application(Service(engine, config), max_requests)
+    if not config.allowed_origins:
+        return app
+    # Outermost, since a browser's preflight carries no key.
+    return CORSMiddleware(
+        app, config.allowed_origins, ["*"], allow_headers=["*"], expose_headers=["X-Request-Id"]
+    )
+
+
+class _Application:
+    """It has no middleware, since each layer would wrap the sending of every token."""
+
+    def __init__(self, service: Service, max_requests: int | None) -> None:
+        self._service = service
+        self._config = config = service.config
+        self._router = Router(ROUTES)
+        self._root_path = openapi.root_path(config)
+        self._body_memory = BodyMemory(config.max_body_bytes)
+        self._max_requests = max_requests
+        self._open_requests = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started, request = time.monotonic(), Request(scope, receive)
+        context = RequestContext(request.headers)
+        token = current_request.set(context)
+        self._open_requests += 1
+        try:
+            match = self._find(scope)
+            route = match.routes.get(request.method.replace("HEAD", "GET")) if match else None
+            with Upload(self._body_memory) as upload:
+                try:
+                    response = await self._respond(request, match, route, upload)
+                except ClientDisconnect:
+                    response = Response(status_code=_CLIENT_LEFT)
+                except Exception as error:
+                    response = error_response(scope["path"], error)
+                response.raw_headers.append((b"x-request-id", context.id.encode()))
+                await response(scope, receive, send)
+
+            status, seconds = response.status_code, time.monotonic() - started
+            if not (route and route.polled and status == 200):
+                handler = match.path if match and route else "none"
+                metrics.count_request(request.method, handler, status, seconds, upload.size)
+                if self._config.access_log:
+                    _log(request, context.id, status, seconds)
+        finally:
+            self._open_requests -= 1
+            context.streams.clear()  # The connection's keep-alive timer holds on to the context.
+            current_request.reset(token)
+
+    def _find(self, scope: Scope) -> Match | None:
+        """A proxy may or may not strip the root path, so both forms are served."""
+        path = scope["path"]
+        if not (match := self._router.find(path)) and path.startswith(f"{self._root_path}/"):
+            scope["path"] = path.removeprefix(self._root_path)
+            match = self._router.find(scope["path"])
+        scope["path_params"] = match.params if match else {}
+        return match
+
+    async def _respond(
+        self, request: Request, match: Match | None, route: Route | None, upload: Upload
+    ) -> Response:
+        path = request.scope["path"]
+        if not match and path == self._root_path:  # The chat page's links need the last slash.
+            return RedirectResponse(f"{path}/")
+        if not (match and all(each.public for each in match.routes.values())):
+            check_key(request, self._config.api_keys)
+            check_origin(request, self._config.allowed_origins)
+        if not match:
+            raise ApiError(404, f"There is no route {path}.")
+        if not route:
+            allowed = ", ".join(match.routes)
+            raise ApiError(405, f"{path} takes only {allowed}.", headers={"Allow": allowed})
+        if self._max_requests and self._open_requests > self._max_requests and not route.polled:
+            message = f"The server is at its limit of {self._max_requests} open requests."
+            raise ApiError(503, f"{message} Try again later.", headers={"Connection": "close"})
+        return await route.respond(self._service, request, upload)
+
+
+def _log(request: Request, id: str, status: int, seconds: float) -> None:
+    """The query is left out, since a careless client may put its key there."""
+    # The address may come from X-Forwarded-For, so it is as much the client's text as the path.
+    client = quote(request.client.host[:64], safe=":") if request.client else "-"
+    path = quote(request.scope["path"][:200])
+    logger.info('%s "%s %s" %d %.3f s id=%s', client, request.method, path, status, seconds, id)

@@ -45,8 +45,8 @@ async def version(service: Service) -> Response:
 
 
 ROUTES = [
-    Route(["GET"], ["/health/live"], live, public=True),
-    Route(["GET"], ["/health"], ready, public=True),
+    Route(["GET"], ["/health/live"], live, public=True, polled=True),
+    Route(["GET"], ["/health"], ready, public=True, polled=True),
     Route(["GET"], ["/health_generate"], generates, public=True),
     Route(["GET"], ["/version"], version),
 ]

@@ -115,4 +115,4 @@ async def scrape(service: Service) -> Response:
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-ROUTES = [Route(["GET"], ["/metrics"], scrape, public=True)]
+ROUTES = [Route(["GET"], ["/metrics"], scrape, public=True, polled=True)]

@@ -1,4 +1,4 @@
-"""Reads a request's JSON into a typed body, within limits that keep the reading itself cheap."""
+"""Parses a request's JSON into a typed body, within limits that keep the parsing cheap."""
 
 import asyncio
 import json
@@ -9,19 +9,14 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 import numpy as np
-from starlette.requests import Request
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.server.http.errors import ApiError
 
 logger = logging.getLogger(__name__)
 
 MAX_JSON_DEPTH = 128
 MAX_JSON_VALUES = 2**21  # Room for the token ids of any context.
 MAX_JSON_NODES = 2**18  # These cost ten times as much. Room for a bias on each token.
-# An upload has this long, and more for what it has sent, so a trickle cannot hold its memory.
-UPLOAD_SECONDS = 60.0
-UPLOAD_BYTES_PER_SECOND = 2**16
 
 _SMALL_BODY = 2**16  # Parsing one costs less than handing it to a thread.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
@@ -44,22 +39,7 @@ class Body(msgspec.Struct, kw_only=True):
 B = TypeVar("B", bound=Body)
 
 
-async def read_body(request: Request, kind: type[B], max_bytes: int) -> B:
-    too_large = ApiError(413, f"The request's body is over the limit of {max_bytes} bytes.")
-    if int(request.headers.get("content-length", 0)) > max_bytes:
-        raise too_large
-    raw = bytearray()
-    deadline = asyncio.get_running_loop().time() + UPLOAD_SECONDS
-    try:
-        async with asyncio.timeout_at(deadline) as patience:
-            async for chunk in request.stream():
-                raw += chunk
-                if len(raw) > max_bytes:
-                    raise too_large
-                patience.reschedule(deadline + len(raw) / UPLOAD_BYTES_PER_SECOND)
-    except TimeoutError:
-        message = f"The request's body came too slowly: only {len(raw)} bytes arrived in time."
-        raise ApiError(408, message) from None
+async def parse_body(raw: bytearray, kind: type[B]) -> B:
     if len(raw) <= _SMALL_BODY:
         return _parse(raw, kind)
     return await asyncio.to_thread(_parse, raw, kind)

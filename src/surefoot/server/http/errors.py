@@ -2,12 +2,13 @@
 
 import logging
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.responses import Response
 
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, Overloaded, RequestFailed
+from surefoot.server.http.context import current_request
 from surefoot.server.http.encoding import DONE, frame, json_response
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,8 @@ _TYPES = {
     404: ("NotFoundError", "not_found_error"),
     408: ("RequestTimeoutError", "timeout_error"),
     413: ("RequestTooLargeError", "request_too_large"),
+    415: ("UnsupportedMediaTypeError", "invalid_request_error"),
+    431: ("RequestHeadersTooLargeError", "request_too_large"),
     500: ("InternalServerError", "api_error"),
     503: ("ServiceUnavailableError", "overloaded_error"),
 }
@@ -37,6 +40,8 @@ class ApiError(Exception):
     status: int
     message: str
     param: str | None = None
+    code: str | None = None  # OpenAI's name for the error. Without one, the code is the status.
+    headers: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -51,8 +56,9 @@ class ApiError(Exception):
                 return cls(500, str(error))
         # The exception's own text may quote a prompt, so only its type and place are logged.
         place = "".join(traceback.format_tb(error.__traceback__))
-        logger.error("A request failed with an unexpected %s:\n%s", type(error).__name__, place)
-        return cls(500, f"The server met an unexpected {type(error).__name__}. See its log.")
+        kind, context = type(error).__name__, current_request.get(None)
+        logger.error("Request %s met an unexpected %s:\n%s", context and context.id, kind, place)
+        return cls(500, f"The server met an unexpected {kind}. See its log.")
 
     @property
     def text(self) -> str:
@@ -65,9 +71,8 @@ class ApiError(Exception):
 
 def openai_error(error: ApiError) -> dict[str, Any]:
     kind, _ = _TYPES.get(error.status, _TYPES[400])
-    return {
-        "error": {"message": error.text, "type": kind, "param": error.param, "code": error.status}
-    }
+    code = error.code or error.status
+    return {"error": {"message": error.text, "type": kind, "param": error.param, "code": code}}
 
 
 def anthropic_error(error: ApiError) -> dict[str, Any]:
@@ -81,9 +86,10 @@ def openai_failure(error: ApiError) -> bytes:
 
 
 def error_response(path: str, error: Exception) -> Response:
-    """The answer to a request that failed before its reply began, in its route's shape."""
-    failure = ApiError.of(error)
-    shape = anthropic_error if path.startswith("/v1/messages") else openai_error
+    """The answer to a request that failed before its reply began, in the shape its client reads."""
+    failure, context = ApiError.of(error), current_request.get(None)
+    anthropic = path.startswith("/v1/messages") or (context and context.from_anthropic_client)
+    shape = anthropic_error if anthropic else openai_error
     response = json_response(shape(failure), failure.status)
-    response.headers.update(_HEADERS.get(failure.status, {}))
+    response.headers.update(_HEADERS.get(failure.status, {}) | failure.headers)
     return response

@@ -1,70 +1,41 @@
 """Refuses requests without an API key, or from foreign pages, before their bodies are read."""
 
 import hmac
-from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator, Sequence
 
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.requests import Request
 
-from surefoot.server.http.errors import ApiError, error_response
-
-
-class _Guard(ABC):
-    """Anyone may use the public paths."""
-
-    _status: int
-    _message: str
-
-    def __init__(self, app: ASGIApp, public_paths: Container[str]) -> None:
-        self._app = app
-        self._public_paths = public_paths
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in self._public_paths or self._admits(scope):
-            await self._app(scope, receive, send)
-        else:
-            error = ApiError(self._status, self._message)
-            await error_response(scope["path"], error)(scope, receive, send)
-
-    @abstractmethod
-    def _admits(self, scope: Scope) -> bool: ...
+from surefoot.server.http.errors import ApiError
 
 
-class KeyGuard(_Guard):
-    _status = 401
-    _message = "This server needs its API key, as `Authorization: Bearer` or `x-api-key`."
-
-    def __init__(self, app: ASGIApp, keys: Sequence[str], public_paths: Container[str]) -> None:
-        super().__init__(app, public_paths)
-        self._keys = [key.encode(errors="surrogateescape") for key in keys]
-
-    def _admits(self, scope: Scope) -> bool:
-        return any(
-            hmac.compare_digest(offered, key) for offered in _offered(scope) for key in self._keys
-        )
+def check_key(request: Request, keys: Sequence[str]) -> None:
+    """With no `keys`, anyone is admitted."""
+    if not keys:
+        return
+    for offered in _offered_keys(request):
+        for key in keys:
+            if hmac.compare_digest(offered, key.encode(errors="surrogateescape")):
+                request.scope["api_key"] = offered
+                return
+    raise ApiError(401, "This server needs its API key, as `Authorization: Bearer` or `x-api-key`.")
 
 
-class OriginGuard(_Guard):
+def caller(request: Request) -> bytes:
+    """The key that admitted the request. Empty if the server needs none."""
+    return bytes(request.scope.get("api_key", b""))
+
+
+def check_origin(request: Request, origins: Container[str]) -> None:
     """CORS only hides a reply from a foreign page. Its request would still run."""
-
-    _status = 403
-    _message = "Pages of other origins may call this server only if in --allowed-origins."
-
-    def __init__(self, app: ASGIApp, origins: Container[str], public_paths: Container[str]) -> None:
-        super().__init__(app, public_paths)
-        self._origins = origins
-
-    def _admits(self, scope: Scope) -> bool:
-        # The browser's own verdict holds behind a proxy too, where Host may not match Origin.
-        headers = Headers(scope=scope)
-        if headers.get("sec-fetch-site") not in ("cross-site", "same-site"):
-            return True
-        return "*" in self._origins or headers.get("origin", "") in self._origins
+    # The browser's own verdict holds behind a proxy too, where Host may not match Origin.
+    foreign = request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    if foreign and "*" not in origins and request.headers.get("origin", "") not in origins:
+        message = "Pages of other origins may call this server only if in --allowed-origins."
+        raise ApiError(403, message)
 
 
-def _offered(scope: Scope) -> Iterator[bytes]:
-    for name, value in scope["headers"]:
+def _offered_keys(request: Request) -> Iterator[bytes]:
+    for name, value in request.headers.raw:
         if name == b"x-api-key":
             yield value
         elif name == b"authorization" and value[:7].lower() == b"bearer ":

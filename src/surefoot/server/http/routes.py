@@ -1,18 +1,18 @@
 """A route is a row of a table: its paths, its typed body, and a handler of that body."""
 
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.server.http.bodies import Body, read_body
-from surefoot.server.http.errors import error_response
+from surefoot.server.http.bodies import Body
 from surefoot.server.http.exchange import EventStream, Exchange
+from surefoot.server.http.uploads import Upload
 from surefoot.server.service import Service
 
 Answer = Response | EventStream
@@ -21,27 +21,55 @@ Answer = Response | EventStream
 @dataclass(frozen=True)
 class Route:
     methods: Sequence[str]
-    paths: Sequence[str]
+    paths: Sequence[str]  # Each may hold one `{name}`, which matches slashes too.
     handler: Callable[..., Awaitable[Answer]]  # Takes the service, then the body if there is one.
     body: type[Body] | None = None
     public: bool = False  # Whether it needs no API key.
+    with_request: bool = False  # Whether the handler takes the HTTP request, as its last argument.
+    polled: bool = False  # By monitors. Served even when the server is full, and not logged.
 
-    async def respond(self, service: Service, request: Request) -> Response:
+    async def respond(self, service: Service, request: Request, upload: Upload) -> Response:
+        rest = [request] if self.with_request else []
         if self.body is None:
-            return Exchange(partial(self.handler, service))
-        try:
-            body = await read_body(request, self.body, service.config.max_body_bytes)
-        except ClientDisconnect:
-            return Response(status_code=400)
-        except Exception as error:
-            return error_response(request.scope["path"], error)
-        return Exchange(partial(self._answer, service, body))
+            return Exchange(partial(self.handler, service, *rest))
+        body = await upload.read(request, self.body)
+        return Exchange(partial(self._answer, service, body, *rest))
 
-    async def _answer(self, service: Service, body: Any) -> Answer:
+    async def _answer(self, service: Service, body: Any, *rest: Request) -> Answer:
         service.check_model(getattr(body, "model", ""))
         try:
-            return await self.handler(service, body)
+            return await self.handler(service, body, *rest)
         except InvalidRequest as error:
             if not (name := body.spelling().get(error.param)):
                 raise
             raise InvalidRequest(re.sub(f"^{error.param}", name, str(error)), name) from None
+
+
+@dataclass(frozen=True)
+class Match:
+    path: str  # As its routes spell it.
+    routes: dict[str, Route]  # By method.
+    params: dict[str, str]
+
+
+class Router:
+    def __init__(self, routes: Iterable[Route]) -> None:
+        self._routes: dict[str, dict[str, Route]] = {}
+        for route in routes:
+            for path in route.paths:
+                self._routes.setdefault(path, {}).update(dict.fromkeys(route.methods, route))
+        # Longest first, so that /a/{id}/b is tried before /a/{id}.
+        self._patterns = {
+            path: re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>.+)", path))
+            for path in sorted(self._routes, key=len, reverse=True)
+            if "{" in path
+        }
+
+    def find(self, path: str) -> Match | None:
+        path = path.rstrip("/") or "/"
+        if path in self._routes and path not in self._patterns:
+            return Match(path, self._routes[path], {})
+        for template, pattern in self._patterns.items():
+            if found := pattern.fullmatch(path):
+                return Match(template, self._routes[template], found.groupdict())
+        return None

@@ -16,7 +16,6 @@ from surefoot.server.config import ServerConfig
 logger = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 2  # For sending the errors of requests that the drain has cut short.
-_POLLED_PATHS = ("/health", "/health/live", "/metrics")
 
 
 class WebServer(uvicorn.Server):
@@ -27,13 +26,12 @@ class WebServer(uvicorn.Server):
                 lifespan="off",
                 ws="none",
                 log_config=None,
-                access_log=config.access_log,
+                access_log=False,
                 server_header=False,
                 timeout_keep_alive=config.keep_alive_timeout,
             )
         )
         logging.getLogger("uvicorn.error").setLevel(logging.WARNING)
-        logging.getLogger("uvicorn.access").addFilter(_worth_logging)
         self.engine_lost = False
         self._engine = engine
         self._drain_seconds = config.shutdown_timeout
@@ -83,12 +81,3 @@ class WebServer(uvicorn.Server):
         for connection in list(self.server_state.connections):  # Clients that do not read.
             connection.transport.abort()
         await asyncio.wait([drained], timeout=_LAST_WORDS_SECONDS)
-
-
-def _worth_logging(record: logging.LogRecord) -> bool:
-    """Drop the query, where a careless client may put its key, and probes that went well."""
-    assert isinstance(record.args, tuple)
-    client, method, target, version, status = record.args
-    path = str(target).partition("?")[0]
-    record.args = (client, method, path, version, status)
-    return not (status == 200 and path in _POLLED_PATHS)
