@@ -10,7 +10,8 @@ from tests import tiny
 # On tiny tensors, torch's threads only get in the way of each other and of the backend's.
 torch.set_num_threads(1)
 os.environ.pop("RAY_ADDRESS", None)  # Tests use only clusters that they start.
-os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")  # `make test-gpu` uses the GPU.
+if os.environ.setdefault("TRITON_INTERPRET", "1") == "1":  # The GPU's make targets set it to 0.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_addoption(parser):

@@ -26,7 +26,7 @@ backend = ReferenceBackend("float32")
 def draw(logits, sampling, position=0, **rules):
     rules.setdefault("vocab_size", len(logits))
     question = Draw(0, position, sampling, **rules)
-    return backend.draw(torch.as_tensor(logits)[None], [question])[0]
+    return backend.draw(torch.as_tensor(logits)[None], [question]).result()[0]
 
 
 def processed(logits, sampling, **rules):

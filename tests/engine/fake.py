@@ -7,6 +7,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from random import Random
 
+import torch
+
+from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
 from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import NONE_ALLOWED, NOT_FINITE, Drawn, Ranking, Sampling, Score
@@ -58,7 +61,7 @@ def noisy(cost, seed=0):
 
 class FakeRunner:
     vocab_size = VOCAB + 1
-    draws_ahead = False
+    asynchronous = False
 
     def __init__(self, config, pages, context, clock, cost, predictable, wrong=0):
         self.context = context
@@ -68,8 +71,19 @@ class FakeRunner:
         self._max_logits = max(LOGIT_ROWS, config.speculative_num_draft_tokens or 0)
         self._kv = [None] * self._scratch.stop
         self._clock, self._cost = clock, cost
+        self._drawn = []
         self.predictable = predictable
         self.wrong = wrong  # How often, in percent, its ranking misses.
+
+    def launch(self, step):
+        batch, drawn, self._drawn = step.batch, self._drawn, []
+        if step.earlier_draws:
+            assert step.earlier_draws == len(drawn)
+            self.counts["overlapped"] += 1
+            batch = fill_placeholders(batch, torch.tensor([max(d.token, 0) for d in drawn]))
+        self.forward(batch)
+        if step.outputs:
+            self.project(step.outputs)
 
     def forward(self, batch):
         self._rows = []
@@ -100,7 +114,7 @@ class FakeRunner:
         return state
 
     def project(self, rows):
-        assert 0 < len(rows) <= self._max_logits or self.draws_ahead
+        assert 0 < len(rows) <= self._max_logits or self.asynchronous
         self._logits = [self._rows[row] for row in rows]
 
     def draw(self, draws):
@@ -109,7 +123,8 @@ class FakeRunner:
             state, last = self._logits[draw.row]
             token = NOT_FINITE if last == POISON else self._favourite(draw)
             answers.append(Drawn(token, draw.report and Score(token, state, 1)))
-        return answers
+        self._drawn += answers
+        return FinishedDraws(answers)
 
     def score(self, rows, tokens, report):
         return [

@@ -98,12 +98,12 @@ def random_requests(random, limit):
     return requests
 
 
-def simulate(case, counts, rogue):
+def simulate(case, counts, rogue, steps_in_flight):
     random = Random(case)
-    engine, worker = fake_engine(**random_settings(random))
-    worker.target.draws_ahead = random.random() < 0.3
+    engine, worker = fake_engine(**random_settings(random), steps_in_flight=steps_in_flight)
+    worker.target.asynchronous = random.random() < 0.3
     if rogue:
-        engine._speculator.proposers.append(Rogue(random))
+        engine.speculator.proposers.append(Rogue(random))
     requests = random_requests(random, engine.info.context_limit)
     answers = {request.id: Answer() for request in requests}
     arrivals, aborted = list(requests), set()
@@ -124,7 +124,7 @@ def simulate(case, counts, rogue):
         if not arrivals and not engine.busy:
             break
 
-    counts["parts copied"] += worker.target.counts["parts copied"]
+    counts.update({event: worker.target.counts[event] for event in ("parts copied", "overlapped")})
     load = engine.load()
     assert (engine.busy, load.running, load.waiting, load.pool_usage) == (False, 0, 0, 0)
     for request in requests:
@@ -137,13 +137,14 @@ def simulate(case, counts, rogue):
 
 
 @pytest.mark.parametrize("rogue", [False, True])
-@pytest.mark.parametrize("first_case", [0, 500])
-def test_sharing_the_engine_never_changes_an_answer(first_case, rogue, caplog):
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+@pytest.mark.parametrize("first_case", [0, pytest.param(250, marks=pytest.mark.slow)])
+def test_sharing_the_engine_never_changes_an_answer(first_case, steps_in_flight, rogue, caplog):
     caplog.set_level(logging.WARNING)
     counts = Counter()
-    for case in range(first_case + 1000 * rogue, first_case + 1000 * rogue + 500):
+    for case in range(first_case + 1000 * rogue, first_case + 1000 * rogue + 250):
         try:
-            simulate(case, counts, rogue)
+            simulate(case, counts, rogue, steps_in_flight)
         except AssertionError as error:
             error.add_note(f"in case {case}")
             raise
@@ -151,4 +152,5 @@ def test_sharing_the_engine_never_changes_an_answer(first_case, rogue, caplog):
     events = ("preemptions", "cache_hits", "parts copied", "accepted")
     for event in (*events, "stop", "length", "error", None):
         assert counts[event] >= 10, f"too few cases had {event}"
+    assert bool(counts["overlapped"]) == (steps_in_flight == 2)
     assert bool(caplog.records) == rogue, "only the rogue may fail"

@@ -119,7 +119,7 @@ def test_a_draft_learns_that_answers_end_long_before_their_limit():
 
 def test_a_proposer_that_only_takes_time_is_rested_but_still_probed():
     engine, worker = fake_engine({"cost": MACHINES["stairs"]}, lookup=False, max_num_seqs=1)
-    engine._speculator.proposers.append(slow := Slow(worker.clock))
+    engine.speculator.proposers.append(slow := Slow(worker.clock))
     run(engine, workload(1))
     before, spent = worker.clock.now, slow.seconds
     run(engine, workload(1))
@@ -153,4 +153,4 @@ def test_the_cost_model_finds_a_stair_and_follows_the_pace():
 def test_a_stall_during_the_first_timings_is_not_taken_for_the_price_of_a_row():
     stalls = {4: 3}
     engine, _ = fake_engine({"cost": lambda rows: (0.13 + 0.003 * rows) * stalls.pop(rows, 1)})
-    assert engine._speculator._controller.costs.added_seconds(1, 20, 3)[3] < 0.05
+    assert engine.speculator._controller.costs.added_seconds(1, 20, 3)[3] < 0.05

@@ -93,7 +93,7 @@ def test_a_proposer_that_takes_time_and_then_raises_is_charged():
         server.worker.draft.forward([Span([server.engine.info.pages], 0, [0])])
         raise RuntimeError("a proposer's bug")
 
-    server.engine._speculator.proposers[0].offer = offer
+    server.engine.speculator.proposers[0].offer = offer
     assert server.speedup(8) > 0.97
 
 

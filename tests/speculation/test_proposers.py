@@ -134,7 +134,7 @@ def test_what_outlasts_a_sequence_is_bounded(monkeypatch):
     monkeypatch.setattr(lookup, "_WINDOW", 40)
     engine, _ = fake_engine(**CHAIN, shared_lookup=True)
     served(engine, [submit(i, text(30, i), cache_salt=str(i // 4)) for i in range(20)])
-    kept = {type(proposer): proposer for proposer in engine._speculator.proposers}
+    kept = {type(proposer): proposer for proposer in engine.speculator.proposers}
     assert len(kept[recycling.SameToken]._entries) == 10
     assert len(kept[recycling.SamePlace]._entries) == 5
     assert [len(text) for text in kept[lookup.SharedLookup]._texts.values()] == [40] * 3

@@ -15,7 +15,7 @@ from surefoot.backends.ranks.group import Group
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import Batch
 from surefoot.core.config import Precision, Quantization
-from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
+from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
 
 Activation = Literal["silu", "gelu_tanh", "gelu"]
 
@@ -59,13 +59,20 @@ class DeviceMemory(NamedTuple):
     free: int  # Within the share that the engine may fill.
 
 
+class Pass(Protocol):
+    """A compiled forward pass. Its result lasts until the next call."""
+
+    def __call__(self, batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
+        """A negative token `~i` stands for `last_tokens[i]`, which is int32 and on the device."""
+
+
 class Backend(Protocol):
     precision: Precision  # Of float matrices and of the KV.
     isa: str  # What the bits depend on: the instruction set, or the kind of device.
     threads: int
     device: torch.device  # Where activations lie.
-    # A question costs a transfer, but its rows next to nothing: so ask for all rows at once.
-    draws_ahead: bool
+    # Whether calls only queue work on a device. Waiting for it is then costly, and rows are cheap.
+    asynchronous: bool
 
     # Loading. The backend keeps no reference to the weights that it is given.
 
@@ -140,12 +147,10 @@ class Backend(Protocol):
         `qkv` holds all query heads, then all key heads, then all value heads.
         """
 
-    def compile(
-        self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool
-    ) -> Callable[[Batch], Tensor]:
+    def compile(self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool) -> Pass:
         """Turn a forward pass, made of the ops above alone, into a function of a batch.
 
-        Unless eager, it may be recorded once and replayed. A result lasts until the next call.
+        Unless eager, it may be recorded once and replayed.
         """
 
     # Around the forward pass.
@@ -156,7 +161,7 @@ class Backend(Protocol):
         `states` may be a slice of a result's columns.
         """
 
-    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]: ...
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> PendingDraws: ...
 
     def score(
         self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], report: Report

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from surefoot.backends.dequantize import dequantize
-from surefoot.backends.ops import Activation, Attention, Experts
+from surefoot.backends.ops import Activation, Attention, Experts, Pass
 from surefoot.backends.ranks.group import Group
+from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Batch
 from surefoot.core.config import Precision, Quantization
@@ -58,7 +59,7 @@ class _Rows:
 class ReferenceBackend:
     isa = "reference"
     device = torch.device("cpu")
-    draws_ahead = False
+    asynchronous = False
 
     def __init__(self, precision: Precision) -> None:
         self.precision = precision
@@ -186,11 +187,9 @@ class ReferenceBackend:
             outputs.append((scores.softmax(-1) @ values).flatten())
         return self._result(torch.stack(outputs))
 
-    def compile(
-        self, forward: Callable[[_Rows], Tensor], max_rows: int, eager: bool
-    ) -> Callable[[Batch], Tensor]:
-        def run(batch: Batch) -> Tensor:
-            rows = _rows(batch)
+    def compile(self, forward: Callable[[_Rows], Tensor], max_rows: int, eager: bool) -> Pass:
+        def run(batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
+            rows = _rows(fill_placeholders(batch, last_tokens))
             assert len(rows.paths) <= max_rows
             return forward(rows)
 
@@ -199,9 +198,9 @@ class ReferenceBackend:
     def logits(self, states: Tensor, rows: Sequence[int], head: _Matrix) -> Tensor:
         return self.linear(states[list(rows)], head)
 
-    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> FinishedDraws:
         self._progress += 1
-        return [_draw(logits[draw.row].double(), draw) for draw in draws]
+        return FinishedDraws([_draw(logits[draw.row].double(), draw) for draw in draws])
 
     def score(
         self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], report: Report

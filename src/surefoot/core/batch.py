@@ -26,7 +26,7 @@ class Span(Struct, frozen=True):
 
     pages: Sequence[int]  # Cover positions up to `start + len(tokens)`.
     start: int
-    tokens: Sequence[int]
+    tokens: Sequence[int]  # The last may be a placeholder: see `Step`.
     branches: Sequence[Branch] = ()
 
     @property
@@ -42,6 +42,18 @@ class Span(Struct, frozen=True):
 
 # Rows are numbered span after span. No span reads a slot that another span of the batch writes.
 Batch = Sequence[Span]
+
+
+class Step(Struct, frozen=True):
+    """The one command that a worker gets for a pass of the target.
+
+    A negative token `~i` is a placeholder for draw `i` of the step before, which the worker still
+    has on its device.
+    """
+
+    batch: Batch
+    outputs: Sequence[int] = ()  # The rows to compute logits for.
+    earlier_draws: int = 0  # How many draws that step had. Zero if there are no placeholders.
 
 
 def pages_for(tokens: int) -> int:

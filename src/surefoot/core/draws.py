@@ -1,6 +1,7 @@
 """Questions about one row's logits, and their answers. Logits themselves never leave a worker."""
 
 from collections.abc import Sequence
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -64,6 +65,17 @@ class Drawn(Struct, frozen=True):
 
     token: int
     score: Score | None = None
+
+
+class PendingDraws(Protocol):
+    """Draws that a device may still be working on."""
+
+    @property
+    def tokens(self) -> Any:
+        """An int32 tensor on the device, which later passes can read without the host's help."""
+
+    def result(self) -> list[Drawn]:
+        """Wait for them, and for all work that was queued before. May be called again."""
 
 
 NOT_FINITE = -1  # The row's logits hold a NaN or an infinity.

@@ -59,14 +59,14 @@ class FlushCache(Struct, tag=True, frozen=True):
 Command = Vocabulary | Submit | Abort | FlushCache
 
 
-class Update(Struct, array_like=True):
+class Update(Struct, array_like=True, omit_defaults=True, gc=False):
     """What one step added to one sequence."""
 
     id: int
     tokens: list[int] = []  # A stop token is included, as the last.
+    cached_tokens: int = 0  # Prompt tokens found in the cache at the first admission.
     scores: list[Score] = []  # One per token, if logprobs were asked for.
     prompt_scores: list[Score] = []  # In order from `score_from`, each position once.
-    cached_tokens: int = 0  # Prompt tokens found in the cache at the first admission.
     drafted: int = 0  # Draft rows verified in this step,
     accepted: int = 0  # and how many of them were right.
     finish: Literal["stop", "length", "error"] | None = None

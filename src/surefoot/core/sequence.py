@@ -16,9 +16,12 @@ class Seq:
     def __init__(self, submit: Submit) -> None:
         self.submit = submit
         self.id = submit.id
+        # While its draw is in flight, the last one may be a placeholder, which is negative.
         self.tokens = array("i", submit.tokens)
-        self.computed = 0
-        self.pages: list[int] = []
+        self.max_length = submit.prompt_length + submit.max_tokens
+        self.computed = 0  # A pass counts from when it is launched.
+        self.pages = array("i")
+        self.ended = False
         self.cached_tokens: int | None = None  # Known from the first admission on.
         # The first prompt position that has yet to be scored. Preemption does not lower it.
         self.unscored = submit.score_from if submit.prompt_logprobs else submit.prompt_length
@@ -36,7 +39,13 @@ class Seq:
 
     @property
     def remaining(self) -> int:
-        return self.submit.max_tokens - self.generated
+        return self.max_length - len(self.tokens)
+
+    def end(self) -> None:
+        """It has finished or been aborted. Steps that are still in flight pass it over."""
+        self.ended = True
+        if self.tokens[-1] < 0:
+            self.tokens.pop()
 
     def slot(self, position: int) -> int:
         return self.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE

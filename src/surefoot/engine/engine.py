@@ -1,8 +1,9 @@
-"""The step: schedule, propose, forward, verify, commit."""
+"""The step: schedule, launch a forward pass, sample, and collect the tokens."""
 
 import logging
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from surefoot.core.batch import Span
 from surefoot.core.config import EngineConfig
@@ -22,19 +23,41 @@ from surefoot.engine.cache.pool import Pool
 from surefoot.engine.scheduler import Plan, Scheduler
 from surefoot.engine.token_budget import Pacer
 from surefoot.sampling.rules import Rules
-from surefoot.sampling.verifier import Walk, verify
+from surefoot.sampling.verifier import Verifier
+from surefoot.sampling.walk import Walk
 from surefoot.speculation.speculator import Speculator
 from surefoot.workers.start import open_worker
 from surefoot.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-# Is told, before a step's first pass, each sequence's id and where its chain ends.
-Announce = Callable[[list[tuple[int, int]]], None]
+# Pairs of a sequence's id and how many of its tokens a step leaves computed.
+Positions = list[tuple[int, int]]
+# Is told, before each pass, the positions of all steps in flight. After a crash, they show which
+# sequences may have caused it.
+Announce = Callable[[Positions], None]
+
+
+class _InFlight(NamedTuple):
+    """A step that has been launched, and not yet collected."""
+
+    verifier: Verifier
+    positions: Positions
+    prompt_rows: int
+    streams: int
+    speculates: bool
+    with_placeholders: list[Seq]  # Their last token stands for one that this step draws.
 
 
 class Engine:
-    """One thread drives it. Only `progress` may be called from another."""
+    """One thread drives it. Only `progress` may be called from another.
+
+    With two steps in flight, a pass is launched before the tokens of the step before it have
+    reached the host, so that a GPU never waits for Python. Until they do, each sequence ends with
+    a placeholder, which the worker replaces on the device. A sequence that turns out to have ended
+    has then wasted one row. The device runs its work in order, so pages can be freed, and cached,
+    as soon as the passes that write them have been launched.
+    """
 
     def __init__(
         self,
@@ -44,55 +67,78 @@ class Engine:
     ) -> None:
         worker = worker or open_worker(config)
         self.info = worker.info
+        config = self.info.config  # With the device's defaults filled in.
         self._worker = worker
         self._clock = clock
+        self._overlaps = config.steps_in_flight == 2
         self._pool = Pool(self.info.pages)
         self._scheduler = Scheduler(
             self._pool, config.max_num_seqs, config.enable_prefix_caching, worker.target.copy_slots
         )
-        self._pacer = Pacer(config.max_num_batched_tokens)
-        self._speculator = Speculator(config, worker, self._pool.draft_marks, clock)
-        self._intake = Intake(Vocabulary(self.info.vocab_size, []), self.info)
-        self._scheduled: dict[int, Rules] = {}  # Every sequence that the scheduler has.
-        self._streams = 0  # How many of them got a token in the last step.
+        self._budget = Pacer(config.max_num_batched_tokens)
+        self.speculator = Speculator(config, worker, self._pool.draft_marks, clock)
+        self._arrivals = Intake(Vocabulary(self.info.vocab_size, []), self.info)
+        self._scheduled: dict[int, Rules] = {}  # Every sequence that the scheduler has, by id.
+        self._in_flight: _InFlight | None = None
+        self._collected_at = 0.0
+        self._streams = 0  # How many sequences drew a token in the last step, and go on.
         self._steps = 0
         # Is shown each sequence as it ends, while it still holds its pages.
         self.on_end: Callable[[Seq], None] = lambda seq: None
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduled or self._intake)
+        return bool(self._scheduled or self._arrivals)
 
     def handle(self, command: Command) -> None:
         match command:
             case Vocabulary():
-                self._intake = Intake(command, self.info)
+                self._arrivals = Intake(command, self.info)
                 # Not before: until now, the front was loading its tokenizer on the same cores.
-                self._speculator.calibrate()
+                self.speculator.calibrate()
             case Submit():
-                self._intake.add(command)
+                self._arrivals.add(command)
             case Abort():
                 for seq_id in command.ids:
-                    self._intake.discard(seq_id)
+                    self._arrivals.discard(seq_id)
                     self._remove(seq_id)
             case FlushCache():
                 self._pool.flush()
-                self._speculator.flush()
+                self.speculator.flush()
 
     def prepare_grammars(self) -> None:
         """Index the vocabulary now. Otherwise the first grammar does, and holds up the streams."""
-        self._intake.compiler.prepare()
+        self._arrivals.compiler.prepare()
 
     def step(self, announce: Announce | None = None) -> StepResult:
-        """Advance the sequences by one pass of the target."""
+        """Launch one pass of the target. Returns the updates of the steps that were collected."""
         self._steps += 1
-        updates = self._take_in() if self._intake else []
+        updates = self._take_arrivals()
         streams = min(self._streams, self._scheduler.running)  # Some may have been aborted.
-        plan = self._scheduler.plan(self._pacer.rows(streams))
-        if plan.chains:
-            if announce:
-                announce([(seq.id, seq.computed + count) for seq, count in plan.chains])
-            updates += self._run(plan)
+        speculates = not self._budget.lean and self.speculator.wants_step(streams)
+        if speculates:
+            updates += self._collect()  # Proposers need each sequence's last token.
+
+        plan = self._scheduler.plan(self._budget.rows(streams))
+        positions = [(seq.id, seq.computed + count) for seq, count in plan.chains]
+        if announce:
+            earlier = self._in_flight.positions if self._in_flight else []
+            announce(earlier + positions)
+
+        verifier = self._prepare(plan, speculates)
+        launched = bool(plan.chains) and self._fits_memory(verifier.launch, verifier.rows)
+        updates += self._collect()  # The step before, while this one's pass runs.
+        if launched and self._fits_memory(verifier.sample, verifier.rows):
+            self._scheduler.advance(plan.chains)
+            # After a tree, a sequence's length is not known until the step is collected.
+            overlaps = self._overlaps and not speculates
+            waiting = verifier.add_placeholders() if overlaps else []
+            self._streams = len(waiting)
+            self._in_flight = _InFlight(
+                verifier, positions, plan.prompt_rows, streams, speculates, waiting
+            )
+            if not overlaps:
+                updates += self._collect()
         return StepResult(updates, self._load_after(plan))
 
     def load(self) -> Load:
@@ -103,80 +149,109 @@ class Engine:
 
     def close(self) -> None:
         self._scheduled.clear()
-        self._intake.close()
-        self._speculator.flush()
+        self._in_flight = None
+        self._arrivals.close()
+        self.speculator.flush()
         self._worker.close()
 
-    def _take_in(self) -> list[Update]:
-        accepted, refused = self._intake.take(wait=not self._scheduled)
+    def _take_arrivals(self) -> list[Update]:
+        """Hand new sequences to the scheduler. Returns the errors of those that were refused."""
+        idle = not self._scheduled
+        accepted, refused = self._arrivals.take(wait=idle) if self._arrivals else ([], [])
         for rules in accepted:
             self._scheduled[rules.seq.id] = rules
             self._scheduler.add(rules.seq)
+        if idle:  # Nobody awaits the step in flight, and idle time is no step's cost.
+            self._in_flight, self._collected_at = None, self._clock()
         return refused
 
-    def _run(self, plan: Plan) -> list[Update]:
-        started = self._clock()
-        chains = [(self._scheduled[seq.id], count) for seq, count in plan.chains]
-        prompt_rows = sum(count for _, count in chains if count > 1)
-        drafts = self._speculator.propose([] if self._pacer.lean else chains)
+    def _prepare(self, plan: Plan, speculates: bool) -> Verifier:
+        """Lay out the step's rows: each sequence's pending tokens, and then its drafts."""
+        scheduled = self._scheduled
+        chains = [(scheduled[seq.id], count) for seq, count in plan.chains]
+        drafts = self.speculator.propose(chains) if speculates else {}
+        batch = [
+            Span(
+                seq.pages,
+                seq.computed,
+                seq.tokens[seq.computed : seq.computed + count],
+                drafts.get(seq.id, ()),
+            )
+            for seq, count in plan.chains
+        ]
+        earlier = self._in_flight.verifier if self._in_flight else None
+        return Verifier(
+            self._worker.target,
+            [rules for rules, _ in chains],
+            batch,
+            drafts.keys(),
+            self.speculator.study,
+            earlier_draws=earlier.draws if earlier else 0,
+        )
 
-        walks, row = [], 0
-        for rules, count in chains:
-            seq = rules.seq
-            tokens = seq.tokens[seq.computed : seq.computed + count].tolist()
-            span = Span(seq.pages, seq.computed, tokens, drafts.get(seq.id, ()))
-            walks.append(Walk(rules, span, row))
-            row += span.rows
+    def _fits_memory(self, work: Callable[[], None], rows: int) -> bool:
         try:
-            self._worker.target.forward([walk.span for walk in walks])
-            verify(self._worker.target, walks, self._speculator.study)
+            work()
         except MemoryError:
-            if row == 1:
+            if rows == 1:
                 raise
             # No sequence has changed yet, so the next step simply takes the same rows, or fewer.
-            logger.warning("A step of %d rows ran out of memory. Steps shrink for a while.", row)
-            self._pacer.shrink(row)
+            logger.warning("A step of %d rows ran out of memory. Steps shrink for a while.", rows)
+            self._budget.shrink(rows)
+            return False
+        return True
+
+    def _collect(self) -> list[Update]:
+        """Wait for the step in flight, if there is one, and give the sequences its tokens."""
+        step, self._in_flight = self._in_flight, None
+        if step is None:
             return []
-        self._commit(walks)
-
-        self._speculator.settle(walks)
-        self._pacer.record(prompt_rows, self._clock() - started)
-        updates = [walk.update for walk in walks]
-        self._streams = sum(1 for update in updates if update.tokens and not update.finish)
-        return [u for u in updates if u.tokens or u.prompt_scores or u.finish]
-
-    def _commit(self, walks: list[Walk]) -> None:
-        """Keep the new tokens, and as much of the accepted rows' KV as free pages allow."""
-        sources: list[int] = []
-        targets: list[int] = []
-        computed = []
+        for seq in step.with_placeholders:
+            if not seq.ended:
+                seq.tokens.pop()
+        updates, walks = step.verifier.commit()
+        self._keep_accepted_rows(walks)
         for walk in walks:
-            seq, update = walk.rules.seq, walk.update
-            seq.tokens.extend(update.tokens)
-            seq.unscored += len(update.prompt_scores)
-            update.cached_tokens = seq.cached_tokens or 0
-            end = seq.computed + len(walk.span.tokens)
-            kept = self._scheduler.extend(seq, end + len(walk.accepted_slots))
-            sources += walk.accepted_slots[: kept - end]
-            targets += map(seq.slot, range(end, kept))
-            computed.append(kept)
-        if sources:
-            self._worker.target.copy_slots(sources, targets)
-        for walk, kept in zip(walks, computed, strict=True):
-            self._scheduler.advance(walk.rules.seq, kept)
             if walk.update.finish:
                 self._remove(walk.update.id)
+        self._streams = len([u for u in updates if u.tokens and not u.finish])
+
+        if step.speculates:
+            self.speculator.settle(walks)
+        started, self._collected_at = self._collected_at, self._clock()
+        seconds = self._collected_at - started
+        self._budget.record(step.prompt_rows, seconds)
+        verifier = step.verifier
+        self.speculator.record_step(verifier.batch, verifier.outputs, step.streams, seconds)
+        return updates
+
+    def _keep_accepted_rows(self, walks: list[Walk]) -> None:
+        """Copy the accepted drafts' KV from scratch slots to pages, as far as free pages allow."""
+        sources: list[int] = []
+        targets: list[int] = []
+        kept = []
+        for walk in walks:
+            if walk.accepted_slots:
+                seq = walk.rules.seq
+                end = self._scheduler.extend(seq, seq.computed + len(walk.accepted_slots))
+                sources += walk.accepted_slots[: end - seq.computed]
+                targets += map(seq.slot, range(seq.computed, end))
+                kept.append((seq, end - seq.computed))
+        if sources:
+            self._worker.target.copy_slots(sources, targets)
+            self._scheduler.advance(kept)
 
     def _remove(self, seq_id: int) -> None:
         if rules := self._scheduled.pop(seq_id, None):
+            rules.seq.end()
             self.on_end(rules.seq)
             self._scheduler.remove(rules.seq)
-            self._speculator.forget(rules.seq)
+            self.speculator.forget(rules.seq)
 
     def _load_after(self, plan: Plan) -> Load:
         load = Load(
             running=self._scheduler.running,
-            waiting=self._scheduler.waiting + len(self._intake),
+            waiting=self._scheduler.waiting + len(self._arrivals),
             pool_usage=self._pool.held / self._pool.size,
             preempted=[seq.id for seq in plan.preempted],
         )

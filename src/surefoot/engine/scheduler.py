@@ -1,5 +1,6 @@
 """Decides which tokens each step computes, and which pages hold them."""
 
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -21,6 +22,7 @@ class Plan:
     """How many of each sequence's pending tokens a step computes, and what it took to get there."""
 
     chains: list[tuple[Seq, int]] = field(default_factory=list)
+    prompt_rows: int = 0  # Of the chains that are longer than one row.
     admitted: list[Seq] = field(default_factory=list)  # For the first time.
     preempted: list[Seq] = field(default_factory=list)
 
@@ -69,10 +71,13 @@ class Scheduler:
             self._queue.remove(seq)
 
     def plan(self, rows: int) -> Plan:
-        """Spend up to `rows` rows: on streams first, then on prompts, oldest first."""
+        """Spend up to `rows` rows: on decoding sequences first, then on prompts, oldest first."""
         plan = Plan()
         self._make_room(plan)
-        for seq in sorted(self._running.values(), key=lambda seq: seq.pending > 1):
+        running = self._running.values()
+        plan.chains = [(seq, 1) for seq in running if len(seq.tokens) - seq.computed == 1][:rows]
+        rows -= len(plan.chains)
+        for seq in [seq for seq in running if len(seq.tokens) - seq.computed > 1]:
             if rows:
                 rows -= self._schedule(seq, rows, plan)
         if not plan.preempted:
@@ -85,25 +90,29 @@ class Scheduler:
             seq.pages.append(self._pool.allocate())
         return min(tokens, len(seq.pages) * PAGE_SIZE)
 
-    def advance(self, seq: Seq, computed: int) -> None:
-        """Record that the KV holds this many of the tokens, and cache the pages now full."""
-        if self._caching:
-            for index in range(seq.computed // PAGE_SIZE, computed // PAGE_SIZE):
-                stem = seq.stem(index, computed)
-                seq.pages[index] = self._pool.publish(seq.pages[index], stem)
-                self._promised.pop(stem, None)
-        in_prompt, seq.computed = seq.computed < seq.submit.prompt_length, computed
-        if in_prompt:  # Others may be waiting for it. An answer's last page is cached at its end.
-            self._publish_part(seq)
+    def advance(self, chains: list[tuple[Seq, int]]) -> None:
+        """Record that the KV holds this many more of each sequence's tokens, and cache them."""
+        for seq, count in chains:
+            if seq.ended:
+                continue
+            start = seq.computed
+            seq.computed = end = start + count
+            if start // PAGE_SIZE < end // PAGE_SIZE:
+                self._publish_full(seq, start)
+            # Others may be waiting for a prompt's last page. An answer's is cached when it ends.
+            if start < seq.submit.prompt_length:
+                self._publish_part(seq)
 
     def _schedule(self, seq: Seq, rows: int, plan: Plan) -> int:
         count = min(seq.pending, rows)
         plan.chains.append((seq, count))
+        if count > 1:
+            plan.prompt_rows += count
         return count
 
     def _make_room(self, plan: Plan) -> None:
-        """The youngest give way. The oldest never does, as any one sequence fits the pool."""
-        for seq in list(self._running.values()):
+        """Preempt the youngest first. The oldest never is, as any one sequence fits the pool."""
+        for seq in [s for s in self._running.values() if len(s.pages) * PAGE_SIZE < len(s.tokens)]:
             while seq.id in self._running and self.extend(seq, len(seq.tokens)) < len(seq.tokens):
                 youngest = next(reversed(self._running.values()))
                 self._release(youngest)
@@ -148,7 +157,7 @@ class Scheduler:
 
         for page in cached:
             self._pool.hold(page)
-        seq.pages, seq.computed = cached, len(cached) * PAGE_SIZE
+        seq.pages, seq.computed = array("i", cached), len(cached) * PAGE_SIZE
         self.extend(seq, len(seq.tokens))
         self._running[seq.id] = seq
         for stem in self._uncomputed_stems(seq):
@@ -176,6 +185,13 @@ class Scheduler:
         end = len(seq.tokens) if self._caching else 0
         return [seq.stem(i, end) for i in range(seq.computed // PAGE_SIZE, end // PAGE_SIZE)]
 
+    def _publish_full(self, seq: Seq, start: int) -> None:
+        """Cache the pages that have filled up since position `start`."""
+        for index in range(start // PAGE_SIZE, seq.computed // PAGE_SIZE) if self._caching else ():
+            stem = seq.stem(index, seq.computed)
+            seq.pages[index] = self._pool.publish(seq.pages[index], stem)
+            self._promised.pop(stem, None)
+
     def _publish_part(self, seq: Seq) -> None:
         index, part = divmod(seq.computed, PAGE_SIZE)
         if self._caching and part:
@@ -187,5 +203,5 @@ class Scheduler:
                 del self._promised[stem]
         self._publish_part(seq)
         self._pool.release(seq.pages)
-        seq.pages, seq.computed = [], 0
+        seq.pages, seq.computed = array("i"), 0
         del self._running[seq.id]

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from surefoot.backends.ops import Activation, Backend, KVCache, Matrix, Rows
+from surefoot.backends.ops import Activation, Backend, KVCache, Matrix, Pass, Rows
 from surefoot.core.batch import Batch
 from surefoot.core.config import Quantization
 from surefoot.models.layers.blocks import Block, Norm
@@ -99,13 +99,11 @@ class Model(ABC):
 
     def compile(
         self, caches: Sequence[KVCache], max_rows: int, eager: bool, taps: Sequence[int] = ()
-    ) -> Callable[[Batch], Tensor]:
+    ) -> Pass:
         """The way to run `forward`. A result lasts until the next call."""
         return self._compile(lambda rows: self.forward(rows, caches, taps), max_rows, eager)
 
-    def compile_unfinished(
-        self, caches: Sequence[KVCache], max_rows: int, eager: bool
-    ) -> Callable[[Batch], Tensor]:
+    def compile_unfinished(self, caches: Sequence[KVCache], max_rows: int, eager: bool) -> Pass:
         """Like `compile`, but a pass stops once the last layer has attended: the KV is complete."""
 
         def forward(rows: Rows) -> Tensor:
@@ -129,13 +127,11 @@ class Model(ABC):
     def prepare(self, batch: Batch) -> None:  # noqa: B027
         """Whatever must precede a pass and cannot be recorded."""
 
-    def _compile(
-        self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool
-    ) -> Callable[[Batch], Tensor]:
+    def _compile(self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool) -> Pass:
         run = self.ops.compile(forward, max_rows, eager)
 
-        def prepared(batch: Batch) -> Tensor:
+        def prepared(batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
             self.prepare(batch)
-            return run(batch)
+            return run(batch, last_tokens)
 
         return prepared

@@ -31,11 +31,24 @@ class Rules:
         self.vocab_size = vocabulary.size
         self._penalized = submit.sampling.has_penalties
         # A grammar has nothing to say after EOS, so then EOS ends even a request that ignores it.
-        self._stops = {*submit.stop_token_ids, *(vocabulary.eos_token_ids if grammar else ())}
+        self.stops = {*submit.stop_token_ids, *(vocabulary.eos_token_ids if grammar else ())}
         self._bad_tokens = [word[0] for word in submit.bad_words if len(word) == 1]
         self._bad_phrases = [array("i", word) for word in submit.bad_words if len(word) > 1]
         ids = submit.allowed_token_ids
         self._allowed = None if ids is None else _mask(ids, vocabulary.size)
+
+        varying = self._penalized, grammar, self._bad_phrases, submit.thinking_budget
+        # Whether it draws a token at all, and all its draws differ only in row and position.
+        self.simple = seq.remaining > 0 and not (any(varying) or submit.min_tokens)
+        self.constant = (  # If so, these are the other fields of its `Draw`.
+            submit.sampling,
+            self.vocab_size,
+            (),
+            0,
+            self._bad_tokens,
+            self._allowed,
+            submit.logprobs,
+        )
 
     def draw(self, row: int, path: Sequence[int]) -> Draw:
         """Ask for the token after `path`, exactly as a plain decode would."""
@@ -53,7 +66,7 @@ class Rules:
         )
 
     def finish(self, path: Sequence[int]) -> Literal["stop", "length"] | None:
-        if path and path[-1] in self._stops:
+        if path and path[-1] in self.stops:
             return "stop"
         if self.grammar and self.grammar.complete(self.output(path)):
             return "stop"
@@ -65,7 +78,7 @@ class Rules:
     def _banned(self, path: Sequence[int]) -> list[int]:
         banned = self._bad_tokens
         if self.seq.generated + len(path) < self.seq.submit.min_tokens:
-            banned = [*banned, *self._stops]
+            banned = [*banned, *self.stops]
         if self._bad_phrases:
             output = self.output(path)
             banned = banned + [

@@ -1,170 +1,189 @@
 """Turns a forward pass into tokens: the same ones, whatever was drafted."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
 
-from surefoot.core.batch import Span
-from surefoot.core.draws import NOT_FINITE, Draw, Drawn
-from surefoot.core.errors import SurefootError
+from surefoot.core.batch import Batch, Span, Step
+from surefoot.core.draws import Draw, Drawn, PendingDraws
 from surefoot.core.messages import Update
+from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
+from surefoot.sampling.walk import Walk
 from surefoot.workers.worker import LOGIT_ROWS, Runner
 
-_NOT_FINITE = "The model's logits are not finite. Its weights may be damaged, or overflow --dtype."
-_NONE_ALLOWED = "No token satisfies all of the request's constraints at once."
+_NO_DRAFTS = Span((), 0, ())
 
 
-class Walk:
-    """One sequence's way down its tree. A plain decode is a tree of only a root.
+@dataclass(slots=True)
+class _Group:
+    """Sequences whose logits are computed together."""
 
-    Node 0 is the root, the chain's last row. Node `i + 1` is branch `i`.
+    rows: list[int] = field(default_factory=list)  # The rows of the pass that get logits.
+    # Most sequences have no drafts and the same rules at every position. A step has hundreds of
+    # those, so they get no `Walk` until they end. Each comes with its row of the logits.
+    simple: list[tuple[Rules, int]] = field(default_factory=list)
+    walks: list[Walk] = field(default_factory=list)
+    # The first draw of each of `simple`, then of each of `walks`, and then any draws at drafts.
+    draws: list[Draw] = field(default_factory=list)
+    pending: PendingDraws | None = None
+
+
+class Verifier:
+    """Serves one step. The engine calls `launch`, `sample` and `commit`, in that order.
+
+    The first two only queue work on a GPU, unless there are trees to walk or prompts to score.
+    Only `commit` changes a sequence.
     """
 
-    def __init__(self, rules: Rules, span: Span, first_row: int) -> None:
-        self.rules = rules
-        self.span = span
-        self.first_row = first_row  # Of the span, in the pass.
-        self.root_logits = 0  # The root's row of the logits. The other nodes follow it.
-        self.update = Update(rules.seq.id, drafted=len(span.branches))
-        self.accepted_slots: list[int] = []
-        self._node = 0
-        # By the parent's slot and the token. The root has no scratch slot.
-        self._children = {
-            (branch.slots[-2] if len(branch.slots) > 1 else None, branch.token): node
-            for node, branch in enumerate(span.branches, 1)
-        }
+    def __init__(
+        self,
+        target: Runner,
+        sequences: list[Rules],
+        batch: Batch,
+        speculating: Container[int],
+        observe: Callable[[list[Walk]], None],
+        earlier_draws: int,
+    ) -> None:
+        """`batch` has a span for each of `sequences`. `observe` is shown the walks of those whose
+        ids are in `speculating`, while the target still has their logits.
+        """
+        self.batch = batch
+        self.draws = 0  # How many `sample` has left pending.
+        self._target = target
+        self._speculates = bool(speculating)
+        self._observe = observe
+        self._earlier_draws = earlier_draws
+        self._walks: list[Walk] = []
+        self._scoring: list[tuple[Walk, int]] = []  # Each with its span's first row.
+        self._groups = [group := _Group()]
 
-    @property
-    def node_rows(self) -> range:
-        root = self.first_row + len(self.span.tokens) - 1
-        return range(root, root + 1 + len(self.span.branches))
+        most_rows = math.inf if target.asynchronous else LOGIT_ROWS
+        end = 0
+        for rules, span in zip(sequences, batch, strict=True):
+            seq, count, drafts = rules.seq, len(span.tokens), len(span.branches)
+            first, end = end, end + count + drafts
+            walk = None
+            scores = seq.unscored < seq.submit.prompt_length
+            if scores or seq.id in speculating or not rules.simple:
+                self._walks.append(walk := Walk(rules, span))
+                if scores:
+                    self._scoring.append((walk, first))
+            if span.start + count < len(seq.tokens):
+                continue  # A chunk in the middle of a prompt draws no token.
+            if group.rows and len(group.rows) + drafts >= most_rows:
+                self._groups.append(group := _Group())
+            if walk:
+                walk.root_logits = len(group.rows)
+                group.walks.append(walk)
+                group.rows += range(first + count - 1, end)
+            else:
+                group.simple.append((rules, len(group.rows)))
+                group.rows.append(end - 1)
+        self.rows = end
+        self.outputs = sum([len(group.rows) for group in self._groups])  # Rows that get logits.
 
-    @property
-    def row(self) -> int:
-        """The row of the logits that it has reached."""
-        return self.root_logits + self._node
+    def launch(self) -> None:
+        """Start the pass, with the first group's logits unless scoring needs their memory first."""
+        outputs = [] if self._scoring else self._groups[0].rows
+        self._target.launch(Step(self.batch, outputs, self._earlier_draws))
 
-    @property
-    def outputs(self) -> int:
-        """How many of its rows went through the output layer."""
-        return len(self.update.prompt_scores) + (len(self.node_rows) if self.update.tokens else 0)
+    def sample(self) -> None:
+        """Start the draws. Their rules depend on the last token, so it must be known by now."""
+        for walk, first_row in self._scoring:
+            self._score_prompt(walk, first_row)
+        for number, group in enumerate(self._groups):
+            if group.rows and (number or self._scoring):
+                self._target.project(group.rows)
+            self._draw(group)
+            if self._speculates:
+                self._walk(group)
+                self._observe(group.walks)
 
-    def begin(self) -> bool:
-        """Whether there is a token to draw."""
-        if self.update.finish or len(self.span.tokens) < self.rules.seq.pending:
-            return False
-        return not self._ended()
+    def add_placeholders(self) -> list[Seq]:
+        """End each sequence that may go on with a placeholder for its draw. Returns those."""
+        extended = []
+        for group in self._groups:
+            drawing = [rules.seq for rules, _ in group.simple]
+            drawing += [walk.rules.seq for walk in group.walks]
+            for number, seq in enumerate(drawing, self.draws):
+                if len(seq.tokens) + 1 < seq.max_length:
+                    seq.tokens.append(~number)
+                    extended.append(seq)
+            self.draws += len(group.draws)
+        return extended
 
-    def ask(self) -> Draw | None:
-        try:
-            return self.rules.draw(self.row, self.update.tokens)
-        except SurefootError as error:
-            self.fail(str(error), invalid=True)
-            return None
+    def commit(self) -> tuple[list[Update], list[Walk]]:
+        """Wait for the draws, and extend the sequences.
 
-    def ask_all(self) -> Iterator[Draw]:
-        """A question for each node whose rules have one."""
-        paths: dict[int | None, list[int]] = {None: []}
-        for branch in self.span.branches:
-            parent = branch.slots[-2] if len(branch.slots) > 1 else None
-            paths[branch.slots[-1]] = [*paths[parent], branch.token]
-        for node, path in enumerate(paths.values()):
-            with suppress(SurefootError):
-                yield self.rules.draw(self.root_logits + node, path)
+        Returns their updates, and the walks, among them one for each sequence that ends.
+        """
+        updates = []
+        for group in self._groups:
+            if not self._speculates:
+                self._walk(group)
+            assert group.pending
+            for (rules, _), drawn in zip(group.simple, group.pending.result(), strict=False):
+                seq, token = rules.seq, drawn.token
+                if seq.ended:
+                    continue
+                if token < 0 or token in rules.stops or len(seq.tokens) + 1 == seq.max_length:
+                    self._walks.append(walk := Walk(rules, _NO_DRAFTS))
+                    walk.take(drawn)
+                else:
+                    seq.tokens.append(token)
+                    scores = [drawn.score] if drawn.score else []
+                    updates.append(Update(seq.id, [token], seq.cached_tokens or 0, scores))
 
-    def take(self, drawn: Drawn) -> bool:
-        """Emit a token. Returns whether a draft had guessed it, so that the walk goes on."""
-        if drawn.token < 0:
-            finite = drawn.token != NOT_FINITE
-            self.fail(_NONE_ALLOWED if finite else _NOT_FINITE, invalid=finite)
-            return False
-        self.update.tokens.append(drawn.token)
-        if drawn.score:
-            self.update.scores.append(drawn.score)
-        slot = self.accepted_slots[-1] if self.accepted_slots else None
-        if self._ended() or (slot, drawn.token) not in self._children:
-            return False
-        self._node = self._children[slot, drawn.token]
-        self.accepted_slots.append(self.span.branches[self._node - 1].slots[-1])
-        self.update.accepted += 1
-        return True
+        walks = [walk for walk in self._walks if not walk.rules.seq.ended]
+        for walk in walks:
+            seq, update = walk.rules.seq, walk.update
+            seq.tokens.extend(update.tokens)
+            seq.unscored += len(update.prompt_scores)
+            if update.tokens or update.prompt_scores or update.finish:
+                updates.append(update)
+        return updates, walks
 
-    def fail(self, message: str, invalid: bool = False) -> None:
-        self.update.finish, self.update.error, self.update.invalid = "error", message, invalid
+    def _draw(self, group: _Group) -> None:
+        """Leaves in the group only the sequences that draw. Some ended in the step before."""
+        group.simple = [(rules, row) for rules, row in group.simple if not rules.seq.ended]
+        group.draws = [
+            Draw(row, len(rules.seq.tokens), *rules.constant) for rules, row in group.simple
+        ]
+        walks, group.walks = group.walks, []
+        for walk in walks:
+            if not (walk.rules.seq.ended or walk.has_ended()) and (draw := walk.next_draw()):
+                group.walks.append(walk)
+                group.draws.append(draw)
+        if self._target.asynchronous:  # One wait for all nodes beats a wait at each depth.
+            group.draws += [draw for walk in group.walks for draw in walk.draft_draws()]
+        group.pending = self._target.draw(group.draws)
 
-    def _ended(self) -> bool:
-        try:
-            self.update.finish = self.rules.finish(self.update.tokens)
-        except SurefootError as error:
-            self.fail(str(error), invalid=True)
-        return self.update.finish is not None
+    def _walk(self, group: _Group) -> None:
+        """Walk down all trees in lockstep, drawing at the nodes that have not been drawn at yet."""
+        assert group.pending
+        if not group.walks:
+            return
+        first = len(group.simple)
+        rows = [draw.row for draw in group.draws[first:]]
+        drawn: dict[int, Drawn] = dict(zip(rows, group.pending.result()[first:], strict=True))
+        walks = [walk for walk in group.walks if not walk.rules.seq.ended]
+        while walks := [walk for walk in walks if walk.row in drawn and walk.take(drawn[walk.row])]:
+            draws = [draw for w in walks if w.row not in drawn and (draw := w.next_draw())]
+            if draws:
+                answers = self._target.draw(draws).result()
+                drawn.update(zip([draw.row for draw in draws], answers, strict=True))
 
-
-def verify(target: Runner, walks: list[Walk], study: Callable[[list[Walk]], None]) -> None:
-    """Fill in each walk's update from the target's last pass. Sequences are left as they are.
-
-    `study` is called with each group of walks while the target still has their logits.
-    """
-    for walk in walks:
-        _score_prompt(target, walk)
-    ready = [walk for walk in walks if walk.begin()]
-    for group in _groups(ready, math.inf if target.draws_ahead else LOGIT_ROWS):
-        rows: list[int] = []
-        for walk in group:
-            walk.root_logits = len(rows)
-            rows += walk.node_rows
-        target.project(rows)
-        _descend(target, _descend_ahead(target, group) if target.draws_ahead else group)
-        study(group)
-
-
-def _descend(target: Runner, walks: list[Walk]) -> None:
-    """Walk in lockstep. Only rows that are reached are drawn from, so only their errors count."""
-    while asked := [(walk, draw) for walk in walks if (draw := walk.ask())]:
-        answers = target.draw([draw for _, draw in asked])
-        walks = [walk for (walk, _), drawn in zip(asked, answers, strict=True) if walk.take(drawn)]
-
-
-def _descend_ahead(target: Runner, walks: list[Walk]) -> list[Walk]:
-    """Draw from every row at once. Returns the walks that reach a row without a question."""
-    draws = [draw for walk in walks for draw in walk.ask_all()]
-    answers = dict(zip((draw.row for draw in draws), target.draw(draws), strict=True))
-    stuck = []
-    for walk in walks:
-        while walk.row in answers:
-            if not walk.take(answers[walk.row]):
-                break
-        else:
-            stuck.append(walk)
-    return stuck
-
-
-def _groups(walks: list[Walk], most_rows: float) -> Iterator[list[Walk]]:
-    group: list[Walk] = []
-    rows = 0
-    for walk in walks:
-        if group and rows + len(walk.node_rows) > most_rows:
-            yield group
-            group, rows = [], 0
-        group.append(walk)
-        rows += len(walk.node_rows)
-    if group:
-        yield group
-
-
-def _score_prompt(target: Runner, walk: Walk) -> None:
-    seq, span = walk.rules.seq, walk.span
-    report = seq.submit.prompt_logprobs
-    if report is None:
-        return
-    # The token at a position is scored by the row before it.
-    end = min(span.start + len(span.tokens) + 1, seq.submit.prompt_length)
-    for start in range(seq.unscored, end, LOGIT_ROWS):
-        tokens = seq.tokens[start : min(start + LOGIT_ROWS, end)].tolist()
-        row = walk.first_row + start - 1 - span.start
-        target.project(range(row, row + len(tokens)))
-        for score in target.score(range(len(tokens)), tokens, report):
-            if score is None:
-                return walk.fail(_NOT_FINITE)
-            walk.update.prompt_scores.append(score)
+    def _score_prompt(self, walk: Walk, first_row: int) -> None:
+        seq, span, report = walk.rules.seq, walk.span, walk.rules.seq.submit.prompt_logprobs
+        if report is None or seq.ended:
+            return
+        # The token at a position is scored by the row before it.
+        end = min(span.start + len(span.tokens) + 1, seq.submit.prompt_length)
+        for start in range(seq.unscored, end, LOGIT_ROWS):
+            tokens = seq.tokens[start : min(start + LOGIT_ROWS, end)].tolist()
+            row = first_row + start - 1 - span.start
+            self._target.project(range(row, row + len(tokens)))
+            self.outputs += len(tokens)
+            if not walk.take_prompt_scores(self._target.score(range(len(tokens)), tokens, report)):
+                return

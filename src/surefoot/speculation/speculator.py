@@ -4,13 +4,13 @@ import logging
 from bisect import bisect
 from collections import defaultdict
 
-from surefoot.core.batch import Branch
+from surefoot.core.batch import Batch, Branch
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Draw, Sampling
 from surefoot.core.errors import EngineUnavailable
 from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
-from surefoot.sampling.verifier import Walk
+from surefoot.sampling.walk import Walk
 from surefoot.speculation.calibration import Trust
 from surefoot.speculation.control.controller import Controller
 from surefoot.speculation.control.costs import Clock, CostModel, Work
@@ -96,6 +96,7 @@ class Speculator:
         # Of the current step.
         self._nodes: dict[int, list[Node]] = {}  # By sequence: the root, and then each branch.
         self._bill: Bill | None = None
+        self._walks: list[Walk] | None = None
         self._began = self._proposed = 0.0
         self._growing_seconds = self._studying_seconds = 0.0
 
@@ -110,6 +111,10 @@ class Speculator:
         if draft and self._drafter:
             costs = CostModel.measure(draft, self._scratch, clock)
             self._drafting = Drafting(self._drafter, costs, clock)
+
+    def wants_step(self, streams: int) -> bool:
+        """Whether to call `propose` in the next step, which then overlaps no other."""
+        return bool(streams and self._max_rows and self._limits.depth)
 
     def propose(self, chains: list[tuple[Rules, int]]) -> dict[int, list[Branch]]:
         """The branches to verify after each chain, by sequence id."""
@@ -129,8 +134,9 @@ class Speculator:
                 scratch = Scratch(self._scratch)
                 for node in nodes:
                     seq_id = node.tree.seq.id
+                    own = branches.setdefault(seq_id, [])
                     if node.path:
-                        branches.setdefault(seq_id, []).append(scratch.branch(node))
+                        own.append(scratch.branch(node))
                     self._nodes.setdefault(seq_id, []).append(node)
         self._proposed = self._clock()
         return branches
@@ -161,19 +167,26 @@ class Speculator:
         self._studying_seconds += self._clock() - started
 
     def settle(self, walks: list[Walk]) -> None:
-        """End the step, and learn what it cost."""
+        """End a step in which `propose` was called."""
+        self._walks = walks
+
+    def record_step(self, batch: Batch, outputs: int, streams: int, seconds: float) -> None:
+        """Learn what a step cost, whether or not it speculated."""
+        walks, self._walks = self._walks, None
         if self._controller:
-            ended, bill = self._clock(), self._bill
+            ended, bill = self._clock(), self._bill if walks is not None else None
             pass_seconds = ended - self._proposed - self._studying_seconds
+            if walks is None:
+                walks, pass_seconds = [], seconds
             # While speculation rests, so does the cost model, except in the long steps of prompts.
-            if self._nodes or any([len(walk.span.tokens) > 1 for walk in walks]):
+            if self._nodes or any([len(span.tokens) > 1 for span in batch]):
                 with self._harmless:
-                    self._learn_costs(self._controller, walks, pass_seconds)
+                    self._learn_costs(self._controller, Work.of(batch, outputs), pass_seconds)
             if bill:
                 self._pay(bill, walks, pass_seconds)
             for earner in (self._controller, self._ledger, self._drafting):
                 if earner:
-                    earner.earn(ended - self._began)
+                    earner.earn(seconds)
         self._nodes, self._bill = {}, None
 
     def forget(self, seq: Seq) -> None:
@@ -219,8 +232,7 @@ class Speculator:
             bill.undrafted = None if selection is undrafted else undrafted
         return forest.roots + self._controller.decide(forest, selection, bill).nodes
 
-    def _learn_costs(self, controller: Controller, walks: list[Walk], pass_seconds: float) -> None:
-        work = Work.of([walk.span for walk in walks], sum(walk.outputs for walk in walks))
+    def _learn_costs(self, controller: Controller, work: Work, pass_seconds: float) -> None:
         controller.costs.record(work, pass_seconds)
         if self._nodes:
             seconds = self._growing_seconds + self._studying_seconds

@@ -1,11 +1,11 @@
 """The target's states, kept for a draft head to read, or to be trained on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from surefoot.backends.ops import KVCache
+from surefoot.backends.ops import KVCache, Pass
 from surefoot.core.batch import PAGE_SIZE, Batch
 from surefoot.models import Model
 
@@ -26,17 +26,15 @@ class StateStore:
         self._vectors = torch.empty(0, max(self.width, least_width), dtype=dtype)
         self.page_bytes = PAGE_SIZE * self._vectors.shape[1] * dtype.itemsize
 
-    def compile(
-        self, caches: Sequence[KVCache], pages: int, max_rows: int, eager: bool
-    ) -> Callable[[Batch], Tensor]:
+    def compile(self, caches: Sequence[KVCache], pages: int, max_rows: int, eager: bool) -> Pass:
         """Like the target's `compile`, but each pass keeps its states. `pages` is the KV's size."""
         shape = pages * PAGE_SIZE, self._vectors.shape[1]
         self._vectors = self._vectors.new_empty(shape, device=self._device)
         run = self._target.compile(caches, max_rows, eager, self._taps)
         hidden = self._target.hidden_size
 
-        def forward(batch: Batch) -> Tensor:
-            result = run(batch)
+        def forward(batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
+            result = run(batch, last_tokens)
             self.write(own_slots(batch), result[:, hidden:])
             return result[:, :hidden]
 

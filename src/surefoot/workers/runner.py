@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from surefoot.backends.faults import device_errors
-from surefoot.core.batch import Batch
+from surefoot.core.batch import Batch, Step
 from surefoot.core.config import EngineConfig
-from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
+from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
 from surefoot.models import Model
 from surefoot.workers.head_states import StateStore
 from surefoot.workers.worker import kv_pages, max_rows
@@ -33,7 +33,7 @@ class LocalRunner:
     ) -> None:
         self.vocab_size = model.vocab_size
         self.context = context
-        self.draws_ahead = model.ops.draws_ahead
+        self.asynchronous = model.ops.asynchronous
         self._model = model
         self._backend = model.ops
         self._store = store
@@ -49,27 +49,33 @@ class LocalRunner:
         self._prompt_forward = None
         # A store may need every row's final state, and only rank 0 knows whether there is one. A
         # GPU would need a second set of graphs.
-        if not (store or model.shard.group or self.draws_ahead):
+        if not (store or model.shard.group or self.asynchronous):
             self._prompt_forward = model.compile_unfinished(self._caches, rows, eager)
         self._states = self._logits = torch.empty(0)
         self._unfinished = False
+        self._drawn: list[PendingDraws] = []  # Since the last launch.
+
+    def forward(self, batch: Batch) -> None:
+        self.launch(Step(batch))
 
     @device_errors()
-    def forward(self, batch: Batch) -> None:
-        if self._prompt_forward and sum(len(span.tokens) - 1 for span in batch) >= _PROMPT_ROWS:
-            self._states, self._unfinished = self._prompt_forward(batch), True
-        else:
-            self._states, self._unfinished = self._forward(batch), False
+    def launch(self, step: Step) -> None:
+        last_tokens = self._last_tokens(step.earlier_draws) if step.earlier_draws else None
+        self._drawn = []
+        batch, forward = step.batch, self._forward
+        if self._prompt_forward and sum([len(s.tokens) - 1 for s in batch]) >= _PROMPT_ROWS:
+            forward = self._prompt_forward
+        self._states, self._unfinished = forward(batch, last_tokens), forward is not self._forward
+        if step.outputs:
+            self._project(step.outputs)
 
     @device_errors()
     def project(self, rows: Sequence[int]) -> None:
-        states = self._states
-        if self._unfinished:
-            states, rows = self._model.finish(states, rows), range(len(rows))
-        self._logits = self._model.logits(states, rows)
+        self._project(rows)
 
-    def draw(self, draws: Sequence[Draw]) -> list[Drawn]:
-        return self._backend.draw(self._logits, draws)
+    def draw(self, draws: Sequence[Draw]) -> PendingDraws:
+        self._drawn.append(pending := self._backend.draw(self._logits, draws))
+        return pending
 
     def score(
         self, rows: Sequence[int], tokens: Sequence[int], report: Report
@@ -86,5 +92,25 @@ class LocalRunner:
             self._store.copy_slots(sources, targets)
 
     def close(self) -> None:
-        del self._model, self._backend, self._store
+        del self._model, self._backend, self._store, self._drawn
         del self._caches, self._forward, self._prompt_forward, self._states, self._logits
+
+    def _project(self, rows: Sequence[int]) -> None:
+        states = self._states
+        if self._unfinished:
+            states, rows = self._model.finish(states, rows), range(len(rows))
+        self._logits = self._model.logits(states, rows)
+
+    def _last_tokens(self, count: int) -> torch.Tensor:
+        """The tokens that the step before drew, on every rank's device. Nothing waits for them."""
+        device, group = self._backend.device, self._model.shard.group
+        if group and group.rank:
+            tokens = torch.zeros(count, dtype=torch.int32, device=device)
+        else:  # A draw that failed is negative. Its sequence ends, so any token will do.
+            tokens = torch.cat([drawn.tokens.to(device) for drawn in self._drawn]).clamp(min=0)
+        if group is None:
+            return tokens
+        # Only rank 0 draws, so a sum is a broadcast. float32 holds any token id exactly.
+        total = torch.empty(1, count, device=device)
+        group.sum(tokens.float()[None], total)
+        return total[0].int()

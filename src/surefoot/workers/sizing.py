@@ -57,7 +57,7 @@ def rehearse_pass(runner: Ranker, config: EngineConfig) -> None:
 def rehearse_draws(runner: Runner, config: EngineConfig) -> None:
     sampling = Sampling(temperature=1.0, top_p=0.9, presence_penalty=1.0)
     size, rows = runner.vocab_size, _most_outputs(config)
-    runner.draw([Draw(row, 0, sampling, size, [0], report=Report(1)) for row in rows])
+    runner.draw([Draw(row, 0, sampling, size, [0], report=Report(1)) for row in rows]).result()
     runner.copy_slots([0], [1])  # So that no kernel is first compiled in the middle of serving.
 
 

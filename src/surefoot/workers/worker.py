@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from surefoot.core.batch import PAGE_SIZE, Batch, pages_for
+from surefoot.core.batch import PAGE_SIZE, Batch, Step, pages_for
 from surefoot.core.config import EngineConfig
-from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
+from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
 from surefoot.core.messages import EngineInfo
 
 # Logits are computed for about this many rows at a time, but a tree is never split.
@@ -62,9 +62,13 @@ class HeadRunner(Ranker, Protocol):
 class Runner(Ranker, Protocol):
     """One model and its KV."""
 
-    draws_ahead: bool  # Whether drawing from all rows at once beats drawing from those reached.
+    asynchronous: bool  # Whether calls only queue work on a device, as on a GPU.
 
-    def draw(self, draws: Sequence[Draw]) -> list[Drawn]: ...
+    def launch(self, step: Step) -> None:
+        """`forward`, and then `project` if the step has outputs."""
+
+    def draw(self, draws: Sequence[Draw]) -> PendingDraws:
+        """The worker keeps the tokens drawn since `launch`, for the next step's placeholders."""
 
     def score(
         self, rows: Sequence[int], tokens: Sequence[int], report: Report

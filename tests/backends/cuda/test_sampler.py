@@ -15,7 +15,7 @@ TOLERANCE = 2e-4
 
 def draw(logits, *draws):
     backend = opened("float32")
-    return backend.draw(logits.to(backend.device), draws)
+    return backend.draw(logits.to(backend.device), draws).result()
 
 
 @cases(ties=[False, True])
@@ -62,7 +62,7 @@ def test_a_drawn_token_scores_the_same_bits_as_a_known_one():
     logits = randn(2, VOCABULARY).to(backend.device)
     logits[1] = logits[0]  # The second row is less well aligned.
     sampling = Sampling(temperature=0.8, top_p=0.9, logit_bias={1: 3.0})
-    [drawn] = backend.draw(logits, [Draw(0, 9, sampling, 990, report=report)])
+    [drawn] = backend.draw(logits, [Draw(0, 9, sampling, 990, report=report)]).result()
     assert [drawn.score] == backend.score(logits, [1], [drawn.token], report)
 
 

@@ -25,24 +25,24 @@ def install(folder):
             (folder / "loading").touch()
             time.sleep(600)
         start(self, *arguments)
-        forward = self._worker.target.forward
+        launch = self._worker.target.launch
 
-        def faulty_forward(batch):
-            starts = [list(span.tokens[:4]) for span in batch]
+        def faulty_launch(step):
+            starts = [list(span.tokens[:4]) for span in step.batch]
             if POISON in starts:
                 os._exit(4)
             if HANG in starts and not (folder / "hung").exists():
                 (folder / "hung").touch()
                 time.sleep(600)
             for _ in range(20 if SLOW in starts else 0):
-                forward(batch)
+                launch(step)
                 time.sleep(0.2)
             while (folder / "pause").exists():
-                forward(batch)
+                launch(step)
                 time.sleep(0.01)
-            forward(batch)
+            launch(step)
 
-        self._worker.target.forward = faulty_forward
+        self._worker.target.launch = faulty_launch
 
     Engine.__init__ = faulty_start
 

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from surefoot.backends.cpu.isa import kernels
 from surefoot.backends.cpu.recording import Recording
-from surefoot.backends.ops import Activation, Attention, Experts, KVCache, Matrix, Rows
+from surefoot.backends.ops import Activation, Attention, Experts, KVCache, Matrix, Pass, Rows
 from surefoot.backends.ranks.group import Group
 from surefoot.backends.ranks.shared import SharedGroup
+from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import Batch
 from surefoot.core.config import Precision, Quantization
@@ -24,7 +25,7 @@ class CpuBackend:
     """Serves one thread at a time. `surefoot.backends.ops.Backend` describes the methods."""
 
     device = torch.device("cpu")
-    draws_ahead = False
+    asynchronous = False
 
     def __init__(self, precision: Precision, isa: str, threads: int) -> None:
         self.precision = precision
@@ -138,13 +139,11 @@ class CpuBackend:
         shape = len(qkv), layer.heads * layer.head_dim
         return self._issue("attention", shape, qkv, rows, cache, *settings, *norms)
 
-    def compile(
-        self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool
-    ) -> Callable[[Batch], Tensor]:
+    def compile(self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool) -> Pass:
         rows, machine = self._native.Rows(), self._machine
 
-        def call(batch: Batch) -> Tensor:
-            rows.load(batch)
+        def call(batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
+            rows.load(fill_placeholders(batch, last_tokens))
             return forward(rows)
 
         if eager:
@@ -157,8 +156,8 @@ class CpuBackend:
         finally:
             self._recording = None
 
-        def replay(batch: Batch) -> Tensor:
-            rows.load(batch)
+        def replay(batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
+            rows.load(fill_placeholders(batch, last_tokens))
             program.run(machine, rows.count)
             return result[: rows.count]
 
@@ -174,11 +173,11 @@ class CpuBackend:
         program.run(self._machine, len(rows))
         return torch.from_numpy(out)
 
-    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
-        return [
-            Drawn(answer) if isinstance(answer, int) else Drawn(answer[0], Score(*answer))
-            for answer in self._native.draw(self._machine, logits.numpy(), draws)
-        ]
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> FinishedDraws:
+        answers = self._native.draw(self._machine, logits.numpy(), draws) if draws else ()
+        return FinishedDraws(
+            [Drawn(a) if isinstance(a, int) else Drawn(a[0], Score(*a)) for a in answers]
+        )
 
     def score(
         self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], report: Report

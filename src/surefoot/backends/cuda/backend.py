@@ -18,11 +18,12 @@ from surefoot.backends.cuda.matrix import Form, Matrix, pack
 from surefoot.backends.cuda.quantize import quantize
 from surefoot.backends.cuda.rows import Field, Rows
 from surefoot.backends.cuda.rowwise import launch_tiles, rounded, with_rounded_copy
-from surefoot.backends.ops import Activation, Attention, DeviceMemory, Experts
+from surefoot.backends.ops import Activation, Attention, DeviceMemory, Experts, Pass
+from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
 from surefoot.backends.weights import Quantized, Weight
-from surefoot.core.batch import PAGE_SIZE, Batch, Span
+from surefoot.core.batch import PAGE_SIZE, Span
 from surefoot.core.config import Precision, Quantization
-from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
+from surefoot.core.draws import Draw, Ranking, Report, Score
 
 if TYPE_CHECKING:
     from surefoot.backends.ranks import Group
@@ -37,7 +38,7 @@ class CudaBackend:
     """
 
     threads = 1
-    draws_ahead = True
+    asynchronous = True
 
     def __init__(
         self,
@@ -136,14 +137,12 @@ class CudaBackend:
     def attention(self, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attention) -> Tensor:
         return attention.attend(self._device, qkv, rows, cache, layer)
 
-    def compile(
-        self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool
-    ) -> Callable[[Batch], Tensor]:
+    def compile(self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool) -> Pass:
         with self._device.entered():
             run = Passes(self._device, forward, max_rows, eager)
             if self._wary:
                 check_tiles(self, "a pass", lambda n: run([Span([0], 0, [0])] * n), max_rows)
-            return run
+            return lambda batch, last_tokens=None: run(fill_placeholders(batch, last_tokens))
 
     def logits(self, states: Tensor, rows: Sequence[int], head: Matrix) -> Tensor:
         with self._device.entered():
@@ -157,9 +156,9 @@ class CudaBackend:
             x = rounded(self._device, states, self._dtype, picks=picks, orders=head.order)
             return matmul.linear(self._device, x, head, None)
 
-    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> FinishedDraws:
         with self._device.entered():
-            return sampler.draw(self._device, logits, draws)
+            return FinishedDraws(sampler.draw(self._device, logits, draws) if draws else [])
 
     def score(
         self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], report: Report

@@ -159,7 +159,7 @@ def _sampler(backend: Backend) -> Iterator[Tensor]:
         Draw(i % 2, 9, sampling, size - 8, [9, 5, 5], 1, [1], b"\xff\xef" * 300, report)
         for i, sampling in enumerate(settings)
     ]
-    scores = [drawn.score for drawn in backend.draw(logits, draws)]
+    scores = [drawn.score for drawn in backend.draw(logits, draws).result()]
     scores += backend.score(logits, [1], [11], report)
     rows = [_numbers(score) for score in scores]
     for ranking in backend.rank(logits, draws[:2], 3):

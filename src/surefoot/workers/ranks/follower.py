@@ -9,6 +9,8 @@ import time
 import traceback
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from surefoot.backends.cpu.threads import pinned
 from surefoot.backends.ops import Backend
 from surefoot.backends.ranks import Group, open_group
@@ -21,15 +23,15 @@ from surefoot.workers.ranks.messages import (
     HEARTBEAT_SECONDS,
     Arrived,
     Assignment,
-    CopySlots,
-    Forward,
     Heartbeat,
     Hello,
+    Launch,
     Loaded,
     Project,
     Ready,
     ToFollower,
 )
+from surefoot.workers.ranks.page_tables import ReceivedTables
 from surefoot.workers.sizing import Room
 
 
@@ -54,17 +56,19 @@ def _serve(channel: Channel) -> NoReturn:
     with pinned(*assignment.cores) as threads:
         worker = LocalWorker(assignment.config, peers=_Following(channel, assignment, threads))
         runners = {"target": worker.target} | ({"draft": worker.draft} if worker.draft else {})
+        tables = {role: ReceivedTables() for role in runners}
         gc.freeze()
         gc.enable()
         channel.send(Ready())
         while True:
             match channel.receive():
-                case Forward(role, batch):
-                    runners[role].forward(batch)
+                case Launch(role, copies, step, extends):
+                    for sources, targets in copies:
+                        runners[role].copy_slots(sources, targets)
+                    batch = tables[role].restore(step.batch, extends)
+                    runners[role].launch(replace(step, batch=batch))
                 case Project(role, rows):
                     runners[role].project(rows)
-                case CopySlots(role, sources, targets):
-                    runners[role].copy_slots(sources, targets)
 
 
 class _Following(Peers):

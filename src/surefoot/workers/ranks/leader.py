@@ -4,17 +4,15 @@ import contextlib
 import logging
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from surefoot.backends import uses_gpu
-from surefoot.backends.cpu.threads import confined, pinned, rank_cpus
+from surefoot.backends.cpu.threads import pinned, rank_cpus
 from surefoot.backends.ops import Backend
 from surefoot.backends.ranks import Group, Meeting, Seat, open_group
-from surefoot.core.batch import Batch
 from surefoot.core.config import EngineConfig
-from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
 from surefoot.core.errors import ConfigError, SurefootError
 from surefoot.workers.loading import check_sizes, shards_draft
 from surefoot.workers.local import LocalWorker
@@ -25,18 +23,14 @@ from surefoot.workers.ranks.messages import (
     Allocate,
     Arrived,
     Assignment,
-    Command,
-    CopySlots,
-    Forward,
     Hello,
     Loaded,
     Meet,
-    Project,
     Ready,
-    Role,
 )
 from surefoot.workers.ranks.processes import ProcessExecutor
 from surefoot.workers.ranks.ray.executor import RayExecutor
+from surefoot.workers.ranks.sharded import ShardedRunner
 from surefoot.workers.sizing import Room, pool_pages
 from surefoot.workers.worker import Runner
 
@@ -65,11 +59,11 @@ class Leader:
 
         local, cpus = self._local, rank_cpus(*shares[0])
         self.info = local.info
-        self.target = _Mirrored("target", local.target, crew, cpus)
+        self.target = ShardedRunner("target", local.target, crew, cpus)
         self.head, self.states = local.head, local.states
         self.draft: Runner | None = local.draft
         if local.draft and shards_draft(self.info.config):
-            self.draft = _Mirrored("draft", local.draft, crew, cpus)
+            self.draft = ShardedRunner("draft", local.draft, crew, cpus)
 
     def progress(self) -> int:
         return self._local.progress()
@@ -140,51 +134,3 @@ def _with_absolute_paths(config: EngineConfig) -> EngineConfig:
     paths = {name: getattr(config, name) for name in names}
     found = {name: os.path.abspath(p) for name, p in paths.items() if p and os.path.exists(p)}
     return replace(config, **found)
-
-
-class _Mirrored:
-    """The `Runner` of a sharded model. Logits come together on rank 0, which alone reads them."""
-
-    def __init__(self, role: Role, own: Runner, crew: Crew, cpus: set[int]) -> None:
-        self.vocab_size = own.vocab_size
-        self.context = own.context
-        self.draws_ahead = own.draws_ahead
-        self._role = role
-        self._own = own
-        self._crew = crew
-        self._cpus = cpus
-
-    def forward(self, batch: Batch) -> None:
-        with self._together(Forward(self._role, batch)):
-            self._own.forward(batch)
-
-    def project(self, rows: Sequence[int]) -> None:
-        with self._together(Project(self._role, rows)):
-            self._own.project(rows)
-
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        with self._together(CopySlots(self._role, sources, targets)):
-            self._own.copy_slots(sources, targets)
-
-    # A GPU only queues its work, so these are where it waits for the other ranks.
-
-    def draw(self, draws: Sequence[Draw]) -> list[Drawn]:
-        with self._crew.waiting():
-            return self._own.draw(draws)
-
-    def score(
-        self, rows: Sequence[int], tokens: Sequence[int], report: Report
-    ) -> list[Score | None]:
-        with self._crew.waiting():
-            return self._own.score(rows, tokens, report)
-
-    def rank(self, draws: Sequence[Draw], count: int) -> list[Ranking]:
-        with self._crew.waiting():
-            return self._own.rank(draws, count)
-
-    @contextlib.contextmanager
-    def _together(self, command: Command) -> Iterator[None]:
-        # Pinned for the pass alone, since the thread may be the user's own.
-        with self._crew.in_step(), confined(self._cpus):
-            self._crew.broadcast(command)
-            yield

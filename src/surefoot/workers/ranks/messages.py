@@ -7,7 +7,7 @@ from typing import Literal, Self
 from msgspec import Struct
 
 from surefoot.backends.ranks import Seat
-from surefoot.core.batch import Batch
+from surefoot.core.batch import Step
 from surefoot.core.config import EngineConfig
 from surefoot.system.channel import Failure, Log
 from surefoot.system.memory import machine_id
@@ -62,9 +62,13 @@ class Ready(Struct, tag=True):
 # The commands. None has an answer: the collectives in them keep the ranks in step.
 
 
-class Forward(Struct, tag=True):
+class Launch(Struct, tag=True):
+    """A pass. A plain step needs no other command."""
+
     role: Role
-    batch: Batch
+    copies: list[tuple[Sequence[int], Sequence[int]]]  # Slots to copy first: sources and targets.
+    step: Step  # Each span has only its new pages, as `page_tables.py` describes.
+    extends: list[int]
 
 
 class Project(Struct, tag=True):
@@ -72,16 +76,10 @@ class Project(Struct, tag=True):
     rows: Sequence[int]
 
 
-class CopySlots(Struct, tag=True):
-    role: Role
-    sources: Sequence[int]
-    targets: Sequence[int]
-
-
 class Heartbeat(Struct, tag=True):
     """Comes from a thread of its own, so also in the middle of a pass."""
 
 
-Command = Forward | Project | CopySlots
+Command = Launch | Project
 ToFollower = Assignment | Meet | Allocate | Command
 ToLeader = Hello | Arrived | Loaded | Ready | Heartbeat | Log | Failure

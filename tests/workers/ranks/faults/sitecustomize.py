@@ -18,7 +18,7 @@ def install(folder, follower):
     from surefoot.workers import local
     from surefoot.workers.runner import LocalRunner
 
-    load, forward = local.load_models, LocalRunner.forward
+    load, launch = local.load_models, LocalRunner.launch
 
     def faulty_load(*arguments):
         if (folder / "killed-loading").exists() or (folder / "damaged-shard").exists():
@@ -29,18 +29,18 @@ def install(folder, follower):
             raise CheckpointError("Its shard is damaged.")
         return load(*arguments)
 
-    def faulty_forward(self, batch):
-        starts = [list(span.tokens[:4]) for span in batch]
+    def faulty_launch(self, step):
+        starts = [list(span.tokens[:4]) for span in step.batch]
         if POISON in starts:
             raise IndexError("poisoned")
         if HANG in starts and not (folder / "hung").exists():
             (folder / "hung").touch()
             time.sleep(600)
-        forward(self, batch)
+        launch(self, step)
 
     local.load_models = faulty_load
     if follower:
-        LocalRunner.forward = faulty_forward
+        LocalRunner.launch = faulty_launch
 
 
 if {"surefoot.frontend.supervision.child", "surefoot.workers.ranks.processes"} & set(sys.orig_argv):
