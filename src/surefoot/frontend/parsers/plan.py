@@ -10,7 +10,7 @@ from surefoot.core.errors import InvalidRequest
 from surefoot.core.messages import ThinkingBudget
 from surefoot.frontend.parsers.calls import only_calls, text_or_calls
 from surefoot.frontend.parsers.formats import find_thinking, find_tool_format
-from surefoot.frontend.parsers.llama import PLAIN_JSON
+from surefoot.frontend.parsers.formats.llama import PLAIN_JSON
 from surefoot.frontend.parsers.parser import ReplyParser
 from surefoot.frontend.parsers.reasoning import EFFORT_TOKENS, Thinking
 from surefoot.frontend.parsers.tools import Tool

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from surefoot.frontend.parsers.hermes import HERMES, OPEN, read_closing
+from surefoot.frontend.parsers.formats.hermes import HERMES, OPEN, read_closing
 from surefoot.frontend.parsers.scanner import Reading, Scanner, Sink
 from surefoot.frontend.parsers.tools import Tool, quote, read_json_call
 from surefoot.frontend.parsers.writer import Writer

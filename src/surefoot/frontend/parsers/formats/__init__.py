@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from typing import TypeVar
 
 from surefoot.core.errors import ConfigError
-from surefoot.frontend.parsers import hermes, llama, mistral, qwen3_coder
+from surefoot.frontend.parsers.formats import hermes, llama, mistral, qwen3_coder
 from surefoot.frontend.parsers.reasoning import THINK_BRACKETS, THINK_TAGS, Thinking
 from surefoot.frontend.parsers.tools import ToolFormat
 
