@@ -13,6 +13,7 @@ from surefoot.sampling.grammar import GrammarError, on_deep_stack
 
 ANY_TEXT = "/(?s:.*)/"
 
+_NO_FORCING = '%llguidance {"no_forcing": true}'  # The engine forces text itself, within a bound.
 # Models answer better in a layout of their own choice. The bound keeps them from looping.
 _FREE_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 # As chat templates write a call's arguments. All that lies between two values is then forced.
@@ -50,7 +51,7 @@ class GrammarBuilder:
         schemas = [part["json_schema"] for _, part in self._parts if "json_schema" in part]
         if len(schemas) > 1:
             limits.check_documents(schemas, "The constraint")
-        main = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        main = {"lark_grammar": "\n".join([_NO_FORCING, f"start: {start}", *self._rules])}
         grammar = _serialize([main, *(part for _, part in self._parts)])
         if problem := _find_problem(grammar):
             for subject, part in self._parts:
