@@ -9,7 +9,6 @@ those too.
 """
 
 import functools
-from importlib.util import find_spec
 from itertools import combinations, product
 from random import Random
 
@@ -30,6 +29,7 @@ ENGINE_FEATURES = {
     "enable_prefix_caching": [False, True],
     "enforce_eager": [False, True],
     "threads": [1, 2],
+    "steps_in_flight": [1, 2],
 }
 TREES = {
     "adaptive": {},
@@ -46,12 +46,12 @@ PLAIN = {
     "enforce_eager": True,
     "max_num_seqs": 1,
     "threads": 1,
+    "steps_in_flight": 1,
 }
 
 REQUEST_FEATURES = {
     "prompt": [28, 64, 65, CONTEXT - 12],  # Its length.
-    # The GPU's tests also run where only torch, triton and transformers are installed.
-    "constraint": ["none", "schema", "regex", "tool"] if find_spec("llguidance") else ["none"],
+    "constraint": ["none", "schema", "regex", "tool"],
     "ending": ["length", "stop string", "stop token", "min_tokens"],
     "sampling": ["greedy", "seeded", "truncated"],
     "samples": ["one", "n", "best_of"],

@@ -222,8 +222,9 @@ class FakeWorker:
 
 
 def fake_engine(worker_options=None, **settings):
-    settings = {"max_model_len": 512, "max_total_tokens": 4096} | settings
-    config = EngineConfig(model="fake", **settings)
+    sizes = {"max_model_len": 512, "max_total_tokens": 4096}
+    sizes |= {"max_num_seqs": 128, "max_num_batched_tokens": 512}
+    config = EngineConfig(model="fake", **sizes | settings)
     worker = FakeWorker(config, **(worker_options or {}))
     engine = Engine(config, worker, worker.clock)
     engine.handle(Vocabulary(VOCAB, [EOS]))

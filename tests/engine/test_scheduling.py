@@ -10,7 +10,6 @@ from surefoot.core.draws import Report, Sampling
 from surefoot.core.messages import Abort, FlushCache
 from surefoot.core.sequence import Seq
 from surefoot.engine.cache.pool import Pool
-from surefoot.engine.token_budget import STEP_SECONDS
 from tests.engine.fake import POISON, VOCAB, expected, fake_engine, run, submit, text
 
 
@@ -231,7 +230,7 @@ def test_prompt_chunks_follow_the_measured_time_only_while_streams_wait():
     assert step_seconds() > 3
     engine.handle(submit(1, text(1500, seed=1)))
     for _ in range(20):
-        assert STEP_SECONDS / 2 < step_seconds() < STEP_SECONDS * 1.2
+        assert 0.5 < step_seconds() / engine.info.step_seconds < 1.2
 
 
 def test_each_chain_is_announced_before_any_pass():

@@ -16,7 +16,8 @@ PROMPT_AND_TREE = [Span([0, 1], 0, TOKENS[:40]), Span([2], 0, [5], [Branch(6, [9
 
 def opened(family, eager=False, **options):
     _, model = load(tiny.shared(family), "cpu", **options)
-    return LocalRunner(model, EngineConfig(model="", enforce_eager=eager), pages=3, context=64)
+    config = EngineConfig(model="", enforce_eager=eager, max_num_batched_tokens=64)
+    return LocalRunner(model, config, pages=3, context=64)
 
 
 @pytest.mark.parametrize(

@@ -30,8 +30,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     distributed_executor_backend: Literal["mp", "ray"] = "mp"
 
     max_model_len: int | None = None
-    max_num_seqs: int = 128
-    max_num_batched_tokens: int = 512
+    max_num_seqs: int = 0  # Zero leaves this and the next to the device.
+    max_num_batched_tokens: int = 0
     max_total_tokens: int | None = None  # The KV pool's size,
     kv_cache_memory_bytes: int | None = None  # and the same in bytes. The smaller one counts.
     gpu_memory_utilization: float | None = None  # The share of each GPU that the engine may fill.

@@ -101,3 +101,5 @@ class EngineInfo(Struct, tag=True, frozen=True):
     vocab_size: int  # The model's, padding included.
     pages: int
     fingerprint: str  # A hash of all that the bits depend on.
+    step_seconds: float = 0.5  # Prompts are cut into chunks that keep a step about this short.
+    memory: dict[str, int] = {}  # The bytes that each part takes on rank 0, for the log.

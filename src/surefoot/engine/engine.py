@@ -21,7 +21,7 @@ from surefoot.core.sequence import Seq
 from surefoot.engine.arrivals import Intake
 from surefoot.engine.cache.pool import Pool
 from surefoot.engine.scheduler import Plan, Scheduler
-from surefoot.engine.token_budget import Pacer
+from surefoot.engine.token_budget import TokenBudget
 from surefoot.sampling.rules import Rules
 from surefoot.sampling.verifier import Verifier
 from surefoot.sampling.walk import Walk
@@ -75,7 +75,7 @@ class Engine:
         self._scheduler = Scheduler(
             self._pool, config.max_num_seqs, config.enable_prefix_caching, worker.target.copy_slots
         )
-        self._budget = Pacer(config.max_num_batched_tokens)
+        self._budget = TokenBudget(config.max_num_batched_tokens, self.info.step_seconds)
         self.speculator = Speculator(config, worker, self._pool.draft_marks, clock)
         self._arrivals = Intake(Vocabulary(self.info.vocab_size, []), self.info)
         self._scheduled: dict[int, Rules] = {}  # Every sequence that the scheduler has, by id.
@@ -115,7 +115,7 @@ class Engine:
         self._steps += 1
         updates = self._take_arrivals()
         streams = min(self._streams, self._scheduler.running)  # Some may have been aborted.
-        speculates = not self._budget.lean and self.speculator.wants_step(streams)
+        speculates = not self._budget.short_of_memory and self.speculator.wants_step(streams)
         if speculates:
             updates += self._collect()  # Proposers need each sequence's last token.
 

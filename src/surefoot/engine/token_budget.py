@@ -1,26 +1,28 @@
-"""Sizes steps: by measured time, so that streams flow while prompts come in, and by memory."""
+"""How many rows a step may have: few enough that streams keep flowing, and that memory lasts."""
 
-STEP_SECONDS = 0.5
-_ROW_BLOCK = 32  # Matmuls work on whole blocks of rows, so a part of one costs as much.
-LEAN_STEPS = 64  # Steps that must succeed before a shrunken step doubles again.
+_ROW_BLOCK = 32  # Matmuls work on whole blocks of rows, so part of a block costs as much.
+RECOVERY_STEPS = 64  # After running out of memory, the limit doubles after this many good steps.
 
 
-class Pacer:
-    def __init__(self, max_rows: int) -> None:
-        self._most_rows = self._max_rows = max_rows
-        self._lean_steps = 0
-        self._prompt_rows = 4.0 * _ROW_BLOCK
-        self._stream_seconds = 0.0  # Of the last step that had no prompt in it.
+class TokenBudget:
+    """While sequences decode, prompt chunks are sized so that a step takes about `step_seconds`."""
+
+    def __init__(self, max_rows: int, step_seconds: float) -> None:
+        self._configured_rows = self._max_rows = max_rows
+        self._step_seconds = step_seconds
+        self._steps_until_growth = 0
+        self._prompt_rows = 4.0 * _ROW_BLOCK  # How many fit into that time, by the last measure.
+        self._decode_seconds = 0.0  # Of the last step that had no prompt in it.
 
     @property
-    def lean(self) -> bool:
-        """Whether memory has lately run out. Drafts are then the first thing to do without."""
-        return self._lean_steps > 0
+    def short_of_memory(self) -> bool:
+        """Whether memory has lately run out. Steps then go without drafts."""
+        return self._steps_until_growth > 0
 
     def shrink(self, rows: int) -> None:
         """A step of this many rows has run out of memory."""
         self._max_rows = max(1, min(rows, self._max_rows) // 2)
-        self._lean_steps = LEAN_STEPS
+        self._steps_until_growth = RECOVERY_STEPS
 
     def rows(self, streams: int) -> int:
         """How many rows the next step may have, if this many sequences await their next token."""
@@ -30,16 +32,18 @@ class Pacer:
         return min(blocks * _ROW_BLOCK, self._max_rows)
 
     def record(self, prompt_rows: int, seconds: float) -> None:
-        if self.lean:
-            self._lean_steps -= 1
-            if not self.lean:
-                self._max_rows = min(2 * self._max_rows, self._most_rows)
-                self._lean_steps = LEAN_STEPS * (self._max_rows < self._most_rows)
+        """A step with this many rows of prompts took this long."""
+        if self.short_of_memory:
+            self._steps_until_growth -= 1
+            if not self.short_of_memory:
+                self._max_rows = min(2 * self._max_rows, self._configured_rows)
+                if self._max_rows < self._configured_rows:
+                    self._steps_until_growth = RECOVERY_STEPS
         if not prompt_rows:
-            self._stream_seconds = seconds
+            self._decode_seconds = seconds
             return
-        # Where the streams alone fill a step, prompts get as much time again.
-        allowed = max(STEP_SECONDS, 2 * self._stream_seconds)
+        # If decoding alone takes that long, prompts get as much time again.
+        allowed = max(self._step_seconds, 2 * self._decode_seconds)
         fitting = prompt_rows * allowed / max(seconds, 1e-6)
-        # A small step is mostly fixed cost: that it was quick is no reason to shrink.
+        # A small step is mostly fixed cost, so a quick one is no reason to shrink the chunks.
         self._prompt_rows = fitting if seconds > allowed else max(fitting, self._prompt_rows)

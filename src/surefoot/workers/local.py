@@ -15,11 +15,12 @@ from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import EngineInfo
 from surefoot.models import context_length
+from surefoot.workers.defaults import defaults_for, with_defaults
 from surefoot.workers.head import LocalHead
 from surefoot.workers.loading import Models, load_models, open_sources
 from surefoot.workers.peers import Peers
 from surefoot.workers.runner import LocalRunner
-from surefoot.workers.sizing import measure_room, rehearse_draws, rehearse_pass
+from surefoot.workers.sizing import Room, measure_room, rehearse_draws, rehearse_pass
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class LocalWorker:
             )
         drafter = sources.draft or sources.head
         config = replace(
-            config,
+            with_defaults(config, backend),
             revision=sources.target.revision,
             speculative_revision=drafter.revision if drafter else config.speculative_revision,
             dtype=precision,
@@ -69,6 +70,8 @@ class LocalWorker:
             vocab_size=self.target.vocab_size,
             pages=pages,
             fingerprint=fingerprint,
+            step_seconds=defaults_for(backend).step_seconds,
+            memory=_memory_by_part(models, room, pages),
         )
 
     def progress(self) -> int:
@@ -102,6 +105,16 @@ class LocalWorker:
             if rank == 0 and isinstance(runner, LocalRunner):
                 rehearse_draws(runner, config)
         self._close_runners()
+
+
+def _memory_by_part(models: Models, room: Room, pages: int) -> dict[str, int]:
+    drafter = models.draft or models.head
+    return {
+        "weights": models.target.weight_bytes,
+        **({"draft": drafter.weight_bytes} if drafter else {}),
+        "KV cache": pages * room.page,
+        "step": room.step,
+    }
 
 
 def _fingerprint(config: EngineConfig, checkpoint: Checkpoint) -> str:

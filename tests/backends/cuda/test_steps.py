@@ -11,7 +11,6 @@ from surefoot.backends.cuda.device import Interpreter
 from surefoot.core.batch import Span
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import DeviceFault
-from surefoot.engine.token_budget import LEAN_STEPS, Pacer
 from surefoot.workers.head_states import StateStore
 from surefoot.workers.local import LocalWorker
 from tests import combination, tiny, tiny_heads
@@ -28,47 +27,6 @@ def requests(count, length=70):
 
 def gpu_is_full(*arguments):
     raise torch.OutOfMemoryError("CUDA out of memory.")
-
-
-def limit_memory(runner, most_rows):
-    """The pass runs, and so spoils its slots, before it fails."""
-    forward, failures = runner.forward, []
-
-    def limited(batch):
-        forward(batch)
-        if (rows := sum(span.rows for span in batch)) > most_rows:
-            failures.append(rows)
-            raise MemoryError
-
-    runner.forward = limited
-    return failures
-
-
-@pytest.mark.parametrize("most_rows", [1, 5, 40])
-def test_a_step_that_runs_out_of_memory_shrinks_and_changes_no_token(most_rows):
-    engine, worker = fake.fake_engine(max_total_tokens=256, **TREES)
-    failures, submits = limit_memory(worker.target, most_rows), requests(6)
-
-    assert fake.run(engine, submits) == list(map(fake.expected, submits))
-    assert 0 < len(failures) < 10 + worker.target.counts["passes"] / LEAN_STEPS
-
-
-def test_steps_and_drafts_come_back_once_there_is_memory_again():
-    pacer = Pacer(512)
-    pacer.shrink(300)
-    sizes = []
-    while pacer.lean:
-        sizes.append(pacer.rows(streams=0))
-        pacer.record(0, 0.01)
-    assert sizes == [150] * LEAN_STEPS + [300] * LEAN_STEPS
-    assert pacer.rows(streams=0) == 512
-
-
-def test_no_memory_for_one_row_ends_the_engine():
-    engine, worker = fake.fake_engine()
-    limit_memory(worker.target, 0)
-    with pytest.raises(MemoryError):
-        fake.run(engine, requests(1))
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ class Head(ABC):
     ops: Backend
     vocab_size: int
     hidden_size: int  # Of its own states.
+    weight_bytes: int
     outputs: list[Matrix]  # The output layer of each stage.
     taps: Sequence[int] = (FINAL,)  # The target's states that it reads.
     depth: int | None = (

@@ -50,7 +50,8 @@ def load_head(
     target = _target(model, target_checkpoint, quantization, dummy)
     with closing(_weights(checkpoint, dummy)) as weights:
         try:
-            head = kind(config, Loader(weights, model.ops, quantization), target, max_model_len)
+            load = Loader(weights, model.ops, quantization)
+            head = kind(config, load, target, max_model_len)
         except Misfit as error:
             raise ConfigError(
                 f"The draft head {checkpoint.name} does not fit {target_checkpoint.name}: {error}. "
@@ -58,6 +59,7 @@ def load_head(
                 "`surefoot train-draft`."
             ) from None
         weights.check_all_used()
+    head.weight_bytes = load.bytes_loaded
     return head
 
 
