@@ -13,7 +13,7 @@ from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
 from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import NONE_ALLOWED, NOT_FINITE, Drawn, Ranking, Sampling, Score
-from surefoot.core.messages import EngineInfo, Submit, Vocabulary
+from surefoot.core.messages import Constraints, EngineInfo, Submit, Vocabulary
 from surefoot.engine.engine import Engine
 from surefoot.workers.head_states import own_slots, parent_slots, slots_of
 from surefoot.workers.worker import LOGIT_ROWS, max_draft_rows, scratch_slots
@@ -239,6 +239,8 @@ def text(length, seed=0):
 
 def submit(seq_id, tokens, max_tokens=16, **fields):
     defaults = {"request": seq_id, "prompt_length": len(tokens), "sampling": Sampling()}
+    if shared := {name: fields.pop(name) for name in fields.keys() & Constraints.__struct_fields__}:
+        fields["constraints"] = Constraints(seq_id, **shared)
     return Submit(id=seq_id, tokens=list(tokens), max_tokens=max_tokens, **defaults | fields)
 
 
@@ -278,6 +280,7 @@ def tally(result, answers, counts):
 def expected(request, predictable=60):
     """The answer by a plain loop, with none of the engine's code."""
     answer, kv, tokens = Answer(), [], list(request.tokens)
+    constraints = request.constraints or Constraints()
     for position, token in enumerate(tokens):
         if request.prompt_logprobs and request.score_from <= position < request.prompt_length:
             answer.prompt_scores.append(Score(token, kv[-1], 1))
@@ -285,11 +288,11 @@ def expected(request, predictable=60):
 
     while len(output := tokens[request.prompt_length :]) < request.max_tokens:
         barred = set(request.stop_token_ids if len(output) < request.min_tokens else ())
-        for *head, last in request.bad_words:
+        for *head, last in constraints.bad_words:
             if not head or output[-len(head) :] == head:
                 barred.add(last)
-        if request.allowed_token_ids is not None:
-            barred |= set(range(VOCAB)) - set(request.allowed_token_ids)
+        if constraints.allowed_token_ids is not None:
+            barred |= set(range(VOCAB)) - set(constraints.allowed_token_ids)
         history = tokens if request.sampling.has_penalties else ()
         token = favourite(
             kv[-1], tokens[-1], len(tokens), request.sampling, history, barred, predictable

@@ -53,7 +53,8 @@ def sentencepiece(decoder="llama"):
 
 
 def engine_info(vocab_size=tiny.VOCAB_SIZE, context=512, **config):
-    config = EngineConfig(model="none", max_model_len=context, **config)
+    sizes = {"max_num_seqs": 128, "max_num_batched_tokens": 512}
+    config = EngineConfig(model="none", max_model_len=context, **sizes | config)
     return EngineInfo(config, context, vocab_size=vocab_size, pages=64, fingerprint="")
 
 

@@ -24,6 +24,16 @@ class ThinkingBudget(Struct, frozen=True):
     closing: int
 
 
+class Constraints(Struct, frozen=True):
+    """The settings of a request that can be large. Its sequences share one copy of them."""
+
+    id: int = 0  # Unique within the request.
+    logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[list[int]] = []
+    grammar: str | None = None  # As llguidance serializes it.
+
+
 class Submit(Struct, tag=True, frozen=True, kw_only=True):
     """Starts a sequence, or resumes one that another engine began. The front has validated it."""
 
@@ -35,9 +45,8 @@ class Submit(Struct, tag=True, frozen=True, kw_only=True):
     max_tokens: int  # Counted from the prompt's end, and within the context limit. May be zero.
     min_tokens: int = 0
     stop_token_ids: list[int] = []  # With the EOS ids, unless the request ignores them.
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[list[int]] = []
-    grammar: str | None = None  # As llguidance serializes it.
+    # The first sequence that has them brings them. Later ones give their id, until `Release`.
+    constraints: Constraints | int | None = None
     thinking_budget: ThinkingBudget | None = None
     logprobs: Report | None = None
     prompt_logprobs: Report | None = None
@@ -52,11 +61,17 @@ class Abort(Struct, tag=True, frozen=True):
     ids: list[int]
 
 
+class Release(Struct, tag=True, frozen=True):
+    """Drops the `Constraints` of requests that have no sequence left in the engine."""
+
+    requests: list[int]
+
+
 class FlushCache(Struct, tag=True, frozen=True):
     """Forgets all cached prefixes that no sequence holds, and what lookup has learnt."""
 
 
-Command = Vocabulary | Submit | Abort | FlushCache
+Command = Vocabulary | Submit | Abort | Release | FlushCache
 
 
 class Update(Struct, array_like=True, omit_defaults=True, gc=False):

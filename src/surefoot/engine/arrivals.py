@@ -3,41 +3,63 @@
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from surefoot.core.messages import EngineInfo, Submit, Update, Vocabulary
+from surefoot.core.messages import Constraints, EngineInfo, Submit, Update, Vocabulary
 from surefoot.core.sequence import Seq
 from surefoot.sampling.grammar import Grammar, GrammarCompiler
-from surefoot.sampling.rules import Rules
+from surefoot.sampling.rules import Rules, TokenFilter
 
 _WAIT_SECONDS = 0.02  # Short, since the engine takes no commands meanwhile.
 
 
-class Intake:
+class _Prepared(NamedTuple):
+    """`Constraints` in the form that the sequences of a request share."""
+
+    logit_bias: dict[int, float]
+    tokens: TokenFilter
+    grammar: Future[Grammar] | None = None
+
+
+class Arrivals:
     def __init__(self, vocabulary: Vocabulary, info: EngineInfo) -> None:
         self._vocabulary = replace(vocabulary, size=min(vocabulary.size, info.vocab_size))
         self._info = info
         self.compiler = GrammarCompiler(self._vocabulary, info.vocab_size)
-        self._held: dict[int, tuple[Submit, Future[Grammar] | None]] = {}
-        self._ready: SimpleQueue[int] = SimpleQueue()  # The compiler's thread adds to it too.
+        self._unconstrained = self._prepare(Constraints())
+        self._prepared: dict[int, dict[int, _Prepared]] = {}  # By request, and by their own id.
+        self._held: dict[int, tuple[Submit, _Prepared]] = {}
+        self._ready: SimpleQueue[int] = SimpleQueue()  # The compiler's threads add to it too.
 
     def __len__(self) -> int:
         return len(self._held)
 
     def add(self, submit: Submit) -> None:
-        grammar = None if submit.grammar is None else self.compiler.compile(submit.grammar)
-        self._held[submit.id] = submit, grammar
-        if grammar is None:
+        match submit.constraints:
+            case Constraints() as constraints:
+                prepared = self._prepare(constraints)
+                self._prepared.setdefault(submit.request, {})[constraints.id] = prepared
+            case int(known):
+                prepared = self._prepared[submit.request][known]
+            case None:
+                prepared = self._unconstrained
+        self._held[submit.id] = submit, prepared
+        if prepared.grammar is None:
             self._ready.put(submit.id)
         else:
             ready, seq_id = self._ready, submit.id
-            grammar.add_done_callback(lambda _: ready.put(seq_id))
+            prepared.grammar.add_done_callback(lambda _: ready.put(seq_id))
 
     def discard(self, seq_id: int) -> None:
-        _, grammar = self._held.pop(seq_id, (None, None))
-        if grammar:
-            grammar.cancel()
+        self._held.pop(seq_id, None)
+
+    def release(self, request: int) -> None:
+        """The request has no sequence left. A compilation that has not begun never will."""
+        for prepared in self._prepared.pop(request, {}).values():
+            if prepared.grammar:
+                prepared.grammar.cancel()
 
     def take(self, wait: bool) -> tuple[list[Rules], list[Update]]:
         """The sequences that can now run, and the last updates of those that never will."""
@@ -49,32 +71,37 @@ class Intake:
             ids.append(self._ready.get())
 
         accepted, refused = [], []
-        for seq_id in ids:
-            if seq_id not in self._held:
-                continue
-            submit, grammar = self._held[seq_id]
-            if grammar and not grammar.done():  # The word was about an aborted namesake.
+        for seq_id in filter(self._held.__contains__, ids):
+            submit, (logit_bias, tokens, compiling) = self._held[seq_id]
+            if compiling and not compiling.done():  # An aborted sequence had the same id.
                 continue
             del self._held[seq_id]
             try:
-                accepted.append(
-                    Rules(
-                        self._seq(submit), self._vocabulary, grammar.result() if grammar else None
-                    )
-                )
+                grammar = compiling.result().fork() if compiling else None
+                seq = self._seq(submit, logit_bias)
+                accepted.append(Rules(seq, self._vocabulary, grammar, tokens))
             except Exception as error:
                 refused.append(Update(seq_id, finish="error", error=str(error), invalid=True))
         return accepted, refused
 
     def close(self) -> None:
         self._held.clear()
+        self._prepared.clear()
         self.compiler.close()
 
-    def _seq(self, submit: Submit) -> Seq:
+    def _prepare(self, constraints: Constraints) -> _Prepared:
+        size, text = self._vocabulary.size, constraints.grammar
+        tokens = TokenFilter.of(constraints.allowed_token_ids, constraints.bad_words, size)
+        grammar = None if text is None else self.compiler.compile(text)
+        return _Prepared(constraints.logit_bias, tokens, grammar)
+
+    def _seq(self, submit: Submit, logit_bias: dict[int, float]) -> Seq:
         """The front has checked all this, but a slip would stall the queue or corrupt memory."""
         tokens, limit, size = submit.tokens, self._info.context_limit, self._info.vocab_size
         if not 0 < submit.prompt_length <= len(tokens) <= limit:
             raise ValueError(f"A sequence needs 1 to {limit} tokens, but has {len(tokens)}.")
         if min(tokens) < 0 or max(tokens) >= size:
             raise ValueError(f"Token ids must be from 0 to {size - 1}.")
+        if logit_bias:
+            submit = replace(submit, sampling=replace(submit.sampling, logit_bias=logit_bias))
         return Seq(replace(submit, max_tokens=min(submit.max_tokens, limit - submit.prompt_length)))

@@ -12,13 +12,14 @@ from surefoot.core.messages import (
     Command,
     FlushCache,
     Load,
+    Release,
     StepResult,
     Submit,
     Update,
     Vocabulary,
 )
 from surefoot.core.sequence import Seq
-from surefoot.engine.arrivals import Intake
+from surefoot.engine.arrivals import Arrivals
 from surefoot.engine.cache.pool import Pool
 from surefoot.engine.scheduler import Plan, Scheduler
 from surefoot.engine.token_budget import TokenBudget
@@ -77,7 +78,7 @@ class Engine:
         )
         self._budget = TokenBudget(config.max_num_batched_tokens, self.info.step_seconds)
         self.speculator = Speculator(config, worker, self._pool.draft_marks, clock)
-        self._arrivals = Intake(Vocabulary(self.info.vocab_size, []), self.info)
+        self._arrivals = Arrivals(Vocabulary(self.info.vocab_size, []), self.info)
         self._scheduled: dict[int, Rules] = {}  # Every sequence that the scheduler has, by id.
         self._in_flight: _InFlight | None = None
         self._collected_at = 0.0
@@ -93,7 +94,7 @@ class Engine:
     def handle(self, command: Command) -> None:
         match command:
             case Vocabulary():
-                self._arrivals = Intake(command, self.info)
+                self._arrivals = Arrivals(command, self.info)
                 # Not before: until now, the front was loading its tokenizer on the same cores.
                 self.speculator.calibrate()
             case Submit():
@@ -102,6 +103,9 @@ class Engine:
                 for seq_id in command.ids:
                     self._arrivals.discard(seq_id)
                     self._remove(seq_id)
+            case Release():
+                for request in command.requests:
+                    self._arrivals.release(request)
             case FlushCache():
                 self._pool.flush()
                 self.speculator.flush()

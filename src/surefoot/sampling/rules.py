@@ -1,8 +1,8 @@
 """What a sequence may emit, and when it ends. Both are functions of a row's path alone."""
 
 from array import array
-from collections.abc import Iterable, Sequence
-from typing import Literal, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol, Self
 
 from surefoot.core.draws import Draw
 from surefoot.core.messages import Vocabulary
@@ -11,8 +11,12 @@ from surefoot.core.sequence import Seq
 _OPENING_WITHIN = 3  # Tokens. Only whitespace comes before a thought.
 
 
-class Constraint(Protocol):
-    """A grammar. `output` is the generated tokens, drafts included."""
+class GrammarCursor(Protocol):
+    """One sequence's grammar. `output` is the generated tokens, drafts included."""
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether the text is free until the model opens, say, a tool call."""
 
     def allowed(self, output: Sequence[int]) -> bytes: ...
 
@@ -21,21 +25,42 @@ class Constraint(Protocol):
     def complete(self, output: Sequence[int]) -> bool: ...
 
 
-class Rules:
-    """In each method, `path` is what follows the sequence's committed tokens."""
+class TokenFilter(NamedTuple):
+    """`allowed_token_ids` and `bad_words`, indexed once for all the sequences of a request."""
 
-    def __init__(self, seq: Seq, vocabulary: Vocabulary, grammar: Constraint | None = None) -> None:
+    allowed: bytes | None = None  # As `Draw.allowed`.
+    banned: Sequence[int] = ()  # The bad words of one token.
+    phrases: Mapping[int, list["array[int]"]] = {}  # The longer ones, by their last token but one.
+
+    @classmethod
+    def of(cls, allowed: list[int] | None, bad_words: list[list[int]], vocab_size: int) -> Self:
+        phrases: dict[int, list[array[int]]] = {}
+        for word in bad_words:
+            if len(word) > 1:
+                phrases.setdefault(word[-2], []).append(array("i", word))
+        banned = [word[0] for word in bad_words if len(word) == 1]
+        return cls(None if allowed is None else _mask(allowed, vocab_size), banned, phrases)
+
+
+class Rules:
+    """In each method, `path` is the drafts or new tokens that follow the sequence's own."""
+
+    def __init__(
+        self,
+        seq: Seq,
+        vocabulary: Vocabulary,
+        grammar: GrammarCursor | None = None,
+        tokens: TokenFilter = TokenFilter(),  # noqa: B008
+    ) -> None:
         submit = seq.submit
         self.seq = seq
         self.grammar = grammar
         self.vocab_size = vocabulary.size
+        self.stops = set(submit.stop_token_ids)
+        if grammar and not grammar.is_lazy:  # It allows nothing after EOS, despite `ignore_eos`.
+            self.stops.update(vocabulary.eos_token_ids)
         self._penalized = submit.sampling.has_penalties
-        # A grammar has nothing to say after EOS, so then EOS ends even a request that ignores it.
-        self.stops = {*submit.stop_token_ids, *(vocabulary.eos_token_ids if grammar else ())}
-        self._bad_tokens = [word[0] for word in submit.bad_words if len(word) == 1]
-        self._bad_phrases = [array("i", word) for word in submit.bad_words if len(word) > 1]
-        ids = submit.allowed_token_ids
-        self._allowed = None if ids is None else _mask(ids, vocabulary.size)
+        self._allowed, self._bad_tokens, self._bad_phrases = tokens
 
         varying = self._penalized, grammar, self._bad_phrases, submit.thinking_budget
         # Whether it draws a token at all, and all its draws differ only in row and position.
@@ -75,17 +100,13 @@ class Rules:
     def output(self, path: Sequence[int]) -> "array[int]":
         return self.seq.tokens[self.seq.submit.prompt_length :] + array("i", path)
 
-    def _banned(self, path: Sequence[int]) -> list[int]:
+    def _banned(self, path: Sequence[int]) -> Sequence[int]:
         banned = self._bad_tokens
         if self.seq.generated + len(path) < self.seq.submit.min_tokens:
             banned = [*banned, *self.stops]
-        if self._bad_phrases:
-            output = self.output(path)
-            banned = banned + [
-                phrase[-1]
-                for phrase in self._bad_phrases
-                if output[1 - len(phrase) :] == phrase[:-1]
-            ]
+        if self._bad_phrases and (output := self.output(path)):
+            phrases = self._bad_phrases.get(output[-1], ())
+            banned = [*banned, *(p[-1] for p in phrases if output[1 - len(p) :] == p[:-1])]
         return banned
 
     def _allowed_after(self, path: Sequence[int]) -> bytes | None:

@@ -155,7 +155,7 @@ def test_the_engine_holds_a_bounded_part_of_a_huge_request():
 
 
 def test_crashes_that_no_request_explains_shrink_the_engine_and_back_off():
-    config = EngineConfig(model="none", max_total_tokens=32 * 100)
+    config = EngineConfig(model="none", max_total_tokens=32 * 100, max_num_batched_tokens=512)
     first = EngineInfo(config, context_limit=500, vocab_size=9, pages=100, fingerprint="")
     restarts, seen = Restarts(), []
     for _ in range(30):

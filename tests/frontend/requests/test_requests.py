@@ -61,10 +61,10 @@ def test_parameters_are_checked_and_copied_when_they_are_submitted():
 
 
 def test_extreme_values_are_folded_into_the_engines_ranges():
-    sampling = state_of(temperature=1e-40, top_k=2**31, seed=2**64 + 5, logit_bias={"3": -math.inf})
-    sampling = sampling.submit.sampling
+    state = state_of(temperature=1e-40, top_k=2**31, seed=2**64 + 5, logit_bias={"3": -math.inf})
+    sampling = state.submit.sampling
     assert (sampling.temperature, sampling.top_k, sampling.seed) == (0, 0, 5)
-    assert sampling.logit_bias == {3: -100}
+    assert state.submit.constraints.logit_bias == {3: -100}
     wrapping = state_of(seed=-2, n=3)
     seeds = [wrapping.submit_for(sample, 0, 0).sampling.seed for sample in wrapping.samples]
     assert seeds == [2**64 - 2, 2**64 - 1, 0]
@@ -117,7 +117,7 @@ def test_truncation_keeps_the_tail_of_the_whole_texts_tokens():
 
 def test_a_bad_word_is_barred_with_and_without_a_space():
     expected = [byte_level().encode("sky"), byte_level().encode(" sky")]
-    assert state_of(bad_words=["sky"]).submit.bad_words == sorted(expected)
+    assert state_of(bad_words=["sky"]).submit.constraints.bad_words == sorted(expected)
 
 
 @pytest.mark.parametrize("special", [None, True, False])

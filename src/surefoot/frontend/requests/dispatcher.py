@@ -9,8 +9,20 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from surefoot.core.errors import InvalidRequest, RequestFailed, SurefootError
-from surefoot.core.messages import Abort, Command, EngineInfo, FlushCache, Load, StepResult, Update
+from surefoot.core.messages import (
+    Abort,
+    Command,
+    Constraints,
+    EngineInfo,
+    FlushCache,
+    Load,
+    Release,
+    StepResult,
+    Update,
+)
 from surefoot.frontend.requests.sample import Sample
 from surefoot.frontend.requests.size_limit import SizeLimit
 from surefoot.frontend.requests.state import RequestState
@@ -45,6 +57,7 @@ class RequestGroup:
         # How many more sequences the engine may be sent. It gets no more than it could soon run:
         # each copy of a prompt costs it memory, and a small request can ask for very many.
         self.room = 2 * info.config.max_num_seqs
+        self.sent_constraints: set[int] = set()  # The ids of those that the engine has.
 
 
 class Dispatcher:
@@ -60,6 +73,7 @@ class Dispatcher:
         self._may_send: dict[RequestGroup, None] = {}
         self._with_output: dict[RequestGroup, None] = {}
         self._to_abort: list[int] = []
+        self._to_release: list[int] = []
         self._flush = False
         self._last_step_at = 0.0
 
@@ -112,8 +126,9 @@ class Dispatcher:
             self._may_send = {}
 
         commands: list[Command] = [Abort(self._to_abort)] if self._to_abort else []
+        commands += [Release(self._to_release)] if self._to_release else []
         commands += [FlushCache()] if self._flush else []
-        self._to_abort, self._flush = [], False
+        self._to_abort, self._to_release, self._flush = [], [], False
         return commands + submits
 
     def take_groups_with_output(self) -> Iterable[RequestGroup]:
@@ -146,7 +161,9 @@ class Dispatcher:
             error = RequestFailed("This request crashed the engine each time that it ran alone.")
             self.abort([cause[0]], error)
         self._withdraw_all()
-        self._to_abort = []
+        self._to_abort, self._to_release = [], []
+        for group in self.groups:
+            group.sent_constraints.clear()
         self.stats.running, self.stats.pool_usage = 0, 0.0
         self.stats.restarts += 1
         return cause is not None
@@ -156,7 +173,12 @@ class Dispatcher:
         group, sample.id = self._group_of[request], next(_ids)
         group.room -= 1
         self._in_engine[sample.id] = request, sample
-        return request.submit_for(sample, sample.id, group.id)
+        submit = request.submit_for(sample, sample.id, group.id)
+        if isinstance(constraints := submit.constraints, Constraints):
+            if constraints.id in group.sent_constraints:
+                return replace(submit, constraints=constraints.id)
+            group.sent_constraints.add(constraints.id)
+        return submit
 
     def _withdraw(self, request: RequestState, sample: Sample, tell_engine: bool = True) -> None:
         if sample.id is not None:
@@ -242,6 +264,8 @@ class Dispatcher:
             group.unfinished -= 1
             if not group.unfinished:
                 del self.groups[group]
+                if group.sent_constraints:
+                    self._to_release.append(group.id)
 
     def _count_finished(self, request: RequestState, sample: Sample, now: float) -> None:
         stats, arrival = self.stats, request.metrics.arrival_time

@@ -9,7 +9,7 @@ from typing import Any
 
 from surefoot.core.draws import Report, Sampling
 from surefoot.core.errors import InvalidRequest, PromptTooLong
-from surefoot.core.messages import EngineInfo, Submit, Vocabulary
+from surefoot.core.messages import Constraints, EngineInfo, Submit, Vocabulary
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.params import SamplingParams, integer, require_ids, require_unicode
 from surefoot.frontend.requests.state import RequestState
@@ -45,7 +45,7 @@ class InputProcessor:
         states = []
         for index, request in enumerate(requests):
             if id(request.params) not in checked:
-                checked[id(request.params)] = self._check(request.params)
+                checked[id(request.params)] = self._check(request.params, index)
             params, fields, stops = checked[id(request.params)]
             try:
                 text, ids = self._prompt(request, params)
@@ -62,7 +62,9 @@ class InputProcessor:
                     submit=self._submit(request, ids, params, fields, first_arrival + index),
                     stops=stops,
                     # A grammar ends at EOS whatever the request says.
-                    eos_token_ids=() if params.ignore_eos and not fields["grammar"] else self._eos,
+                    eos_token_ids=()
+                    if params.ignore_eos and not params.structured_outputs
+                    else self._eos,
                     tokenizer=self._tokenizer,
                     arrival_time=now,
                 )
@@ -126,7 +128,9 @@ class InputProcessor:
             param,
         )
 
-    def _check(self, given: SamplingParams) -> tuple[SamplingParams, dict[str, Any], Stops | None]:
+    def _check(
+        self, given: SamplingParams, index: int
+    ) -> tuple[SamplingParams, dict[str, Any], Stops | None]:
         """A private copy of the parameters, the fields of `Submit` that they fix, and the stops."""
         if not isinstance(given, SamplingParams):
             raise InvalidRequest(
@@ -146,11 +150,16 @@ class InputProcessor:
         # Nothing is sampled at a prompt's positions, so there is nothing processed to report.
         prompt_mode = "raw_logits" if mode.endswith("logits") else "raw_logprobs"
         stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos)}
+        constraints = Constraints(
+            index,
+            params.logit_bias or {},  # type: ignore[arg-type]  # Keys are ints by now.
+            params.allowed_token_ids,
+            self._bad_words(params.bad_words or ()),
+            _grammar(params, self._tokenizer.added_tokens),
+        )
         fields = {
             "stop_token_ids": sorted(stop_ids),
-            "allowed_token_ids": params.allowed_token_ids,
-            "bad_words": self._bad_words(params.bad_words or ()),
-            "grammar": _grammar(params, self._tokenizer.added_tokens),
+            "constraints": None if constraints == Constraints(index) else constraints,
             "logprobs": logprobs,
             "prompt_logprobs": self._report("prompt_logprobs", params, prompt_mode),
         }
@@ -194,7 +203,6 @@ class InputProcessor:
             tokens=ids,
             prompt_length=length,
             sampling=Sampling(
-                logit_bias=params.logit_bias or {},  # type: ignore[arg-type]  # Keys are ints by now.
                 repetition_penalty=params.repetition_penalty,
                 penalize_prompt=bool(params.penalize_prompt),
                 frequency_penalty=params.frequency_penalty,

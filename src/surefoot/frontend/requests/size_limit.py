@@ -27,7 +27,7 @@ class SizeLimit:
             scored = submit.prompt_length - submit.score_from
             prompt = submit.score_from + scored * _token_size(submit.prompt_logprobs)
             self._left -= samples * prompt
-            may_stop = submit.stop_token_ids or submit.grammar or request.stops
+            may_stop = submit.stop_token_ids or request.params.structured_outputs or request.stops
             output = submit.min_tokens if may_stop else submit.max_tokens
             certain += samples * output * _token_size(submit.logprobs)
         self._require(certain)
