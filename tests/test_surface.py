@@ -8,17 +8,11 @@ from pathlib import Path
 import msgspec
 
 import surefoot
-from surefoot.cli import bench, chat, run_batch, settings, train_draft
-from surefoot.cli.main import _COMMANDS
-from surefoot.options import flags, keywords
+from surefoot.cli.main import COMMANDS, HELP_FLAGS, command_module
+from surefoot.options.option import as_flag
 from surefoot.server.app import PATHS
 
 ROOT = Path(__file__).parents[1]
-OWN_FLAGS = {
-    "chat": chat._FIELDS,
-    "run-batch": run_batch._FILES,
-    "train-draft": train_draft._OPTIONS,
-}
 
 
 def parameters(function):
@@ -61,14 +55,18 @@ def members(name, kind):
 
 
 def command_lines():
-    yield from _COMMANDS
-    shared = {*keywords.KEYWORDS, *settings.KEYWORDS, "config"}
-    yield from sorted(map(flags.as_flag, shared))
-    yield from (f"{short} is {flag}" for short, flag in flags.SHORT_FLAGS.items())
-    yield from (f"--speculative-config.{key}" for key in keywords.SPECULATIVE_KEYS)
-    for command, own in OWN_FLAGS.items():
-        yield from (f"{command} {flags.as_flag(keyword)}" for keyword in own)
-    yield from (f"bench {flag}" for flag in bench._parser()._option_string_actions)
+    yield from COMMANDS
+    options = {name: command_module(name).COMMAND.options for name in COMMANDS}
+    shared, bench = options["serve"], options.pop("bench")
+    for command, own in options.items():
+        for spelling, option in own.items():
+            if spelling.startswith("-"):
+                yield f"{spelling} is {as_flag(option.name)}"
+            else:
+                yield as_flag(spelling) if spelling in shared else f"{command} {as_flag(spelling)}"
+    yield from (f"--speculative-config.{key}" for key in shared["speculative_config"].keys)
+    negated = [f"no_{name}" for name, option in bench.items() if option.kind is bool]
+    yield from (f"bench {as_flag(name)}" for name in (*HELP_FLAGS, *bench, *negated))
 
 
 def variables():

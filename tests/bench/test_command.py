@@ -98,7 +98,7 @@ def test_a_terminated_benchmark_stops_its_servers(tmp_path):
         ([MOCK, "--steams", "2"], "Did you mean --streams?"),
         ([MOCK, "--prompts", "missing.txt"], "Cannot read missing.txt"),
         ([MOCK, "--json", "missing/out.json"], "Cannot write"),
-        ([MOCK, "--timeout", "nan"], "--timeout must be above 0"),
+        ([MOCK, "--timeout", "nan"], "--timeout must be from"),
     ],
 )
 def test_a_mistake_ends_in_one_line(arguments, problem):

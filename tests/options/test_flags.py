@@ -1,30 +1,25 @@
+import os
 import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
+import msgspec
 import pytest
 
-from surefoot.cli import chat, run_batch, serve, settings
-from surefoot.cli.main import main
-from surefoot.cli.settings import read_settings
+from scripts import option_docs
+from surefoot.cli import serve
+from surefoot.cli.command import read_settings
+from surefoot.cli.main import COMMANDS, main
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
-from surefoot.options import keywords
+from surefoot.options.option import ungrouped
+from surefoot.options.unsupported import MISSING, NO_EFFECT
 from surefoot.server.config import ServerConfig
-
-VARIABLES = ("SUREFOOT_API_KEY", "VLLM_API_KEY", "VLLM_CPU_KVCACHE_SPACE")
-
-
-@pytest.fixture(autouse=True)
-def clean_environment(monkeypatch):
-    for name in (*VARIABLES, *settings.IGNORED_VARIABLES):
-        monkeypatch.delenv(name, raising=False)
 
 
 def read(line):
-    return read_settings(shlex.split(line))
+    return read_settings(serve.COMMAND, shlex.split(line))
 
 
 @pytest.mark.parametrize(
@@ -36,6 +31,11 @@ def read(line):
         ("--enforce-eager m", {"enforce_eager": True}),
         ("m --disable-cuda-graph", {"enforce_eager": True}),
         ("m --enforce_eager=false", {}),
+        ("m --hf-token --enforce-eager", {"enforce_eager": True}),
+        ("-- m", {}),
+        ("m -qint8 -O3 -O=2 -O 1 -O.mode=3 -cc.a.b+ x,y", {"quantization": "int8"}),
+        ("m --disable-radix-cache --enable-prefix-caching", {}),
+        ("m --no-enable-prefix-caching --no-disable-radix-cache", {"enable_prefix_caching": False}),
         ("m --async-scheduling", {"steps_in_flight": 2}),
         ("m --no-async-scheduling", {"steps_in_flight": 1}),
         ("m --disable-overlap-schedule", {"steps_in_flight": 1}),
@@ -110,6 +110,7 @@ def test_spellings_of_the_engines_options(line, fields):
         ("--served-model a b_c --port 0", {"served_model_names": ("a", "b_c"), "port": 0}),
         ("--api_key=-a_b=", {"api_keys": ("-a_b=",)}),
         ("""--allowed-origins '["*"]'""", {"allowed_origins": ("*",)}),
+        ("--tool-call a --reasoning b", {"tool_call_parser": "a", "reasoning_parser": "b"}),
         ("--disable-uvicorn-access-log", {"access_log": False}),
         ("--shutdown-timeout 0.5", {"shutdown_timeout": 0.5}),
         ("--max-body-bytes 1M", {"max_body_bytes": 2**20}),
@@ -145,7 +146,7 @@ def test_each_meaningless_option_gets_one_line(caplog, monkeypatch):
     named = [message.partition(" has no effect: ")[0] for message in caplog.messages]
     assert named == [
         "--swap-space",
-        "--quantization awq",
+        "-q awq",
         "--enable-metrics",
         "VLLM_BATCH_INVARIANT",
     ]
@@ -153,7 +154,7 @@ def test_each_meaningless_option_gets_one_line(caplog, monkeypatch):
 
 def test_a_command_names_the_servers_options_that_it_does_not_use(caplog):
     assert main(shlex.split("run-batch m --port 1 --served-model-name a")) == 2
-    assert caplog.messages == ["--port has no effect on this command."]
+    assert caplog.messages == ["--port has no effect: this command does not use it."]
 
 
 @pytest.mark.parametrize(
@@ -183,6 +184,9 @@ def test_a_command_names_the_servers_options_that_it_does_not_use(caplog):
         ("serve m --log-level loud", "--log-level must be"),
         ("serve m '--bad\nflag\x1b'", "--bad flag\\x1b"),
         ("run-batch m -i in.jsonl", "-o RESULTS.jsonl"),
+        ("serve m --host ''", "--host must be text that is not empty"),
+        ("serve m --ssl-cert-reqs 3", "from 0 to 2"),
+        ("bench --streams 2", "needs a SERVER"),
         ("chat m --max-tokens 0", "--max-tokens must be"),
     ],
 )
@@ -243,6 +247,10 @@ def test_a_dotted_key_keeps_the_config_files_other_keys(tmp_path):
         ("api-key: {secret: 1}", "--api-key must be"),
         ("api-key:", "api-key has no value"),
         ("speculative-config:\n  model:", "line 2: model has no value"),
+        ("speculative-config:\n  model: a\n  model: b", "line 3: model is set twice"),
+        ("hf-overrides: {a: [{b: 1, b: 2}]}", "line 1: b is set twice"),
+        ("hf-overrides: &a {b: *a}", "not valid YAML"),
+        ("hf-token: [secret]", "--hf-token must be text."),
         ("--port 1", "must hold lines such as"),
         ("port: [1, 2]", "--port must be"),
         ("config: other.yaml", "cannot name another"),
@@ -256,42 +264,105 @@ def test_a_bad_config_file_is_refused_without_showing_a_key(tmp_path, text, prob
     assert "secret" not in str(refusal.value)
 
 
-def test_help_shows_each_option_once():
-    listed = re.findall(r"^  --(?:no-)?([\w-]+)", serve.HELP, re.MULTILINE)
-    extras = {"config", "log_level", "speculative_config"}
-    expected = (keywords.FIELDS.keys() | settings.FIELDS.keys() | extras) - {"model"}
-    assert sorted(name.replace("-", "_") for name in listed) == sorted(expected)
+def test_nested_yaml_is_read_as_its_top_level_is(tmp_path, caplog):
+    (path := tmp_path / "config.yaml").write_text("""\
+speculative-config: {model: no, revision: 1.10, num_speculative_tokens: 010}
+override-generation-config: &sampling {temperature: 0.50, top_k: 20}
+hf-overrides: {<<: *sampling, top_k: 1, eps: 1e-5, labels: {0: null}}
+default-chat-template-kwargs:
+  language: no
+  versions: [1.10, 1.5, 0123, 12:30, "7"]
+  date: 2025-01-31
+  enable_thinking: False
+""")
+    engine, server, _ = read(f"m --config {path}")
+    assert (engine.speculative_model, engine.speculative_revision) == ("no", "1.10")
+    assert engine.num_speculative_tokens == 10
+    assert engine.override_generation_config == {"temperature": 0.5, "top_k": 20}
+    labels = {"0": None}
+    assert engine.hf_overrides == {"temperature": 0.5, "top_k": 1, "eps": 1e-5, "labels": labels}
+    assert server.default_chat_template_kwargs == {
+        "language": "no",
+        "versions": ["1.10", 1.5, "0123", "12:30", "7"],
+        "date": "2025-01-31",
+        "enable_thinking": False,
+    }
+    (notice,) = caplog.messages
+    assert "kwargs.language is the text 'no'" in notice
+    msgspec.json.encode([engine, server])  # It refuses subclasses of str.
 
 
-def test_every_field_of_the_server_has_a_flag():
-    reached = {field.name or keyword for keyword, field in settings.FIELDS.items()}
-    assert reached == set(ServerConfig.__struct_fields__)
+@pytest.mark.parametrize("revision", ["1.10", "123", "1e5", "true"])
+def test_a_dotted_key_for_text_keeps_it_text(revision):
+    assert read(f"m -sc.revision {revision}").engine.speculative_revision == revision
 
 
-def test_help_and_the_benchmark_load_nothing_heavy():
-    script = """
-import sys
-import surefoot.cli.bench
-from surefoot.cli.main import main
-for command in ("serve", "chat", "run-batch"):
-    main([command, "--help"])
-sys.exit(" ".join({"torch", "transformers", "starlette", "numpy"} & sys.modules.keys()) or 0)
+def test_the_hubs_token_goes_to_the_environment_alone(monkeypatch, caplog):
+    monkeypatch.setenv("HF_TOKEN", "stored")
+    read("m --hf-token")
+    assert os.environ["HF_TOKEN"] == "stored"
+    assert "hf_secret" not in repr(read("m --hf-token hf_secret")) + caplog.text
+    assert os.environ["HF_TOKEN"] == "hf_secret"
+
+
+@pytest.mark.parametrize(
+    ("flag", "advice"),
+    [
+        ("--tensor-paralel-size", " Did you mean --tensor-parallel-size?"),
+        ("--max-model-length", " Did you mean --max-model-len?"),
+        ("--hots", " Did you mean --host?"),
+        ("--enable-eplb", ""),
+        ("--num-gpus", ""),
+        ("--vae-patch-parallel-size", ""),
+        ("--enable-cpu-offload", ""),
+        ("-x", ""),
+    ],
+)
+def test_only_a_close_flag_is_suggested(flag, advice):
+    with pytest.raises(ConfigError) as refusal:
+        read(f"m {flag}")
+    assert str(refusal.value) == f"Unknown flag {flag}.{advice}"
+
+
+def test_every_field_of_a_config_has_one_option():
+    listed = [option.field_name or option.name for option in ungrouped(serve.COMMAND.groups)]
+    for name in EngineConfig.__struct_fields__ + ServerConfig.__struct_fields__:
+        assert listed.count(name) == 1, name
+
+
+def test_no_spelling_is_declared_twice():
+    server = ungrouped(serve.COMMAND.groups)
+    spellings = [name for option in server + NO_EFFECT + MISSING for name in option.spellings]
+    assert {name for name in spellings if spellings.count(name) > 1} == set()
+
+
+def test_help_shows_defaults_and_the_form_of_a_switch_that_changes_it(capsys):
+    assert main(["serve", "m", "--help=all"]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    assert "--port N 0 takes any free port [8000]" in shown
+    assert "--max-body-bytes N The largest request [32M]" in shown
+    assert "--no-speculation Do not draft" in shown
+    assert "--swap-space" not in shown
+
+
+def test_the_module_runs_as_the_command_and_help_loads_nothing_heavy():
+    script = f"""
+import runpy, sys
+for command in {list(COMMANDS)}:
+    sys.argv[1:] = [command, "--help"]
+    try:
+        runpy.run_module("surefoot", run_name="__main__")
+    except SystemExit as end:
+        assert end.code == 0
+sys.exit(" ".join({{"torch", "transformers", "starlette", "numpy"}} & sys.modules.keys()) or 0)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.splitlines() == f"{serve.HELP}\n{chat.HELP}\n{run_batch.HELP}".splitlines()
+    assert re.findall(r"usage: surefoot (\S+)", done.stdout) == list(COMMANDS)
 
 
-def test_the_docs_list_each_flag_that_is_ignored_or_refused():
-    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
-    _, ignored, refused = re.split(r"### (?:Accepted|Refused)", page.partition("## Sampling")[0])
-
-    def flags_in(section, column):
-        cells = [row.split("|")[column] for row in section.splitlines() if row.startswith("|")]
-        return {name.replace("-", "_") for name in re.findall(r"`--([\w-]+)`", "".join(cells))}
-
-    assert flags_in(ignored, 1) == (keywords.IGNORED | settings.IGNORED).keys() - settings.FIELDS
-    assert (
-        flags_in(refused, 2) - keywords.ALIASES.keys()
-        == (keywords.LACKING | settings.LACKING).keys()
-    )
+@pytest.mark.parametrize("page", option_docs.PAGES, ids=lambda page: page.name)
+def test_the_docs_tables_are_current(page):
+    text = page.read_text()
+    assert "<!-- From scripts/option_docs.py" in text
+    assert option_docs.updated(text) == text, "run python scripts/option_docs.py"

@@ -1,14 +1,19 @@
+import argparse
 import json
+import shlex
 import shutil
 import subprocess
 import sys
 
 import pytest
 
-from surefoot import AsyncEngineArgs, CheckpointError, ConfigError
+from surefoot import AsyncEngineArgs, CheckpointError, ConfigError, EngineArgs
+from surefoot.cli import serve
+from surefoot.cli.command import read_settings
 from surefoot.core.config import EngineConfig
 from surefoot.frontend.text.model_text import load_texts
 from surefoot.options.args import engine_config
+from surefoot.options.unsupported import MISSING
 from tests import tiny
 from tests.frontend.helpers import sentencepiece
 
@@ -52,7 +57,7 @@ def test_a_keyword_without_meaning_here_gets_one_log_line(caplog):
         ({"speculative_config": {"modle": "d"}}, "Did you mean 'model'?"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
         ({"enable_lora": True}, "LoRA"),
-        ({"use_ray": True, "distributed_executor_backend": "mp"}, "contradicts"),
+        ({"use_ray": True, "distributed_executor_backend": "mp"}, "one setting"),
         ({"tp": 4, "speculative_draft_tensor_parallel_size": 2}, "which is 4"),
         ({"mem_fraction_static": 90}, "from 0.01 to 1"),
         ({"speculative_config": {"method": "wibble"}}, "wibble"),
@@ -74,8 +79,64 @@ def test_a_bad_keyword_is_refused_with_its_cause(keywords, cause):
 
 def test_engine_args_can_be_read_and_assigned():
     args = AsyncEngineArgs(model="m")
+    assert engine_config(vars(args)) == config()
     args.max_num_seqs += 1
     assert args._config().max_num_seqs == 129
+
+
+@pytest.mark.parametrize("off", [None, False, [], ""])
+def test_a_keyword_that_turns_a_missing_feature_off_is_accepted(off, caplog):
+    names = [option.name for option in MISSING if option.kind is not bool or off in (None, False)]
+    assert "lora_modules" in names
+    assert config(**dict.fromkeys(names, off)) == config()
+    assert config(pipeline_parallel_size=1, cpu_offload_gb=0.0, task="generate") == config()
+    assert not caplog.messages
+
+
+def test_the_settings_of_a_feature_that_is_off_are_accepted():
+    assert config(enable_lora=False, max_lora_rank=64, max_loras=4, port=1) == config()
+
+
+def test_engine_args_do_not_show_the_hubs_token():
+    assert (
+        repr(AsyncEngineArgs("m", hf_token="hf_a")) == "AsyncEngineArgs(hf_token='...', model='m')"
+    )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "",
+        "--max-model-len 32k --dtype half -tp 2 --enforce-eager --max_num_seqs 3",
+        "--no-enable-prefix-caching --trust-remote-code --swap-space 4 -q awq -O3 -pp 1",
+        "--disable-radix-cache --worker-use-ray --no-async-scheduling --context-length -1",
+        """--speculative-config '{"model": "d", "policy": "fixed"}' --rope-theta 1e6""",
+    ],
+)
+def test_a_scripts_parser_reads_flags_as_the_command_does(line):
+    arguments = ["--model", "m", *shlex.split(line)]
+    args = EngineArgs.add_cli_args(argparse.ArgumentParser()).parse_args(arguments)
+    expected = read_settings(serve.COMMAND, arguments).engine
+    assert engine_config(vars(EngineArgs.from_cli_args(args))) == expected
+    assert engine_config(vars(args)) == expected  # As in LLM(**vars(args)).
+
+
+def test_a_scripts_own_flags_and_defaults_stay(caplog, capsys):
+    parser = argparse.ArgumentParser()
+    parser.add_argument("-q", "--quiet", action="store_true")
+    EngineArgs.add_cli_args(parser)
+    parser.add_argument("--dp", type=int)
+    parser.set_defaults(model="m")
+
+    args = parser.parse_args(["-q", "--dp", "4", "--max-logprobs", "3"])
+
+    assert (args.quiet, args.dp, args.max_logprobs, args.tensor_parallel_size) == (True, 4, 3, 1)
+    assert engine_config(vars(EngineArgs.from_cli_args(args))) == config(max_logprobs=3)
+    assert not caplog.messages
+    assert "--no-speculation" in parser.format_help()
+    with pytest.raises(SystemExit):
+        parser.parse_args(["--threads", "0"])
+    assert "--threads: the value must be from 1" in capsys.readouterr().err
 
 
 def test_defaults_and_eos_ids_come_from_the_generation_config(model):

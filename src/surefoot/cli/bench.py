@@ -1,11 +1,11 @@
 """`surefoot bench`"""
 
-import argparse
 import os
 import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -23,11 +23,10 @@ from surefoot.bench.report import (
 )
 from surefoot.bench.servers import Target, open_server
 from surefoot.bench.workload import Workload
+from surefoot.cli.command import Command, defaults
 from surefoot.core.errors import ConfigError
-from surefoot.options.args import size
-from surefoot.options.parser import Parser, did_you_mean
+from surefoot.options.option import Option, did_you_mean, parse, with_fields
 
-_MOST_SECONDS = 1_000_000
 _DESCRIPTION = """\
 Measure OpenAI-compatible servers, and compare the first with each of the others.
 
@@ -37,15 +36,54 @@ NAME= in front names it:
   surefoot bench 'ours=surefoot serve MODEL --port {port}' peer=http://127.0.0.1:8080 \\
       --workload streams=1 --workload streams=16 --workload prompt-tokens=512,output-tokens=1"""
 
+# fmt: off
+_WORKLOAD = with_fields(Workload, [
+    Option("streams", "N", "Requests in flight at once"),
+    Option("requests", "N", "Conversations in a round", unset="one per stream"),
+    Option("rounds", "N", "Timed turns for each server; a 95% interval needs 6"),
+    Option("warmup", "N", "Untimed rounds, with generated prompts and short replies", low=0),
+    Option("output_tokens", "N", "Length of each reply"),
+    Option("ignore_eos", "", "Let replies end by themselves"),
+    Option("temperature", "T", "0 is greedy", low=0),
+    Option("api", "API", "chat or completions", unset="chat; completions with --prompt-tokens"),
+    Option("prompt_tokens", "N", "Cut each prompt's middle, or pad its front, to this length"),
+    Option("max_prompt_tokens", "N", "Only cut"),
+    Option("system_tokens", "N", "Length of a system prompt that a round's chats share", low=0),
+    Option("turns", "N", "User turns in a chat; later ones carry the server's earlier replies"),
+])
+_RUN = [
+    Option("workload", "KEY=VALUE,...",
+           "One workload: the options above that differ, and name=TITLE. It may be repeated",
+           type=list[str], also="-w", repeats=True),
+    Option("prompts", "FILE", "A prompt on each line, JSON Lines, or CSV", unset="generated"),
+    Option("seed", "N", "Picks the prompts", type=int, default=0, low=-(2**63), high=2**64 - 1),
+    Option("json", "FILE", "Save all figures and timings"),
+    Option("log_dir", "DIR", "Keep the output of the servers that are started"),
+    Option("model", "NAME", "Sent to every server", unset="the first that each lists"),
+    Option("api_key", "KEY", "Sent to every server", secret=True),
+    Option("timeout", "SECONDS", "Longest wait for a server to start, or to send more", type=float,
+           default=600.0, low=0.001, high=10**6),
+]
+# fmt: on
+COMMAND = Command(
+    "bench [NAME=]SERVER... [options]",
+    _DESCRIPTION,
+    {"Workload": _WORKLOAD, "Run": _RUN},
+    positional=Option("servers", "SERVER", type=list[str]),
+)
+
 
 def main(arguments: list[str]) -> int:
-    options = _parser().read(arguments)
+    given = defaults(_WORKLOAD + _RUN) | COMMAND.read(arguments)
+    for name in ("prompts", "json", "log_dir"):
+        given[name] = Path(given[name]) if given[name] else None
+    if "servers" not in given:
+        raise ConfigError("bench needs a SERVER: a URL, or a command with {port}.")
+    options = SimpleNamespace(**given)
     targets = [Target.parse(text, f"server{n}") for n, text in enumerate(options.servers, 1)]
     if len({target.name for target in targets}) < len(targets):
         raise ConfigError("Two servers have the same name.")
-    if not 0 < options.timeout < _MOST_SECONDS:
-        raise ConfigError(f"--timeout must be above 0 and below {_MOST_SECONDS} seconds.")
-    workloads = [_workload(text, options) for text in options.workload or [""]]
+    workloads = [_workload(text, given) for text in options.workload or [""]]
     prompts = PromptSource(read_prompts(options.prompts) if options.prompts else [], options.seed)
     if options.json and (options.json.is_dir() or not os.access(options.json.parent, os.W_OK)):
         raise ConfigError(f"Cannot write {options.json}.")
@@ -61,7 +99,7 @@ def _run(
     targets: list[Target],
     workloads: list[Workload],
     prompts: PromptSource,
-    options: argparse.Namespace,
+    options: SimpleNamespace,
 ) -> None:
     report = Report(this_machine(), servers={}, results=[])
     turns = len(targets) * sum(workload.warmup + workload.rounds for workload in workloads)
@@ -93,72 +131,17 @@ def _run(
     print(describe_setup(report))
 
 
-def _workload(text: str, options: argparse.Namespace) -> Workload:
-    fields = {field.name: field for field in msgspec.structs.fields(Workload)}
-    settings: dict[str, Any] = {k: v for k, v in vars(options).items() if k in fields}
+def _workload(text: str, given: dict[str, Any]) -> Workload:
+    """The workload that the flags describe, changed by the settings of one `--workload`."""
+    options = {option.name: option for option in (*_WORKLOAD, Option("name"))}
+    settings = {option.name: given[option.name] for option in _WORKLOAD}
     try:
         for item in filter(None, map(str.strip, text.split(","))):
             key, _, value = item.partition("=")
-            name = key.replace("-", "_")
-            if name not in fields:
-                advice = did_you_mean(key, (name.replace("_", "-") for name in fields))
-                raise ConfigError(f"--workload has no setting {key!r}.{advice}")
-            settings[name] = size(value) if name.endswith("_tokens") else value
-        return msgspec.convert(settings, Workload, strict=False)
-    except ConfigError:
-        raise
-    except ValueError as error:
-        problem = str(error).replace("$.", "").replace("_", "-")
-        raise ConfigError(f"Bad workload{f' {text!r}' if text else ''}: {problem}.") from None
-
-
-def _parser() -> Parser:
-    parser = Parser("bench", "[NAME=]SERVER ... [options]", _DESCRIPTION)
-    parser.add_argument("servers", nargs="+", metavar="SERVER", help=argparse.SUPPRESS)
-
-    work = parser.add_argument_group("workload")
-    defaults = Workload()
-
-    def add(flag: str, help: str, **kind: Any) -> None:
-        default = getattr(defaults, flag[2:].replace("-", "_"))
-        kind = kind or {"type": size, "metavar": "N"}
-        help += "" if default is None else f" [{default}]"
-        work.add_argument(flag, default=default, help=help, **kind)
-
-    add("--streams", "requests in flight at once")
-    add("--requests", "conversations per round [one per stream]")
-    add("--rounds", "timed turns per server; a 95%% interval needs 6")
-    add("--warmup", "untimed rounds, with short replies")
-    add("--output-tokens", "length of each reply")
-    add("--ignore-eos", "go on past a reply's natural end", action=argparse.BooleanOptionalAction)
-    add("--temperature", "0 is greedy", type=float, metavar="T")
-    add("--api", "[chat; completions with --prompt-tokens]", choices=["chat", "completions"])
-    add("--prompt-tokens", "pad or cut each prompt to exactly this length")
-    add("--max-prompt-tokens", "cut the middle out of longer prompts")
-    add("--system-tokens", "length of a system prompt that each round's chats share")
-    add("--turns", "user turns in each chat")
-    work.add_argument(
-        "-w",
-        "--workload",
-        action="append",
-        metavar="KEY=VALUE,...",
-        help="one workload: the options above that differ, and name=TITLE; may be repeated",
-    )
-
-    run = parser.add_argument_group("run")
-    run.add_argument(
-        "--prompts", type=Path, metavar="FILE", help="JSON Lines, or a prompt per line [generated]"
-    )
-    run.add_argument("--seed", type=int, default=0, metavar="N", help="picks the prompts [0]")
-    run.add_argument("--json", type=Path, metavar="FILE", help="save all figures and timings")
-    run.add_argument("--log-dir", type=Path, metavar="DIR", help="keep started servers' output")
-    run.add_argument("--model", metavar="NAME", help="[the first that each server lists]")
-    run.add_argument("--api-key", metavar="KEY", help="sent to every server")
-    run.add_argument(
-        "--timeout",
-        type=float,
-        default=600,
-        metavar="SECONDS",
-        help="longest wait for a server to start, or to send more [600]",
-    )
-    return parser
+            if not (option := options.get(key.replace("-", "_"))):
+                advice = did_you_mean(key, (name.replace("_", "-") for name in options))
+                raise ConfigError(f"There is no setting {key!r}.{advice}")
+            settings[option.name] = parse(option, key, value)
+        return Workload(**settings)
+    except (ConfigError, ValueError) as error:
+        raise ConfigError(f"Bad workload{f' {text!r}' if text else ''}: {error}") from None

@@ -7,51 +7,36 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from msgspec import Meta
-
-from surefoot.cli.settings import Field, parse, read_settings
+from surefoot.cli.command import model_command, read_settings
 from surefoot.core.errors import ConfigError, InvalidRequest, RequestFailed
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
 from surefoot.frontend.text.template import Chat
-from surefoot.options import help
+from surefoot.options.option import Option
+from surefoot.options.table import TEMPLATE_KWARGS
 
 if TYPE_CHECKING:
     from surefoot.frontend.supervision.supervised import SupervisedEngine
 
 _KEYS = "Ctrl-C stops a reply, /clear starts anew, and Ctrl-D or /exit leaves."
-HELP = f"""\
-usage: surefoot chat MODEL [options]
+_OPTIONS = [
+    Option("system_prompt", "TEXT", "The first message", unset="the chat template's"),
+    Option("temperature", "T", "0 is greedy", type=float, low=0, high=100, unset="the model's"),
+    Option("max_tokens", "N", "Longest reply", type=int, unset="the room left in the context"),
+    TEMPLATE_KWARGS,
+]
+COMMAND = model_command("chat MODEL [options]", f"Chat with a model. {_KEYS}", {"Chat": _OPTIONS})
 
-Chat with a model. {_KEYS}
-
-chat:
-  --system-prompt TEXT            the first message [the chat template's]
-  --temperature T                 0 is greedy [the model's, or 1]
-  --max-tokens N                  longest reply [the room left in the context]
-  --default-chat-template-kwargs JSON
-                                  variables for the chat template
-{help.ENGINE}{help.GENERAL}"""
-
-_FIELDS = {
-    "system_prompt": Field(str, str, "text"),
-    "temperature": Field(float, Annotated[float, Meta(ge=0, le=100)], "from 0 to 100"),
-    "max_tokens": Field(int, Annotated[int, Meta(ge=1)], "a whole number above 0"),
-}
 # A model must not be able to drive the terminal.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def main(arguments: list[str]) -> int:
-    if help.is_asked_for(arguments):
-        print(HELP)
-        return 0
     logging.getLogger("surefoot").setLevel(logging.WARNING)  # Log lines would break into replies.
-    types = {name: field.type for name, field in _FIELDS.items()}
-    settings = read_settings(arguments, types, used=["default_chat_template_kwargs"])
-    own = {name: parse(name, _FIELDS[name], value) for name, value in settings.own.items()}
+    settings = read_settings(COMMAND, arguments)
+    own = settings.own
     system = own.pop("system_prompt", None)
     opening = [] if system is None else [{"role": "system", "content": system}]
 

@@ -7,18 +7,20 @@ import os
 import signal
 import sys
 from importlib.metadata import version
+from types import ModuleType
 
 from surefoot.core.errors import ConfigError, SurefootError
-from surefoot.options.parser import did_you_mean
+from surefoot.options.option import did_you_mean
 
-# Each is a module here with a `main(arguments) -> int`, imported only when it is asked for.
-_COMMANDS = {
+# Each is a module here, with a `COMMAND` that holds its options and a `main(arguments) -> int`.
+COMMANDS = {
     "serve": "serve a model over HTTP",
     "chat": "chat with a model in the terminal",
     "run-batch": "answer an OpenAI batch file",
     "bench": "measure OpenAI-compatible servers, side by side",
     "train-draft": "train a draft head for a model",
 }
+HELP_FLAGS = ("-h", "--help")
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -39,21 +41,30 @@ def main(arguments: list[str] | None = None) -> int:
 
 def _dispatch(arguments: list[str]) -> int:
     command = arguments[0].replace("_", "-") if arguments else "--help"
-    if command in ("-h", "--help"):
-        lines = (f"  {name:12} {summary}" for name, summary in _COMMANDS.items())
+    if command in HELP_FLAGS:
+        lines = (f"  {name:12} {summary}" for name, summary in COMMANDS.items())
         print("usage: surefoot [--version] COMMAND [--help] ...\n", *lines, sep="\n")
         return 0
     if command in ("-v", "--version"):
         print(version("surefoot"))
         return 0
-    if command not in _COMMANDS:
-        advice = did_you_mean(command, _COMMANDS) or f" Choose from {', '.join(_COMMANDS)}."
+    if command not in COMMANDS:
+        advice = did_you_mean(command, COMMANDS) or f" Choose from {', '.join(COMMANDS)}."
         raise ConfigError(f"There is no command {command!r}.{advice}")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%m-%d %H:%M:%S")
     for name in ("surefoot", "uvicorn"):
         logging.getLogger(name).setLevel(logging.INFO)
-    module = importlib.import_module(f"surefoot.cli.{command.replace('-', '_')}")
+    module = command_module(command)
+    # vLLM also has --help=TOPIC.
+    if any(argument.partition("=")[0] in HELP_FLAGS for argument in arguments):
+        print(module.COMMAND.help())
+        return 0
     return int(module.main(arguments[1:]))
+
+
+def command_module(command: str) -> ModuleType:
+    """Imported only when it is asked for, since each has heavy imports of its own."""
+    return importlib.import_module(f"surefoot.cli.{command.replace('-', '_')}")
 
 
 def _one_line(message: str) -> str:

@@ -11,43 +11,35 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from surefoot.cli.batch_files import Job, Results, read_jobs
-from surefoot.cli.settings import Settings, read_settings
+from surefoot.cli.command import Settings, model_command, read_settings
 from surefoot.core.errors import ConfigError
-from surefoot.options import help
+from surefoot.options.option import Option
+from surefoot.options.table import REQUESTS
 
 if TYPE_CHECKING:
     from httpx import AsyncClient
 
     from surefoot.frontend.supervision.supervised import SupervisedEngine
 
-HELP = f"""\
-usage: surefoot run-batch MODEL -i REQUESTS.jsonl -o RESULTS.jsonl [options]
-
-Answer a file in OpenAI's batch format. A bad line fails alone. The same command resumes an
-interrupted run, and tries failed lines again.
-
-files:
-  -i, --input-file FILE           a request on each line: custom_id, method, url and body
-  -o, --output-file FILE          a result on each line, in the same order
-{help.REPLIES}{help.ENGINE}{help.GENERAL}"""
-
-_FILES = {"input_file": str, "output_file": str}
-_USED = (
-    *("served_model_name", "tool_call_parser", "reasoning_parser", "default_chat_template_kwargs"),
-    *("return_tokens_as_token_ids", "max_body_bytes"),
+_FILES = [
+    Option("input_file", "FILE", "A request on each line: custom_id, method, url, body", also="-i"),
+    Option("output_file", "FILE", "A result on each line, in the same order", also="-o"),
+]
+COMMAND = model_command(
+    "run-batch MODEL -i REQUESTS.jsonl -o RESULTS.jsonl [options]",
+    "Answer a file in OpenAI's batch format. A bad line fails alone. The same command resumes an\n"
+    "interrupted run, and tries failed lines again.",
+    {"Batch files": _FILES, "Requests": REQUESTS},
 )
 _SECONDS_BEFORE_RETRY = 0.5
 
 
 def main(arguments: list[str]) -> int:
-    if help.is_asked_for(arguments):
-        print(HELP)
-        return 0
     logging.getLogger("surefoot").setLevel(logging.WARNING)  # The bar shows the progress.
-    settings = read_settings(arguments, _FILES, _USED)
-    if settings.own.keys() != _FILES.keys():
+    settings = read_settings(COMMAND, arguments)
+    if len(settings.own) < len(_FILES):
         raise ConfigError("run-batch needs -i REQUESTS.jsonl and -o RESULTS.jsonl.")
-    source, target = (Path(str(settings.own[keyword])) for keyword in _FILES)
+    source, target = (Path(settings.own[option.name]) for option in _FILES)
     jobs = read_jobs(source, settings.engine.model)
 
     with closing(Results(target, jobs)) as results:

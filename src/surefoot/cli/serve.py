@@ -1,20 +1,17 @@
 """`surefoot serve`"""
 
-from surefoot.cli.settings import read_settings
-from surefoot.options import help
+from surefoot.cli.command import model_command, read_settings
+from surefoot.options import table
 
-HELP = f"""\
-usage: surefoot serve MODEL [options]
-
-Serve a model through the HTTP APIs of OpenAI, Anthropic and SGLang.
-{help.HTTP}{help.REPLIES}{help.ENGINE}{help.GENERAL}"""
+COMMAND = model_command(
+    "serve MODEL [options]",
+    "Serve a model through the HTTP APIs of OpenAI, Anthropic and SGLang.",
+    {"HTTP": table.HTTP, "Requests": table.REQUESTS},
+)
 
 
 def main(arguments: list[str]) -> int:
-    if help.is_asked_for(arguments):
-        print(HELP)
-        return 0
-    settings = read_settings(arguments)
+    settings = read_settings(COMMAND, arguments)
 
     from surefoot.server.run import serve  # Only now, so that a bad flag is refused at once.
 

@@ -4,50 +4,38 @@ import logging
 import shlex
 import sys
 from pathlib import Path
-from typing import Annotated, Any
 
-from msgspec import Meta
-
-from surefoot.cli.settings import Field, parse, read_settings
+from surefoot.cli.command import defaults, model_command, read_settings
 from surefoot.core.errors import ConfigError
-from surefoot.options import help
+from surefoot.options.option import Option
 from surefoot.training.prompts import read_prompts
 
-HELP = f"""\
-usage: surefoot train-draft MODEL --out DIR [--prompts FILE] [--minutes N] [options]
-
-Have MODEL answer prompts, and train an EAGLE-3 draft head on its states. The same command resumes
-an interrupted run, with the time that it has left.
-
-training:
-  --out DIR                       a new folder for the head
-  --prompts FILE                  a prompt on each line, or JSON Lines of prompts or chat messages
-                                  [the model writes its own]
-  --minutes N                     time for the whole run [60]
-  --max-disk-bytes N              most bytes of states that are kept in DIR meanwhile [8G]
-{help.ENGINE}{help.GENERAL}"""
-
-_PATH = Field(str, Annotated[str, Meta(min_length=1)], "a path")
-_OPTIONS = {
-    "out": _PATH,
-    "prompts": _PATH,
-    "minutes": Field(float, Annotated[float, Meta(gt=0, le=1e6)], "a number above 0"),
-    "max_disk_bytes": Field(int, Annotated[int, Meta(ge=2**20)], "at least 1M"),
-}
-_DEFAULTS: dict[str, Any] = {"minutes": 60.0, "max_disk_bytes": 8 * 2**30}
+# fmt: off
+_OPTIONS = [
+    Option("out", "DIR", "A new folder for the head", nonempty=True),
+    Option("prompts", "FILE", "A prompt on each line, JSON Lines, or CSV", nonempty=True,
+           unset="the model writes its own"),
+    Option("minutes", "N", "Time for the run", type=float, default=60.0, low=1e-6, high=10**6),
+    Option("max_disk_bytes", "N", "Most bytes of hidden states that are kept in DIR meanwhile",
+           type=int, default=8 * 2**30, low=2**20, high=2**63 - 1),
+]
+# fmt: on
+COMMAND = model_command(
+    "train-draft MODEL --out DIR [--prompts FILE] [--minutes N] [options]",
+    "Have MODEL answer prompts, and train an EAGLE-3 draft head on its hidden states. The same\n"
+    "command resumes an interrupted run, with the time that it has left.",
+    {"Training": _OPTIONS},
+)
 
 
 def main(arguments: list[str]) -> int:
-    if help.is_asked_for(arguments):
-        print(HELP)
-        return 0
     logging.getLogger("surefoot").setLevel(logging.WARNING)  # The bar shows the progress.
-    settings = read_settings(arguments, {k: field.type for k, field in _OPTIONS.items()}, used=())
-    given = _DEFAULTS | {k: parse(k, _OPTIONS[k], value) for k, value in settings.own.items()}
-    if "out" not in given:
+    settings = read_settings(COMMAND, arguments)
+    given = defaults(_OPTIONS) | settings.own
+    if not given["out"]:
         raise ConfigError("train-draft needs --out DIR, a new folder for the head.")
     out = Path(given["out"]).expanduser()
-    prompts = read_prompts(Path(given["prompts"]).expanduser()) if "prompts" in given else []
+    prompts = read_prompts(Path(given["prompts"]).expanduser()) if given["prompts"] else []
 
     from surefoot.training.progress import describe
     from surefoot.training.run import train_draft

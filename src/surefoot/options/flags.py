@@ -1,173 +1,162 @@
-"""From a command line and its `--config` file to keywords, in the spellings of vLLM and SGLang.
+"""Reads a command line and its `--config` file, in the dialects of vLLM and SGLang.
 
 argparse cannot do this: it has no dotted keys, and it calls a prefix ambiguous even when all
 the flags that it could mean are spellings of one option.
 """
 
-import json
 import re
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from surefoot.core.errors import ConfigError
 from surefoot.options.config_file import read_config
-from surefoot.options.parser import did_you_mean
+from surefoot.options.option import (
+    TRUTH,
+    Given,
+    Option,
+    Unquoted,
+    as_flag,
+    as_object,
+    did_you_mean,
+    given_as,
+)
 
-SHORT_FLAGS = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-    "-sc": "--speculative-config",
-    "-q": "--quantization",
-    "-i": "--input-file",
-    "-o": "--output-file",
-}
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
-
-
-def as_flag(keyword: str) -> str:
-    return "--" + keyword.replace("_", "-")
+Options = Mapping[str, Option]  # By each of their spellings.
 
 
-@dataclass(frozen=True)
-class Flags:
-    """The flags of one command."""
+def read_flags(arguments: list[str], options: Options, positional: Option) -> list[Given]:
+    """Each option's last value, not yet checked. Flags override the file."""
+    given = _last_values(_from_arguments(deque(arguments), options, positional))
+    if config := given.pop("config", None):
+        given = _last_values([*_from_file(Path(config.value), options), *given.values()])
+    return list(given.values())
 
-    types: Mapping[str, type]  # By keyword. A bool is a switch, and a list takes several values.
-    aliases: Mapping[str, str]
 
-    def read(self, arguments: list[str]) -> dict[str, Any]:
-        """Each keyword's last value, as text if it was given as text. Flags beat the file."""
-        given = self._from_arguments(deque(arguments))
-        if "config" in given:
-            stored = self._from_file(Path(given.pop("config")))
-            for keyword in stored.keys() & given.keys():
-                if self.types[keyword] is dict:  # A dotted key changes that key alone.
-                    earlier = _as_object(as_flag(keyword), stored[keyword])
-                    given[keyword] = _merged(earlier, given[keyword])
-            given = stored | given
-        # One option may have come under several names; the last of them counts.
-        last = {self._option(keyword): keyword for keyword in given}
-        return {keyword: given[keyword] for keyword in last.values()}
+def _last_values(given: Iterable[Given]) -> dict[str, Given]:
+    """By option. JSON objects are merged, so a dotted key changes that key alone."""
+    last: dict[str, Given] = {}
+    for option, written, value in given:
+        if value is None:
+            continue
+        if (earlier := last.get(option.name)) and option.kind is dict:
+            value = _merged(as_object(earlier.written, earlier.value), as_object(written, value))
+        last[option.name] = Given(option, written, value)
+    return last
 
-    def _option(self, keyword: str) -> str:
-        return self.aliases.get(keyword, keyword)
 
-    def _from_arguments(self, arguments: deque[str]) -> dict[str, Any]:
-        given: dict[str, Any] = {}
-        positional = []
-        while arguments:
-            argument = arguments.popleft()
-            if not _is_flag(argument):
-                positional.append(argument)
-                continue
-            written, has_value, attached = argument.partition("=")
-            flag, *keys = written.split(".")
-            keyword, negated = self._resolve(SHORT_FLAGS.get(flag, flag))
-            kind = self.types.get(keyword, str)
-            value = attached if has_value else _take_value(written, kind, arguments)
-            earlier = given.pop(keyword, {})
-            if kind is dict:
-                value = _merged(_as_object(flag, earlier), _as_object(flag, _nested(keys, value)))
-            elif keys:
-                raise ConfigError(f"{flag} takes no dotted keys, as in {written}.")
-            given[keyword] = _truth(written, value) != negated if kind is bool else value
-        if len(positional) > 1:
-            raise ConfigError(f"Unexpected argument {positional[1]!r}: name only one model.")
-        if positional:
-            for keyword in ("model", "model_path"):
-                if given.pop(keyword, positional[0]) != positional[0]:
-                    raise ConfigError(
-                        f"Unexpected argument {positional[0]!r}: {as_flag(keyword)} is given too."
-                    )
-            given["model"] = positional[0]
-        return given
+def _from_arguments(arguments: deque[str], options: Options, positional: Option) -> list[Given]:
+    given: list[Given] = []
+    bare: list[str] = []
+    while arguments:
+        argument = arguments.popleft()
+        if argument == "--":
+            bare += arguments
+            break
+        if not _is_flag(argument):
+            bare.append(argument)
+            continue
+        written, has_value, value = argument.partition("=")
+        flag, *keys = written.split(".")
+        if flag not in options and flag[:2] in options:  # A one-letter flag with its value: -O3.
+            written, flag, keys, has_value, value = flag[:2], flag[:2], [], "=", argument[2:]
+        spelling, negated = _resolve(flag, options)
+        option = options[spelling]
+        taken = value if has_value else _take_value(written, spelling, option, arguments)
+        if keys and option.kind is not dict and option.is_supported:
+            raise ConfigError(f"{flag} takes no dotted keys, as in {written}.")
+        for key in reversed(keys):  # `--flag.a.b 1` means `--flag '{"a": {"b": 1}}'`.
+            taken = {key.replace("-", "_"): Unquoted(taken) if isinstance(taken, str) else taken}
+        if option.repeats:
+            earlier = [each.value for each in given if each.option is option] or [[]]
+            taken = [*earlier[-1], taken]
+        name = as_flag(f"no_{spelling}" if negated else spelling)
+        given.append(given_as(option, spelling, name, taken, negated))
+    return given + _positional(bare, positional, given)
 
-    def _from_file(self, path: Path) -> dict[str, Any]:
-        given: dict[str, Any] = {}
-        for line, key, value in read_config(path):
-            try:
-                keyword, negated = self._resolve("--" + key.removeprefix("--"))
-                if self._option(keyword) in map(self._option, given):
+
+def _positional(bare: list[str], option: Option, given: list[Given]) -> list[Given]:
+    if not bare:
+        return []
+    if option.kind is list:
+        return [Given(option, option.metavar, bare)]
+    if len(bare) > 1:
+        raise ConfigError(f"Unexpected argument {bare[1]!r}: name only one {option.name}.")
+    for other in given:
+        if other.option is option and other.value != bare[0]:
+            raise ConfigError(f"Unexpected argument {bare[0]!r}: {other.written} is given too.")
+    return [Given(option, option.metavar, bare[0])]
+
+
+def _from_file(path: Path, options: Options) -> Iterator[Given]:
+    seen = set()
+    for line, key, value in read_config(path):
+        try:
+            spelling, negated = _resolve("--" + key.removeprefix("--"), options)
+            option = options[spelling]
+            if option.name == "config":
+                raise ConfigError("A config file cannot name another.")
+            if value == "":  # As a template leaves it; an empty key must not open the server.
+                raise ConfigError(f"{key} has no value. Give one, or write null.")
+            given = given_as(option, spelling, as_flag(spelling), value, negated)
+            if given.value is not None:
+                if option.name in seen and not option.switches:
                     raise ConfigError(f"{key} is set twice.")
-                if keyword == "config":
-                    raise ConfigError("A config file cannot name another.")
-                if value == "":  # As a template leaves it; an empty key must not open the server.
-                    raise ConfigError(f"{key} has no value. Give one, or write null.")
-                if value is not None:
-                    is_switch = self.types[keyword] is bool
-                    given[keyword] = _truth(key, value) != negated if is_switch else value
-            except ConfigError as error:
-                raise ConfigError(f"{path}, line {line}: {error}") from None
-        return given
+                seen.add(option.name)
+                yield given
+        except ConfigError as error:
+            raise ConfigError(f"{path}, line {line}: {error}") from None
 
-    def _resolve(self, flag: str) -> tuple[str, bool]:
-        """The keyword that a flag or its prefix stands for, and whether `--no-` negates it."""
-        known = {as_flag(keyword): (keyword, False) for keyword in (*self.types, "config")}
-        known |= {as_flag(f"no_{k}"): (k, True) for k, kind in self.types.items() if kind is bool}
-        dashed = flag.replace("_", "-")
-        if dashed in known:
-            return known[dashed]
-        options: dict[tuple[str, bool], str] = {}
-        for name, (keyword, negated) in known.items():
-            if name.startswith(dashed) and dashed.strip("-"):
-                options.setdefault((self._option(keyword), negated), name)
-        if not options:
-            raise ConfigError(f"Unknown flag {flag}.{did_you_mean(dashed, known)}")
-        names = sorted(options.values())
-        if len(names) > 1:
-            listed = ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
-            raise ConfigError(f"{flag} is ambiguous: it could be {listed}.")
-        return known[names[0]]
+
+def _resolve(flag: str, options: Options) -> tuple[str, bool]:
+    """The spelling that a flag or its prefix stands for, and whether `--no-` negates it."""
+    known = {as_flag(spelling): (spelling, False) for spelling in options}
+    for spelling, option in options.items():
+        if _is_switch(spelling, option):
+            known[as_flag(f"no_{spelling}")] = (spelling, True)
+    dashed = flag.replace("_", "-")
+    if dashed in known:
+        return known[dashed]
+    meanings: dict[object, str] = {}
+    for name, (spelling, negated) in known.items():
+        if name.startswith(dashed) and dashed.startswith("--") and dashed.strip("-"):
+            option = options[spelling]
+            meanings.setdefault((option.name, option.switches.get(spelling), negated), name)
+    names = sorted(meanings.values())
+    # Learning another flag of vLLM or SGLang must not take a prefix away from one that works.
+    if len(working := [name for name in names if options[known[name][0]].is_supported]) == 1:
+        names = working
+    if not names:
+        advice = did_you_mean(dashed.lstrip("-"), (name[2:] for name in known), "--{}".format)
+        raise ConfigError(f"Unknown flag {flag}.{advice}")
+    if len(names) > 1:
+        listed = ", ".join(names[:5]) + (" and more" if len(names) > 5 else "")
+        raise ConfigError(f"{flag} is ambiguous: it could be {listed}.")
+    return known[names[0]]
 
 
 def _is_flag(argument: str) -> bool:
     return re.match(r"--|-[A-Za-z]", argument) is not None
 
 
-def _take_value(flag: str, kind: type, arguments: deque[str]) -> Any:
-    if kind is bool:
+def _is_switch(spelling: str, option: Option) -> bool:
+    return option.kind is bool or spelling in option.switches
+
+
+def _take_value(flag: str, spelling: str, option: Option, arguments: deque[str]) -> Any:
+    if _is_switch(spelling, option):
         # In 2024 some of vLLM's switches took a value.
-        return arguments.popleft() if arguments and arguments[0].lower() in _TRUTH else "true"
+        return arguments.popleft() if arguments and arguments[0].lower() in TRUTH else True
+    takes_many = option.kind is list and not option.repeats
     values: list[str] = []
-    while arguments and not _is_flag(arguments[0]) and (kind is list or not values):
+    while arguments and not _is_flag(arguments[0]) and (takes_many or not values):
         values.append(arguments.popleft())
+    if not values and bool in get_args(option.type):
+        return True
     if not values:
         raise ConfigError(f"{flag} needs a value.")
-    return values if kind is list else values[0]
-
-
-def _truth(flag: str, value: object) -> bool:
-    if str(value).lower() not in _TRUTH:
-        raise ConfigError(f"{flag} must be true or false, not {value!r}.")
-    return _TRUTH[str(value).lower()]
-
-
-def _nested(keys: list[str], text: str) -> Any:
-    """`--flag.a.b 1` means `--flag '{"a": {"b": 1}}'`."""
-    if not keys:
-        return text
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        value = text
-    for key in reversed(keys):
-        value = {key.replace("-", "_"): value}
-    return value
-
-
-def _as_object(flag: str, value: Any) -> dict[str, Any]:
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{flag} must be a JSON object, but got {value!r}: {error}.") from None
-    if not isinstance(value, dict):
-        raise ConfigError(f"{flag} must be a JSON object, not {value!r}.")
-    return value
+    return values if takes_many else values[0]
 
 
 def _merged(old: Any, new: Any) -> Any:

@@ -1,0 +1,117 @@
+"""Options of vLLM and SGLang, today's and 2024's, that do nothing here.
+
+Commas join the spellings of one option. `=X` follows one that takes a value, and `=...` one that
+takes several; the others are switches.
+"""
+
+from typing import Any
+
+from surefoot.options.option import Option
+
+# These change no answer, so they are accepted with a log line that gives the reason.
+_NO_EFFECT = {
+    "preempted sequences are computed again": "swap_space=X preemption_mode=X",
+    "there is one kind of KV page": """page_size=X num_lookahead_slots=X prefix_caching_hash_algo=X
+        use_v2_block_manager disable_hybrid_kv_cache_manager""",
+    "prompts are always computed in chunks": """enable_chunked_prefill enable_mixed_chunk
+        max_prefill_tokens=X long_prefill_token_threshold=X""",
+    "there is one scheduler, and it always honours priorities": """scheduling_policy=X
+        schedule_policy=X schedule_conservativeness=X num_scheduler_steps=X
+        scheduler_recv_interval=X disable_async_output_proc""",
+    "Surefoot always uses its own kernels": """attention_backend=X prefill_attention_backend=X
+        decode_attention_backend=X speculative_draft_attention_backend=X nsa_prefill_backend=X
+        nsa_decode_backend=X attention_config=X disable_cascade_attn sampling_backend=X
+        linear_backend=X fp4_gemm_backend=X moe_backend=X moe_runner_backend=X kernel_config=X
+        disable_shared_experts_fusion disable_flashinfer enable_flashinfer_autotune""",
+    "torch.compile is not used, and the engine sizes its own graphs": """compilation_config,-cc=X
+        optimization_level,-O=X enable_torch_compile max_seq_len_to_capture=X cuda_graph_max_bs=X
+        cuda_graph_bs=... max_cudagraph_capture_size=X cudagraph_capture_sizes=...""",
+    "ranks always share a model by tensor parallelism": """enable_expert_parallel,-ep
+        ep_size,ep,expert_parallel_size=X decode_context_parallel_size,-dcp=X dcp_comm_backend=X""",
+    "ranks choose their own links": """disable_custom_all_reduce enable_p2p_check enable_symm_mem
+        enable_flashinfer_allreduce_fusion""",
+    "there is one loader, which reads a checkpoint as its files say": """config_format=X
+        tokenizer_mode=X model_loader_extra_config=X safetensors_load_strategy=X
+        max_parallel_loading_workers=X""",
+    "code from a checkpoint is never run": "trust_remote_code code_revision=X",
+    "prompts hold only text": """language_model_only limit_mm_per_prompt=X media_io_kwargs=X
+        allowed_local_media_path=X mm_processor_kwargs=X mm_processor_cache_gb=X
+        mm_processor_cache_type=X mm_encoder_tp_mode=X mm_encoder_attn_backend=X
+        mm_enable_dp_encoder disable_chunked_mm_input video_pruning_rate=X""",
+    "no supported model has recurrent layers": """mamba_backend=X mamba_cache_mode=X
+        mamba_scheduler_strategy=X mamba_ssm_cache_dtype,mamba_ssm_dtype=X mamba_ssu_algorithm=X
+        enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds=X""",
+    "no LoRA adapters are loaded": "max_loras=X max_cpu_loras=X max_lora_rank=X",
+    "that is always on": """enable_auto_tool_choice enable_reasoning enable_prompt_tokens_details
+        enable_cache_report enable_metrics enable_deterministic_inference sleep_on_idle""",
+    "messages are fitted to the template": "chat_template_content_format=X",
+    "prompts are never logged": """enable_log_requests disable_log_requests log_requests
+        max_log_len=X""",
+    "all logs have one level": "log_level_http=X",
+    "figures are logged every 10 s": "decode_log_interval=X",
+    "one process serves HTTP, and the engine runs in another beside it": """api_server_count=X
+        tokenizer_worker_num=X disable_frontend_multiprocessing engine_use_ray""",
+    "no documentation pages are served": "disable_fastapi_docs",
+    "no warm-up request is sent": "skip_server_warmup",
+    "grammars always run on llguidance": "guided_decoding_backend=X grammar_backend=X",
+    "speculation tunes itself": """ngram_prompt_lookup_max=X ngram_prompt_lookup_min=X
+        speculative_ngram_max_trie_depth=X speculative_disable_by_batch_size=X
+        speculative_adaptive""",
+    "speculation never changes tokens or logprobs": """spec_decoding_acceptance_method=X
+        speculative_accept_threshold_single=X speculative_accept_threshold_acc=X
+        disable_logprobs_during_spec_decoding""",
+}
+
+# These ask for a missing feature, so they are refused unless their value turns it off: a value
+# that is false, zero or empty, or one that is written here in place of the X.
+_MISSING = {
+    "pipeline parallelism": "pipeline_parallel_size,pp_size,-pp=1",
+    "data parallelism": """data_parallel_size,dp_size,dp,-dp=1 data_parallel_size_local=1
+        data_parallel_address=X data_parallel_rpc_port=X data_parallel_start_rank=X
+        enable_dp_attention enable_dp_lm_head""",
+    "joining machines without Ray": """nnodes=1 node_rank=X dist_init_addr=X master_addr=X
+        master_port=X headless""",
+    "moving the KV cache elsewhere": "kv_transfer_config=X",
+    "offloading weights": "cpu_offload_gb=X",
+    "LoRA adapters": "enable_lora lora_modules=... lora_paths=...",
+    "images and audio": "enable_multimodal",
+    "embeddings as prompts": "enable_prompt_embeds",
+    "diffusion models": "omni diffusion_config=X dllm_algorithm=X",
+    "MTP draft heads": "enable_multi_layer_eagle",
+    "tasks other than generation": """task=auto,generate runner=auto,generate convert=auto,none
+        pooler_config,override_pooler_config=X""",
+    "other libraries' model code": "model_impl=auto",
+    "turning a model's sliding window off": "disable_sliding_window",
+    "running without a tokenizer": "skip_tokenizer_init",
+    "plugins": """middleware=X tool_parser_plugin,tool_call_parser_plugin=X logits_processors=...
+        reasoning_parser_plugin=X additional_config=X""",
+    "tools that the server runs": "tool_server=X",
+    "other delimiters for reasoning text": "reasoning_config=X",
+    "replies in another role": "response_role=assistant",
+    "cutting prompts unasked": "allow_auto_truncate",
+}
+
+
+def _option(entry: str, **why: Any) -> Option:
+    spellings, _, value = entry.partition("=")
+    name, _, also = spellings.partition(",")
+    kind = {"": bool, "...": list}.get(value, str)
+    off = () if value in ("", "X", "...") else tuple(value.split(","))
+    return Option(name, type=kind, also=also.replace(",", " "), off=off, **why)
+
+
+NO_EFFECT = [_option(e, no_effect=why) for why, text in _NO_EFFECT.items() for e in text.split()]
+MISSING = [_option(e, missing=what) for what, text in _MISSING.items() for e in text.split()]
+MISSING.append(
+    _option(
+        "kv_cache_dtype=auto",
+        missing="a KV precision other than the model's",
+        no_effect="the KV cache is kept in the model's precision",
+        no_effect_values=("bfloat16", "bf16", "float16"),
+    )
+)
+
+NO_EFFECT_VARIABLES = {
+    "VLLM_CPU_OMP_THREADS_BIND": "threads follow the process's affinity, or --threads",
+    "VLLM_BATCH_INVARIANT": "results never depend on the batch",
+}

@@ -1,0 +1,85 @@
+"""Commands shaped like those in vLLM's recipes and SGLang's cookbook."""
+
+import shlex
+
+import pytest
+
+from surefoot.cli import serve
+from surefoot.cli.command import read_settings
+from surefoot.core.config import EngineConfig
+from surefoot.core.errors import ConfigError
+
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 8192}
+YARN_JSON = str(YARN).replace("'", '"')
+
+
+def read(line):
+    return read_settings(serve.COMMAND, shlex.split(line)).engine
+
+
+@pytest.mark.parametrize(
+    ("line", "fields"),
+    [
+        (
+            "m -tp 4 --enable-expert-parallel --language-model-only --enable-auto-tool-choice"
+            " --tool-call-parser hermes --moe-backend triton --no-enable-flashinfer-autotune",
+            {"tensor_parallel_size": 4},
+        ),
+        (
+            "m --mm-encoder-tp-mode data --mm-processor-cache-gb 0 --limit-mm-per-prompt.image 0"
+            """ --media-io-kwargs '{"video": {"fps": 3}}' --async-scheduling""",
+            {"steps_in_flight": 2},
+        ),
+        (
+            f"m --rope-scaling '{YARN_JSON}' --max-model-len 16K",
+            {"hf_overrides": {"rope_scaling": YARN}, "max_model_len": 16384},
+        ),
+        (
+            f"""m --hf-overrides '{{"rope_parameters": {YARN_JSON}}}' --max-model-len auto""",
+            {"hf_overrides": {"rope_parameters": YARN}},
+        ),
+        (
+            """m -O3 --compilation-config '{"cudagraph_mode": "PIECEWISE"}' -cc.mode=3"""
+            " --attention-config.backend FLASH_ATTN --cudagraph-capture-sizes 1 2 4 --seed 5",
+            {"seed": 5},
+        ),
+        ("m --tokenizer_mode mistral --config_format mistral --load_format mistral", {}),
+        ("m --quantization modelopt --load-format fastsafetensors --kv-cache-dtype bfloat16", {}),
+        (
+            """m --speculative-config '{"method": "eagle3", "model": "d","""
+            """ "num_speculative_tokens": 2, "attention_backend": "FLASH_ATTN"}'""",
+            {"speculative_model": "d", "num_speculative_tokens": 2},
+        ),
+        (
+            "--model-path m --tp 2 --ep 2 --dp 1 --mem-frac 0.75 --moe-runner-backend triton"
+            """ --model-loader-extra-config '{"num_threads": 8}' --enable-symm-mem""",
+            {"tensor_parallel_size": 2, "gpu_memory_utilization": 0.75},
+        ),
+        (
+            f"""--model m --json-model-override-args '{{"rope_scaling": {YARN_JSON}}}'""",
+            {"hf_overrides": {"rope_scaling": YARN}},
+        ),
+    ],
+)
+def test_a_recipe_starts(line, fields):
+    assert read(line) == EngineConfig(model="m", **fields)
+
+
+@pytest.mark.parametrize(
+    ("line", "feature"),
+    [
+        ("m -tp 2 --kv-cache-dtype fp8_e4m3", "a KV precision"),
+        ("m -dp 4 --enable-expert-parallel", "data parallelism"),
+        ("--model-path m --tp 4 --dp 4 --enable-dp-attention", "data parallelism"),
+        ("m --nnodes 2 --master-addr head --headless", "joining machines"),
+        ("m -sc.method mtp -sc.num_speculative_tokens 1", "the speculative method 'mtp'"),
+        ("--model-path m --speculative-algorithm EAGLE --speculative-num-steps 2", "MTP heads"),
+        ("m --reasoning-parser-plugin parser.py --reasoning-parser mine", "plugins"),
+        ("m --logits-processors package:First package:Second", "plugins"),
+        ("m --omni", "diffusion models"),
+        ("m --runner pooling", "tasks other than generation"),
+    ],
+)
+def test_a_recipe_for_a_missing_feature_is_refused_by_its_name(line, feature):
+    with pytest.raises(ConfigError, match=f"does not support {feature}"):
+        read(line)
