@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <string>
+#include <unordered_map>
 
 #include "base/machine.h"
 
@@ -63,9 +64,17 @@ T read(nb::handle value, const char* name) {
   throw nb::type_error((std::string(name) + " has the wrong type, or is out of range").c_str());
 }
 
+// `name` must be a literal. Its Python string is made once, since a step reads thousands of fields.
+inline nb::object attribute(nb::handle object, const char* name) {
+  static std::unordered_map<const char*, PyObject*> strings;  // The GIL guards it.
+  PyObject*& string = strings[name];
+  if (!string && !(string = PyUnicode_InternFromString(name))) throw nb::python_error();
+  return nb::getattr(object, string);
+}
+
 template <class T>
 T field(nb::handle object, const char* name) {
-  return read<T>(object.attr(name), name);
+  return read<T>(attribute(object, name), name);
 }
 
 // Any sequence of integers. An array('i') is copied whole.
@@ -86,7 +95,7 @@ inline std::vector<int> ints(nb::handle sequence, const char* name) {
 }
 
 inline std::vector<int> int_field(nb::handle object, const char* name) {
-  return ints(object.attr(name), name);
+  return ints(attribute(object, name), name);
 }
 
 inline void require_below(const std::vector<int>& indices, size_t limit, const char* what) {

@@ -47,15 +47,15 @@ Draw read_draw(nb::handle from, RowOfLogits row) {
   std::erase_if(draw.history, foreign);
   draw.banned = int_field(from, "banned");
   std::erase_if(draw.banned, foreign);
-  if (nb::object allowed = from.attr("allowed"); !allowed.is_none()) {
+  if (nb::object allowed = attribute(from, "allowed"); !allowed.is_none()) {
     nb::bytes mask(allowed);
     draw.allowed.emplace(mask.c_str(), mask.size());
   }
-  if (nb::object report = from.attr("report"); !report.is_none()) {
+  if (nb::object report = attribute(from, "report"); !report.is_none()) {
     draw.report = read_report(report, row);
   }
 
-  nb::object sampling = from.attr("sampling");
+  nb::object sampling = attribute(from, "sampling");
   auto number = [&](nb::handle value) {
     double exact = read<double>(value, "a sampling setting");
     require(!std::isnan(exact), "a sampling setting is not a number");
@@ -65,12 +65,12 @@ Draw read_draw(nb::handle from, RowOfLogits row) {
     int id = read<int>(token, "a biased token");
     if (!foreign(id)) draw.logit_bias.push_back({number(bias), id});
   }
-  draw.repetition_penalty = number(sampling.attr("repetition_penalty"));
-  draw.frequency_penalty = number(sampling.attr("frequency_penalty"));
-  draw.presence_penalty = number(sampling.attr("presence_penalty"));
-  draw.temperature = number(sampling.attr("temperature"));
-  draw.min_p = number(sampling.attr("min_p"));
-  draw.top_p = number(sampling.attr("top_p"));
+  draw.repetition_penalty = number(attribute(sampling, "repetition_penalty"));
+  draw.frequency_penalty = number(attribute(sampling, "frequency_penalty"));
+  draw.presence_penalty = number(attribute(sampling, "presence_penalty"));
+  draw.temperature = number(attribute(sampling, "temperature"));
+  draw.min_p = number(attribute(sampling, "min_p"));
+  draw.top_p = number(attribute(sampling, "top_p"));
   draw.top_k = field<int>(sampling, "top_k");
   draw.seed = field<uint64_t>(sampling, "seed");
   draw.penalize_prompt = field<bool>(sampling, "penalize_prompt");

@@ -90,7 +90,7 @@ void load_batch(Rows& rows, nb::handle batch) {
       int start = field<int>(span, "start");
       require(start < kSizeLimit, "a position is past the limit");
       rows.add_span(int_field(span, "pages"), start, int_field(span, "tokens"));
-      for (nb::handle branch : span.attr("branches")) {
+      for (nb::handle branch : attribute(span, "branches")) {
         rows.add_branch(field<int>(branch, "token"), int_field(branch, "slots"));
       }
     }

@@ -33,12 +33,6 @@ class Span(Struct, frozen=True):
     def rows(self) -> int:
         return len(self.tokens) + len(self.branches)
 
-    @property
-    def reach(self) -> int:
-        """Its rows' positions are below this."""
-        depth = max((len(branch.slots) for branch in self.branches), default=0)
-        return self.start + len(self.tokens) + depth
-
 
 # Rows are numbered span after span. No span reads a slot that another span of the batch writes.
 Batch = Sequence[Span]
@@ -54,6 +48,15 @@ class Step(Struct, frozen=True):
     batch: Batch
     outputs: Sequence[int] = ()  # The rows to compute logits for.
     earlier_draws: int = 0  # How many draws that step had. Zero if there are no placeholders.
+
+
+def end_position(batch: Batch) -> int:
+    """All of its rows' positions are below this."""
+    ends = [span.start + len(span.tokens) for span in batch]
+    ends += [
+        end + len(b.slots) for end, span in zip(ends, batch, strict=True) for b in span.branches
+    ]
+    return max(ends, default=0)
 
 
 def pages_for(tokens: int) -> int:

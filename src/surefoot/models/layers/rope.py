@@ -12,7 +12,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from surefoot.core.batch import Batch
+from surefoot.core.batch import Batch, end_position
 from surefoot.models.model import Positive
 
 _REQUIRED = {
@@ -157,9 +157,9 @@ class RopeTables(dict[Rope, Rotations]):
         super().__init__({rope: Rotations(rope, positions, device) for rope in set(ropes)})
 
     def fill(self, batch: Batch) -> None:
-        reach = max((span.reach for span in batch), default=0)
+        end = end_position(batch)
         for rotations in self.values():
-            rotations.fill(reach)
+            rotations.fill(end)
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:
