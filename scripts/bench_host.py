@@ -27,6 +27,9 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests import servers, tiny
 
+# The kernels count towards the engine's time, so the model is as small as they allow.
+MODEL = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+MODEL |= {"num_attention_heads": 1, "num_key_value_heads": 1}
 PROMPT_LENGTH = 8
 BARE_CHUNK = b"data: %b\n\n" % (b"x" * 230)  # As long as a completion's.
 END_OF_BODY = b"\r\n0\r\n\r\n"
@@ -169,7 +172,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = args.model or Path(scratch)
         if not (model / "config.json").exists():
-            tiny.build(model, num_hidden_layers=1)
+            tiny.build(model, **MODEL)
         with servers.launch(model, *flags, command=args.surefoot) as server:
             report(server, args)
 

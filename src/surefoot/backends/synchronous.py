@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
-from surefoot.core.batch import Batch
+from surefoot.core.batch import Batch, Span
 from surefoot.core.draws import Drawn
 
 
@@ -29,6 +28,8 @@ def fill_placeholders(batch: Batch, last_tokens: Tensor | None) -> Batch:
         return batch
     known = last_tokens.tolist()
     return [
-        replace(span, tokens=[known[~token] if token < 0 else token for token in span.tokens])
+        span
+        if (last := span.tokens[-1]) >= 0  # Only the last can be one.
+        else Span(span.pages, span.start, [*span.tokens[:-1], known[~last]], span.branches)
         for span in batch
     ]

@@ -8,7 +8,7 @@ from msgspec import Struct
 PAGE_SIZE = 32
 
 
-class Branch(Struct, frozen=True):
+class Branch(Struct, frozen=True, gc=False):
     """A draft row: a token that may follow its span's chain, directly or through other drafts."""
 
     token: int
@@ -17,7 +17,7 @@ class Branch(Struct, frozen=True):
     slots: Sequence[int]
 
 
-class Span(Struct, frozen=True):
+class Span(Struct, frozen=True, gc=False):
     """The rows of one sequence: a chain, which may be empty, and then a tree of drafts.
 
     Chain row `i` is at position `start + i` and writes its KV into `pages`. A branch is at position

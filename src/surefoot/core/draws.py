@@ -35,7 +35,7 @@ class Report(Struct, frozen=True):
     mode: LogprobsMode = "raw_logprobs"
 
 
-class Score(Struct, frozen=True, array_like=True):
+class Score(Struct, frozen=True, array_like=True, gc=False):
     """A token's logprob and rank (the best is 1), and what its `Report` asked for."""
 
     token: int
@@ -46,7 +46,7 @@ class Score(Struct, frozen=True, array_like=True):
     asked_logprobs: Sequence[float] = ()  # Of `Report.token_ids`.
 
 
-class Draw(Struct, frozen=True):
+class Draw(Struct, frozen=True, gc=False):
     """Asks for the token that follows a row."""
 
     row: int  # Of the logits.
@@ -60,7 +60,7 @@ class Draw(Struct, frozen=True):
     report: Report | None = None
 
 
-class Drawn(Struct, frozen=True):
+class Drawn(Struct, frozen=True, gc=False):
     """Answers a `Draw`. `token` is negative if there is none: see the constants below."""
 
     token: int
@@ -82,7 +82,7 @@ NOT_FINITE = -1  # The row's logits hold a NaN or an infinity.
 NONE_ALLOWED = -2
 
 
-class Ranking(Struct, frozen=True):
+class Ranking(Struct, frozen=True, gc=False):
     """A row's best candidates under a `Draw`'s rules and noise, best first.
 
     `chances` is the softmax, over the allowed tokens, of `logit / temperature + noise`, or of the
