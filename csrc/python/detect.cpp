@@ -26,7 +26,7 @@ bool has_avx512() {
 bool has_amx() {
 #if defined(__linux__)
   constexpr unsigned kBf16TilesAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // Linux lends the tiles on request.
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // Linux lets a process use AMX only after it has asked.
   unsigned a, b, c, d;
   return has_avx512() && __get_cpuid_count(7, 0, &a, &b, &c, &d) &&
          (d & kBf16TilesAndInt8) == kBf16TilesAndInt8 &&

@@ -1,4 +1,4 @@
-// Reads the structs of core/draws.py, and answers with the fields of their results.
+// Reads the structs of core/draws.py, and returns the fields of their results.
 #include "sampler/sampler.h"
 
 #include <nanobind/stl/string.h>

@@ -1,4 +1,4 @@
-// Answers the questions of core/draws.py, which describes the fields, about one row of logits.
+// Samples from, scores or ranks one row of logits. core/draws.py describes the fields.
 #pragma once
 
 #include <optional>

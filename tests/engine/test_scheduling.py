@@ -245,9 +245,9 @@ def test_each_chain_is_announced_before_any_pass():
 def test_the_pool_reuses_blank_pages_then_takes_new_ones_then_evicts_the_stalest():
     pool = Pool(4)
     first, second, blank = (pool.allocate() for _ in range(3))
-    stems = [Seq(submit(0, text(64))).stem(index, 64) for index in range(2)]
-    pool.publish(first, stems[0])
-    pool.publish(second, stems[1])
+    keys = [Seq(submit(0, text(64))).page_key(index, 64) for index in range(2)]
+    pool.publish(first, keys[0])
+    pool.publish(second, keys[1])
     pool.release([first, second, blank])
     assert [pool.allocate() for _ in range(3)] == [blank, 3, second]
-    assert (pool.find(stems[0]), pool.find(stems[1])[0]) == ((32, first), 0)
+    assert (pool.find(keys[0]), pool.find(keys[1])[0]) == ((32, first), 0)

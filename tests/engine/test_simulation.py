@@ -62,7 +62,7 @@ def random_settings(random):
 
 def random_requests(random, limit):
     """Their prefixes overlap, and their lengths crowd around page edges and the limit."""
-    stems = [random.choices(range(VOCAB), k=limit) for _ in range(2)]
+    prefixes = [random.choices(range(VOCAB), k=limit) for _ in range(2)]
     # Sequences that are admitted small and then grow are the ones that exhaust the pool.
     growing = random.random() < 0.3
     lengths = [20, 30, 32] if growing else [1, 5, 28, 31, 32, 33, 60, 64, 65, limit - 2]
@@ -70,7 +70,7 @@ def random_requests(random, limit):
     requests = []
     for seq_id in range(random.randint(1, 5)):
         length = min(random.choice(lengths), limit - 1)
-        tokens = random.choice(stems)[:length]
+        tokens = random.choice(prefixes)[:length]
         if random.random() < 0.3:
             tokens[random.randrange(length)] = random.randrange(VOCAB)
         if random.random() < 0.03:

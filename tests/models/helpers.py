@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from surefoot.backends import open_backend
 from surefoot.backends.dequantize import dequantize
-from surefoot.backends.ranks import Meeting, Seat, open_group
+from surefoot.backends.ranks import RankSpec, Rendezvous, open_group
 from surefoot.checkpoints import open_checkpoint
 from surefoot.core.batch import PAGE_SIZE, Span
 from surefoot.core.config import EngineConfig
@@ -30,11 +30,11 @@ def on_ranks(size, work, device="cpu", precision="float32", shared_memory=True):
 
     def rank(index):
         backend = open_backend(EngineConfig(model="", device=device, threads=1), precision)
-        seat = Seat(index, size, meeting.address, shared_memory=shared_memory)
-        with closing(open_group(seat, backend)) as group:
+        spec = RankSpec(index, size, rendezvous.address, shared_memory=shared_memory)
+        with closing(open_group(spec, backend)) as group:
             return work(backend, group)
 
-    with closing(Meeting()) as meeting, ThreadPoolExecutor(size) as threads:
+    with closing(Rendezvous()) as rendezvous, ThreadPoolExecutor(size) as threads:
         ranks = [threads.submit(rank, index) for index in range(size)]
     # A rank's own failure says more than the others' missing it.
     for done in sorted(ranks, key=lambda done: type(done.exception()) is RuntimeError):

@@ -1,4 +1,4 @@
-"""Questions about one row's logits, and their answers. Logits themselves never leave a worker."""
+"""Requests to sample from, or score, one row of logits. The logits never leave the worker."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -47,7 +47,7 @@ class Score(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Draw(Struct, frozen=True, gc=False):
-    """Asks for the token that follows a row."""
+    """A request to sample the token that follows a row."""
 
     row: int  # Of the logits.
     position: int  # Of the token to be drawn. With the seed, it keys the noise.
@@ -61,7 +61,7 @@ class Draw(Struct, frozen=True, gc=False):
 
 
 class Drawn(Struct, frozen=True, gc=False):
-    """Answers a `Draw`. `token` is negative if there is none: see the constants below."""
+    """The result of a `Draw`. `token` is negative if there is none: see the constants below."""
 
     token: int
     score: Score | None = None

@@ -25,7 +25,7 @@ class Seq:
         self.cached_tokens: int | None = None  # Known from the first admission on.
         # The first prompt position that has yet to be scored. Preemption does not lower it.
         self.unscored = submit.score_from if submit.prompt_logprobs else submit.prompt_length
-        # Sequences share pages, and what lookup has learnt, only within one scope.
+        # Sequences share pages and n-gram lookup's history only if their cache salts are equal.
         self.scope = sha256(ascii(submit.cache_salt).encode()).digest()
         self._hashes = [self.scope]
 
@@ -50,16 +50,18 @@ class Seq:
     def slot(self, position: int) -> int:
         return self.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
 
-    def stem(self, index: int, end: int) -> bytes:
-        """Names what a page holds below position `end`: a hash of the scope and of all earlier
-        pages, and then its own tokens.
+    def page_key(self, index: int, end: int) -> bytes:
+        """The prefix cache's key for page `index`: a hash of the cache salt and of all earlier
+        pages, and then the page's own tokens below position `end`.
         """
         while len(self._hashes) <= index:
-            self._hashes.append(sha256(self.stem(len(self._hashes) - 1, len(self.tokens))).digest())
+            self._hashes.append(
+                sha256(self.page_key(len(self._hashes) - 1, len(self.tokens))).digest()
+            )
         start = index * PAGE_SIZE
         return self._hashes[index] + self.tokens[start : min(start + PAGE_SIZE, end)].tobytes()
 
 
-def stem_tokens(length: int) -> int:
-    """How many whole tokens the first `length` bytes of a stem hold."""
+def key_tokens(length: int) -> int:
+    """How many whole tokens the first `length` bytes of a key hold."""
     return max(length - _HASH_BYTES, 0) // _TOKEN_BYTES

@@ -9,17 +9,18 @@ from typing import NamedTuple
 from surefoot.core.batch import PAGE_SIZE, pages_for
 from surefoot.core.sequence import Seq
 from surefoot.engine.cache.pool import Pool
-from surefoot.engine.cache.prefix_index import Stems
+from surefoot.engine.cache.prefix_index import PrefixIndex
 from surefoot.engine.queue import Queue
 
-_WORTH_A_STEP = 16  # Tokens that a sequence waits a step for, rather than compute them as well.
+# If another sequence is about to compute this many tokens of its prefix, a sequence waits a step.
+_MIN_TOKENS_TO_AWAIT = 16
 
 CopySlots = Callable[[Sequence[int], Sequence[int]], None]
 
 
 @dataclass
 class Plan:
-    """How many of each sequence's pending tokens a step computes, and what it took to get there."""
+    """How many of each sequence's pending tokens a step computes, and who started or lost pages."""
 
     chains: list[tuple[Seq, int]] = field(default_factory=list)
     prompt_rows: int = 0  # Of the chains that are longer than one row.
@@ -29,18 +30,20 @@ class Plan:
 
 class _Prefix(NamedTuple):
     pages: list[int]  # Whole ones, to be shared.
-    stem: bytes  # Of the page after those,
-    part: int  # of which this many tokens can be copied
-    source: int  # from this page.
+    key: bytes  # Of the first page that is not wholly cached.
+    part: int  # How many of that page's tokens are cached all the same.
+    source: int  # The page that they can be copied from.
 
 
 class _Admission(Enum):
     STARTED = auto()
     AWAITS_PREFIX = auto()
-    NO_ROOM = auto()
+    NO_PAGES = auto()
 
 
 class Scheduler:
+    """There are no prefill and decode phases: a sequence just has tokens that are not computed."""
+
     def __init__(self, pool: Pool, max_seqs: int, caching: bool, copy_slots: CopySlots) -> None:
         self._pool = pool
         self._max_seqs = max_seqs
@@ -48,10 +51,11 @@ class Scheduler:
         self._copy_slots = copy_slots
         # Only running sequences hold pages: enough for all the tokens that they have.
         self._running: dict[int, Seq] = {}  # Oldest first.
-        # These have had their turn, but were preempted or await a prefix. They keep their seats.
-        self._parked: dict[int, Seq] = {}
+        # Preempted, or waiting for another to compute a shared prefix. They count towards
+        # `max_seqs`, and start before anything in the queue.
+        self._paused: dict[int, Seq] = {}
         self._queue = Queue()
-        self._promised: dict[bytes, Seq] = {}  # Who is yet to compute the page with this stem.
+        self._computing: dict[bytes, Seq] = {}  # By page key: who is about to compute that page.
 
     @property
     def running(self) -> int:
@@ -59,7 +63,7 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._parked) + len(self._queue)
+        return len(self._paused) + len(self._queue)
 
     def add(self, seq: Seq) -> None:
         self._queue.add(seq)
@@ -67,13 +71,13 @@ class Scheduler:
     def remove(self, seq: Seq) -> None:
         if seq.id in self._running:
             self._release(seq)
-        elif self._parked.pop(seq.id, None) is None:
+        elif self._paused.pop(seq.id, None) is None:
             self._queue.remove(seq)
 
     def plan(self, rows: int) -> Plan:
         """Spend up to `rows` rows: on decoding sequences first, then on prompts, oldest first."""
         plan = Plan()
-        self._make_room(plan)
+        self._preempt_for_pages(plan)
         running = self._running.values()
         plan.chains = [(seq, 1) for seq in running if len(seq.tokens) - seq.computed == 1][:rows]
         rows -= len(plan.chains)
@@ -85,7 +89,7 @@ class Scheduler:
         return plan
 
     def extend(self, seq: Seq, tokens: int) -> int:
-        """Cover up to `tokens` tokens with pages, preempting nobody. Returns how many are."""
+        """Allocate pages for `tokens` tokens, preempting nobody. Returns how many have pages."""
         while len(seq.pages) * PAGE_SIZE < tokens and self._pool.available:
             seq.pages.append(self._pool.allocate())
         return min(tokens, len(seq.pages) * PAGE_SIZE)
@@ -110,59 +114,61 @@ class Scheduler:
             plan.prompt_rows += count
         return count
 
-    def _make_room(self, plan: Plan) -> None:
+    def _preempt_for_pages(self, plan: Plan) -> None:
         """Preempt the youngest first. The oldest never is, as any one sequence fits the pool."""
         for seq in [s for s in self._running.values() if len(s.pages) * PAGE_SIZE < len(s.tokens)]:
             while seq.id in self._running and self.extend(seq, len(seq.tokens)) < len(seq.tokens):
                 youngest = next(reversed(self._running.values()))
                 self._release(youngest)
-                self._parked = {youngest.id: youngest} | self._parked
+                self._paused = {youngest.id: youngest} | self._paused
                 plan.preempted.append(youngest)
 
     def _admit(self, rows: int, plan: Plan) -> None:
-        if not (self._parked or self._queue):
+        if not (self._paused or self._queue):
             return
-        parked = iter(list(self._parked.values()))
-        begun = Stems()  # The first page that each sequence admitted here will write.
+        paused = iter(list(self._paused.values()))
+        begun = PrefixIndex()  # The first page that each sequence admitted here will write.
         while rows:
-            seq = next(parked, None)
+            seq = next(paused, None)
             if seq is None:
-                if not self._queue or self.running + len(self._parked) >= self._max_seqs:
+                if not self._queue or self.running + len(self._paused) >= self._max_seqs:
                     return
                 seq = self._queue.first()
             admission = self._start(seq, begun)
-            if admission is _Admission.NO_ROOM:
+            if admission is _Admission.NO_PAGES:
                 return  # Nobody overtakes, or a long prompt might wait for ever.
-            if self._parked.pop(seq.id, None) is None:
+            if self._paused.pop(seq.id, None) is None:
                 self._queue.remove(seq)
             if admission is _Admission.AWAITS_PREFIX:
-                self._parked[seq.id] = seq
+                self._paused[seq.id] = seq
                 continue
             if seq.cached_tokens is None:
                 seq.cached_tokens = min(seq.computed, seq.submit.prompt_length)
                 plan.admitted.append(seq)
             index = seq.computed // PAGE_SIZE
             if self._caching:
-                begun.add(seq.pages[index], seq.stem(index, seq.computed + rows))
+                begun.add(seq.pages[index], seq.page_key(index, seq.computed + rows))
             rows -= self._schedule(seq, rows, plan)
 
-    def _start(self, seq: Seq, begun: Stems) -> _Admission:
-        cached, stem, part, source = self._cached_prefix(seq)
-        if stem in self._promised or begun.longest(stem)[0] >= part + _WORTH_A_STEP:
+    def _start(self, seq: Seq, begun: PrefixIndex) -> _Admission:
+        cached, key, part, source = self._cached_prefix(seq)
+        if key in self._computing or begun.longest(key)[0] >= part + _MIN_TOKENS_TO_AWAIT:
             return _Admission.AWAITS_PREFIX
-        needed = pages_for(len(seq.tokens)) - len(cached) + sum(map(self._pool.is_idle, cached))
-        headroom = self.running  # A page for each to grow into.
+        needed = (
+            pages_for(len(seq.tokens)) - len(cached) + sum(map(self._pool.is_evictable, cached))
+        )
+        headroom = self.running  # A page for each running sequence to grow into.
         if needed + headroom > self._pool.available:
-            return _Admission.NO_ROOM
+            return _Admission.NO_PAGES
 
         for page in cached:
             self._pool.hold(page)
         seq.pages, seq.computed = array("i", cached), len(cached) * PAGE_SIZE
         self.extend(seq, len(seq.tokens))
         self._running[seq.id] = seq
-        for stem in self._uncomputed_stems(seq):
-            self._promised.setdefault(stem, seq)
-        # The source may just have been evicted, so this cannot wait. Nothing has written it yet.
+        for key in self._uncomputed_keys(seq):
+            self._computing.setdefault(key, seq)
+        # Copy now: `extend` may have evicted the source page, and the next pass could overwrite it.
         first, target = source * PAGE_SIZE, seq.slot(seq.computed)
         if part and first != target:
             self._copy_slots(list(range(first, first + part)), list(range(target, target + part)))
@@ -175,32 +181,32 @@ class Scheduler:
         end = first_wanted - 1 if self._caching else 0
         pages: list[int] = []
         while True:
-            stem = seq.stem(len(pages), end)
-            tokens, page = self._pool.find(stem)
+            key = seq.page_key(len(pages), end)
+            tokens, page = self._pool.find(key)
             if tokens < PAGE_SIZE:
-                return _Prefix(pages, stem, tokens, page)
+                return _Prefix(pages, key, tokens, page)
             pages.append(page)
 
-    def _uncomputed_stems(self, seq: Seq) -> list[bytes]:
+    def _uncomputed_keys(self, seq: Seq) -> list[bytes]:
         end = len(seq.tokens) if self._caching else 0
-        return [seq.stem(i, end) for i in range(seq.computed // PAGE_SIZE, end // PAGE_SIZE)]
+        return [seq.page_key(i, end) for i in range(seq.computed // PAGE_SIZE, end // PAGE_SIZE)]
 
     def _publish_full(self, seq: Seq, start: int) -> None:
         """Cache the pages that have filled up since position `start`."""
         for index in range(start // PAGE_SIZE, seq.computed // PAGE_SIZE) if self._caching else ():
-            stem = seq.stem(index, seq.computed)
-            seq.pages[index] = self._pool.publish(seq.pages[index], stem)
-            self._promised.pop(stem, None)
+            key = seq.page_key(index, seq.computed)
+            seq.pages[index] = self._pool.publish(seq.pages[index], key)
+            self._computing.pop(key, None)
 
     def _publish_part(self, seq: Seq) -> None:
         index, part = divmod(seq.computed, PAGE_SIZE)
         if self._caching and part:
-            self._pool.publish_part(seq.pages[index], seq.stem(index, seq.computed))
+            self._pool.publish_part(seq.pages[index], seq.page_key(index, seq.computed))
 
     def _release(self, seq: Seq) -> None:
-        for stem in self._uncomputed_stems(seq):
-            if self._promised.get(stem) is seq:
-                del self._promised[stem]
+        for key in self._uncomputed_keys(seq):
+            if self._computing.get(key) is seq:
+                del self._computing[key]
         self._publish_part(seq)
         self._pool.release(seq.pages)
         seq.pages, seq.computed = array("i"), 0

@@ -42,7 +42,7 @@ class LocalHead:
             for stage in range(self.stages)
         ]
         self._token_ids = None if head.token_ids is None else head.token_ids.to(ops.device)
-        self._spread = torch.empty(0, head.vocab_size, device=ops.device)
+        self._full_logits = torch.empty(0, head.vocab_size, device=ops.device)
 
         # Of the last pass.
         self._stage = 0
@@ -67,15 +67,19 @@ class LocalHead:
         return self._head.ops.rank(self._logits, draws, count)
 
     def close(self) -> None:
-        del self._head, self._store, self._passes, self._spread, self._result, self._logits
+        del self._head, self._store, self._passes, self._full_logits, self._result, self._logits
 
     def _by_token(self, logits: Tensor) -> Tensor:
         """The noise, the penalties and the masks all go by the target's token ids."""
         if self._token_ids is None:
             return logits
-        if len(logits) > len(self._spread):
-            self._spread = self._spread.new_full((len(logits), self.vocab_size), _UNCOVERED)
-        return self._spread[: len(logits)].scatter_(1, self._token_ids.expand_as(logits), logits)
+        if len(logits) > len(self._full_logits):
+            self._full_logits = self._full_logits.new_full(
+                (len(logits), self.vocab_size), _UNCOVERED
+            )
+        return self._full_logits[: len(logits)].scatter_(
+            1, self._token_ids.expand_as(logits), logits
+        )
 
 
 def _compile(

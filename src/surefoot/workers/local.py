@@ -18,9 +18,9 @@ from surefoot.models import context_length
 from surefoot.workers.defaults import defaults_for, with_defaults
 from surefoot.workers.head import LocalHead
 from surefoot.workers.loading import Models, load_models, open_sources
-from surefoot.workers.peers import Peers
+from surefoot.workers.rank_setup import RankSetup
 from surefoot.workers.runner import LocalRunner
-from surefoot.workers.sizing import Room, measure_room, rehearse_draws, rehearse_pass
+from surefoot.workers.sizing import MemoryProfile, dummy_draws, dummy_pass, profile_memory
 
 logger = logging.getLogger(__name__)
 
@@ -33,15 +33,15 @@ class LocalWorker:
 
     @device_errors()
     def __init__(
-        self, config: EngineConfig, taps: Sequence[int] = (), peers: Peers | None = None
+        self, config: EngineConfig, taps: Sequence[int] = (), setup: RankSetup | None = None
     ) -> None:
-        peers = peers or Peers()
-        sources = open_sources(config, peers.rank)
+        setup = setup or RankSetup()
+        sources = open_sources(config, setup.rank)
         context = config.max_model_len or context_length(sources.target)
         precision = sources.target.precision if config.dtype == "auto" else config.dtype
-        threads = config.threads or peers.threads
-        backend = open_backend(replace(config, threads=threads), precision, peers.gpu)
-        if config.gpu_memory_utilization and not uses_gpu(config) and peers.rank == 0:
+        threads = config.threads or setup.threads
+        backend = open_backend(replace(config, threads=threads), precision, setup.gpu)
+        if config.gpu_memory_utilization and not uses_gpu(config) and setup.rank == 0:
             logger.warning(
                 "--gpu-memory-utilization has no effect on a CPU: the KV pool is sized from free "
                 "memory, or by --max-total-tokens."
@@ -57,11 +57,13 @@ class LocalWorker:
         )
         fingerprint = _fingerprint(config, sources.target)
         self._backend: Backend | None = backend
-        self._group = peers.meet(config, fingerprint, backend)
+        self._group = setup.join_group(config, fingerprint, backend)
 
         models = load_models(config, sources, context, backend, self._group, taps)
-        room = measure_room(config, models, lambda: self._rehearse(config, models, peers.rank))
-        pages = peers.pool_pages(config, room, context)
+        profile = profile_memory(
+            config, models, lambda: self._dummy_step(config, models, setup.rank)
+        )
+        pages = setup.pool_pages(config, profile, context)
         self._open_runners(config, models, pages)
         self.states = models.states
         self.info = EngineInfo(
@@ -71,7 +73,7 @@ class LocalWorker:
             pages=pages,
             fingerprint=fingerprint,
             step_seconds=defaults_for(backend).step_seconds,
-            memory=_memory_by_part(models, room, pages),
+            memory=_memory_by_part(models, profile, pages),
         )
 
     def progress(self) -> int:
@@ -97,23 +99,23 @@ class LocalWorker:
         while self._runners:
             self._runners.pop().close()
 
-    def _rehearse(self, config: EngineConfig, models: Models, rank: int) -> None:
+    def _dummy_step(self, config: EngineConfig, models: Models, rank: int) -> None:
         """All ranks do this at once, since a sharded model's passes are collective."""
         self._open_runners(config, models, pages=1)
         for runner in self._runners:
-            rehearse_pass(runner, config)
+            dummy_pass(runner, config)
             if rank == 0 and isinstance(runner, LocalRunner):
-                rehearse_draws(runner, config)
+                dummy_draws(runner, config)
         self._close_runners()
 
 
-def _memory_by_part(models: Models, room: Room, pages: int) -> dict[str, int]:
+def _memory_by_part(models: Models, profile: MemoryProfile, pages: int) -> dict[str, int]:
     drafter = models.draft or models.head
     return {
         "weights": models.target.weight_bytes,
         **({"draft": drafter.weight_bytes} if drafter else {}),
-        "KV cache": pages * room.page,
-        "step": room.step,
+        "KV cache": pages * profile.page,
+        "step": profile.step,
     }
 
 

@@ -12,7 +12,7 @@ from surefoot.models import Model
 from surefoot.workers.head_states import StateStore
 from surefoot.workers.worker import kv_pages, max_rows
 
-# A pass with this many rows before its chains' last ones repays the extra calls of finishing late.
+# From this many prompt rows on, skipping most of the last layer saves more than its calls cost.
 _PROMPT_ROWS = 16
 
 

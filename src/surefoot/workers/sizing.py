@@ -20,41 +20,43 @@ _POOL_SHARE = 0.7  # Of the free memory. The front and the rest of the machine n
 _FLOATS_PER_ROW = 32  # What a row's activations take at once, in units of the hidden size.
 
 
-class Room(Struct, frozen=True):
+class MemoryProfile(Struct, frozen=True):
     """What a rank needs, and what it has once its weights are loaded. Sizes are in bytes."""
 
-    place: str  # Ranks in the same place draw on the same memory.
-    page: int
-    step: int
+    device_id: str  # A GPU or a machine. Ranks that have the same one share its memory.
+    page: int  # One KV page of all layers, of the target and the drafter.
+    step: int  # The activations and logits of the largest step.
     total: int
     free: int
     on_gpu: bool = False  # Then `free` is what --gpu-memory-utilization leaves.
 
 
-def measure_room(config: EngineConfig, models: Models, worst_step: Callable[[], None]) -> Room:
+def profile_memory(
+    config: EngineConfig, models: Models, worst_step: Callable[[], None]
+) -> MemoryProfile:
     """A GPU runs `worst_step` to see what it takes. On a CPU, an estimate is enough."""
     backend = models.target.ops
     loaded = [model for model in (models.target, models.draft, models.head) if model]
     page = sum(m.layers * backend.page_bytes(m.kv_heads, m.head_dim) for m in loaded if m.layers)
     page += models.states.page_bytes if models.states else 0
     if device := backend.profile(worst_step):
-        return Room(device.name, page, device.step, device.total, device.free, on_gpu=True)
+        return MemoryProfile(device.name, page, device.step, device.total, device.free, on_gpu=True)
     logit_rows = max(LOGIT_ROWS, max_draft_rows(config))
     step = pages_for(max_draft_rows(config)) * page + 4 * sum(
         max_rows(config) * _FLOATS_PER_ROW * m.hidden_size + logit_rows * m.vocab_size
         for m in loaded
     )
-    return Room(machine_id(), page, step, *memory())
+    return MemoryProfile(machine_id(), page, step, *memory())
 
 
-def rehearse_pass(runner: Ranker, config: EngineConfig) -> None:
+def dummy_pass(runner: Ranker, config: EngineConfig) -> None:
     """The pass that takes the most memory. No op's memory depends on the context's length."""
     rows, length = max_rows(config), min(runner.context, PAGE_SIZE)
     runner.forward([Span([0], 0, [0] * min(length, rows - i)) for i in range(0, rows, length)])
     runner.project(_most_outputs(config))
 
 
-def rehearse_draws(runner: Runner, config: EngineConfig) -> None:
+def dummy_draws(runner: Runner, config: EngineConfig) -> None:
     sampling = Sampling(temperature=1.0, top_p=0.9, presence_penalty=1.0)
     size, rows = runner.vocab_size, _most_outputs(config)
     runner.draw([Draw(row, 0, sampling, size, [0], report=Report(1)) for row in rows]).result()
@@ -66,11 +68,11 @@ def _most_outputs(config: EngineConfig) -> range:
     return range(min(max_rows(config), max(LOGIT_ROWS, nodes)))
 
 
-def pool_pages(config: EngineConfig, rooms: Sequence[Room], context: int) -> int:
-    """As many pages as the tightest place can hold."""
+def pool_pages(config: EngineConfig, profiles: Sequence[MemoryProfile], context: int) -> int:
+    """As many pages as the fullest device can hold."""
     if config.max_total_tokens or config.kv_cache_memory_bytes:
-        return _given_pages(config, rooms)
-    pages = min(config.max_num_seqs * pages_for(context), *map(_free_pages, _by_place(rooms)))
+        return _given_pages(config, profiles)
+    pages = min(config.max_num_seqs * pages_for(context), *map(_free_pages, _by_device(profiles)))
     if pages * PAGE_SIZE < context:
         logger.warning(
             "Free memory holds the KV of %d tokens, so the context is limited to that, not %d.",
@@ -80,37 +82,42 @@ def pool_pages(config: EngineConfig, rooms: Sequence[Room], context: int) -> int
     return pages
 
 
-def _by_place(rooms: Sequence[Room]) -> list[Room]:
-    places = defaultdict(list)
-    for room in rooms:
-        places[room.place].append(room)
+def _by_device(profiles: Sequence[MemoryProfile]) -> list[MemoryProfile]:
+    devices = defaultdict(list)
+    for profile in profiles:
+        devices[profile.device_id].append(profile)
     return [
-        Room(
-            place,
-            page=sum(room.page for room in shared),
-            step=sum(room.step for room in shared),
-            total=min(room.total for room in shared),
-            free=min(room.free for room in shared),  # The last to load saw everybody's weights.
+        MemoryProfile(
+            device_id,
+            page=sum(profile.page for profile in shared),
+            step=sum(profile.step for profile in shared),
+            total=min(profile.total for profile in shared),
+            free=min(
+                profile.free for profile in shared
+            ),  # The last to load saw everybody's weights.
             on_gpu=shared[0].on_gpu,
         )
-        for place, shared in places.items()
+        for device_id, shared in devices.items()
     ]
 
 
-def _free_pages(room: Room) -> int:
-    pages = int((1.0 if room.on_gpu else _POOL_SHARE) * (room.free - room.step)) // room.page
+def _free_pages(profile: MemoryProfile) -> int:
+    pages = (
+        int((1.0 if profile.on_gpu else _POOL_SHARE) * (profile.free - profile.step))
+        // profile.page
+    )
     if pages < 1:
-        cure = "Raise --gpu-memory-utilization, lower" if room.on_gpu else "Lower"
+        cure = "Raise --gpu-memory-utilization, lower" if profile.on_gpu else "Lower"
         raise ConfigError(
-            f"After the weights, {_gib(room.free)} of memory is free, and a step needs "
-            f"{_gib(room.step)}. {cure} --max-num-batched-tokens, use --quantization, or pick a "
+            f"After the weights, {_gib(profile.free)} of memory is free, and a step needs "
+            f"{_gib(profile.step)}. {cure} --max-num-batched-tokens, use --quantization, or pick a "
             "smaller model."
         )
     return pages
 
 
-def _given_pages(config: EngineConfig, rooms: Sequence[Room]) -> int:
-    page = max(room.page for room in rooms)  # A size in bytes is each rank's.
+def _given_pages(config: EngineConfig, profiles: Sequence[MemoryProfile]) -> int:
+    page = max(profile.page for profile in profiles)  # A size in bytes is each rank's.
     sizes = []
     if config.max_total_tokens:
         sizes.append((pages_for(config.max_total_tokens), "--max-total-tokens"))
@@ -120,11 +127,11 @@ def _given_pages(config: EngineConfig, rooms: Sequence[Room]) -> int:
     pages, setting = min(sizes)
     if pages < 1:
         raise ConfigError(f"One page of the KV pool takes {page} bytes. Raise {setting}.")
-    for room in _by_place(rooms):
-        if pages * room.page > room.total:
+    for profile in _by_device(profiles):
+        if pages * profile.page > profile.total:
             raise ConfigError(
-                f"A KV pool of {pages * PAGE_SIZE} tokens takes {_gib(pages * room.page)}, but "
-                f"there is only {_gib(room.total)} of memory. Lower {setting}."
+                f"A KV pool of {pages * PAGE_SIZE} tokens takes {_gib(pages * profile.page)}, but "
+                f"there is only {_gib(profile.total)} of memory. Lower {setting}."
             )
     return pages
 

@@ -43,7 +43,7 @@ class Ranker(Protocol):
     def project(self, rows: Sequence[int]) -> None:
         """Compute logits for these rows of the last pass.
 
-        Questions number them from zero, until any runner projects again.
+        Draws number these logits from zero. They last until any runner projects again.
         """
 
     def rank(self, draws: Sequence[Draw], count: int) -> list[Ranking]: ...

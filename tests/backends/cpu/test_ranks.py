@@ -12,7 +12,7 @@ import torch
 
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.backends.cpu.threads import pinned, rank_cpus
-from surefoot.backends.ranks import Meeting, Seat, open_group
+from surefoot.backends.ranks import RankSpec, Rendezvous, open_group
 from surefoot.core.batch import Span
 from tests.models.helpers import on_ranks
 
@@ -129,10 +129,10 @@ def test_a_killed_rank_ends_the_wait_and_all_listen_on_loopback_alone():
     script = """if True:
         import sys, time
         from surefoot.backends.cpu.backend import CpuBackend
-        from surefoot.backends.ranks import Seat, open_group
+        from surefoot.backends.ranks import RankSpec, open_group
         backend = CpuBackend("float32", "portable", 1)
-        seats = Seat(1, 2, sys.argv[1]), Seat(1, 2, sys.argv[2], shared_memory=False)
-        groups = [open_group(seat, backend) for seat in seats]
+        specs = RankSpec(1, 2, sys.argv[1]), RankSpec(1, 2, sys.argv[2], shared_memory=False)
+        groups = [open_group(spec, backend) for spec in specs]
         time.sleep(60)
     """
 
@@ -141,11 +141,14 @@ def test_a_killed_rank_ends_the_wait_and_all_listen_on_loopback_alone():
 
     backend, us = CpuBackend("float32", "portable", 1), psutil.Process()
     before = listening(us)
-    with closing(Meeting()) as first, closing(Meeting()) as second:
+    with closing(Rendezvous()) as first, closing(Rendezvous()) as second:
         peer = psutil.Popen([sys.executable, "-c", script, first.address, second.address])
         try:
-            seats = Seat(0, 2, first.address), Seat(0, 2, second.address, shared_memory=False)
-            groups = [open_group(seat, backend) for seat in seats]
+            specs = (
+                RankSpec(0, 2, first.address),
+                RankSpec(0, 2, second.address, shared_memory=False),
+            )
+            groups = [open_group(spec, backend) for spec in specs]
             assert [group.transport for group in groups] == ["shared memory", "gloo"]
             assert {a.ip for a in (listening(us) - before) | listening(peer)} == {"127.0.0.1"}
             assert not [m for m in peer.memory_maps() if m.path.startswith("/dev/shm")]

@@ -14,7 +14,7 @@ import msgspec
 import torch
 
 from surefoot import LLM, SamplingParams
-from surefoot.backends.ranks import Meeting, Seat, open_group
+from surefoot.backends.ranks import RankSpec, Rendezvous, open_group
 from surefoot.core.batch import Span
 from tests import combination, tiny
 from tests.backends.cuda.support import ON_GPU, cases, opened, randn, require
@@ -89,8 +89,8 @@ def test_nccl_sums_inside_a_graph():
     require(ON_GPU, "a GPU")
     backend = opened("float32")
     x = randn(8, 64).to(backend.device)
-    with closing(Meeting()) as meeting:
-        group = open_group(Seat(0, 1, meeting.address), backend)
+    with closing(Rendezvous()) as rendezvous:
+        group = open_group(RankSpec(0, 1, rendezvous.address), backend)
     with closing(group):
         run = backend.compile(
             lambda r: backend.sum_ranks(backend.feed(x, r), group), 8, eager=False

@@ -9,7 +9,7 @@ from surefoot import LLM, ConfigError
 from surefoot.core.config import EngineConfig
 from surefoot.workers.ranks import leader
 from surefoot.workers.ranks.messages import Hello
-from surefoot.workers.sizing import Room, pool_pages
+from surefoot.workers.sizing import MemoryProfile, pool_pages
 from tests import tiny
 from tests.servers import free_port
 from tests.workers.ranks.helpers import PAIR, RAY
@@ -20,26 +20,28 @@ CONFIG = EngineConfig(model="none")
 @pytest.mark.parametrize("case", range(20))
 def test_the_pool_is_the_largest_that_fits_every_machine(case):
     random = Random(case)
-    rooms = [
-        Room(random.choice("abc"), random.randint(1, 9) << 20, 1 << 28, 1 << 40, free << 30)
+    profiles = [
+        MemoryProfile(
+            random.choice("abc"), random.randint(1, 9) << 20, 1 << 28, 1 << 40, free << 30
+        )
         for free in random.choices(range(4, 20), k=random.randint(1, 8))
     ]
 
     def fits(pages):
-        for place in {room.place for room in rooms}:
-            there = [room for room in rooms if room.place == place]
-            spare = min(room.free for room in there) - sum(room.step for room in there)
-            if pages * sum(room.page for room in there) > 0.7 * spare:
+        for place in {profile.device_id for profile in profiles}:
+            there = [profile for profile in profiles if profile.device_id == place]
+            spare = min(profile.free for profile in there) - sum(profile.step for profile in there)
+            if pages * sum(profile.page for profile in there) > 0.7 * spare:
                 return False
         return True
 
-    pages = pool_pages(CONFIG, rooms, context=1 << 20)
+    pages = pool_pages(CONFIG, profiles, context=1 << 20)
     assert fits(pages) and not fits(pages + 1)
 
 
 def test_a_given_pool_must_fit_all_the_ranks_of_a_machine():
     config = EngineConfig(model="none", kv_cache_memory_bytes=600)
-    apart = [Room("a", 10, 0, 1000, 1000), Room("b", 20, 0, 1000, 1000)]
+    apart = [MemoryProfile("a", 10, 0, 1000, 1000), MemoryProfile("b", 20, 0, 1000, 1000)]
     assert pool_pages(config, apart, context=32) == 30
     with pytest.raises(ConfigError, match="Lower --kv-cache-memory-bytes"):
         pool_pages(config, [apart[1], apart[1]], context=32)
@@ -47,7 +49,7 @@ def test_a_given_pool_must_fit_all_the_ranks_of_a_machine():
 
 def test_ranks_divide_only_the_cores_that_they_share():
     a, boxed, b = (Hello(m, frozenset(c)) for m, c in [("a", [0, 1]), ("a", [2]), ("b", [0, 1])])
-    assert leader._shares([a, b, a, boxed, a]) == [(0, 3), (0, 1), (1, 3), (0, 1), (2, 3)]
+    assert leader._core_shares([a, b, a, boxed, a]) == [(0, 3), (0, 1), (1, 3), (0, 1), (2, 3)]
 
 
 def test_a_size_that_cannot_work_starts_no_rank(tiny_llama, monkeypatch):

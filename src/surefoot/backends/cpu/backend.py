@@ -201,7 +201,7 @@ class CpuBackend:
         """Add an op to the recording, or if there is none, run it at once."""
         recording = self._recording
         program = recording.program if recording else self._native.Program()
-        out = recording.lend(shape[1]) if recording else torch.empty(*shape, dtype=torch.float32)
+        out = recording.buffer(shape[1]) if recording else torch.empty(*shape, dtype=torch.float32)
         arrays = (_array(value) if isinstance(value, Tensor) else value for value in arguments)
         getattr(program, op)(*arrays, _array(out))
         if not recording:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class Recording:
-    """Collects ops, and lends them buffers of `max_rows` rows.
+    """Collects ops, and gives them output buffers of `max_rows` rows.
 
     Ops replay in the order in which they were recorded. So once the model's code drops an
     activation, no later op reads it, and its buffer can serve the next.
@@ -20,9 +20,9 @@ class Recording:
         self._max_rows = max_rows
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
 
-    def lend(self, width: int) -> Tensor:
+    def buffer(self, width: int) -> Tensor:
         free = self._free[width]
         buffer = free.pop() if free else torch.empty(self._max_rows, width, dtype=torch.float32)
-        loan = buffer.detach()  # The same memory, under an object that only the model holds.
-        weakref.finalize(loan, free.append, buffer)
-        return loan
+        view = buffer.detach()  # The same memory, under an object that only the model holds.
+        weakref.finalize(view, free.append, buffer)
+        return view

@@ -16,20 +16,22 @@ from torch import Tensor, distributed
 from torch.distributed import Store  # type: ignore[attr-defined]
 from torch.nn.functional import pad
 
-from surefoot.backends.ranks.group import Seat
+from surefoot.backends.ranks.group import RankSpec
 
 # Sending this many bytes takes about as long as one more exchange would.
 _ROUND_TRIP_BYTES = 64 << 10
 # A rank may wait through another's whole download. Hangs are for the watchdog to find.
 _FOR_EVER = timedelta(days=7)
-_GLANCE = timedelta(seconds=0.1)
+_POLL = timedelta(seconds=0.1)
 
 
 class DistributedGroup:
-    def __init__(self, seat: Seat, store: Store, device: torch.device, patience: timedelta) -> None:
-        self.rank, self.size = seat.rank, seat.size
+    def __init__(
+        self, spec: RankSpec, store: Store, device: torch.device, timeout: timedelta
+    ) -> None:
+        self.rank, self.size = spec.rank, spec.size
         self.transport = "nccl" if device.type == "cuda" else "gloo"
-        self._peers = (_nccl if device.type == "cuda" else _gloo)(seat, store, patience)
+        self._peers = (_nccl if device.type == "cuda" else _gloo)(spec, store, timeout)
         # NCCL connects on first use, which needs the store and must not fall into a CUDA graph.
         self._exchange(torch.zeros(self.size, 1, device=device))
         self._peers._set_default_timeout(_FOR_EVER)
@@ -39,10 +41,11 @@ class DistributedGroup:
         if (self.size - 2) * part.nbytes <= _ROUND_TRIP_BYTES:
             _add_in_order(self._exchange(values.expand(self.size, -1)), total)
             return
-        # Each rank adds up one stretch for all. The additions are the same, and the traffic less.
-        stretches = self._exchange(pad(values, (0, -len(values) % self.size)).view(self.size, -1))
-        _add_in_order(stretches, stretches[0])
-        total.copy_(self._exchange(stretches[0].expand(self.size, -1)).view(-1)[: len(total)])
+        # Each rank adds up one slice for all (reduce-scatter, then all-gather).
+        # The additions are the same, and the traffic less.
+        slices = self._exchange(pad(values, (0, -len(values) % self.size)).view(self.size, -1))
+        _add_in_order(slices, slices[0])
+        total.copy_(self._exchange(slices[0].expand(self.size, -1)).view(-1)[: len(total)])
 
     def gather(self, part: Tensor, widths: Sequence[int]) -> Tensor:
         rows = len(part) if self.rank == 0 else 0
@@ -72,14 +75,14 @@ class DistributedGroup:
     def _send(
         self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]
     ) -> None:
-        work = self._present().alltoall_base(received, sent, incoming, outgoing)
+        work = self._process_group().alltoall_base(received, sent, incoming, outgoing)
         while self.transport == "gloo" and not work.is_completed():
-            self._present()
+            self._process_group()
             with suppress(RuntimeError):  # A failure is raised again below, unlike a timeout.
-                work.wait(_GLANCE)
+                work.wait(_POLL)
         work.wait()
 
-    def _present(self) -> Any:
+    def _process_group(self) -> Any:
         if (peers := self._peers) is None:
             raise RuntimeError("This rank has left its group.")
         return peers
@@ -91,22 +94,22 @@ def _add_in_order(parts: Tensor, out: Tensor) -> None:
         out += part
 
 
-def _gloo(seat: Seat, store: Store, patience: timedelta) -> Any:
+def _gloo(spec: RankSpec, store: Store, timeout: timedelta) -> Any:
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     # By default it would listen on the address of the machine's name.
-    options._devices = [gloo.create_device(hostname=seat.host, lazy_init=False)]
-    options._threads, options._timeout = 1, patience
-    return gloo(store, seat.rank, seat.size, options)
+    options._devices = [gloo.create_device(hostname=spec.host, lazy_init=False)]
+    options._threads, options._timeout = 1, timeout
+    return gloo(store, spec.rank, spec.size, options)
 
 
-def _nccl(seat: Seat, store: Store, patience: timedelta) -> Any:
+def _nccl(spec: RankSpec, store: Store, timeout: timedelta) -> Any:
     for interface, addresses in psutil.net_if_addrs().items():
-        if any(address.address == seat.host for address in addresses):
+        if any(address.address == spec.host for address in addresses):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # A port for diagnostics, open to any user.
     # Or else it would keep asking the store, which is gone once the ranks have met.
     os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
     options = distributed.ProcessGroupNCCL.Options()
-    options._timeout = patience
-    return distributed.ProcessGroupNCCL(store, seat.rank, seat.size, options)
+    options._timeout = timeout
+    return distributed.ProcessGroupNCCL(store, spec.rank, spec.size, options)

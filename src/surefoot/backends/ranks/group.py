@@ -11,12 +11,12 @@ LOOPBACK = "127.0.0.1"
 Address = str | tuple[str, int]  # A file, or a host and a port.
 
 
-class Seat(Struct, frozen=True):
+class RankSpec(Struct, frozen=True):
     """All that a rank needs to find the others."""
 
     rank: int
     size: int
-    meeting: Address
+    rendezvous: Address
     host: str = LOOPBACK  # This rank's own address: the only one that it listens on.
     shared_memory: bool = True
 

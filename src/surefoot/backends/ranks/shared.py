@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from surefoot.backends.cpu import isa
-from surefoot.backends.ranks.group import Seat
+from surefoot.backends.ranks.group import RankSpec
 
 if TYPE_CHECKING:
     from surefoot.backends.ops import Backend
@@ -28,19 +28,19 @@ class Unshareable(Exception):
 class SharedGroup:
     transport = "shared memory"
 
-    def __init__(self, seat: Seat, store: Store, instruction_set: str) -> None:
-        self.rank, self.size = seat.rank, seat.size
+    def __init__(self, spec: RankSpec, store: Store, instruction_set: str) -> None:
+        self.rank, self.size = spec.rank, spec.size
         self._store = store  # A FileStore must not end just as its file is being removed.
         self._gathered = torch.empty(0, dtype=torch.float32)
         with ExitStack() as offer:
             problem = ""
             try:
-                path = _offered(store, offer) if seat.rank == 0 else _found(store)
-                self.exchange = isa.kernels(instruction_set).Exchange(path, seat.rank, seat.size)
+                path = _create_memory(store, offer) if spec.rank == 0 else _find_memory(store)
+                self.exchange = isa.kernels(instruction_set).Exchange(path, spec.rank, spec.size)
             except (OSError, RuntimeError) as error:
-                problem = f"on rank {seat.rank}, {error}."
-            store.set(f"problem {seat.rank}", problem)
-            problems = [store.get(f"problem {rank}").decode() for rank in range(seat.size)]
+                problem = f"on rank {spec.rank}, {error}."
+            store.set(f"problem {spec.rank}", problem)
+            problems = [store.get(f"problem {rank}").decode() for rank in range(spec.size)]
         if any(problems):
             raise Unshareable(next(filter(None, problems)))
 
@@ -63,7 +63,7 @@ class SharedGroup:
         self.exchange.leave()
 
 
-def _offered(store: Store, offer: ExitStack) -> str:
+def _create_memory(store: Store, offer: ExitStack) -> str:
     name, path = f"surefoot-{secrets.token_hex(8)}", ""
     try:
         if not hasattr(os, "memfd_create"):
@@ -76,9 +76,9 @@ def _offered(store: Store, offer: ExitStack) -> str:
     return path
 
 
-def _found(store: Store) -> str:
+def _find_memory(store: Store) -> str:
     name, path = store.get("memory").decode().split(" ")
     # In another container or on another machine, the same path is some other process's file.
     if name not in os.readlink(path):
-        raise OSError("rank 0's process is out of sight")
+        raise OSError("rank 0's process is not visible from this one")
     return path

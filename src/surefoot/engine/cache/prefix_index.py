@@ -1,42 +1,45 @@
-"""Finds the page that goes on longest with given tokens."""
+"""Finds the cached page that shares the most tokens with a given one."""
 
 from bisect import bisect_left, insort
 
-from surefoot.core.sequence import stem_tokens
+from surefoot.core.sequence import key_tokens
 
 
-class Stems:
-    """Pages by their stems (see `Seq.stem`). Sorted, a stem's best match is its neighbour."""
+class PrefixIndex:
+    """Cached pages by key: a hash of all earlier pages, followed by the page's own tokens.
+
+    The keys are kept sorted, so the longest partial match of a key is one of its two neighbours.
+    """
 
     def __init__(self) -> None:
         self._sorted: list[bytes] = []
         self._pages: dict[bytes, int] = {}
-        self._stems: dict[int, bytes] = {}
+        self._keys: dict[int, bytes] = {}
 
     def __contains__(self, page: int) -> bool:
-        return page in self._stems
+        return page in self._keys
 
-    def longest(self, stem: bytes) -> tuple[int, int]:
-        """How many of the stem's tokens some page begins with, and, if any, which page."""
-        if stem in self._pages:
-            return stem_tokens(len(stem)), self._pages[stem]
-        place = bisect_left(self._sorted, stem)
+    def longest(self, key: bytes) -> tuple[int, int]:
+        """How many of the key's tokens some page begins with, and, if any, which page."""
+        if key in self._pages:
+            return key_tokens(len(key)), self._pages[key]
+        place = bisect_left(self._sorted, key)
         neighbours = self._sorted[max(place - 1, 0) : place + 1]
-        matches = [(stem_tokens(_common(stem, other)), self._pages[other]) for other in neighbours]
+        matches = [(key_tokens(_common(key, other)), self._pages[other]) for other in neighbours]
         return max(matches, default=(0, -1))
 
-    def add(self, page: int, stem: bytes) -> bool:
-        """Give a page its stem, unless another page has all of those tokens."""
+    def add(self, page: int, key: bytes) -> bool:
+        """Give a page its key, unless another page has all of those tokens."""
         self.discard(page)
-        if self.longest(stem)[0] == stem_tokens(len(stem)):
+        if self.longest(key)[0] == key_tokens(len(key)):
             return False
-        insort(self._sorted, stem)
-        self._pages[stem], self._stems[page] = page, stem
+        insort(self._sorted, key)
+        self._pages[key], self._keys[page] = page, key
         return True
 
     def discard(self, page: int) -> None:
-        if stem := self._stems.pop(page, None):
-            del self._sorted[bisect_left(self._sorted, stem)], self._pages[stem]
+        if key := self._keys.pop(page, None):
+            del self._sorted[bisect_left(self._sorted, key)], self._pages[key]
 
 
 def _common(a: bytes, b: bytes) -> int:

@@ -1,10 +1,10 @@
-"""What starts the followers."""
+"""The interface of what starts ranks 1 and up (the followers): child processes, or Ray actors."""
 
 import socket
 from typing import NamedTuple, Protocol
 
 
-class Post(NamedTuple):
+class RankLocation(NamedTuple):
     """Where a rank runs."""
 
     host: str  # The one address that it listens on.
@@ -14,8 +14,8 @@ class Post(NamedTuple):
 class Executor(Protocol):
     """Once it has been made, each follower runs `surefoot.workers.ranks.follower.follow`."""
 
-    posts: list[Post]  # Of all ranks,
-    sockets: list[socket.socket]  # and to ranks 1 and up.
+    locations: list[RankLocation]  # Of all ranks.
+    sockets: list[socket.socket]  # From rank 0 to ranks 1 and up.
 
     def cause_of_death(self, rank: int) -> str:
         """Of a follower whose socket has ended, as in "exited with status 1"."""

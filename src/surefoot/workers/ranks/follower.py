@@ -18,11 +18,11 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.errors import SurefootError
 from surefoot.system.channel import Channel, Failure, forward_log
 from surefoot.workers.local import LocalWorker
-from surefoot.workers.peers import Peers
+from surefoot.workers.rank_setup import RankSetup
 from surefoot.workers.ranks.messages import (
     HEARTBEAT_SECONDS,
-    Arrived,
     Assignment,
+    BackendOpen,
     Heartbeat,
     Hello,
     Launch,
@@ -32,13 +32,13 @@ from surefoot.workers.ranks.messages import (
     ToFollower,
 )
 from surefoot.workers.ranks.page_tables import ReceivedTables
-from surefoot.workers.sizing import Room
+from surefoot.workers.sizing import MemoryProfile
 
 
 def follow(connection: socket.socket) -> NoReturn:
     channel = Channel(connection, ToFollower)
     channel.send(Hello.here())
-    threading.Thread(target=_beat, args=[channel], name="heartbeat", daemon=True).start()
+    threading.Thread(target=_send_heartbeats, args=[channel], name="heartbeat", daemon=True).start()
     forward_log(channel.send, logging.WARNING)
     try:
         _serve(channel)
@@ -54,7 +54,7 @@ def follow(connection: socket.socket) -> NoReturn:
 def _serve(channel: Channel) -> NoReturn:
     assignment: Assignment = channel.receive()
     with pinned(*assignment.cores) as threads:
-        worker = LocalWorker(assignment.config, peers=_Following(channel, assignment, threads))
+        worker = LocalWorker(assignment.config, setup=_FollowerSetup(channel, assignment, threads))
         runners = {"target": worker.target} | ({"draft": worker.draft} if worker.draft else {})
         tables = {role: ReceivedTables() for role in runners}
         gc.freeze()
@@ -71,23 +71,23 @@ def _serve(channel: Channel) -> NoReturn:
                     runners[role].project(rows)
 
 
-class _Following(Peers):
+class _FollowerSetup(RankSetup):
     def __init__(self, channel: Channel, assignment: Assignment, threads: int) -> None:
-        super().__init__(assignment.seat.rank, assignment.gpu, threads)
+        super().__init__(assignment.spec.rank, assignment.gpu, threads)
         self._channel = channel
-        self._seat = assignment.seat
+        self._spec = assignment.spec
 
-    def meet(self, config: EngineConfig, fingerprint: str, backend: Backend) -> Group:
-        self._channel.send(Arrived(fingerprint))
+    def join_group(self, config: EngineConfig, fingerprint: str, backend: Backend) -> Group:
+        self._channel.send(BackendOpen(fingerprint))
         self._channel.receive()
-        return open_group(self._seat, backend)
+        return open_group(self._spec, backend)
 
-    def pool_pages(self, config: EngineConfig, room: Room, context: int) -> int:
-        self._channel.send(Loaded(room))
+    def pool_pages(self, config: EngineConfig, profile: MemoryProfile, context: int) -> int:
+        self._channel.send(Loaded(profile))
         return int(self._channel.receive().pages)
 
 
-def _beat(channel: Channel) -> NoReturn:
+def _send_heartbeats(channel: Channel) -> NoReturn:
     while channel.send(Heartbeat()):
         time.sleep(HEARTBEAT_SECONDS)
     os._exit(0)  # Rank 0 is gone, and we may be loading, or waiting for it in a collective.

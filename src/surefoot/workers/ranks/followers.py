@@ -1,4 +1,4 @@
-"""Rank 0's hold on its followers: it sends to all, and a thread watches each."""
+"""Rank 0's connections to the other ranks, and the thread that watches them for faults."""
 
 import contextlib
 import os
@@ -23,13 +23,13 @@ _CAUSE_SECONDS = 2.0  # A collective may notice a death this long before the wat
 M = TypeVar("M", bound=Struct)
 
 
-class Crew:
+class Followers:
     """The first fault of any rank ends all followers. From then on, every call raises its error."""
 
     def __init__(
         self, executor: Executor, timeout: float, on_loss: Callable[[SurefootError], None]
     ) -> None:
-        self.posts = executor.posts
+        self.locations = executor.locations
         self.interrupt: Callable[[], None] = lambda: None  # Ends rank 0's wait in a collective.
         self._executor = executor
         self._timeout = max(timeout, 3 * HEARTBEAT_SECONDS)
@@ -44,7 +44,7 @@ class Crew:
         self._error: SurefootError | None = None
         self._ended = threading.Event()
         self._pid = os.getpid()
-        self._watcher = threading.Thread(target=self._run, name="surefoot-crew", daemon=True)
+        self._watcher = threading.Thread(target=self._run, name="surefoot-followers", daemon=True)
         self._watcher.start()
 
     def send(self, rank: int, message: Struct) -> None:
@@ -81,8 +81,11 @@ class Crew:
         self._check()  # A GPU's collective that was cut short leaves garbage, and no error.
 
     @contextlib.contextmanager
-    def in_step(self) -> Iterator[None]:
-        """Surrounds rank 0's part of what all do together. Any error leaves them out of step."""
+    def in_lockstep(self) -> Iterator[None]:
+        """Surrounds work that all ranks do together.
+
+        After an error they would wait in different collectives, so any error ends them all.
+        """
         with self.waiting():
             try:
                 yield
@@ -128,7 +131,7 @@ class Crew:
             self._executor.close()
 
     def _watch(self) -> None:
-        """Counts fruitless checks and not time, so a pause of this process is nobody's fault."""
+        """Counts missed checks, not wall time, so that pausing this process blames no rank."""
         silent = dict.fromkeys(self._channels, 0.0)
         stalled, progress = 0.0, 0
         with selectors.DefaultSelector() as selector:
@@ -138,7 +141,7 @@ class Crew:
                 check = time.monotonic() + HEARTBEAT_SECONDS
                 while not self._error and (left := check - time.monotonic()) > 0:
                     for key, _ in selector.select(left):
-                        self._hear(key.data)
+                        self._receive(key.data)
                         silent[key.data] = 0.0
 
                 limit = self._timeout * (1 if self._progress else LOADING_PATIENCE)
@@ -150,10 +153,10 @@ class Crew:
                     before, progress = progress, self._progress()
                     stuck = self._waiting and progress == before
                     stalled = stalled + HEARTBEAT_SECONDS if stuck else 0.0
-                    if stalled > limit + HEARTBEAT_SECONDS:  # Later, since it names no rank.
+                    if stalled > limit + HEARTBEAT_SECONDS:  # A silent rank is named first.
                         raise RankLost(f"The ranks have made no progress for {limit:g} s.")
 
-    def _hear(self, rank: int) -> None:
+    def _receive(self, rank: int) -> None:
         try:
             messages = self._channels[rank].read()
         except EOFError:

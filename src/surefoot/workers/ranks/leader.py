@@ -11,27 +11,27 @@ from msgspec.structs import replace
 from surefoot.backends import uses_gpu
 from surefoot.backends.cpu.threads import pinned, rank_cpus
 from surefoot.backends.ops import Backend
-from surefoot.backends.ranks import Group, Meeting, Seat, open_group
+from surefoot.backends.ranks import Group, RankSpec, Rendezvous, open_group
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError, SurefootError
 from surefoot.workers.loading import check_sizes, shards_draft
 from surefoot.workers.local import LocalWorker
-from surefoot.workers.peers import Peers
+from surefoot.workers.rank_setup import RankSetup
 from surefoot.workers.ranks.executor import Executor
-from surefoot.workers.ranks.followers import Crew
+from surefoot.workers.ranks.followers import Followers
 from surefoot.workers.ranks.messages import (
     Allocate,
-    Arrived,
     Assignment,
+    BackendOpen,
     Hello,
+    JoinGroup,
     Loaded,
-    Meet,
     Ready,
 )
 from surefoot.workers.ranks.processes import ProcessExecutor
 from surefoot.workers.ranks.ray.executor import RayExecutor
 from surefoot.workers.ranks.sharded import ShardedRunner
-from surefoot.workers.sizing import Room, pool_pages
+from surefoot.workers.sizing import MemoryProfile, pool_pages
 from surefoot.workers.worker import Runner
 
 logger = logging.getLogger(__name__)
@@ -44,32 +44,34 @@ class Leader:
         self, config: EngineConfig, on_loss: Callable[[SurefootError], None], taps: Sequence[int]
     ) -> None:
         check_sizes(config)
-        crew = Crew(_executor(config), config.watchdog_timeout, on_loss)
-        self._dismiss = weakref.finalize(self, crew.close)
+        followers = Followers(_executor(config), config.watchdog_timeout, on_loss)
+        self._stop_followers = weakref.finalize(self, followers.close)
         try:
-            with crew.in_step():
-                shares = _shares([Hello.here(), *crew.gather(Hello)])
+            with followers.in_lockstep():
+                shares = _core_shares([Hello.here(), *followers.gather(Hello)])
                 with pinned(*shares[0]) as threads:
-                    self._local = LocalWorker(config, taps, _Leading(crew, shares, threads))
-                crew.gather(Ready)
+                    self._local = LocalWorker(
+                        config, taps, _LeaderSetup(followers, shares, threads)
+                    )
+                followers.gather(Ready)
         except BaseException:
-            self._dismiss()
+            self._stop_followers()
             raise
-        crew.begin(self._local.progress)
+        followers.begin(self._local.progress)
 
         local, cpus = self._local, rank_cpus(*shares[0])
         self.info = local.info
-        self.target = ShardedRunner("target", local.target, crew, cpus)
+        self.target = ShardedRunner("target", local.target, followers, cpus)
         self.head, self.states = local.head, local.states
         self.draft: Runner | None = local.draft
         if local.draft and shards_draft(self.info.config):
-            self.draft = ShardedRunner("draft", local.draft, crew, cpus)
+            self.draft = ShardedRunner("draft", local.draft, followers, cpus)
 
     def progress(self) -> int:
         return self._local.progress()
 
     def close(self) -> None:
-        self._dismiss()
+        self._stop_followers()
         self._local.close()
         self.states = None
 
@@ -80,51 +82,52 @@ def _executor(config: EngineConfig) -> Executor:
     return ProcessExecutor(config.tensor_parallel_size)
 
 
-def _shares(hellos: list[Hello]) -> list[tuple[int, int]]:
+def _core_shares(hellos: list[Hello]) -> list[tuple[int, int]]:
     return [(hellos[:rank].count(own), hellos.count(own)) for rank, own in enumerate(hellos)]
 
 
-class _Leading(Peers):
-    def __init__(self, crew: Crew, shares: list[tuple[int, int]], threads: int) -> None:
-        super().__init__(0, crew.posts[0].gpu, threads)
-        self._crew = crew
-        self._shares = shares
+class _LeaderSetup(RankSetup):
+    def __init__(self, followers: Followers, shares: list[tuple[int, int]], threads: int) -> None:
+        super().__init__(0, followers.locations[0].gpu, threads)
+        self._followers = followers
+        self._core_shares = shares
 
-    def meet(self, config: EngineConfig, fingerprint: str, backend: Backend) -> Group:
-        crew, posts = self._crew, self._crew.posts
-        hosts = {post.host for post in posts}
+    def join_group(self, config: EngineConfig, fingerprint: str, backend: Backend) -> Group:
+        followers, locations = self._followers, self._followers.locations
+        hosts = {location.host for location in locations}
         shared = len(hosts) == 1 and os.environ.get("SUREFOOT_SHARED_MEMORY") != "0"
-        with contextlib.closing(Meeting(posts[0].host)) as meeting:
-            seats = [
-                Seat(rank, len(posts), meeting.address, post.host, shared)
-                for rank, post in enumerate(posts)
+        with contextlib.closing(Rendezvous(locations[0].host)) as rendezvous:
+            specs = [
+                RankSpec(rank, len(locations), rendezvous.address, location.host, shared)
+                for rank, location in enumerate(locations)
             ]
             config = _with_absolute_paths(config)
-            for rank in range(1, len(posts)):
-                crew.send(
-                    rank, Assignment(config, seats[rank], self._shares[rank], posts[rank].gpu)
+            for rank in range(1, len(locations)):
+                followers.send(
+                    rank,
+                    Assignment(config, specs[rank], self._core_shares[rank], locations[rank].gpu),
                 )
-            for rank, arrived in enumerate(crew.gather(Arrived), 1):
+            for rank, arrived in enumerate(followers.gather(BackendOpen), 1):
                 if arrived.fingerprint != fingerprint:
                     raise ConfigError(
-                        f"Rank {rank} on {posts[rank].host} has other weights, another kind of "
+                        f"Rank {rank} on {locations[rank].host} has other weights, another kind of "
                         "device or another version of Surefoot than rank 0."
                     )
-            crew.broadcast(Meet())
-            group = open_group(seats[0], backend)
-        crew.interrupt = group.close
+            followers.broadcast(JoinGroup())
+            group = open_group(specs[0], backend)
+        followers.interrupt = group.close
         logger.info(
             "%d ranks on %s exchange through %s.",
-            len(posts),
+            len(locations),
             ", ".join(sorted(hosts)),
             group.transport,
         )
         return group
 
-    def pool_pages(self, config: EngineConfig, room: Room, context: int) -> int:
-        rooms = [room, *(loaded.room for loaded in self._crew.gather(Loaded))]
-        pages = pool_pages(config, rooms, context)
-        self._crew.broadcast(Allocate(pages))
+    def pool_pages(self, config: EngineConfig, profile: MemoryProfile, context: int) -> int:
+        profiles = [profile, *(loaded.profile for loaded in self._followers.gather(Loaded))]
+        pages = pool_pages(config, profiles, context)
+        self._followers.broadcast(Allocate(pages))
         return pages
 
 

@@ -6,12 +6,12 @@ from typing import Literal, Self
 
 from msgspec import Struct
 
-from surefoot.backends.ranks import Seat
+from surefoot.backends.ranks import RankSpec
 from surefoot.core.batch import Step
 from surefoot.core.config import EngineConfig
 from surefoot.system.channel import Failure, Log
 from surefoot.system.memory import machine_id
-from surefoot.workers.sizing import Room
+from surefoot.workers.sizing import MemoryProfile
 
 HEARTBEAT_SECONDS = 0.5
 
@@ -19,7 +19,7 @@ Role = Literal["target", "draft"]
 
 
 class Hello(Struct, tag=True, frozen=True):
-    """Ranks that say the same divide these cores among them."""
+    """A rank's first message. Ranks with the same machine and CPUs divide those among them."""
 
     machine: str
     cpus: frozenset[int]
@@ -32,23 +32,23 @@ class Hello(Struct, tag=True, frozen=True):
 
 class Assignment(Struct, tag=True):
     config: EngineConfig  # With all that the bits depend on filled in.
-    seat: Seat
+    spec: RankSpec
     cores: tuple[int, int]  # Which share of its machine's cores the rank gets, and of how many.
     gpu: int
 
 
-class Arrived(Struct, tag=True):
-    """Its backend is open, so the others will not wait long for it."""
+class BackendOpen(Struct, tag=True):
+    """A follower's backend is open, so the rendezvous will not time out waiting for it."""
 
     fingerprint: str
 
 
-class Meet(Struct, tag=True):
-    """All have arrived."""
+class JoinGroup(Struct, tag=True):
+    """Every backend is open: go to the rendezvous."""
 
 
 class Loaded(Struct, tag=True):
-    room: Room
+    profile: MemoryProfile
 
 
 class Allocate(Struct, tag=True):
@@ -81,5 +81,5 @@ class Heartbeat(Struct, tag=True):
 
 
 Command = Launch | Project
-ToFollower = Assignment | Meet | Allocate | Command
-ToLeader = Hello | Arrived | Loaded | Ready | Heartbeat | Log | Failure
+ToFollower = Assignment | JoinGroup | Allocate | Command
+ToLeader = Hello | BackendOpen | Loaded | Ready | Heartbeat | Log | Failure

@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 from surefoot.core.errors import EngineUnavailable
 from surefoot.system.children import Child, cause_of_death, live_as_long_as, spawn
-from surefoot.workers.ranks.executor import Post
+from surefoot.workers.ranks.executor import RankLocation
 
 
 class ProcessExecutor:
     def __init__(self, size: int) -> None:
-        self.posts = [Post("127.0.0.1", gpu=rank) for rank in range(size)]
+        self.locations = [RankLocation("127.0.0.1", gpu=rank) for rank in range(size)]
         self.sockets: list[socket.socket] = []
         self._children: list[Child] = []
         # A child dies with the thread that started it, and the caller's may end at any time.

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from surefoot.backends.cpu.threads import confined
 from surefoot.core.batch import Batch, Step
 from surefoot.core.draws import Draw, Drawn, PendingDraws, Ranking, Report, Score
-from surefoot.workers.ranks.followers import Crew
+from surefoot.workers.ranks.followers import Followers
 from surefoot.workers.ranks.messages import Launch, Project, Role
 from surefoot.workers.ranks.page_tables import SentTables
 from surefoot.workers.worker import Runner
@@ -18,13 +18,13 @@ from surefoot.workers.worker import Runner
 class ShardedRunner:
     """Logits are gathered on rank 0, so only it samples."""
 
-    def __init__(self, role: Role, own: Runner, crew: Crew, cpus: set[int]) -> None:
+    def __init__(self, role: Role, own: Runner, followers: Followers, cpus: set[int]) -> None:
         self.vocab_size = own.vocab_size
         self.context = own.context
         self.asynchronous = own.asynchronous
         self._role = role
         self._own = own
-        self._crew = crew
+        self._followers = followers
         self._cpus = cpus
         self._tables = SentTables()
         self._unsent_copies: list[tuple[Sequence[int], Sequence[int]]] = []
@@ -33,43 +33,45 @@ class ShardedRunner:
         self.launch(Step(batch))
 
     def launch(self, step: Step) -> None:
-        with self._together():
+        with self._in_lockstep():
             batch, extends = self._tables.shorten(step.batch)
             copies, self._unsent_copies = self._unsent_copies, []
-            self._crew.broadcast(Launch(self._role, copies, replace(step, batch=batch), extends))
+            self._followers.broadcast(
+                Launch(self._role, copies, replace(step, batch=batch), extends)
+            )
             self._own.launch(step)
 
     def project(self, rows: Sequence[int]) -> None:
-        with self._together():
-            self._crew.broadcast(Project(self._role, rows))
+        with self._in_lockstep():
+            self._followers.broadcast(Project(self._role, rows))
             self._own.project(rows)
 
     def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         # Only a pass reads the KV, so the followers can copy when they get the next one.
         self._unsent_copies.append((sources, targets))
-        with self._together():
+        with self._in_lockstep():
             self._own.copy_slots(sources, targets)
 
     # A GPU only queues its work, so these are where it waits for the other ranks.
 
     def draw(self, draws: Sequence[Draw]) -> PendingDraws:
-        with self._crew.waiting():
-            return _WatchedDraws(self._own.draw(draws), self._crew)
+        with self._followers.waiting():
+            return _WatchedDraws(self._own.draw(draws), self._followers)
 
     def score(
         self, rows: Sequence[int], tokens: Sequence[int], report: Report
     ) -> list[Score | None]:
-        with self._crew.waiting():
+        with self._followers.waiting():
             return self._own.score(rows, tokens, report)
 
     def rank(self, draws: Sequence[Draw], count: int) -> list[Ranking]:
-        with self._crew.waiting():
+        with self._followers.waiting():
             return self._own.rank(draws, count)
 
     @contextlib.contextmanager
-    def _together(self) -> Iterator[None]:
+    def _in_lockstep(self) -> Iterator[None]:
         # Pinned to its cores for this call alone, since the thread may be the user's own.
-        with self._crew.in_step(), confined(self._cpus):
+        with self._followers.in_lockstep(), confined(self._cpus):
             yield
 
 
@@ -77,12 +79,12 @@ class _WatchedDraws(NamedTuple):
     """Waiting for these ends with an error if a rank is lost meanwhile."""
 
     pending: PendingDraws
-    crew: Crew
+    followers: Followers
 
     @property
     def tokens(self) -> Any:
         return self.pending.tokens
 
     def result(self) -> list[Drawn]:
-        with self.crew.waiting():
+        with self.followers.waiting():
             return self.pending.result()

@@ -33,7 +33,7 @@ class RayExecutor:
         try:
             self._channel.send(order)
             placed = self._await_placement()
-            self.posts = placed.posts
+            self.locations = placed.locations
             for rank, port in enumerate(placed.ports, 1):
                 self._connect(rank, port, placed.key)
         except BaseException:
@@ -41,7 +41,7 @@ class RayExecutor:
             raise
 
     def cause_of_death(self, rank: int) -> str:
-        return f"on {self.posts[rank].host} has died, or its connection has broken"
+        return f"on {self.locations[rank].host} has died, or its connection has broken"
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -65,7 +65,7 @@ class RayExecutor:
         return message
 
     def _connect(self, rank: int, port: int, key: bytes) -> None:
-        host = self.posts[rank].host
+        host = self.locations[rank].host
         try:
             self.sockets.append(socket.create_connection((host, port), _CONNECT_SECONDS))
             self.sockets[-1].sendall(key)

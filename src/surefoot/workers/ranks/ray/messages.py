@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from surefoot.system.channel import Failure, Log
-from surefoot.workers.ranks.executor import Post
+from surefoot.workers.ranks.executor import RankLocation
 
 
 class Order(Struct, tag=True):
@@ -14,7 +14,7 @@ class Order(Struct, tag=True):
 
 
 class Placed(Struct, tag=True):
-    posts: list[Post]
+    locations: list[RankLocation]
     ports: list[int]  # Where ranks 1 and up wait for a connection
     key: bytes  # that begins with this.
 

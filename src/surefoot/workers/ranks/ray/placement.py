@@ -12,7 +12,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from surefoot.core.errors import ConfigError, EngineUnavailable
-from surefoot.workers.ranks.executor import Post
+from surefoot.workers.ranks.executor import RankLocation
 from surefoot.workers.ranks.ray.actor import Rank
 from surefoot.workers.ranks.ray.messages import Order, Placed
 
@@ -49,8 +49,8 @@ def place(order: Order, cleanup: ExitStack) -> Placed:
     for actor in followers:
         actor.follow.remote(key)
     # An actor sees only the GPU that it was given.
-    posts = [Post(host, gpu), *(Post(address, 0) for address, _ in addresses)]
-    return Placed(posts, [port for _, port in addresses], key)
+    locations = [RankLocation(host, gpu), *(RankLocation(address, 0) for address, _ in addresses)]
+    return Placed(locations, [port for _, port in addresses], key)
 
 
 def _own_gpu(placeholder: Any) -> int:

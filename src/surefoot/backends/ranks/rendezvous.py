@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from surefoot.backends.ranks.distributed import DistributedGroup
-from surefoot.backends.ranks.group import LOOPBACK, Address, Group, Seat
+from surefoot.backends.ranks.group import LOOPBACK, Address, Group, RankSpec
 from surefoot.backends.ranks.shared import SharedGroup, Unshareable
 
 if TYPE_CHECKING:
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = timedelta(seconds=60)
+_TIMEOUT = timedelta(seconds=60)
 
 
-class Meeting:
+class Rendezvous:
     """Where the ranks of one group exchange their addresses. Rank 0 holds it until they have."""
 
     def __init__(self, host: str = LOOPBACK) -> None:
@@ -29,7 +29,7 @@ class Meeting:
         if host == LOOPBACK:
             # A TCPStore asks the DNS for its peers' names, and stalls where there is none.
             self._place = tempfile.TemporaryDirectory(prefix="surefoot-")
-            self.address = f"{self._place.name}/meeting"
+            self.address = f"{self._place.name}/rendezvous"
             return
         # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -43,29 +43,29 @@ class Meeting:
             place.cleanup()
 
 
-def open_group(seat: Seat, backend: "Backend") -> Group:
+def open_group(spec: RankSpec, backend: "Backend") -> Group:
     """Returns once all ranks have come."""
-    store = _connect(seat.meeting)
+    store = _connect(spec.rendezvous)
     group: Group | None = None
-    if seat.shared_memory and SharedGroup.serves(backend):
+    if spec.shared_memory and SharedGroup.serves(backend):
         try:
-            group = SharedGroup(seat, store, backend.isa)
+            group = SharedGroup(spec, store, backend.isa)
         except Unshareable as reason:
-            if seat.rank == 0:
+            if spec.rank == 0:
                 logger.warning("The ranks use gloo, which is slower than shared memory: %s", reason)
-    group = group or DistributedGroup(seat, store, backend.device, _PATIENCE)
+    group = group or DistributedGroup(spec, store, backend.device, _TIMEOUT)
 
-    # Rank 0 may close the meeting once it returns, so it is the last to need it.
-    if seat.rank == 0:
-        store.wait([f"done {rank}" for rank in range(1, seat.size)])
+    # Rank 0 may close the rendezvous once it returns, so it is the last to need it.
+    if spec.rank == 0:
+        store.wait([f"done {rank}" for rank in range(1, spec.size)])
     else:
-        store.set(f"done {seat.rank}", "")
+        store.set(f"done {spec.rank}", "")
     return group
 
 
 def _connect(address: Address) -> Store:
     if isinstance(address, tuple):
-        return TCPStore(*address, timeout=_PATIENCE)
+        return TCPStore(*address, timeout=_TIMEOUT)
     store = FileStore(address)
-    store.set_timeout(_PATIENCE)
+    store.set_timeout(_TIMEOUT)
     return store
