@@ -25,7 +25,8 @@ from surefoot.bench.servers import Target, open_server
 from surefoot.bench.workload import Workload
 from surefoot.cli.command import Command, defaults
 from surefoot.core.errors import ConfigError
-from surefoot.options.option import Option, did_you_mean, parse, with_fields
+from surefoot.options.option import Option, with_fields
+from surefoot.options.values import did_you_mean, parse
 
 _DESCRIPTION = """\
 Measure OpenAI-compatible servers, and compare the first with each of the others.

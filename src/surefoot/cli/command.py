@@ -9,19 +9,11 @@ from typing import Any, Literal, NamedTuple
 
 from surefoot.core.config import EngineConfig
 from surefoot.options import table
-from surefoot.options.args import assemble
+from surefoot.options.assemble import assemble
 from surefoot.options.flags import read_flags
-from surefoot.options.option import (
-    Groups,
-    Option,
-    as_flag,
-    by_spelling,
-    check,
-    parse,
-    ungrouped,
-    with_fields,
-)
+from surefoot.options.option import Groups, Option, as_flag, by_spelling, ungrouped, with_fields
 from surefoot.options.unsupported import MISSING, NO_EFFECT, NO_EFFECT_VARIABLES
+from surefoot.options.values import check, parse
 from surefoot.server.config import ServerConfig
 
 logger = logging.getLogger(__name__)

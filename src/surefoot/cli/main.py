@@ -10,7 +10,7 @@ from importlib.metadata import version
 from types import ModuleType
 
 from surefoot.core.errors import ConfigError, SurefootError
-from surefoot.options.option import did_you_mean
+from surefoot.options.values import did_you_mean
 
 # Each is a module here, with a `COMMAND` that holds its options and a `main(arguments) -> int`.
 COMMANDS = {

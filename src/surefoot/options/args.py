@@ -1,32 +1,19 @@
-"""From keywords, in any of their spellings, to one checked `EngineConfig`."""
+"""The engine's options in Python: as keywords, as `EngineArgs`, and in a script's own argparse."""
 
 import argparse
-import logging
 import os
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
-from surefoot.options.option import (
-    TRUTH,
-    Option,
-    as_flag,
-    by_spelling,
-    check,
-    did_you_mean,
-    given_as,
-    parse,
-    ungrouped,
-)
+from surefoot.options.assemble import assemble
+from surefoot.options.option import Option, as_flag, by_spelling, ungrouped
 from surefoot.options.table import ENGINE, HTTP, REQUESTS
 from surefoot.options.unsupported import MISSING, NO_EFFECT
-
-logger = logging.getLogger(__name__)
+from surefoot.options.values import check, did_you_mean, given_as, parse
 
 _OPTIONS = [*ungrouped(ENGINE), *NO_EFFECT, *MISSING]
 _KEYWORDS = by_spelling(_OPTIONS) | by_spelling(
@@ -34,8 +21,6 @@ _KEYWORDS = by_spelling(_OPTIONS) | by_spelling(
 )
 # What these read as while they are unset, since scripts compute with them. The device decides.
 _CPU_DEFAULTS = {"max_num_seqs": 128, "max_num_batched_tokens": 512}
-_LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
-_DRAFT_METHODS = ("draft_model", "standalone", "eagle", "eagle3", "mlp_speculator")
 
 
 def engine_config(keywords: Mapping[str, Any]) -> EngineConfig:
@@ -48,66 +33,6 @@ def _option(keyword: str) -> Option:
     if keyword not in _KEYWORDS:
         raise ConfigError(f"Unknown option {keyword}.{did_you_mean(keyword, _KEYWORDS)}")
     return _KEYWORDS[keyword]
-
-
-def assemble(values: dict[str, Any], spell: Callable[[str], str]) -> EngineConfig:
-    """The config from checked values. `spell` writes a name as the user knows it, say as a flag."""
-    if not values.get("model"):
-        raise ConfigError("No model was given. Name a folder or a model on Hugging Face.")
-    if rope := {key: values.pop(key) for key in ("rope_scaling", "rope_theta") if key in values}:
-        values["hf_overrides"] = values.get("hf_overrides", {}) | rope
-    _size_pool(values, spell)
-    _choose_drafter(values, spell)
-    # The hub's client reads the variable in every child process too. A config is logged and served.
-    token = str(values.pop("hf_token", ""))
-    if token and token.lower() not in TRUTH:  # In vLLM, true means the stored login.
-        os.environ["HF_TOKEN"] = token
-    return EngineConfig(**values)
-
-
-def _size_pool(values: dict[str, Any], spell: Callable[[str], str]) -> None:
-    block_size = values.pop("block_size", None)
-    if blocks := values.pop("num_gpu_blocks_override", None):
-        tokens = blocks * (block_size or PAGE_SIZE)
-        values["max_total_tokens"] = min(tokens, values.get("max_total_tokens", tokens))
-    elif block_size:
-        logger.warning("%s has no effect: there is one kind of KV page.", spell("block_size"))
-    space = os.environ.get("VLLM_CPU_KVCACHE_SPACE")
-    if space and not values.keys() & {"max_total_tokens", "kv_cache_memory_bytes"}:
-        if not re.fullmatch(r"\d{1,6}(\.\d+)?", space.strip()):
-            raise ConfigError(f"VLLM_CPU_KVCACHE_SPACE must be a number of GiB, not {space!r}.")
-        values["kv_cache_memory_bytes"] = int(float(space) * 2**30) or None
-
-
-def _choose_drafter(values: dict[str, Any], spell: Callable[[str], str]) -> None:
-    method = values.pop("speculative_method", "").lower()
-    if values.get("speculative_model") in ("[ngram]", "ngram"):
-        del values["speculative_model"]
-        method = method or "ngram"
-    draft = values.get("speculative_model")
-
-    if method and method not in _LOOKUP_METHODS + _DRAFT_METHODS:
-        raise ConfigError(
-            f"Surefoot does not support the speculative method {method!r}. "
-            "It has ngram (lookup, which is on by default), draft_model, eagle, eagle3 and "
-            "mlp_speculator."
-        )
-    if method in _DRAFT_METHODS and not draft:
-        raise ConfigError(
-            f"The speculative method {method} needs {spell('speculative_model')}: "
-            "Surefoot does not support MTP heads inside the model's own checkpoint."
-        )
-    if method in _LOOKUP_METHODS and draft:
-        raise ConfigError(f"The speculative method {method} takes no model, but got {draft!r}.")
-    if values.get("num_speculative_tokens") == 0:
-        del values["num_speculative_tokens"]
-        values["speculation"] = False
-    ranks, name = values.get("tensor_parallel_size", 1), "speculative_draft_tensor_parallel_size"
-    if values.get(name, 1) not in (1, ranks):
-        raise ConfigError(
-            f"{spell(name)} must be 1 or the model's tensor-parallel size, which is {ranks}, "
-            f"not {values[name]}."
-        )
 
 
 class AsyncEngineArgs:

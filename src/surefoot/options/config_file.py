@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import yaml
 
 from surefoot.core.errors import ConfigError
-from surefoot.options.option import Unquoted
+from surefoot.options.values import Unquoted
 from surefoot.system.textfiles import read_text
 
 

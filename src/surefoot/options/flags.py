@@ -12,16 +12,8 @@ from typing import Any, get_args
 
 from surefoot.core.errors import ConfigError
 from surefoot.options.config_file import read_config
-from surefoot.options.option import (
-    TRUTH,
-    Given,
-    Option,
-    Unquoted,
-    as_flag,
-    as_object,
-    did_you_mean,
-    given_as,
-)
+from surefoot.options.option import Option, as_flag
+from surefoot.options.values import TRUTH, Given, Unquoted, as_object, did_you_mean, given_as
 
 Options = Mapping[str, Option]  # By each of their spellings.
 
