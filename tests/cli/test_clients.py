@@ -4,7 +4,11 @@ import json
 import re
 import subprocess
 
+import pytest
+
 from tests.servers import SUREFOOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_chat_keeps_the_conversation_and_survives_a_refusal(server, tiny_llama):

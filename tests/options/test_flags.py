@@ -1,8 +1,11 @@
+import json
 import os
+import random
 import re
 import shlex
 import subprocess
 import sys
+from contextlib import suppress
 
 import msgspec
 import pytest
@@ -13,7 +16,8 @@ from surefoot.cli.command import read_settings
 from surefoot.cli.main import COMMANDS, main
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
-from surefoot.options.option import ungrouped
+from surefoot.options.args import engine_config
+from surefoot.options.option import as_flag, ungrouped
 from surefoot.options.unsupported import MISSING, NO_EFFECT
 from surefoot.server.config import ServerConfig
 
@@ -33,6 +37,7 @@ def read(line):
         ("m --enforce_eager=false", {}),
         ("m --hf-token --enforce-eager", {"enforce_eager": True}),
         ("-- m", {}),
+        ("""m -sc.revision '"1.10"' -sc.model null""", {"speculative_revision": "1.10"}),
         ("m -qint8 -O3 -O=2 -O 1 -O.mode=3 -cc.a.b+ x,y", {"quantization": "int8"}),
         ("m --disable-radix-cache --enable-prefix-caching", {}),
         ("m --no-enable-prefix-caching --no-disable-radix-cache", {"enable_prefix_caching": False}),
@@ -322,6 +327,27 @@ def test_only_a_close_flag_is_suggested(flag, advice):
     with pytest.raises(ConfigError) as refusal:
         read(f"m {flag}")
     assert str(refusal.value) == f"Unknown flag {flag}.{advice}"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_value_is_taken_or_refused_clearly_in_every_form(seed, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "")
+    values = [None, True, 0, -1, 2, 1.5, 10**30, float("nan"), "", "a", "\0", "9" * 5000, "[", "1k"]
+    values += [[], [""], [1], [["a"]], ["[1]"], {}, {"model": []}, {"a": {"b": None}}, "[" * 5000]
+    options = serve.COMMAND.options
+    names = [name for name, option in options.items() if not option.is_ignored]
+    names.remove("log_level"), names.remove("uvicorn_log_level")  # They would outlast the test.
+    draw, path, taken = random.Random(seed), tmp_path / "config.yaml", 0
+    for _ in range(100):
+        name, value = draw.choice(names), draw.choice(values)
+        path.write_text(f"{name}: {json.dumps(value)}")
+        with suppress(ConfigError):
+            engine_config({"model": "m", name: value})
+        for arguments in ([as_flag(name), str(value)], ["--config", str(path)]):
+            with suppress(ConfigError):
+                msgspec.msgpack.encode(read_settings(serve.COMMAND, ["m", *arguments]))
+                taken += 1
+    assert taken > 20
 
 
 def test_every_field_of_a_config_has_one_option():

@@ -1,4 +1,4 @@
-"""The one typed config, in which every spelling of every option ends."""
+"""The engine's config. options/table.py gives each field its flag, its help and its limits."""
 
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     hf_overrides: dict[str, Any] = {}  # Entries that replace those of the model's config.json.
 
     device: Literal["auto", "cpu", "cuda", "reference"] = "auto"
-    isa: str | None = None  # The CPU's instruction set; a restart pins the first start's.
+    isa: str | None = None  # The CPU's instruction set. A restarted engine keeps the same one.
     threads: int | None = None
     enforce_eager: bool = False
     steps_in_flight: int | None = None  # 1, or 2 to launch a step before the last is collected.
@@ -47,13 +47,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     speculative_revision: str | None = None
     speculative_quantization: Quantization | Literal["auto", "none"] = "auto"
     speculative_max_model_len: int | None = None
-    speculative_draft_tensor_parallel_size: int = 1  # Or else `tensor_parallel_size`.
+    speculative_draft_tensor_parallel_size: int = 1  # 1, or `tensor_parallel_size`.
     speculative_policy: Literal["adaptive", "fixed"] = "adaptive"
     num_speculative_tokens: int | None = None  # Upper limit on a tree's depth,
     speculative_eagle_topk: int | None = None  # on its branching,
     speculative_num_draft_tokens: int | None = None  # and on its nodes, the root included.
 
-    # The rest concerns the front alone.
+    # Only the frontend reads the rest.
     tokenizer_revision: str | None = None
     chat_template: str | None = None  # A Jinja template, or the path of one.
     plain_special_tokens: bool = False  # A special token spelled in a message stays plain text.

@@ -4,9 +4,11 @@ argparse cannot do this: it has no dotted keys, and it calls a prefix ambiguous 
 the flags that it could mean are spellings of one option.
 """
 
+import json
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -58,8 +60,8 @@ def _from_arguments(arguments: deque[str], options: Options, positional: Option)
         taken = value if has_value else _take_value(written, spelling, option, arguments)
         if keys and option.kind is not dict and option.is_supported:
             raise ConfigError(f"{flag} takes no dotted keys, as in {written}.")
-        for key in reversed(keys):  # `--flag.a.b 1` means `--flag '{"a": {"b": 1}}'`.
-            taken = {key.replace("-", "_"): Unquoted(taken) if isinstance(taken, str) else taken}
+        if keys:
+            taken = _nested(keys, taken)
         if option.repeats:
             earlier = [each.value for each in given if each.option is option] or [[]]
             taken = [*earlier[-1], taken]
@@ -149,6 +151,17 @@ def _take_value(flag: str, spelling: str, option: Option, arguments: deque[str])
     if not values:
         raise ConfigError(f"{flag} needs a value.")
     return values if takes_many else values[0]
+
+
+def _nested(keys: list[str], text: Any) -> Any:
+    """`--flag.a.b 1` means `--flag '{"a": {"b": 1}}'`."""
+    value: Any = Unquoted(text)
+    if value == "null" or value.startswith(("{", "[", '"')):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    for key in reversed(keys):
+        value = {key.replace("-", "_"): value}
+    return value
 
 
 def _merged(old: Any, new: Any) -> Any:

@@ -13,7 +13,7 @@ class Option:
 
     name: str
     metavar: str = ""
-    help: str = ""  # Without one, the option is left out of --help.
+    help: str = ""
     _: KW_ONLY
     type: Any = str  # For the field of a config, `with_fields` fills in the type and the default.
     default: Any = None
@@ -22,9 +22,10 @@ class Option:
 
     # Other dialects' spellings.
     also: str = ""  # Other names and short flags, separated by spaces.
-    switches: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)  # Set it to (on, off).
     values: Mapping[Any, Any] = field(default_factory=dict)  # Other spellings of its values.
     keys: Mapping[str, str] = field(default_factory=dict)  # For JSON: the option behind each key.
+    # Switches that set this option, each with the values that it gives when on and when off.
+    switches: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
 
     low: float = 1
     high: float = 2**31 - 1
@@ -34,8 +35,8 @@ class Option:
     json_list: bool = False  # Its values may also come as one JSON list.
     verbatim: bool = False  # Its JSON ends up in text, so an unquoted 1.10 must not become 1.1.
 
-    no_effect: str = ""  # Why it has no effect here,
-    no_effect_values: tuple[str, ...] = ()  # if need be only with these values.
+    no_effect: str = ""  # Why it has no effect here.
+    no_effect_values: tuple[str, ...] = ()  # If there are any, only these values have no effect.
     missing: str = ""  # The feature that it asks for and that Surefoot lacks.
     off: tuple[str, ...] = ()  # The values that turn that off, besides false, zero and empty ones.
 

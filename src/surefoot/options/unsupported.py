@@ -29,7 +29,7 @@ _NO_EFFECT = {
     "ranks always share a model by tensor parallelism": """enable_expert_parallel,-ep
         ep_size,ep,expert_parallel_size=X decode_context_parallel_size,-dcp=X dcp_comm_backend=X""",
     "ranks choose their own links": """disable_custom_all_reduce enable_p2p_check enable_symm_mem
-        enable_flashinfer_allreduce_fusion""",
+        enable_flashinfer_allreduce_fusion all2all_backend=X""",
     "there is one loader, which reads a checkpoint as its files say": """config_format=X
         tokenizer_mode=X model_loader_extra_config=X safetensors_load_strategy=X
         max_parallel_loading_workers=X""",
@@ -68,11 +68,11 @@ _MISSING = {
     "pipeline parallelism": "pipeline_parallel_size,pp_size,-pp=1",
     "data parallelism": """data_parallel_size,dp_size,dp,-dp=1 data_parallel_size_local=1
         data_parallel_address=X data_parallel_rpc_port=X data_parallel_start_rank=X
-        enable_dp_attention enable_dp_lm_head""",
+        data_parallel_rank=X data_parallel_hybrid_lb enable_dp_attention enable_dp_lm_head""",
     "joining machines without Ray": """nnodes=1 node_rank=X dist_init_addr=X master_addr=X
         master_port=X headless""",
     "moving the KV cache elsewhere": "kv_transfer_config=X",
-    "offloading weights": "cpu_offload_gb=X",
+    "offloading weights": "cpu_offload_gb=X enable_sleep_mode",
     "LoRA adapters": "enable_lora lora_modules=... lora_paths=...",
     "images and audio": "enable_multimodal",
     "embeddings as prompts": "enable_prompt_embeds",

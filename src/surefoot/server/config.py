@@ -1,4 +1,7 @@
-"""The server's options. The command line reads them, so this module imports nothing heavy."""
+"""The server's config. options/table.py gives each field its flag, its help and its limits.
+
+`--help` reads this module, so it imports nothing heavy.
+"""
 
 from typing import Any
 

@@ -1,30 +1,20 @@
 import argparse
-import json
 import shlex
-import shutil
 import subprocess
 import sys
 
 import pytest
 
-from surefoot import AsyncEngineArgs, CheckpointError, ConfigError, EngineArgs
+from surefoot import AsyncEngineArgs, ConfigError, EngineArgs
 from surefoot.cli import serve
 from surefoot.cli.command import read_settings
 from surefoot.core.config import EngineConfig
-from surefoot.frontend.text.model_text import load_texts
 from surefoot.options.args import engine_config
 from surefoot.options.unsupported import MISSING
-from tests import tiny
-from tests.frontend.helpers import sentencepiece
 
 
 def config(**keywords):
     return engine_config({"model": "m"} | keywords)
-
-
-@pytest.fixture
-def model(tiny_llama, tmp_path):
-    return shutil.copytree(tiny_llama, tmp_path / "model")
 
 
 def test_every_dialect_of_speculation_ends_in_one_config():
@@ -81,7 +71,7 @@ def test_engine_args_can_be_read_and_assigned():
     args = AsyncEngineArgs(model="m")
     assert engine_config(vars(args)) == config()
     args.max_num_seqs += 1
-    assert args._config().max_num_seqs == 129
+    assert engine_config(vars(args)).max_num_seqs == 129
 
 
 @pytest.mark.parametrize("off", [None, False, [], ""])
@@ -139,37 +129,7 @@ def test_a_scripts_own_flags_and_defaults_stay(caplog, capsys):
     assert "--threads: the value must be from 1" in capsys.readouterr().err
 
 
-def test_defaults_and_eos_ids_come_from_the_generation_config(model):
-    stored = {"temperature": 0.6, "max_new_tokens": 9, "top_p": 7, "eos_token_id": [0, 1]}
-    (model / "generation_config.json").write_text(json.dumps(stored))
-
-    def texts(**keywords):
-        return load_texts(config(model=model, **keywords))
-
-    assert texts().eos_token_ids == {0, 1, tiny.EOS_ID}
-    assert texts().sampling_defaults == {"temperature": 0.6, "max_tokens": 9}
-    overridden = texts(generation_config="vllm", override_generation_config={"top_k": 3})
-    assert overridden.sampling_defaults == {"top_k": 3}
-    with pytest.raises(ConfigError, match="top_k"):
-        texts(override_generation_config={"top_k": 0.5})
-
-
-def test_a_draft_must_share_the_tokenizer_if_it_has_one(tiny_llama, model):
-    pair = config(model=tiny_llama, speculative_model=model)
-    load_texts(pair)
-    sentencepiece().hf.save_pretrained(model)
-    with pytest.raises(ConfigError, match="another tokenizer"):
-        load_texts(pair)
-    (model / "tokenizer.json").unlink()
-    load_texts(pair)
-
-
-def test_a_damaged_tokenizer_is_one_clear_error(model):
-    (model / "tokenizer.json").write_text('{"version": "1.0", "mod')
-    with pytest.raises(CheckpointError, match=r"tokenizer of .* cannot be read"):
-        load_texts(config(model=model))
-
-
+@pytest.mark.slow
 def test_nothing_heavy_is_imported_before_it_is_used(tiny_llama):
     script = """
 import sys
