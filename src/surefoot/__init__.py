@@ -7,8 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from surefoot.api.async_engine import AsyncLLMEngine
+    from surefoot.api.async_engine import AsyncLLM, AsyncLLMEngine
+    from surefoot.api.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
     from surefoot.api.llm import LLM
+    from surefoot.api.metrics import Counter, Gauge, Histogram, Metric, Vector
     from surefoot.core.errors import (
         CheckpointError,
         ConfigError,
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
         RequestFailed,
         SurefootError,
     )
+    from surefoot.frontend.requests.inputs import TextPrompt, TokensPrompt
     from surefoot.frontend.requests.outputs import CompletionOutput, Logprob, RequestOutput
     from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
     from surefoot.frontend.structured import StructuredOutputsParams
@@ -28,14 +31,22 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "AsyncEngineArgs",
+    "AsyncLLM",
     "AsyncLLMEngine",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",
+    "Counter",
     "EngineArgs",
     "EngineUnavailable",
+    "Gauge",
+    "Histogram",
     "InvalidRequest",
     "Logprob",
+    "Metric",
     "Overloaded",
     "RequestFailed",
     "RequestOutput",
@@ -43,19 +54,30 @@ __all__ = [
     "SamplingParams",
     "StructuredOutputsParams",
     "SurefootError",
+    "TextPrompt",
+    "TokensPrompt",
+    "Vector",
 ]
 
 _HOMES = {
     "AsyncEngineArgs": "options.args",
+    "AsyncLLM": "api.async_engine",
     "AsyncLLMEngine": "api.async_engine",
+    "BeamSearchOutput": "api.beam_search",
+    "BeamSearchParams": "api.beam_search",
+    "BeamSearchSequence": "api.beam_search",
     "CheckpointError": "core.errors",
     "CompletionOutput": "frontend.requests.outputs",
     "ConfigError": "core.errors",
+    "Counter": "api.metrics",
     "EngineArgs": "options.args",
     "EngineUnavailable": "core.errors",
+    "Gauge": "api.metrics",
+    "Histogram": "api.metrics",
     "InvalidRequest": "core.errors",
     "LLM": "api.llm",
     "Logprob": "frontend.requests.outputs",
+    "Metric": "api.metrics",
     "Overloaded": "core.errors",
     "RequestFailed": "core.errors",
     "RequestOutput": "frontend.requests.outputs",
@@ -63,6 +85,9 @@ _HOMES = {
     "SamplingParams": "frontend.requests.params",
     "StructuredOutputsParams": "frontend.structured",
     "SurefootError": "core.errors",
+    "TextPrompt": "frontend.requests.inputs",
+    "TokensPrompt": "frontend.requests.inputs",
+    "Vector": "api.metrics",
 }
 
 

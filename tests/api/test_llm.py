@@ -1,11 +1,22 @@
 import json
+import math
 import shutil
 import signal
 
 import pytest
 import torch
 
-from surefoot import LLM, ConfigError, EngineUnavailable, InvalidRequest, SamplingParams
+from surefoot import (
+    LLM,
+    ConfigError,
+    Counter,
+    EngineUnavailable,
+    Gauge,
+    Histogram,
+    InvalidRequest,
+    SamplingParams,
+    Vector,
+)
 from surefoot.engine.engine import Engine
 from surefoot.frontend.requests.outputs import best
 from tests import tiny
@@ -193,3 +204,36 @@ def test_a_pool_sized_in_bytes_bounds_the_context(tiny_llama):
     for size, cause in ((page - 1, "Raise"), (2**60, "Lower")):
         with pytest.raises(ConfigError, match=f"{cause} --kv-cache-memory-bytes"):
             LLM(tiny_llama, kv_cache_memory_bytes=size, device="reference")
+
+
+def test_metrics_have_vllms_names_and_shapes(llm):
+    def read():
+        return {metric.name: metric for metric in llm.get_metrics()}
+
+    before = read()
+    one(llm, [70] * 3, max_tokens=7, ignore_eos=True)
+    after = read()
+
+    tokens, lengths = "vllm:generation_tokens", "vllm:request_generation_tokens"
+    assert isinstance(after[tokens], Counter) and after[tokens].value == before[tokens].value + 7
+    assert after["vllm:num_requests_running"] == Gauge(
+        "vllm:num_requests_running", after[tokens].labels, 0
+    )
+    old, new = before[lengths], after[lengths]
+    assert isinstance(new, Histogram) and (new.count, new.sum) == (old.count + 1, old.sum + 7)
+    assert [new.buckets[bound] - old.buckets[bound] for bound in ("5.0", "10.0", "+Inf")] == [
+        0,
+        1,
+        1,
+    ]
+    by_position = after["vllm:spec_decode_num_accepted_tokens_per_pos"]
+    assert isinstance(by_position, Vector)
+    assert sum(by_position.values) == after["vllm:spec_decode_num_accepted_tokens"].value
+
+
+def test_minus_one_logprobs_lists_the_whole_vocabulary(tiny_llama):
+    with LLM(tiny_llama, max_logprobs=tiny.VOCAB_SIZE, **SMALL) as llm:
+        output = one(llm, max_tokens=1, logprobs=-1, prompt_logprobs=-1)
+    for position in (output.prompt_logprobs[1], output.outputs[0].logprobs[0]):
+        assert len(best(position, -1)) == tiny.VOCAB_SIZE
+        assert sum(math.exp(entry.logprob) for entry in position.values()) == pytest.approx(1, 1e-4)

@@ -68,3 +68,6 @@ class AsyncLLMEngine:
 
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.shutdown)
+
+
+AsyncLLM = AsyncLLMEngine  # vLLM's newer name.

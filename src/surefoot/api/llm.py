@@ -12,6 +12,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
+from surefoot.api.beam_search import (
+    BeamSearchOutput,
+    BeamSearchParams,
+    as_beams,
+    as_sampling_params,
+)
+from surefoot.api.metrics import Metric, snapshot
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, RankLost, SurefootError
 from surefoot.core.messages import StepResult
@@ -103,6 +110,22 @@ class LLM:
             for conversation in conversations
         ]
         return self._complete(chats, sampling_params, use_tqdm, None)
+
+    def beam_search(
+        self,
+        prompts: Sequence[PromptType],
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """`concurrency_limit` is vLLM's, and has no effect: the engine takes what it can hold."""
+        outputs = self.generate(prompts, as_sampling_params(params), use_tqdm)
+        return [as_beams(output, self._texts.tokenizer) for output in outputs]
+
+    def get_metrics(self) -> list[Metric]:
+        """The totals since the start, under the names that the server's /metrics gives them."""
+        return list(snapshot(self._stats(), self._info))
 
     def get_tokenizer(self) -> Any:
         return self._texts.tokenizer.hf

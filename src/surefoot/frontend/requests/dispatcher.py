@@ -121,7 +121,7 @@ class Dispatcher:
             for group in self._may_send:
                 while group.unsent and group.room:
                     request, sample = group.unsent.popleft()
-                    if sample.id is None and not sample.finish_reason:
+                    if request.awaits(sample):
                         submits.append(self._send(request, sample))
             self._may_send = {}
 
@@ -217,10 +217,12 @@ class Dispatcher:
         if request.cached_tokens is None and sample.index == 0:
             request.cached_tokens = update.cached_tokens
             stats.prompt_tokens += request.submit.prompt_length
-        if group.size_limit:
-            group.size_limit.add(request, len(update.tokens))
         if update.prompt_scores:
             request.add_prompt_scores(update.prompt_scores)
+        if request.beam_search and update.tokens:
+            return self._update_beam(request, sample, update, now)
+        if group.size_limit:
+            group.size_limit.add(request, len(update.tokens))
 
         if kept := sample.extend(update):
             request.generated_tokens += kept
@@ -247,6 +249,26 @@ class Dispatcher:
             and len(sample.tokens) - sample.streamed >= (group.interval if sample.streamed else 1)
         ):
             self._mark_changed(group, request, sample)
+
+    def _update_beam(
+        self, request: RequestState, sample: Sample, update: Update, now: float
+    ) -> None:
+        search = request.beam_search
+        assert search
+        self._withdraw(request, sample, tell_engine=False)
+        self._crashes.clear((request, sample))
+        if not search.record(sample.index, update.scores[0]):
+            return
+        if not search.done:
+            self._group_of[request].unsent += ((request, each) for each in request.samples)
+            return
+        request.beam_search, results = None, search.results()
+        while len(request.samples) > len(results):  # A grammar may allow fewer texts than beams.
+            unused = request.samples.pop()
+            unused.finish_reason = "stop"
+            self._retire(request, unused, now)
+        for each, result in zip(request.samples, results, strict=True):
+            self._update(request, each, result, now)
 
     def _retire(
         self, request: RequestState, sample: Sample, now: float, tell_engine: bool = True

@@ -2,14 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.core.messages import ThinkingBudget
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.text.template import Chat
 
-# As vLLM takes it: text, ids, {"prompt": text} or {"prompt_token_ids": ids}.
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    cache_salt: NotRequired[str]
+
+
+# As vLLM takes it: text, ids, a `TextPrompt` or a `TokensPrompt`.
 PromptType = str | Sequence[int] | Mapping[str, Any]
 
 

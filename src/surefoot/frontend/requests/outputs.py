@@ -20,8 +20,9 @@ Logprobs = dict[int, Logprob]
 
 
 def best(position: Logprobs, count: int) -> list[tuple[int, Logprob]]:
-    """The `count` likeliest tokens of a position, best first."""
-    ranked = [item for item in position.items() if item[1].rank and item[1].rank <= count]
+    """The `count` likeliest tokens of a position, best first. -1 is all."""
+    limit = len(position) if count == -1 else count
+    ranked = [item for item in position.items() if item[1].rank and item[1].rank <= limit]
     return sorted(ranked, key=lambda item: item[1].rank or 0)
 
 

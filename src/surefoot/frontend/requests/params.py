@@ -52,6 +52,8 @@ class SamplingParams:
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
     structured_outputs: "StructuredOutputsParams | None" = None
+    use_beam_search: bool = False  # With `best_of`, or else `n`, beams.
+    length_penalty: float = 1.0  # Above 0, beam search prefers longer sequences.
 
     max_tokens: int | None = 16  # None is all the room in the context. 0 only reads the prompt.
     min_tokens: int = 0
@@ -61,7 +63,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: int | None = None  # Keeps this many, at the end. -1 keeps what fits.
 
-    logprobs: int | None = None  # How many of the best to list beside each token's own.
+    logprobs: int | None = None  # How many of the best to list beside a token's own. -1 is all.
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
@@ -107,6 +109,7 @@ class SamplingParams:
             )
             if not self.allowed_token_ids:
                 raise _invalid("allowed_token_ids", "a list of at least one id", [])
+        self.length_penalty = _number("length_penalty", self.length_penalty, -32, 32)
         self.bad_words = _strings("bad_words", self.bad_words, MAX_BAD_WORDS)
 
     def _check_stopping(self) -> None:
@@ -125,9 +128,9 @@ class SamplingParams:
 
     def _check_reporting(self) -> None:
         if self.logprobs is not None:
-            self.logprobs = integer("logprobs", self.logprobs, 0)
+            self.logprobs = integer("logprobs", self.logprobs, -1)
         if self.prompt_logprobs is not None:
-            self.prompt_logprobs = integer("prompt_logprobs", self.prompt_logprobs, 0)
+            self.prompt_logprobs = integer("prompt_logprobs", self.prompt_logprobs, -1)
         self.score_from = integer("score_from", self.score_from, 0)
         self.token_ids_logprob = _ids(
             "token_ids_logprob", self.token_ids_logprob, MAX_ASKED_LOGPROBS

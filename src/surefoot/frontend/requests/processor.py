@@ -141,12 +141,18 @@ class InputProcessor:
         for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "token_ids_logprob"):
             require_ids(name, getattr(params, name) or (), self._vocab_size)
 
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(params, name) == -1:
+                setattr(params, name, self._vocab_size)
+
         mode = self._config.logprobs_mode
         logprobs = self._report("logprobs", params, mode)
         if logprobs is None and params.token_ids_logprob:
             logprobs = Report(0, params.token_ids_logprob, mode)
         if logprobs is None and (params.best_of or 0) > params.n:
             logprobs = Report()
+        if params.use_beam_search:
+            logprobs = self._beam_report(params)
         # Nothing is sampled at a prompt's positions, so there is nothing processed to report.
         prompt_mode = "raw_logits" if mode.endswith("logits") else "raw_logprobs"
         stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos)}
@@ -177,6 +183,20 @@ class InputProcessor:
                 name,
             )
         return Report(top, params.token_ids_logprob or (), mode)
+
+    def _beam_report(self, params: SamplingParams) -> Report:
+        """Twice as many candidates as beams, as in vLLM, among the tokens that are allowed."""
+        width, limit = params.best_of or params.n, self._config.max_logprobs
+        if 2 * width > limit:
+            raise InvalidRequest(
+                f"A beam search of width {width} needs {2 * width} logprobs at each position; the "
+                f"limit is {limit} (--max-logprobs).",
+                "best_of" if params.best_of else "n",
+            )
+        # Nothing is sampled, so whatever would reshape the distribution for sampling is off.
+        params.temperature, params.top_k, params.top_p, params.min_p = 1.0, 0, 1.0, 0.0
+        top = min(max(2 * width, params.logprobs or 0), self._vocab_size)
+        return Report(top, params.token_ids_logprob or (), "processed_logprobs")
 
     def _bad_words(self, words: Sequence[str]) -> list[list[int]]:
         """Each word as it is tokenized at the start of a text, and after a space."""

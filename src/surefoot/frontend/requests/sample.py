@@ -46,7 +46,8 @@ class Sample:
         self._text_ended = False
         self._finder = StopFinder(stops, text) if stops else None
         self._wants_logprobs = params.logprobs is not None or bool(params.token_ids_logprob)
-        self._has_scores = self._wants_logprobs or (params.best_of or 0) > params.n
+        ranked = params.use_beam_search or (params.best_of or 0) > params.n
+        self._has_scores = self._wants_logprobs or ranked
         self._logprobs: list[Logprobs] = []
         self._offsets: list[int] = []
         self._streamed_characters = 0

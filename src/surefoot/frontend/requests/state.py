@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from surefoot.core.draws import Score
 from surefoot.core.errors import SurefootError
 from surefoot.core.messages import Submit
+from surefoot.frontend.requests.beam_search import BeamSearch
 from surefoot.frontend.requests.outputs import (
     CompletionOutput,
     Logprobs,
@@ -68,6 +69,10 @@ class RequestState:
             )
             for i in range(params.best_of or params.n)
         ]
+        # While it runs, sample `i` stands in for beam `i`, and has no tokens of its own.
+        self.beam_search: BeamSearch | None = None
+        if params.use_beam_search and submit.max_tokens:
+            self.beam_search = BeamSearch(submit, params, eos_token_ids)
         self.unfinished = len(self.samples)
         self.changed: dict[Sample, None] = {}  # Since the last `take_output`.
 
@@ -76,15 +81,23 @@ class RequestState:
         self._prompt_scores_due = 0
         if submit.prompt_logprobs:
             self._prompt_scores_due = submit.prompt_length - submit.score_from
-        # Which samples `best_of` returns is known only at the end.
-        self._streams = len(self.samples) == params.n
+        # Which samples `best_of` or a beam search returns is known only at the end.
+        self._streams = len(self.samples) == params.n and not params.use_beam_search
         self._streams &= params.output_kind is not RequestOutputKind.FINAL_ONLY
         self._deltas = self._streams and params.output_kind is RequestOutputKind.DELTA
         self._first_output = True
 
+    def awaits(self, sample: Sample) -> bool:
+        """Whether the sample has work for the engine, and has not been sent there."""
+        if sample.id is not None or sample.finish_reason:
+            return False
+        return not self.beam_search or self.beam_search.awaits(sample.index)
+
     def submit_for(self, sample: Sample, id: int, group_id: int) -> Submit:
         """Starts a sample's sequence, or resumes it from the tokens that it has."""
         common = self.submit
+        if self.beam_search:
+            common = self.beam_search.submit_for(sample.index, common)
         scores_prompt = sample.index == 0 and self._prompt_scores_due > 0
         return replace(
             common,
@@ -119,7 +132,7 @@ class RequestState:
 
     def whole(self) -> RequestOutput:
         samples = self.samples
-        if len(samples) > self.params.n:
+        if len(samples) > self.params.n and not self.params.use_beam_search:
             samples = sorted(samples, key=lambda s: -s.cumulative_logprob / max(len(s.tokens), 1))
         outputs = [sample.whole(i) for i, sample in enumerate(samples[: self.params.n])]
         return self._output(outputs, with_prompt_logprobs=True)

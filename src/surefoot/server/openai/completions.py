@@ -46,11 +46,12 @@ class CompletionBody(GenerationBody, kw_only=True):
 async def complete(service: Service, body: CompletionBody) -> Answer:
     """Continue one prompt or several."""
     wanted = [body.prompt_logprobs, body.logprobs if body.echo else None]
+    most = -1 if -1 in wanted else max((top for top in wanted if top is not None), default=None)
     params = body.params(
         service,
         max_tokens=body.max_tokens,
         logprobs=body.logprobs,
-        prompt_logprobs=max((top for top in wanted if top is not None), default=None),
+        prompt_logprobs=most,
     )
     id = body.reply_id("cmpl-")
     requests = [
@@ -73,7 +74,13 @@ class _Completion(Envelope):
         )
         self._echoes: dict[int, tuple[str, list[int]]] = {}
 
-    def choice(self, output: RequestOutput, sample: CompletionOutput, first: bool = True) -> Json:
+    def choice(self, output: RequestOutput, sample: CompletionOutput) -> Json:
+        return {"prompt_logprobs": None} | self._choice(output, sample, first=True)
+
+    def chunks(self, output: RequestOutput, delta: CompletionOutput, first: bool) -> list[Json]:
+        return [{"choices": [self._choice(output, delta, first)]}]
+
+    def _choice(self, output: RequestOutput, sample: CompletionOutput, first: bool) -> Json:
         body = self._body
         echo, echo_offsets = self._echo(output) if body.echo else ("", [])
         choice = {
@@ -99,9 +106,6 @@ class _Completion(Envelope):
                 output.prompt_logprobs, body.prompt_logprobs
             )
         return choice
-
-    def chunks(self, output: RequestOutput, delta: CompletionOutput, first: bool) -> list[Json]:
-        return [{"choices": [self.choice(output, delta, first)]}]
 
     def _echo(self, output: RequestOutput) -> tuple[str, list[int]]:
         """The prompt as it was sent if that was text, and where each of its tokens starts."""

@@ -64,14 +64,15 @@ class Envelope:
         # What all chunks share is encoded once, without its closing brace.
         head = encode(self._head(self.chunk_object))[:-1]
         options = self._body.stream_options or StreamOptions()
+        usage_in_chunks = options.continuous_usage_stats and options.include_usage is not False
         outputs: dict[int, RequestOutput] = {}
         samples: dict[tuple[int, int], CompletionOutput] = {}
 
         def write(output: RequestOutput, delta: CompletionOutput, first: bool) -> bytes:
-            frames = b""
-            for chunk in self.chunks(output, delta, first):
-                if options.continuous_usage_stats:
-                    chunk["usage"] = _own_usage(output, delta)
+            frames, chunks = b"", self.chunks(output, delta, first)
+            for chunk in chunks:
+                if usage_in_chunks:
+                    chunk["usage"] = _own_usage(output, delta, counted=chunk is chunks[-1])
                 frames += b"data: %b,%b\n\n" % (head, encode(chunk)[1:])
             return frames
 
@@ -105,9 +106,11 @@ def _total_usage(outputs: Collection[RequestOutput], samples: Collection[Complet
     )
 
 
-def _own_usage(output: RequestOutput, sample: CompletionOutput) -> Json:
+def _own_usage(output: RequestOutput, delta: CompletionOutput, counted: bool) -> Json:
+    """A delta's tokens count from its last chunk, so a chat's opening chunk has none."""
     prompt, cached = len(output.prompt_token_ids), output.num_cached_tokens
-    return _usage(prompt, cached, sample.num_tokens, sample.num_drafted, sample.num_accepted)
+    generated = delta.num_tokens - (0 if counted else len(delta.token_ids))
+    return _usage(prompt, cached, generated, delta.num_drafted, delta.num_accepted)
 
 
 def _usage(prompt: int, cached: int, generated: int, drafted: int, accepted: int) -> Json:

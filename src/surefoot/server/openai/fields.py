@@ -17,7 +17,7 @@ _SAMPLING_FIELDS = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
     *("allowed_token_ids", "bad_words", "min_tokens", "ignore_eos", "truncate_prompt_tokens"),
     *("stop", "stop_token_ids", "stop_regex", "skip_special_tokens"),
-    "spaces_between_special_tokens",
+    *("spaces_between_special_tokens", "use_beam_search", "length_penalty"),
 )
 
 
@@ -66,7 +66,6 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
 
 class GenerationBody(Body, kw_only=True):
     refused: ClassVar[Mapping[str, str]] = {
-        "use_beam_search": "there is no beam search; `n` and `best_of` draw several samples",
         "logits_processors": "a request cannot bring code",
         "custom_logit_processor": "a request cannot bring code",
         "guided_whitespace_pattern": "the whitespace of JSON cannot be chosen",
@@ -96,6 +95,8 @@ class GenerationBody(Body, kw_only=True):
     logit_bias: dict[str, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
 
     min_tokens: int | None = None
     ignore_eos: bool | None = None
