@@ -4,6 +4,7 @@ import enum
 import inspect
 import re
 from pathlib import Path
+from typing import is_typeddict
 
 import msgspec
 
@@ -32,6 +33,8 @@ def python_names():
             yield from (f"{name}.{attribute}" for attribute in vars(kind("")))
         elif issubclass(kind, enum.Enum):
             yield from (f"{name}.{member.name} = {member.value}" for member in kind)
+        elif is_typeddict(kind):
+            yield from (f"{name}.{key}" for key in inspect.get_annotations(kind))
         else:
             yield from members(name, kind)
 

@@ -102,4 +102,4 @@ def test_sampling_settings_change_nothing_and_best_of_is_the_width(llm):
 
 def test_a_width_past_the_limit_names_the_flag(llm):
     with pytest.raises(InvalidRequest, match=r"width 11.*--max-logprobs"):
-        llm.beam_search(["Hello"], BeamSearchParams(11, 4))
+        search(llm, n=11)

@@ -20,7 +20,7 @@ from surefoot import (
 from surefoot.engine.engine import Engine
 from surefoot.frontend.requests.outputs import best
 from tests import tiny
-from tests.frontend.helpers import SMALL, essence
+from tests.frontend.helpers import SMALL, essence, totals
 
 GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 
@@ -127,10 +127,10 @@ def test_the_cache_is_reported_and_can_be_reset(llm):
 
 
 def test_one_invalid_prompt_refuses_the_call_before_anything_runs(llm):
-    before = llm._stats().prompt_tokens
+    before = totals(llm).prompt_tokens
     with pytest.raises(InvalidRequest, match="Prompt 1: The prompt is empty"):
         llm.generate(["Hello", ""])
-    assert llm._stats().prompt_tokens == before
+    assert totals(llm).prompt_tokens == before
 
 
 def test_a_request_that_fails_while_running_loses_no_other(llm):
@@ -157,7 +157,7 @@ def test_ctrl_c_leaves_it_usable(llm, monkeypatch, presses):
 
     assert essence(llm.generate("Hello", GREEDY)[0]) == expected
     assert (llm._engine is engine) == (presses == 1), "only a second press costs a reload"
-    assert llm._stats().pool_usage == 0
+    assert totals(llm).kv_cache_usage_perc == 0
 
 
 def test_a_seeded_script_repeats_and_a_closed_engine_says_so(tiny_llama):
@@ -221,18 +221,15 @@ def test_metrics_have_vllms_names_and_shapes(llm):
     )
     old, new = before[lengths], after[lengths]
     assert isinstance(new, Histogram) and (new.count, new.sum) == (old.count + 1, old.sum + 7)
-    assert [new.buckets[bound] - old.buckets[bound] for bound in ("5.0", "10.0", "+Inf")] == [
-        0,
-        1,
-        1,
-    ]
+    added = [new.buckets[bound] - old.buckets[bound] for bound in ("5.0", "10.0", "+Inf")]
+    assert added == [0, 1, 1]
     by_position = after["vllm:spec_decode_num_accepted_tokens_per_pos"]
     assert isinstance(by_position, Vector)
     assert sum(by_position.values) == after["vllm:spec_decode_num_accepted_tokens"].value
 
 
 def test_minus_one_logprobs_lists_the_whole_vocabulary(tiny_llama):
-    with LLM(tiny_llama, max_logprobs=tiny.VOCAB_SIZE, **SMALL) as llm:
+    with LLM(tiny_llama, max_logprobs=-1, **SMALL) as llm:
         output = one(llm, max_tokens=1, logprobs=-1, prompt_logprobs=-1)
     for position in (output.prompt_logprobs[1], output.outputs[0].logprobs[0]):
         assert len(best(position, -1)) == tiny.VOCAB_SIZE

@@ -1,6 +1,7 @@
 import asyncio
 import functools
 import time
+from types import SimpleNamespace
 
 from surefoot import RequestOutputKind, SamplingParams
 from surefoot.core.config import EngineConfig
@@ -76,6 +77,12 @@ def essence(output):
         for c in output.outputs
     ]
     return samples, output.prompt_logprobs
+
+
+def totals(llm):
+    """An `LLM`'s counters and gauges as attributes, named as in /metrics but without the prefix."""
+    metrics = [metric for metric in llm.get_metrics() if hasattr(metric, "value")]
+    return SimpleNamespace(**{metric.name.split(":")[1]: metric.value for metric in metrics})
 
 
 def supervised(model, **keywords):

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests import tiny
-from tests.server.helpers import complete, streamed
+from tests.server.helpers import HELLO, complete, streamed
 
 SAMPLED = {"temperature": 1, "seed": 5, "max_tokens": 40}
 
@@ -122,6 +122,36 @@ def test_continuous_usage_grows_with_the_tokens(server):
     for chunk in chunks:
         total += len(first(chunk)["token_ids"])
         assert chunk["usage"]["completion_tokens"] == total
+
+
+def test_continuous_usage_starts_a_chat_at_zero_and_obeys_a_refusal_of_usage(server):
+    def chunks(include_usage):
+        options = {"continuous_usage_stats": True, "include_usage": include_usage}
+        fields = {"max_tokens": 9, "ignore_eos": True, "logprobs": True, "stream_options": options}
+        return streamed(server, "/v1/chat/completions", messages=HELLO, **fields)
+
+    *counts, total = [chunk["usage"]["completion_tokens"] for chunk in chunks(True)]
+    assert counts == sorted(set(counts)) and (counts[0], counts[-1], total) == (0, 9, 9)
+    assert not any("usage" in chunk for chunk in chunks(False))
+
+
+def test_prompt_logprobs_are_null_unless_asked_for(server):
+    assert first(complete(server))["prompt_logprobs"] is None
+    refusal = server.http.post("/v1/completions", json={"prompt": "Hi", "prompt_logprobs": -1})
+    assert refusal.status_code == 400 and "--max-logprobs" in refusal.text
+
+
+def test_beam_search_gives_distinct_choices_best_first_whole_or_streamed(server):
+    fields = {"use_beam_search": True, "n": 3, "max_tokens": 6, "ignore_eos": True}
+    reply = complete(server, "Hi", logprobs=1, **fields)
+    totals = [sum(choice["logprobs"]["token_logprobs"]) for choice in reply["choices"]]
+    assert totals == sorted(set(totals), reverse=True) and len(totals) == 3
+    assert reply["usage"]["completion_tokens"] == 18
+
+    chunks = streamed(server, "/v1/completions", prompt="Hi", **fields)
+    assert [first(chunk)["text"] for chunk in chunks] == [c["text"] for c in reply["choices"]]
+    chat = server.http.post("/v1/chat/completions", json={"messages": HELLO, **fields}).json()
+    assert len({choice["message"]["content"] for choice in chat["choices"]}) > 1
 
 
 def test_a_request_among_others_gives_the_same_bits(server):

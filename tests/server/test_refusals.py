@@ -41,7 +41,6 @@ def schema(schema):
         (COMPLETIONS, {"stop": ["a"] * 1000}, "stop", "limit"),
         (COMPLETIONS, {"logprobs": 21, "echo": True}, "logprobs", "20"),
         (COMPLETIONS, {"suffix": "end"}, "suffix", "not supported"),
-        (COMPLETIONS, {"use_beam_search": True}, "use_beam_search", "not supported"),
         (COMPLETIONS, {"guided_regex": "("}, "guided_regex", ""),
         (COMPLETIONS, {"regex": "(" * 10_000 + ")" * 10_000}, "regex", ""),
         (COMPLETIONS, {"json_schema": '{"items":' * 10_000}, "json_schema", ""),

@@ -115,7 +115,8 @@ _SAMPLING = [
     Option("override_generation_config", "JSON", "Sampling defaults that override those"),
     Option("logprobs_mode", "MODE",
            "raw_logprobs, raw_logits, processed_logprobs or processed_logits"),
-    Option("max_logprobs", "N", "Most top logprobs that a request may ask for", low=0),
+    Option("max_logprobs", "N", "Most top logprobs that a request may ask for; -1 is no limit",
+           low=0, values={-1: 2**31 - 1, "-1": 2**31 - 1}),
 ]
 _SPECULATION = [
     Option("speculative_model", "NAME", "A small model with the same tokenizer, or a draft head",

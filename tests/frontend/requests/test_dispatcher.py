@@ -57,7 +57,9 @@ class FakeEngine:
             self.computed[sequence.id] = len(tokens)
             tokens.append(token)
             update.tokens.append(token)
-            update.scores += [Score(token, -token / 7, 1)] if sequence.logprobs else []
+            if sequence.logprobs:
+                top = range(token, token + sequence.logprobs.top)
+                update.scores.append(Score(token, -token / 7, 1, top, [-id / 7 for id in top]))
             if len(tokens) - sequence.prompt_length == sequence.max_tokens:
                 update.finish = "length"
                 del self.sequences[sequence.id]
@@ -103,6 +105,7 @@ def random_groups(random):
             stop=random.choice([None, "a", ["P", "Q"]]),
             logprobs=random.choice([None, 0]),
             prompt_logprobs=random.choice([None, 0]),
+            use_beam_search=random.random() < 0.2,
             score_from=random.choice([0, 5]),
         )
         return Request([random.randrange(40, 90) for _ in range(random.randint(1, 30))], params)

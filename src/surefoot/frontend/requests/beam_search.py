@@ -7,7 +7,7 @@ a resumed sequence, so grammars, penalties and `min_tokens` apply as usual.
 
 import math
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,6 +20,7 @@ class _Beam(NamedTuple):
     logprob: float
     tokens: list[int]
     scores: list[Score]
+    finish: Literal["stop", "length"] = "length"  # If it goes no further.
 
 
 class BeamSearch:
@@ -33,8 +34,8 @@ class BeamSearch:
         self._width = params.best_of or params.n
         self._stop_token_ids = {*submit.stop_token_ids, *eos_token_ids}
         self._beams = [_Beam(0.0, [], [])]
-        self._finished: list[_Beam] = []  # The best that have met a stop token.
-        self._round: dict[int, Score] = {}  # By beam: what may follow it.
+        self._finished: list[_Beam] = []  # The best of those that have stopped.
+        self._round: dict[int, list[Score]] = {}  # By beam: its next position, if it has one.
 
     @property
     def done(self) -> bool:
@@ -42,11 +43,11 @@ class BeamSearch:
             return True
         if len(self._finished) < self._width:
             return False
-        # A beam's logprob can only fall, so this bounds the rank of all that it may become.
+        # A beam's logprob can only fall, so this bounds the merit of all that it may become.
         best = self._beams[0]
         lengths = len(best.tokens), self._submit.max_tokens
         bound = max(best.logprob / self._divisor(length) for length in lengths)
-        return bound < self._rank(self._finished[-1])
+        return bound < self._merit(self._finished[-1])
 
     def awaits(self, index: int) -> bool:
         return index < len(self._beams) and index not in self._round
@@ -55,53 +56,53 @@ class BeamSearch:
         tokens = self._beams[index].tokens
         return replace(common, tokens=common.tokens + tokens, max_tokens=len(tokens) + 1)
 
-    def record(self, index: int, score: Score) -> bool:
-        """Takes what the engine found for one beam. Returns whether that completes the round."""
-        self._round[index] = score
+    def record(self, index: int, update: Update) -> bool:
+        """Takes the engine's answer for one beam. Returns whether that completes the round."""
+        self._round[index] = update.scores
         if len(self._round) < len(self._beams):
             return False
-        candidates = [
-            (beam.logprob + logprob, index, rank)
-            for index, beam in enumerate(self._beams)
-            for rank, logprob in enumerate(self._round[index].top_logprobs[: 2 * self._width])
-            if logprob > -math.inf
-        ]
-        beams: list[_Beam] = []
-        for logprob, index, rank in sorted(candidates, key=lambda candidate: -candidate[0]):
-            if self._round[index].top_tokens[rank] in self._stop_token_ids:
-                self._finished.append(self._extend(index, rank, logprob))
-            elif len(beams) < self._width:
-                beams.append(self._extend(index, rank, logprob))
-        self._beams, self._finished, self._round = beams, self._best(self._finished), {}
+        candidates = []
+        for index, beam in enumerate(self._beams):
+            if not self._round[index]:  # Its grammar allows nothing more.
+                self._finished.append(beam._replace(finish="stop"))
+            for score in self._round[index]:
+                logprobs = enumerate(score.top_logprobs[: 2 * self._width])
+                candidates += [(beam.logprob + each, rank, beam, score) for rank, each in logprobs]
+        self._beams, self._round = [], {}
+        for logprob, rank, beam, score in sorted(candidates, key=lambda each: -each[0]):
+            if logprob == -math.inf:
+                break
+            if score.top_tokens[rank] in self._stop_token_ids:
+                self._finished.append(self._extend(beam, score, rank)._replace(finish="stop"))
+            elif len(self._beams) < self._width:
+                self._beams.append(self._extend(beam, score, rank))
+        self._finished = self._best(self._finished)
         return True
 
     def results(self) -> list[Update]:
         """The best beams, best first, as if each were one sequence's whole output."""
-        return [
-            Update(0, beam.tokens, beam.scores, finish="stop" if self._stopped(beam) else "length")
-            for beam in self._best(self._finished + self._beams)
-        ]
+        beams = self._best(self._finished + self._beams)
+        return [Update(0, beam.tokens, scores=beam.scores, finish=beam.finish) for beam in beams]
 
-    def _extend(self, index: int, rank: int, logprob: float) -> _Beam:
-        beam, found, shown = self._beams[index], self._round[index], self._params.logprobs or 0
+    def _extend(self, beam: _Beam, position: Score, rank: int) -> _Beam:
+        shown = self._params.logprobs or 0
         score = replace(
-            found,
-            token=found.top_tokens[rank],
-            logprob=found.top_logprobs[rank],
+            position,
+            token=position.top_tokens[rank],
+            logprob=position.top_logprobs[rank],
             rank=rank + 1,
-            top_tokens=found.top_tokens[:shown],
-            top_logprobs=found.top_logprobs[:shown],
+            top_tokens=position.top_tokens[:shown],
+            top_logprobs=position.top_logprobs[:shown],
         )
-        return _Beam(logprob, [*beam.tokens, score.token], [*beam.scores, score])
+        tokens, scores = [*beam.tokens, score.token], [*beam.scores, score]
+        return _Beam(beam.logprob + score.logprob, tokens, scores)
 
     def _best(self, beams: list[_Beam]) -> list[_Beam]:
-        return sorted(beams, key=self._rank, reverse=True)[: self._width]
+        return sorted(beams, key=self._merit, reverse=True)[: self._width]
 
-    def _stopped(self, beam: _Beam) -> bool:
-        return beam.tokens[-1] in self._stop_token_ids
-
-    def _rank(self, beam: _Beam) -> float:
-        return beam.logprob / self._divisor(len(beam.tokens) - self._stopped(beam))
+    def _merit(self, beam: _Beam) -> float:
+        has_stop_token = not self._stop_token_ids.isdisjoint(beam.tokens[-1:])
+        return beam.logprob / self._divisor(len(beam.tokens) - has_stop_token)
 
     def _divisor(self, generated: int) -> float:
         return math.pow(self._submit.prompt_length + generated, self._params.length_penalty)

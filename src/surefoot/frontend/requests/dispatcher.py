@@ -219,7 +219,7 @@ class Dispatcher:
             stats.prompt_tokens += request.submit.prompt_length
         if update.prompt_scores:
             request.add_prompt_scores(update.prompt_scores)
-        if request.beam_search and update.tokens:
+        if request.beam_search and update.finish in ("stop", "length"):
             return self._update_beam(request, sample, update, now)
         if group.size_limit:
             group.size_limit.add(request, len(update.tokens))
@@ -257,7 +257,7 @@ class Dispatcher:
         assert search
         self._withdraw(request, sample, tell_engine=False)
         self._crashes.clear((request, sample))
-        if not search.record(sample.index, update.scores[0]):
+        if not search.record(sample.index, update):
             return
         if not search.done:
             self._group_of[request].unsent += ((request, each) for each in request.samples)
