@@ -1,4 +1,5 @@
 import json
+import threading
 from random import Random
 
 import jsonschema
@@ -97,3 +98,77 @@ def test_a_model_without_a_usable_tokenizer_fails_only_its_grammars():
     with pytest.raises(GrammarError, match="tokenizer"):
         compiler.compile(compile_grammar(StructuredOutputsParams(regex="a"))).result()
     compiler.close()
+
+
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        ({"regex": "[<>a-z/]+"}, "a<think>b</think>"),
+        ({"regex": "<think>[0-9]"}, "<think>1"),
+        ({"json": {"type": "string"}}, '"<tool_call>"'),
+        ({"grammar": 'start: <think> /(?s:.*)/ </think> "1"'}, "<think>a<tool_call></think>1"),
+    ],
+)
+def test_an_added_token_that_is_not_special_is_text_as_well_as_a_marker(fields, text):
+    grammar, tokens = vocab().grammar(**fields), vocab().encode(text)
+    assert set(tokens) & set(vocab().get_added_vocab().values())
+    for length in [*range(len(tokens)), *reversed(range(len(tokens)))]:
+        assert tokens[length] in members(grammar.allowed(tokens[:length]))
+
+
+def test_an_added_token_is_text_only_where_that_text_is_allowed():
+    [think], [special] = vocab().encode("<think>"), vocab().encode("<|python_tag|>")
+    assert think not in members(vocab().grammar(regex="[<a-z]+").allowed([]))
+    assert special not in members(vocab().grammar(regex=".*").allowed([]))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"regex": "[xy](the é){100000000}"},
+        {"grammar": "start: /[xy]/ text{100000}\ntext: /(the é){10000}/"},
+        {"grammar": 'start: /[xy]/ text\ntext: "the é" text'},
+    ],
+)
+def test_forced_text_may_be_longer_than_memory(fields):
+    grammar, output = vocab().grammar(**fields), vocab().encode("x")
+    for _ in range(5):
+        forced = grammar.forced(output)
+        assert members(grammar.allowed(output)) == forced[:1]
+        output += forced
+    assert len(output) > 100 and ("x" + "the é" * 500).encode().startswith(
+        vocab().decode(output).rstrip("\ufffd").encode()
+    )
+
+
+def test_forks_answer_as_grammars_of_their_own():
+    schema = random_schema(Random(1))
+    shared = vocab().grammar(json=schema)
+    vocab().walk(shared, Random(0))
+    for seed in range(5):
+        alone = vocab().walk(vocab().grammar(json=schema), Random(seed))
+        assert vocab().walk(shared.fork(), Random(seed)) == alone
+
+
+def test_slow_compilations_hold_up_no_other_and_cancelled_ones_do_not_start(monkeypatch):
+    import llguidance
+
+    release, started, real = threading.Event(), [], llguidance.LLMatcher
+
+    def matcher(tokenizer, grammar, **options):
+        started.append(grammar)
+        if "slow" in grammar:
+            release.wait()
+        return real(tokenizer, grammar, **options)
+
+    monkeypatch.setattr(llguidance, "LLMatcher", matcher)
+    compile = vocab().compiler.compile
+    try:
+        slow = [compile('start: "slow"') for _ in range(20)]
+        assert compile('start: "left"').cancel()
+        quick = compile('start: "a"').result(timeout=30)
+        assert slow[0].cancel() and not slow[1].done()
+    finally:
+        release.set()
+    assert quick.forced([]) == vocab().encode("a") and slow[1].result(timeout=30)
+    assert 'start: "left"' not in started

@@ -76,12 +76,14 @@ class Grammar:
         """A cursor of its own, for another sample of the same request. It costs no compilation."""
         return Grammar(self._compiled)
 
-    def allowed(self, output: Sequence[int]) -> bytes:
-        """The next token's mask, as `Draw.allowed`. It has each EOS id if the text may end."""
+    def allowed(self, output: Sequence[int]) -> bytes | None:
+        """The next token's mask, with each EOS id if the text may end. None in free text."""
         if not (cursor := self._seek(output)):
             return b""
-        if self._in_free_text(cursor) and not self._near_trigger():
-            return b"\xff" * -(-self._compiled.vocab_size // 8)
+        if self._in_free_text(cursor):
+            if not self._near_trigger():
+                return None
+            return self._tokens.model_mask(_mask(self._matcher_at(cursor)), free_text=True)
         if forced := self._forced_at(cursor):
             return (1 << forced[0]).to_bytes(forced[0] // 8 + 1, "little")
         return self._tokens.model_mask(_mask(self._matcher_at(cursor)))
@@ -106,7 +108,8 @@ class Grammar:
             if cursor.is_stopped():
                 return cursor if set(path[len(self._path) :]) <= self._tokens.eos else None
             is_free = self._in_free_text(cursor)
-            taken = None if is_free and not self._is_text(token) else self._consume(cursor, token)
+            is_hidden = is_free and token in self._tokens.not_text
+            taken = None if is_hidden else self._consume(cursor, token)
             if taken is None and not is_free:
                 return None
             ahead = self._ahead[-1]
@@ -192,11 +195,6 @@ class Grammar:
         tail = self._tokens.text(self._path[-self._longest_trigger :].tolist())
         return tail.endswith(self._compiled.trigger_starts)
 
-    def _is_text(self, token: int) -> bool:
-        """Free text need not be UTF-8, so the cursor sees only tokens of whole characters."""
-        text = self._tokens.text([token])
-        return token not in self._tokens.eos and text.decode(errors="ignore").encode() == text
-
 
 class GrammarCompiler:
     """Compiles grammars in the background. llguidance releases the GIL while it does.
@@ -240,10 +238,11 @@ class GrammarCompiler:
         from llguidance import LLMatcher, LLParserLimits
 
         tokens = self._index()
-        limits = LLParserLimits(verbose_errors=False)  # Those would quote the generated text.
+        triggers = json.loads(grammar).get(TRIGGERS, ()) if grammar.startswith("{") else ()
+        # Verbose errors would quote the generated text. Most of a lazy grammar is never reached.
+        limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=not triggers)
         start = LLMatcher(tokens.tokenizer, grammar, log_level=0, limits=limits)
         _check(start)
-        triggers = json.loads(grammar).get(TRIGGERS, ()) if grammar.startswith("{") else ()
         if not triggers:
             _mask(start)  # The first mask is often the slowest.
         starts = tuple(trigger.encode()[:-1] for trigger in triggers)

@@ -60,6 +60,13 @@ class GrammarTokens:
         self._bytes = {text[0]: t for t, text in texts if len(text) == 1 and t not in self.markers}
         self._atoms = _bits([*self._bytes.values(), *self.markers], self.size)
 
+        # Free text may hold these, though no grammar's text does.
+        broken = (
+            t for t, text in enumerate(self.tokens) if text.decode(errors="ignore").encode() != text
+        )
+        self.not_text = {*broken, *self.eos}
+        self._always_free = _bits(self.not_text | self.markers, self.size)
+
     def __call__(self, text: bytes) -> list[int]:
         """Tokenize text that a grammar forces."""
         tokens = [self.aliases.get(token, token) for token in self._base.tokenize_bytes(text)]
@@ -87,12 +94,13 @@ class GrammarTokens:
     def model_token(self, token: int) -> int:
         return token if token < self.size else self._aliased[token - self.size]
 
-    def model_mask(self, mask: bytes) -> bytes:
-        if not self._aliased:
+    def model_mask(self, mask: bytes, free_text: bool = False) -> bytes:
+        if not self._aliased and not free_text:
             return mask
         bits = int.from_bytes(mask, "little")
         bits ^= (aliases := bits >> self.size) << self.size
-        return (bits | self._bits_of_aliases(aliases)).to_bytes(-(-self.size // 8), "little")
+        bits |= self._bits_of_aliases(aliases) | (self._always_free if free_text else 0)
+        return bits.to_bytes(-(-self.size // 8), "little")
 
     def _move_bits(self, aliases: int) -> int:
         return _bits(

@@ -18,7 +18,7 @@ class GrammarCursor(Protocol):
     def is_lazy(self) -> bool:
         """Whether the text is free until the model opens, say, a tool call."""
 
-    def allowed(self, output: Sequence[int]) -> bytes: ...
+    def allowed(self, output: Sequence[int]) -> bytes | None: ...
 
     def forced(self, output: Sequence[int]) -> list[int]: ...
 
@@ -125,9 +125,9 @@ class Rules:
         return budget.closing if opened and budget.closing not in output else None
 
     def _constrained(self, path: Sequence[int]) -> bytes | None:
-        if self.grammar is None:
+        mask = self.grammar.allowed(self.output(path)) if self.grammar else None
+        if mask is None:
             return self._allowed
-        mask = self.grammar.allowed(self.output(path))
         if self._allowed is None:
             return mask
         both = int.from_bytes(mask, "little") & int.from_bytes(self._allowed, "little")

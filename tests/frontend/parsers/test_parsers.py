@@ -1,5 +1,8 @@
+import functools
+import itertools
 import json
 import re
+import sys
 from itertools import pairwise
 from random import Random
 from types import SimpleNamespace
@@ -8,7 +11,8 @@ import pytest
 
 from surefoot.core.errors import ConfigError
 from surefoot.frontend.parsers import Arguments, CallStart, Content, Reply, ReplyFormat, Tool
-from surefoot.frontend.parsers.scanner import Scanner
+from tests.frontend.parsers import spellings
+from tests.frontend.parsers.spellings import as_object, as_python, as_xml, dump
 
 NO_TOKENS = SimpleNamespace(get_added_vocab=dict)
 PROPERTIES = {
@@ -23,33 +27,16 @@ PROPERTIES = {
 TOOLS = [
     Tool("note", {"properties": PROPERTIES, "$defs": {"digits": {"enum": ["1", "2"]}}}),
     Tool("now"),
+    Tool.free_text("say"),
 ]
 
 
-def dump(value):
-    return json.dumps(value, ensure_ascii=False)
-
-
-def as_object(name, arguments, key="arguments", **more):
-    return dump({"name": name, key: arguments, **more})
-
-
-def as_xml(name, arguments):
-    values = {k: dump(v) if isinstance(v, dict | list) else str(v) for k, v in arguments.items()}
-    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
-
-
-# How each family's chat template writes a list of calls.
+# A parser's name, and calls as they may follow text.
 SPELLINGS = [
-    ("hermes", lambda cs: "\n".join(f"<tool_call>\n{as_object(*c)}\n</tool_call>" for c in cs)),
-    ("qwen3_coder", lambda cs: "\n".join(as_xml(*c) for c in cs)),
-    (
-        "llama3_json",
-        lambda cs: "<|python_tag|>" + "; ".join(as_object(*c, "parameters") for c in cs),
-    ),
+    *((name, spellings.SPELLINGS[name]) for name in ("hermes", "qwen3_coder", "mistral")),
+    ("llama3_json", lambda cs: "<|python_tag|>" + spellings.SPELLINGS["llama"](cs)),
+    ("pythonic", lambda cs: f"<|python_start|>{as_python(cs)}<|python_end|>"),
     ("mistral", lambda cs: f"[TOOL_CALLS][{', '.join(as_object(*c, id='a1b2c3d4e') for c in cs)}]"),
-    ("mistral", lambda cs: "".join(f"[TOOL_CALLS]{n}[ARGS]{dump(a)}" for n, a in cs)),
     (
         "mistral",
         lambda cs: "".join(f"[TOOL_CALLS]{n}[CALL_ID]a1b2c3d4e[ARGS]{dump(a)}" for n, a in cs),
@@ -58,11 +45,18 @@ SPELLINGS = [
 AWKWARD = [
     *["</tool_call>", "<tool_call>", "</parameter>", "</function>x", "</think>", "[TOOL_CALLS]"],
     *['"', "\\", "{", "}", "]", "<", "\n", " ", "7", "true", "안녕", "🙂"],
+    *["'", ")", ",", "\x00", "\\u12", "\\ud83c", "<parameter=", "**"],
 ]
 
 
 def parser(name, prompt="", tools=TOOLS, **options):
-    return ReplyFormat(NO_TOKENS, "<think>", name).plan(prompt, tools, **options).parser()
+    return plan(name, prompt, tuple(tool.name for tool in tools), **options).parser()
+
+
+@functools.cache
+def plan(name, prompt, tools, **options):
+    form = ReplyFormat(NO_TOKENS, "<think>", name, constrain_tool_calls=False)
+    return form.plan(prompt, [tool for tool in TOOLS if tool.name in tools], **options)
 
 
 def summary(reply):
@@ -93,7 +87,9 @@ def random_call(random):
         return "now", {}
     text = "".join(random.choices(AWKWARD, k=random.randint(0, 6)))
     values = {
-        "text": re.sub(r"(</parameter>\s*)(?=</function>)", r"\1.", text),  # XML has no escape.
+        "text": re.sub(
+            r"(^|\n|</parameter>\s*)(?=</function>|<parameter=)", r"\1.", text
+        ),  # No escapes.
         "count": random.randint(-9, 99),
         "ratio": random.choice([2, 0.5, 1e-7]),
         "on": random.random() < 0.5,
@@ -133,7 +129,7 @@ def test_damaged_calls_lose_no_text(case):
     if "a1b2c3d4e" not in spell([("now", {})]):  # The model's own ids are not kept.
         assert (content + "".join(map("".join, calls))).count("§") == text.count("§")
     if not calls:
-        assert content == text.replace("<|python_tag|>", "")
+        assert content == re.sub(r"<\|python_(tag|start|end)\|>", "", text)
 
 
 @pytest.mark.parametrize(
@@ -165,11 +161,80 @@ def test_damaged_calls_lose_no_text(case):
         ("qwen3_xml", as_xml("note", {"count": "NaN"}), "", [("note", '{"count": "NaN"}')]),
         ("qwen3_xml", as_xml("note", {"text": "\n 1\n"}), "", [("note", '{"text": "\\n 1\\n"}')]),
         ("qwen3_xml", as_xml("note", {"text": "abc"})[:-39], "", [("note", '{"text": "ab')]),
+        ("pythonic", "[now(), now( ) ,]\n[now()] Done.", " Done.", [("now", "{}")] * 3),
+        (
+            "llama4_pythonic",
+            "[note(map={1: ('a',), \"b\": null,}, on = True, n=-1e-7, text='\\x41\\d\\'',)]",
+            "",
+            [
+                (
+                    "note",
+                    '{"map": {"1": ["a"], "b": null}, "on": true, "n": -1e-7, "text": "A\\\\d\'"}',
+                )
+            ],
+        ),
+        (
+            "pythonic",
+            '[note(text="\\ud83d\\ude42\\ud83d")]',
+            "",
+            [("note", '{"text": "🙂\ufffd"}')],
+        ),
+        ("pythonic", '[note(**{"on": true})]', "", [("note", '{"on": true}')]),
+        ("pythonic", "[note(list=[1, 'a", "", [("note", '{"list": [1, "a')]),
+        ("pythonic", "[now](https://example.org), [fly()] or [1, 2]", None, []),
+        (
+            "hermes",
+            '<tool_call>{"name": "say", "arguments": {"input": "a\\n\\"b',
+            "",
+            [("say", 'a\n"b')],
+        ),
+        ("hermes", '<tool_call>{"name": "say", "arguments": "a b"}', "", [("say", "a b")]),
+        ("hermes", '<tool_call>{"name": "say", "arguments": {"a": 1}}', "", [("say", '{"a": 1}')]),
+        ("pythonic", "[say(input='a'), say(input='b')]", "", [("say", "a"), ("say", "b")]),
+        ("qwen3_xml", as_xml("say", {"input": '1\n"'}), "", [("say", '1\n"')]),
         (None, '{"name": "now", "arguments": {}}', "", [("now", "{}")]),
     ],
 )
 def test_what_models_really_write(name, text, content, calls):
     assert parse(name, text) == ("", text if content is None else content, calls)
+
+
+@pytest.mark.parametrize("left_out", [[0], [1], [2], [0, 1, 2]])
+@pytest.mark.parametrize("ending", ["\n</tool_call>", ""])
+def test_qwen3_coder_may_leave_out_closing_tags(left_out, ending):
+    arguments = {"text": "<a>\n</function>\n</a>", "count": 7, "map": {"a": [None]}}
+    pieces = as_xml("note", arguments).removesuffix("\n</tool_call>").split("\n</parameter>")
+    tags = ["" if index in left_out else "\n</parameter>" for index in range(3)]
+    text = "".join(map("".join, zip(pieces, [*tags, ending], strict=True)))
+    assert parse("qwen3_coder", text) == ("", "", [("note", dump(arguments))])
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("list", ["a", "it's", 'a "b"\n', True, None, 1.5]),
+        ("list", [(1, 2), ()]),
+        ("map", {"a": {"b": [False]}, "é\x07": "True"}),
+        ("other", {"a": 1}),
+    ],
+)
+def test_qwen3_coder_may_write_values_as_python_prints_them(key, value):
+    text = as_xml("note", {key: repr(value), "text": repr(value)})
+    [(_, arguments)] = parse("qwen3_coder", text)[2]
+    assert json.loads(arguments) == {key: json.loads(dump(value)), "text": repr(value)}
+
+
+@pytest.mark.parametrize("case", range(8))
+def test_any_text_parses_alike_however_it_is_cut(case):
+    random = Random(case)
+    calls = [("note", {"text": "a", "map": {"k": [1]}, "count": 7}), ("say", {"input": "b"})]
+    for name, spell in SPELLINGS * 4:
+        pieces = re.findall(r"</?\w+[>=]|<\|\w+\|>|\[[A-Z_]+\]|\w+|.", spell(calls), re.DOTALL)
+        for _ in range(random.randint(1, 8)):
+            at = random.randrange(len(pieces))
+            noise = random.choices([*pieces, *AWKWARD, "<think>"], k=random.randint(0, 3))
+            pieces[at : at + random.randint(0, 2)] = noise
+        repr(parse(name, "".join(pieces))).encode()  # There is no lone surrogate.
 
 
 @pytest.mark.parametrize(
@@ -208,36 +273,28 @@ def test_with_tool_choice_none_a_call_is_text():
     assert parse("hermes", text, tool_choice="none") == ("", text, [])
 
 
-@pytest.mark.parametrize(("name", "spell"), SPELLINGS)
-@pytest.mark.parametrize("filler", [" ", "<", "{", "<tool_call>", "</parameter> ", "[TOOL_CALLS]"])
-def test_the_text_that_waits_to_be_read_stays_short(name, spell, filler, monkeypatch):
-    """Each piece is joined to the unread text, so this is what keeps the cost linear."""
-    extend, longest = Scanner.extend, []
+@pytest.mark.parametrize(("name", "spell"), SPELLINGS[:5])
+@pytest.mark.parametrize("filler", [" ", "<", "[", "<tool_call>", "</parameter> ", "[TOOL_CALLS]"])
+def test_the_work_grows_no_faster_than_the_text(name, spell, filler):
+    def work(count):
+        call = spell([("note", {"text": "§", "list": "§"})]).replace("§", filler * count)
+        reading, calls = parser(name), itertools.count()
+        sys.setprofile(lambda *_: next(calls))
+        try:
+            for character in filler * count + call + filler * count:
+                reading.feed(character)
+            reading.finish()
+        finally:
+            sys.setprofile(None)
+        return next(calls)
 
-    def measure(scanner, text):
-        extend(scanner, text)
-        longest.append(len(scanner._text))
-
-    monkeypatch.setattr(Scanner, "extend", measure)
-    reading = parser(name)
-    for character in filler * 50 + spell([("note", {"text": filler * 50})]) + filler * 50:
-        reading.feed(character)
-    assert max(longest) < 20
+    assert work(40) <= 4 * work(10)
 
 
-@pytest.mark.parametrize(
-    ("template", "spelling"),
-    [
-        ("within <tool_call></tool_call> tags", 0),
-        ("<tool_call>\\n<function=f>\\n<parameter=p>", 1),
-        ("""'Environment: ipython' '"parameters": '""", 2),
-        ("[TOOL_CALLS][", 3),
-        ("[TOOL_CALLS] [ARGS]", 4),
-    ],
-)
-def test_the_template_chooses_the_format(template, spelling):
-    reading = ReplyFormat(NO_TOKENS, template).plan("", TOOLS).parser()
-    reply = reading.parse(SPELLINGS[spelling][1]([("now", {})]))
+@pytest.mark.parametrize("name", spellings.TEMPLATES)
+def test_the_template_chooses_the_format(name):
+    reading = ReplyFormat(NO_TOKENS, spellings.TEMPLATES[name]).plan("", TOOLS).parser()
+    reply = reading.parse(spellings.SPELLINGS[name]([("now", {})]))
     assert summary(reply) == ("", "", [("now", "{}")])
 
 

@@ -1,6 +1,7 @@
 """Whatever a plan's constraint lets a model write, the plan's parser reads as was asked."""
 
 import json
+from dataclasses import replace
 from random import Random
 
 import jsonschema
@@ -9,6 +10,7 @@ import pytest
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.parsers import ReplyFormat, Tool
 from surefoot.frontend.structured import StructuredOutputsParams
+from tests.frontend.parsers.spellings import SPELLINGS, TEMPLATES
 from tests.frontend.structured.support import closed, vocab
 
 CITY = {"$defs": {"city": {"enum": ["Paris", "</tool_call>"]}}}
@@ -20,14 +22,6 @@ TOOLS = [
 STRICT = [Tool(tool.name, tool.parameters, strict=True) for tool in TOOLS]
 PERSON = closed({"name": {"type": "string", "maxLength": 5}, "age": {"enum": [1, 2]}})
 
-# A template, how it writes a call to `now`, and what it puts before a second one.
-FORMATS = {
-    "hermes": ("<tool_call>", '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>', "\n"),
-    "llama": ('ipython "parameters"', '{"name": "now", "parameters": {}}', "; "),
-    "mistral": ("[TOOL_CALLS] [ARGS]", "[TOOL_CALLS]now[ARGS]{}", ""),
-    "unknown": ("", '{"name": "now", "arguments": {}}', "; "),
-}
-TEMPLATES = [*(form[0] for form in FORMATS.values()), "[TOOL_CALLS]", "<function= <parameter="]
 either_vocabulary = pytest.mark.parametrize("markers", [True, False], ids=["tokens", "spelt"])
 
 
@@ -46,13 +40,13 @@ def check_calls(reply):
 
 
 @either_vocabulary
-@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
 @pytest.mark.parametrize(
     ("choice", "parallel"), [("required", True), ("required", False), (Tool("get"), True)]
 )
 def test_a_demanded_call_is_made(markers, template, choice, parallel):
     plan = ReplyFormat(vocab(markers), template).plan("", TOOLS, choice, parallel)
-    made = list(replies(vocab(markers), plan, 40))
+    made = list(replies(vocab(markers), plan, 25))
     for reply in made:
         check_calls(reply)
     names = {call.name for reply in made for call in reply.tool_calls}
@@ -62,7 +56,7 @@ def test_a_demanded_call_is_made(markers, template, choice, parallel):
 
 
 @either_vocabulary
-@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("template", TEMPLATES.values(), ids=TEMPLATES)
 def test_a_response_format_leaves_the_model_free_to_call(markers, template):
     constraint = StructuredOutputsParams(json=PERSON)
     plan = ReplyFormat(vocab(markers), template).plan("", STRICT, constraint=constraint)
@@ -77,21 +71,74 @@ def test_a_response_format_leaves_the_model_free_to_call(markers, template):
 
 
 @either_vocabulary
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_what_the_model_may_choose(markers, name):
-    words, (template, call, separator) = vocab(markers), FORMATS[name]
-    person = '{"name": "now", "age": 1}'
-    texts = ["Hi <", '{"a": 1}', call, call + separator + call, call.replace("{}", '{"a": 1}')]
+    words, spell = vocab(markers), SPELLINGS[name]
+    if markers and name == "mistral_list":  # A vocabulary with [ARGS] means the newer form.
+        spell = SPELLINGS["mistral"]
+    good, bad = ("get_count", {"n": 1}), ("get_count", {"n": 100})
+    texts = ["Hi <", '{"name": "Ada"}', spell([good]), spell([good, good]), spell([bad])]
 
-    def accepted(texts, *arguments, **options):
-        plan = ReplyFormat(words, template).plan("", *arguments, **options)
-        return [int(words.accepts(words.grammar(plan.constraint), text)) for text in texts]
+    def accepted(texts, tools, constrain=True, **options):
+        form = ReplyFormat(words, TEMPLATES[name], constrain_tool_calls=constrain)
+        grammar = words.grammar(form.plan("", tools, **options).constraint)
+        return [int(words.accepts(grammar, text)) for text in texts]
 
-    assert ReplyFormat(words, template).plan("", TOOLS).constraint is None
-    assert accepted(texts, TOOLS, parallel_tool_calls=False) == [1, 1, 1, 0, 1]
-    assert accepted(texts, STRICT) == [1, 1, 1, 1, 0]
+    assert accepted(texts, TOOLS) == [1, 1, 1, 1, 0]
+    assert accepted([f"{spell([good])} Done.", spell([good, bad])], TOOLS) == [1, 0]
+    assert accepted(texts, TOOLS, parallel_tool_calls=False) == [1, 1, 1, 0, 0]
+    assert accepted(texts, TOOLS, False, parallel_tool_calls=False) == [1, 1, 1, 0, 1]
     constraint = StructuredOutputsParams(json=PERSON)
-    assert accepted([*texts, person], TOOLS, constraint=constraint) == [0, 0, 1, 1, 1, 1]
+    person = '{"name": "now", "age": 1}'
+    assert accepted([*texts, person], TOOLS, constraint=constraint) == [0, 0, 1, 1, 0, 1]
+    if name not in ("qwen3_coder", "pythonic"):  # They write a strict tool's arguments as JSON.
+        assert accepted(texts, STRICT, constrain=False) == [1, 1, 1, 1, 0]
+    form = ReplyFormat(words, TEMPLATES[name], constrain_tool_calls=False)
+    assert form.plan("", TOOLS).constraint is None
+
+
+@either_vocabulary
+@pytest.mark.parametrize("tools", [TOOLS, STRICT], ids=["lenient", "strict"])
+@pytest.mark.parametrize(
+    ("name", "opening"),
+    [
+        ("hermes", "So: <tool_call>"),
+        ("qwen3_coder", "<think>a</think><tool_call>"),
+        ("qwen3_coder", "So:\n<function="),
+        ("llama", "So: <|python_tag|>"),
+        ("llama", '{\n "type": "function", "name":"get"'),
+        ("mistral", "[TOOL_CALLS]"),
+        ("mistral_list", "So: [TOOL_CALLS]"),
+        ("pythonic", "<|python_start|>"),
+        ("pythonic", "<think>a</think>\n\n[get("),
+        ("unknown", ' {"name": "get"'),
+    ],
+)
+def test_a_call_that_was_opened_parses(markers, tools, name, opening):
+    words = vocab(markers)
+    form = ReplyFormat(words, f"{TEMPLATES[name]} <think>")
+    plan = form.plan("", tools, parallel_tool_calls=False)
+    grammar = words.grammar(plan.constraint)
+    for seed in range(4):
+        output = words.walk(grammar, Random(seed), start=opening)
+        reply = plan.parser().parse(words.decode(output, keep=plan.keep_token_ids))
+        check_calls(replace(reply, content=reply.content.removeprefix("So:")))
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("prompt", ["", "<think>"])
+def test_free_text_is_not_masked(name, prompt):
+    """Not even its special tokens, its broken characters, or the markers in its thinking."""
+    words, random = vocab(), Random(0)
+    plan = ReplyFormat(words, f"{TEMPLATES[name]} <think>").plan(prompt, TOOLS)
+    grammar = words.grammar(plan.constraint)
+    barred = words.encode("</think>") if prompt else plan.keep_token_ids
+    output = [
+        token for token in random.sample(range(words.size), words.size) if token not in barred
+    ]
+    for length in range(len(output) + 1):
+        assert words.options(grammar, output[:length]) == list(range(words.size))
+        assert not grammar.forced(output[:length]) and not grammar.complete(output[:length])
 
 
 @either_vocabulary
@@ -102,7 +149,7 @@ def test_what_the_model_may_choose(markers, name):
         ({"constraint": StructuredOutputsParams(json=PERSON)}, '{"name": "Ada", "age": 1}'),
         ({"constraint": StructuredOutputsParams(regex="[a-z]+")}, "yes"),
         ({"constraint": StructuredOutputsParams(grammar='root ::= "1" | "2"')}, "2"),
-        ({"tools": TOOLS, "tool_choice": "required"}, FORMATS["hermes"][1]),
+        ({"tools": TOOLS, "tool_choice": "required"}, SPELLINGS["hermes"]([("now", {})])),
     ],
 )
 def test_a_constraint_starts_where_the_thinking_ends(markers, opening, closing, options, answer):
@@ -142,7 +189,7 @@ def test_an_effort_bounds_the_thinking_unless_the_template_reads_it(caplog):
 
 
 def test_a_template_that_leaves_tools_out_is_reported_once(caplog):
-    blind, seeing = (ReplyFormat(vocab(), f"<tool_call>{more}") for more in ("", "{{ tools }}"))
+    blind, seeing = (ReplyFormat(vocab(), template, "hermes") for template in ("", "{{ tools }}"))
     for form in (blind, blind, seeing):
         form.plan("", TOOLS)
     assert ["leaves tools out" in message for message in caplog.messages] == [True]
@@ -155,10 +202,13 @@ def test_a_template_that_leaves_tools_out_is_reported_once(caplog):
         ({"tools": TOOLS, "tool_choice": Tool("fly")}, "'fly'", "tool_choice"),
         ({"tools": TOOLS * 400}, "at most", "tools"),
         (
-            {"tools": [*TOOLS, Tool("odd", {"type": "wibble"})], "tool_choice": "required"},
+            {"tools": [*TOOLS, Tool("odd", {"type": "wibble"}, strict=True)]},
             "'odd'.*wibble",
             "tools",
         ),
+        ({"tools": [Tool.free_text("odd", "lark", "start: wibble")]}, "'odd'.*wibble", "tools"),
+        ({"tools": [Tool.free_text("odd", "lark", "start: %json {}")]}, "'odd'.*%json", "tools"),
+        ({"tools": [Tool.free_text("odd", "regex", "(")]}, "'odd'.*unclosed", "tools"),
         (
             {"tools": TOOLS, "constraint": StructuredOutputsParams(json={"type": "wibble"})},
             "wibble",

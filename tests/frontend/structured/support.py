@@ -4,13 +4,22 @@ import functools
 import json
 from random import Random
 
+import numpy as np
+
 from surefoot.core.messages import Vocabulary
 from surefoot.frontend.structured import StructuredOutputsParams, compile_grammar
 from surefoot.sampling.grammar import GrammarCompiler
 from tests import tiny
 
 EOS_IDS = [0, 2]
-SPECIAL_MARKERS = ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|python_tag|>"]
+SPECIAL_MARKERS = [
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "[THINK]",
+    "[/THINK]",
+    "<|python_tag|>",
+    "<|python_start|>",
+]
 
 
 class Vocab:
@@ -27,7 +36,8 @@ class Vocab:
         self.size = self.tokenizer.get_vocab_size()
         self.vocabulary = Vocabulary(self.size, EOS_IDS, self.tokenizer.to_str())
         self.compiler = GrammarCompiler(self.vocabulary, self.size)
-        self.closers = {t for t in range(self.size) if set(self.decode([t])) & set('"]},>')}
+        self.texts = [self.decode([token]) for token in range(self.size)]
+        self.closers = {t for t, text in enumerate(self.texts) if set(text) & set("\"']}),>")}
 
     def get_added_vocab(self):
         return {t.content: id for id, t in self.tokenizer.get_added_tokens_decoder().items()}
@@ -52,29 +62,41 @@ class Vocab:
             return True
         output, rest = [], text
         while rest:
-            options = [t for t in members(grammar.allowed(output)) if t not in EOS_IDS]
-            fits = [t for t in options if rest.startswith(self.decode([t]))]
+            fits = [t for t in self.options(grammar, output) if rest.startswith(self.texts[t])]
             if not fits:
                 return False
-            output.append(max(fits, key=lambda t: len(self.decode([t]))))
+            output.append(max(fits, key=lambda t: len(self.texts[t])))
             rest = rest.removeprefix(self.decode(output[-1:]))
         return self._follows(grammar, output)
 
-    def walk(self, grammar, random: Random, limit=600):
-        """Random allowed tokens up to an EOS, which is left out. None if there was none."""
-        output = []
+    def options(self, grammar, output):
+        mask = grammar.allowed(output)
+        return list(range(self.size)) if mask is None else members(mask)
+
+    def walk(self, grammar, random: Random, limit=600, start="", phrases=()):
+        """Random allowed tokens up to an EOS, which is left out. None if there was none.
+
+        Now and then it says as much of one of the `phrases` as is allowed.
+        """
+        output, planned = [], self.encode(start)
         for _ in range(limit):
-            options = members(grammar.allowed(output))
-            enders = [t for t in options if t in self.closers]
-            token = random.choice(enders if enders and random.random() < 0.4 else options)
+            options = self.options(grammar, output)
+            if phrases and not planned and random.random() < 0.2:
+                planned = self.encode(random.choice(phrases))
+            if planned and planned[0] in options:
+                token = planned.pop(0)
+            else:
+                planned, enders = [], sorted(self.closers.intersection(options))
+                token = random.choice(enders if enders and random.random() < 0.4 else options)
             if token in EOS_IDS:
                 return output
             output.append(token)
         return None
 
     def _follows(self, grammar, tokens):
-        steps = enumerate([*tokens, EOS_IDS[0]])
-        return all(token in members(grammar.allowed(tokens[:i])) for i, token in steps)
+        masks = (grammar.allowed(tokens[:i]) for i in range(len(tokens) + 1))
+        steps = zip(masks, [*tokens, EOS_IDS[0]], strict=True)
+        return all(mask is None or int.from_bytes(mask, "little") >> t & 1 for mask, t in steps)
 
 
 @functools.cache
@@ -83,8 +105,7 @@ def vocab(markers=True):
 
 
 def members(mask):
-    bits = f"{int.from_bytes(mask, 'little'):b}"[::-1]
-    return [token for token, bit in enumerate(bits) if bit == "1"]
+    return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
 
 
 def random_schema(random: Random, depth=0):

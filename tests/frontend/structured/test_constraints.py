@@ -2,7 +2,7 @@ import json
 import socket
 import subprocess
 import sys
-from typing import Literal
+from typing import Annotated, Literal
 
 import pydantic
 import pytest
@@ -30,7 +30,31 @@ class Owner(pydantic.BaseModel):
     pet: Cat | Dog = pydantic.Field(discriminator="kind")
 
 
+class Leaf(pydantic.BaseModel):
+    kind: Literal[1] = 1
+
+
+class Tree(pydantic.BaseModel):
+    kind: Literal[2] = 2
+    kids: "list[Annotated[Leaf | Tree, pydantic.Field(discriminator='kind')]]"
+
+
+def one_of(*branches):
+    references = [{"$ref": f"#/$defs/{index}"} for index in range(len(branches))]
+    return {"oneOf": references, "$defs": dict(zip("0123", branches, strict=False))}
+
+
 LANGUAGES = [
+    (
+        {"json": Tree.model_json_schema()},
+        ['{"kind": 2, "kids": [{"kind": 1}, {"kind": 2, "kids": []}]}'],
+        ['{"kind": 2, "kids": [{}]}', '{"kind": 2, "kids": [{"kind": 2}]}'],
+    ),
+    (
+        {"json": one_of({"type": "string"}, {"enum": [1, 2]}, {"enum": [3, None]})},
+        ['"a"', "2", "null"],
+        ["4"],
+    ),
     ({"json": '{"type": "integer"}'}, ["-12"], ["1.5", " 1", ""]),
     ({"json": {}}, ["[1, null]", '"a"'], ["[1,  2]", "a"]),
     (
@@ -101,6 +125,8 @@ DEEP = "(" * 10_000 + "a" + ")" * 10_000
 REFUSALS = {
     "Invalid type: wibble": {"json": {"type": "wibble"}},
     "uniqueItems": {"json": {"type": "array", "uniqueItems": True}},
+    "oneOf": {"json": one_of({"type": "integer"}, {"type": "number"})},
+    "oneOf constraints": {"json": one_of(*(closed({"k": {"const": k}}, []) for k in "ab"))},
     "Unsatisfiable": {"json": {"type": "integer", "minimum": 2, "maximum": 1}},
     "not valid JSON": {"json": "{"},
     "not JSON": {"json": {"maximum": float("nan")}},

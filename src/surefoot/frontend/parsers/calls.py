@@ -1,40 +1,102 @@
 """Grammars for replies that call tools."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from surefoot.frontend.parsers.tools import Tool, ToolFormat
-from surefoot.frontend.structured.builder import ANY_TEXT, GrammarBuilder
+from surefoot.frontend.parsers.tools import INPUT, Tool, ToolFormat
+from surefoot.frontend.structured.builder import ANY_TEXT, GrammarBuilder, literal
+from surefoot.frontend.structured.lenient import LenientSchema
+from surefoot.frontend.structured.schemas import Branch, SchemaReader
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_STEPS = 40_000  # Of reading the schemas that are not strict. A step is about one subschema.
+_LINE_START = r"/((?s:.*)\n)?/"
 
 
-def only_calls(
-    builder: GrammarBuilder, form: ToolFormat, tools: Sequence[Tool], several: bool, forced: bool
-) -> str:
-    """One call, or several. Unless calling is `forced`, only strict tools are held to a schema."""
-    return f"{builder.text(form.trigger)} {_after_trigger(builder, form, tools, several, forced)}"
+class CallGrammar:
+    """Without `hold_all`, a tool that is not strict takes any arguments."""
+
+    def __init__(
+        self,
+        builder: GrammarBuilder,
+        form: ToolFormat,
+        tools: Sequence[Tool],
+        several: bool,
+        hold_all: bool,
+    ) -> None:
+        self._builder = builder
+        self._form = form
+        self._several = several
+        self._any_arguments = self._lenient({}, steps=10)
+        self._after_names = {}
+        for tool in {tool.name: tool for tool in tools}.values():
+            arguments = self._arguments(tool, _STEPS // len(tools) if hold_all else 0)
+            after_name = builder.rule(f"{builder.text(form.after_name)} {arguments}")
+            self._after_names[form.name(tool.name)] = after_name
+        options = (f"{literal(name)} {rest}" for name, rest in self._after_names.items())
+        self._from_name = builder.rule(" | ".join(options))
+
+    def only_calls(self) -> str:
+        form, text = self._form, self._builder.text
+        trigger = "" if form.unmarked else text(form.trigger)
+        return f"{trigger} {text(form.opening + form.head)} {self._from_name} {self._rest()}"
+
+    def text_or_calls(self) -> tuple[str, list[str]]:
+        """Text that is free until a call opens, and the triggers that open one."""
+        builder, form = self._builder, self._form
+        openings, triggers = [], []
+        if form.trigger:
+            head = builder.text(form.opening + form.head)
+            openings.append(f"{builder.through(form.trigger)} {head} {self._from_name}")
+            triggers.append(form.trigger)
+        if form.line_trigger:
+            openings.append(f"{builder.through(form.line_trigger, _LINE_START)} {self._from_name}")
+            triggers.append(form.line_trigger)
+        if form.unmarked:  # Only a tool's name tells such a call from an answer.
+            start = builder.terminal(f"/{form.unmarked}/")
+            for name, rest in self._after_names.items():
+                openings.append(f"{builder.rule(f'{start} {literal(name)}', '[lazy]')} {rest}")
+                triggers.append(name)
+        # Calls that no list encloses each open on their own.
+        calls = f"({' | '.join(openings)}) {self._rest() if form.closing else ''}"
+        return f"({calls})* {ANY_TEXT}" if self._several else f"{ANY_TEXT} | {calls}", triggers
+
+    def _rest(self) -> str:
+        """What follows the first call."""
+        form, text = self._form, self._builder.text
+        more = f"({text(form.separator + form.head)} {self._from_name})*" if self._several else ""
+        return f"{more} {text(form.closing)}"
+
+    def _arguments(self, tool: Tool, steps: int) -> str:
+        builder, schema = self._builder, tool.parameters or _NO_ARGUMENTS
+        if tool.grammar:
+            text = builder.in_json_string(tool.grammar, f"The grammar of {_subject(tool)}")
+            opening, closing = builder.text(f'{{"{INPUT}": "'), builder.text('"}')
+            return self._around_json(f"{opening} {text} {closing}")
+        if not tool.strict:
+            return self._lenient(schema, steps) if steps else self._any_arguments
+        if any(
+            branch.types != ["object"] for branch in SchemaReader(schema, _STEPS).branches(schema)
+        ):
+            schema = {"type": "object"} | schema
+        return self._around_json(builder.schema(schema, f"The schema of {_subject(tool)}"))
+
+    def _lenient(self, schema: dict[str, Any], steps: int) -> str:
+        reader, native = SchemaReader(schema, steps), self._form.native_arguments
+        lenient = LenientSchema(self._builder, reader, python=native is not None)
+
+        def spell(branch: Branch) -> str:
+            spelt = native(lenient, branch) if native else None
+            return spelt or self._around_json(lenient.object(branch))
+
+        arguments = self._builder.rule(" | ".join(map(spell, reader.branches(schema))))
+        lenient.finish()
+        return arguments
+
+    def _around_json(self, arguments: str) -> str:
+        before, after = map(self._builder.text, self._form.around_json)
+        return f"{before} {arguments} {after}"
 
 
-def text_or_calls(
-    builder: GrammarBuilder, form: ToolFormat, tools: Sequence[Tool], several: bool
-) -> str:
-    """Free text, until the model starts a call."""
-    trigger = builder.through(form.trigger, ANY_TEXT if form.follows_text else r"/\s*/")
-    calls = f"{trigger} {_after_trigger(builder, form, tools, several, forced=False)}"
-    if not form.follows_text and form.markers:
-        calls = f"({builder.text(form.markers[0])})? {calls}"
-    return f"{ANY_TEXT} | {calls}"
-
-
-def _after_trigger(
-    builder: GrammarBuilder, form: ToolFormat, tools: Sequence[Tool], several: bool, forced: bool
-) -> str:
-    def spell(tool: Tool) -> str:
-        schema = (tool.parameters or _NO_ARGUMENTS) if forced or tool.strict else {}
-        subject = f"The schema of the tool {tool.name[:80]!r}"
-        arguments = builder.schema({"type": "object"} | schema, subject)
-        return f"{builder.text(form.head(tool.name))} {arguments}"
-
-    call = builder.rule(f"({' | '.join(map(spell, tools))}) {builder.text(form.tail)}")
-    more = f"({builder.text(form.separator)} {call})*" if several else ""
-    return f"{builder.text(form.opening)} {call} {more} {builder.text(form.closing)}"
+def _subject(tool: Tool) -> str:
+    return f"the tool {tool.name[:80]!r}"

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 
 from surefoot.frontend.parsers.scanner import Reading, Scanner, Sink
 
@@ -81,6 +83,28 @@ def read_literal(text: Scanner, sink: Sink) -> Reading[bool]:
             depth += (character in "([{") - (character in ")]}")
         if not depth:
             return True
+
+
+def to_json(value: str) -> str | None:
+    """The JSON for a text that is one whole value. None if it is not."""
+    text, pieces = Scanner(), list[str]()
+    text.extend(value)
+    text.end()
+
+    def read() -> Reading[None]:
+        yield from read_literal(text, pieces.append)
+        yield from text.until(pieces.append)
+
+    def spellings() -> Iterator[str]:
+        yield value
+        next(read(), None)
+        yield "".join(pieces)
+
+    for spelt in spellings():
+        with suppress(ValueError, RecursionError):
+            json.dumps(json.loads(spelt), allow_nan=False)
+            return spelt.strip()
+    return None
 
 
 def read_only_string(text: Scanner, sink: Sink) -> Reading[None]:

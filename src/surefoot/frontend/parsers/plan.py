@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.core.messages import ThinkingBudget
-from surefoot.frontend.parsers.calls import only_calls, text_or_calls
+from surefoot.frontend.parsers.calls import CallGrammar
 from surefoot.frontend.parsers.formats import find_thinking, find_tool_format
 from surefoot.frontend.parsers.formats.llama import PLAIN_JSON
 from surefoot.frontend.parsers.parser import ReplyParser
@@ -46,6 +47,7 @@ class ReplyFormat:
         constrain_tool_calls: bool = True,
     ) -> None:
         self._constrain_tool_calls = constrain_tool_calls
+        self._parser_is_named = bool(tool_call_parser)
         self._template = template = chat_template or ""
         self._tokens: dict[str, int] = tokenizer.get_added_vocab()
         self._form = find_tool_format(tool_call_parser, template, self._tokens) or PLAIN_JSON
@@ -66,7 +68,7 @@ class ReplyFormat:
         """Plan the reply to a rendered prompt. This compiles a grammar, so it may take a while."""
         tools = _callable(tools, tool_choice)
         thinking = self._thinking.after(prompt, separate_reasoning) if self._thinking else None
-        if tools and "tools" not in self._template:
+        if tools and self._parser_is_named and "tools" not in self._template:
             self._warn_once(
                 "The chat template leaves tools out, so the model knows only those that a message "
                 "describes. --chat-template supplies another template."
@@ -77,13 +79,11 @@ class ReplyFormat:
                 '{"name": ..., "arguments": ...} counts as a call. --tool-call-parser names one.'
             )
 
-        builder = GrammarBuilder(self._tokens)
+        several = parallel_tool_calls and not isinstance(tool_choice, Tool)
         try:
-            if needs_grammar(tools, tool_choice, parallel_tool_calls, constraint):
-                several = parallel_tool_calls and not isinstance(tool_choice, Tool)
-                answer = self._answer(builder, tools, tool_choice != "auto", several, constraint)
-                thought = thinking.grammar(builder) if thinking else ""
-                constraint = Compiled(grammar=builder.compile(f"{thought} ({answer})"))
+            constraint = self._constraint(
+                thinking, tools, tool_choice != "auto", several, constraint
+            )
         except InvalidRequest as error:
             at_fault = (
                 "tools" if not constraint or "of the tool" in str(error) else "response_format"
@@ -124,42 +124,48 @@ class ReplyFormat:
         bound, param = min(bounds)
         return thinking.budget(bound, self._tokens, param)
 
-    def _answer(
+    def _constraint(
         self,
-        builder: GrammarBuilder,
+        thinking: Thinking | None,
         tools: Sequence[Tool],
         must_call: bool,
         several: bool,
-        constraint: StructuredOutputsParams | None,
-    ) -> str:
-        """An expression for what follows the thinking."""
-        if constraint and not tools:
-            return builder.constraint(constraint)
-        if must_call:
-            return only_calls(builder, self._form, tools, several, forced=True)
-        if constraint:
-            calls = only_calls(builder, self._form, tools, several, forced=False)
-            # A call that is bare JSON can stand only beside JSON of the same layout.
-            answer = builder.constraint(constraint, one_line=not self._form.follows_text)
-            return f"{answer} | {calls}"
-        return text_or_calls(builder, self._form, tools, several)
+        answer: StructuredOutputsParams | None,
+    ) -> Compiled | None:
+        def compile(hold_all: bool) -> Compiled:
+            builder, options = GrammarBuilder(self._tokens), []
+            calls = CallGrammar(builder, self._form, tools, several, hold_all) if tools else None
+            if calls and not must_call and not answer:
+                reply, triggers = calls.text_or_calls()
+                if thinking:
+                    reply = thinking.lazy_grammar(builder, builder.rule(reply))
+                return Compiled(grammar=builder.compile(reply, triggers))
+            if answer and not (calls and must_call):
+                # A call without a marker can stand only beside JSON of the same layout.
+                options.append(builder.constraint(answer, bool(calls and self._form.unmarked)))
+            if calls:
+                options.append(calls.only_calls())
+            thought = thinking.grammar(builder) if thinking else ""
+            return Compiled(grammar=builder.compile(f"{thought} ({' | '.join(options)})"))
+
+        if not tools:
+            return compile(hold_all=False) if answer else None
+        if not (must_call or self._constrain_tool_calls):
+            is_needed = answer or not several or any(tool.strict or tool.grammar for tool in tools)
+            return compile(hold_all=False) if is_needed else None
+        with suppress(InvalidRequest):
+            return compile(hold_all=True)
+        compiled = compile(hold_all=False)  # If this fails too, the fault is in what is strict.
+        self._warn_once(
+            "A request's tools are too large for one grammar, so calls to those that are not "
+            "strict are held to their names only."
+        )
+        return compiled
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
             logger.warning(message)
-
-
-def needs_grammar(
-    tools: Sequence[Tool],
-    choice: ToolChoice,
-    parallel_calls: bool,
-    constraint: StructuredOutputsParams | None,
-) -> bool:
-    if not tools or choice == "none":
-        return constraint is not None
-    is_free = choice == "auto" and parallel_calls and not any(tool.strict for tool in tools)
-    return constraint is not None or not is_free
 
 
 def _callable(tools: Sequence[Tool], choice: ToolChoice) -> Sequence[Tool]:

@@ -8,7 +8,7 @@ from surefoot.core.errors import InvalidRequest
 from surefoot.core.messages import ThinkingBudget
 from surefoot.frontend.parsers.scanner import Reading, Scanner
 from surefoot.frontend.parsers.writer import Trailing, Writer
-from surefoot.frontend.structured.builder import GrammarBuilder
+from surefoot.frontend.structured.builder import ANY_TEXT, GrammarBuilder
 
 _NEWLINES = re.compile(r"\n*")
 
@@ -59,6 +59,12 @@ class Thinking:
         """An expression for all that may come before the answer."""
         thought = rf"{builder.through(self.closing)} /\n{{0,2}}/"
         return thought if self.begun else f"({builder.text(self.opening)} {thought})?"
+
+    def lazy_grammar(self, builder: GrammarBuilder, answer: str) -> str:
+        """An expression for the whole reply, which may end anywhere in the thinking."""
+        opening = builder.through(self.opening, r"/\s*/")
+        thought = f"({ANY_TEXT} | {builder.through(self.closing)} {answer})"
+        return thought if self.begun else f"{answer} | {opening} {thought}"
 
 
 THINK_TAGS = Thinking("<think>", "</think>")

@@ -5,7 +5,7 @@ pieces were cut, and text that has been read is never read again.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -61,6 +61,12 @@ class Scanner:
             if ahead == literal or self._ended or not literal.startswith(ahead):
                 return ahead == literal
             yield
+
+    def sees_any(self, literals: Iterable[str]) -> Reading[bool]:
+        for literal in literals:
+            if (yield from self.sees(literal)):
+                return True
+        return False
 
     def take(self, literal: str) -> Reading[bool]:
         """Read `literal` if it comes next."""

@@ -1,15 +1,21 @@
 """Tools, and what all the formats for calling them have in common."""
 
 import json
+import re
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from surefoot.frontend.parsers.literals import quote
 from surefoot.frontend.parsers.scanner import Reading, Scanner
 from surefoot.frontend.parsers.writer import Writer, random_id
+from surefoot.frontend.structured.builder import GrammarBuilder
+from surefoot.frontend.structured.lenient import LenientSchema
 from surefoot.frontend.structured.params import StructuredOutputsParams
+from surefoot.frontend.structured.schemas import Branch
 
 INPUT = "input"  # The one parameter of a free-text tool.
+_PLAIN_KEY = "[A-Za-z0-9_.-]+"
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
@@ -48,19 +54,32 @@ class ToolFormat:
     markers: tuple[str, ...] = ()  # What `read` must see, even if they are special tokens.
     new_id: Callable[[], str] = lambda: f"call_{random_id(24)}"
 
+    # What opens calls in free text.
+    trigger: str = ""  # A marker, anywhere.
+    line_trigger: str = ""  # The end of `head`, at the start of a line.
+    unmarked: str = ""  # A regex for what comes before a tool's name, at the start of the reply.
+
     # Under a constraint, calls are spelt: trigger opening call (separator call)* closing,
-    # where a call is: head(name) arguments tail.
-    trigger: str
+    # where a call is: head name(tool's name) after_name arguments.
     opening: str = ""
-    head: Callable[[str], str]
-    tail: str = ""
+    head: str = ""
+    name: Callable[[str], str] = quote
+    after_name: str = ""
+    around_json: tuple[str, str] = ("", "")  # Arguments are a JSON object between these two,
+    # unless the tool is not strict and this returns an expression for the format's own spelling.
+    native_arguments: Callable[[LenientSchema, Branch], str | None] | None = None
     separator: str
     closing: str = ""
-    follows_text: bool = True  # Otherwise a reply is either calls or text.
 
 
-def quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+def plain_keys(branch: Branch) -> bool:
+    """Whether all keys can be written without quotes."""
+    return all(re.fullmatch(_PLAIN_KEY, key) for key in [*branch.properties, *branch.required])
+
+
+def other_key(builder: GrammarBuilder, branch: Branch) -> str:
+    """An expression for a key without quotes that the schema does not name."""
+    return builder.terminal(f"/{_PLAIN_KEY}/", [*branch.properties, *branch.required])
 
 
 def read_json_call(

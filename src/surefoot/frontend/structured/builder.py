@@ -2,14 +2,17 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.structured import limits
 from surefoot.frontend.structured.gbnf import gbnf_to_lark, is_gbnf
 from surefoot.frontend.structured.params import Compiled, StructuredOutputsParams
-from surefoot.sampling.grammar import GrammarError, on_deep_stack
+from surefoot.frontend.structured.quoting import quote_lark
+from surefoot.frontend.structured.unions import rewrite_unions
+from surefoot.sampling.grammar import TRIGGERS, GrammarError, on_deep_stack
+from surefoot.sampling.grammar_tokens import is_marker
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -38,21 +41,32 @@ def compile_grammar(
         raise InvalidRequest(str(error), "structured_outputs") from None
 
 
+def literal(text: str) -> str:
+    """Exactly this text, as one lexeme."""
+    return json.dumps(text)
+
+
 class GrammarBuilder:
     """Its methods return expressions in Lark's syntax, and note the rules that those need."""
 
     def __init__(self, added_tokens: Mapping[str, int]) -> None:
         self._added_tokens = added_tokens
+        self._markers = list(filter(is_marker, added_tokens))
         self._rules: list[str] = []
+        self._reserved = 0
+        self._known: dict[tuple[str, str], str] = {}  # So that nothing is defined twice.
         self._parts: list[tuple[str, dict[str, Any]]] = []  # Each with its name in errors.
 
-    def compile(self, start: str) -> str:
-        """Serialize and validate the grammar whose start is this expression."""
+    def compile(self, start: str, triggers: Sequence[str] = ()) -> str:
+        """Serialize and validate the grammar whose start is this expression.
+
+        With `triggers` the grammar is lazy: see `TRIGGERS`.
+        """
         schemas = [part["json_schema"] for _, part in self._parts if "json_schema" in part]
         if len(schemas) > 1:
             limits.check_documents(schemas, "The constraint")
         main = {"lark_grammar": "\n".join([_NO_FORCING, f"start: {start}", *self._rules])}
-        grammar = _serialize([main, *(part for _, part in self._parts)])
+        grammar = _serialize([main, *(part for _, part in self._parts)], triggers)
         if problem := _find_problem(grammar):
             for subject, part in self._parts:
                 if own_problem := _find_problem(_serialize([part])):
@@ -67,12 +81,11 @@ class GrammarBuilder:
             case StructuredOutputsParams(json_object=True):
                 return self.schema({"type": "object"}, "The JSON schema", one_line)
             case StructuredOutputsParams(regex=str(regex)):
-                return self._regex(regex)
+                return self._lark(_regex_to_lark(regex), "The regex")
             case StructuredOutputsParams(choice=[_, *_] as choices):
                 return self._choice(choices)
             case StructuredOutputsParams(grammar=str(text)):
-                limits.check_source(text)
-                return self._lark(gbnf_to_lark(text) if is_gbnf(text) else text, "The grammar")
+                return self._lark(_source_to_lark(text), "The grammar")
             case StructuredOutputsParams(structural_tag=dict() | str() as tags):
                 return self._structural_tags(limits.read_json(tags, "The structural tag"))
         raise InvalidRequest(
@@ -89,11 +102,69 @@ class GrammarBuilder:
             options = _ONE_LINE | options
         elif "whitespace_flexible" not in options:
             options = _FREE_LAYOUT | options
-        return self._part({"json_schema": schema | {"x-guidance": options}}, subject)
+        return self._part(
+            {"json_schema": rewrite_unions(schema) | {"x-guidance": options}}, subject
+        )
+
+    def in_json_string(self, params: StructuredOutputsParams, subject: str) -> str:
+        """The texts of a regex or a grammar, escaped as between the quotes of a JSON string."""
+        try:
+            is_regex = params.regex is not None
+            lark = (_regex_to_lark if is_regex else _source_to_lark)(
+                params.regex or params.grammar or ""
+            )
+            if problem := _find_problem(_serialize([{"lark_grammar": lark}])):
+                raise InvalidRequest(problem)
+            # The lexer is greedy, and cannot tell from a backslash which escape will follow. Within
+            # one terminal it need not. What is ignored between terminals rules that out.
+            quoted = quote_lark(lark, as_one_terminal=True)
+            if "%ignore" in quoted or _find_problem(_serialize([{"lark_grammar": quoted}])):
+                quoted = quote_lark(lark, as_one_terminal=False)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"{subject} cannot be used: {error}") from None
+        return self._lark(quoted, subject)
 
     def text(self, text: str) -> str:
         """Exactly this text, in which the tokenizer's markers are tokens."""
-        markers = sorted(filter(text.__contains__, self._markers()), key=len, reverse=True)
+        if (text, "text") not in self._known:
+            self._known[text, "text"] = self._text(text)
+        return self._known[text, "text"]
+
+    def through(self, marker: str, before: str = ANY_TEXT) -> str:
+        """Text that matches `before`, and then the first `marker`, as a token or spelt out."""
+        spelt = self.rule(f"{before} {literal(marker)}", "[lazy]")
+        if not any(marker.startswith(token) for token in self._markers):
+            return spelt
+        return f"({spelt} | {before} {self.text(marker)})"
+
+    def one_of(self, texts: Iterable[str]) -> str:
+        """One of these texts, as one lexeme."""
+        options = list(dict.fromkeys(map(literal, texts)))
+        return options[0] if len(options) == 1 else self.terminal(" | ".join(options))
+
+    def terminal(self, body: str, except_for: Sequence[str] = ()) -> str:
+        if except_for:
+            body = f"({body}) & ~({' | '.join(map(literal, except_for))})"
+        if (body, "terminal") not in self._known:
+            self._known[body, "terminal"] = self.define(self.reserve().upper(), body)
+        return self._known[body, "terminal"]
+
+    def rule(self, body: str, options: str = "") -> str:
+        if (body, options) not in self._known:
+            self._known[body, options] = self.define(self.reserve(), body, options)
+        return self._known[body, options]
+
+    def reserve(self) -> str:
+        """The name of a rule that `define` gets later."""
+        self._reserved += 1
+        return f"r{self._reserved}"
+
+    def define(self, name: str, body: str, options: str = "") -> str:
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+    def _text(self, text: str) -> str:
+        markers = sorted(filter(text.__contains__, self._markers), key=len, reverse=True)
         pieces = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
         symbols = []
         for index, piece in enumerate(pieces):
@@ -102,46 +173,26 @@ class GrammarBuilder:
             else:
                 # The lexer is greedy and never goes back. Cut as JSON is, a literal can stand
                 # beside a schema that begins in the same way.
-                symbols += map(json.dumps, _JSON_LEXEME.findall(piece))
+                symbols += map(literal, _JSON_LEXEME.findall(piece))
         return " ".join(symbols) or '""'
 
-    def through(self, marker: str, before: str = ANY_TEXT) -> str:
-        """Text that matches `before`, and then the first `marker`, as a token or spelt out."""
-        spelt = self.rule(f"{before} {json.dumps(marker)}", "[lazy]")
-        if not any(marker.startswith(token) for token in self._markers()):
-            return spelt
-        return f"({spelt} | {before} {self.text(marker)})"
-
-    def rule(self, body: str, options: str = "") -> str:
-        name = f"rule_{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
-        return name
-
-    def _markers(self) -> list[str]:
-        # Other added tokens, such as runs of spaces, are ordinary text.
-        return [token for token in self._added_tokens if token[:1] + token[-1:] in ("<>", "[]")]
-
     def _part(self, part: dict[str, Any], subject: str) -> str:
-        name = f"part_{len(self._parts)}"
-        self._parts.append((subject, {"name": name, **part}))
-        return f"@{name}"
+        key = repr(part), "part"
+        if key not in self._known:
+            name = f"part_{len(self._parts)}"
+            self._parts.append((subject, {"name": name, **part}))
+            self._known[key] = f"@{name}"
+        return self._known[key]
 
     def _lark(self, text: str, subject: str) -> str:
         return self._part({"lark_grammar": text}, subject)
-
-    def _regex(self, regex: str) -> str:
-        from llguidance import regex_to_lark
-
-        limits.check(len(regex), limits.MAX_PATTERN_CHARACTERS, "The regex", "characters")
-        _encode(regex)
-        return self._lark(f"start: /{regex_to_lark(regex or '(?:)')}/", "The regex")
 
     def _choice(self, choices: list[str]) -> str:
         limits.read_json(choices, "The list of choices")
         if not all(isinstance(choice, str) for choice in choices):
             raise InvalidRequest("Each choice must be a string.")
         _encode("".join(choices))
-        lexeme = " | ".join(map(json.dumps, choices))
+        lexeme = " | ".join(map(literal, choices))
         return self._lark(f"start: CHOICE\nCHOICE: {lexeme}", "The list of choices")
 
     def _structural_tags(self, spec: Any) -> str:
@@ -166,7 +217,7 @@ class GrammarBuilder:
             if trigger is None:
                 raise InvalidRequest(f"No trigger starts the structure {begin[:80]!r}.")
             # A marker is one token, so a trigger cannot end within it.
-            trigger = max([trigger, *filter(begin.startswith, self._markers())], key=len)
+            trigger = max([trigger, *filter(begin.startswith, self._markers)], key=len)
             body = self.schema(schema, f"The schema of {begin[:80]!r}")
             ending = f"{self.text(begin.removeprefix(trigger))} {body} {self.text(end)}"
             endings.setdefault(trigger, []).append(ending)
@@ -174,9 +225,23 @@ class GrammarBuilder:
         return self.rule(f"({' | '.join(tags)})* {ANY_TEXT}")
 
 
-def _serialize(grammars: list[dict[str, Any]]) -> str:
+def _regex_to_lark(regex: str) -> str:
+    from llguidance import regex_to_lark
+
+    limits.check(len(regex), limits.MAX_PATTERN_CHARACTERS, "The regex", "characters")
+    _encode(regex)
+    return f"start: /{regex_to_lark(regex or '(?:)')}/"
+
+
+def _source_to_lark(text: str) -> str:
+    limits.check_source(text)
+    return gbnf_to_lark(text) if is_gbnf(text) else text
+
+
+def _serialize(grammars: list[dict[str, Any]], triggers: Sequence[str] = ()) -> str:
+    document = {"grammars": grammars} | ({TRIGGERS: list(triggers)} if triggers else {})
     try:
-        grammar = json.dumps({"grammars": grammars}, ensure_ascii=False, allow_nan=False)
+        grammar = json.dumps(document, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise InvalidRequest(f"The schema is not JSON: {error}.") from None
     limits.check(len(grammar), limits.MAX_CHARACTERS, "The constraint", "characters")

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from typing import TypeVar
 
 from surefoot.core.errors import ConfigError
-from surefoot.frontend.parsers.formats import hermes, llama, mistral, qwen3_coder
+from surefoot.frontend.parsers.formats import hermes, llama, mistral, pythonic, qwen3_coder
 from surefoot.frontend.parsers.reasoning import THINK_BRACKETS, THINK_TAGS, Thinking
 from surefoot.frontend.parsers.tools import ToolFormat
 
@@ -14,6 +14,7 @@ TOOL_FORMATS = {
     **dict.fromkeys(["hermes", "qwen", "qwen25"], hermes.HERMES),
     **dict.fromkeys(["qwen3_coder", "qwen3_xml"], qwen3_coder.QWEN3_CODER),
     **dict.fromkeys(["llama3_json", "llama3", "llama4_json"], llama.LLAMA),
+    **dict.fromkeys(["pythonic", "llama4_pythonic"], pythonic.PYTHONIC),
     "mistral": mistral.MISTRAL,
 }
 REASONING_FORMATS = {
@@ -31,6 +32,8 @@ def find_tool_format(name: str | None, template: str, tokens: Container[str]) ->
         found = hermes.HERMES
     elif mistral.CALLS in template:
         found = mistral.MISTRAL
+    elif pythonic.EXAMPLE in template:
+        found = pythonic.PYTHONIC
     elif "ipython" in template and '"parameters"' in template:
         found = llama.LLAMA
     else:

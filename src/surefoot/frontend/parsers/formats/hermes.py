@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from surefoot.frontend.parsers.scanner import Reading, Scanner
-from surefoot.frontend.parsers.tools import Tool, ToolFormat, quote, read_json_call
+from surefoot.frontend.parsers.tools import Tool, ToolFormat, read_json_call
 from surefoot.frontend.parsers.writer import Writer
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -29,7 +29,8 @@ HERMES = ToolFormat(
     read=_read,
     markers=(OPEN, CLOSE),
     trigger=OPEN,
-    head=lambda name: f'\n{{"name": {quote(name)}, "arguments": ',
-    tail=f"}}\n{CLOSE}",
+    head='\n{"name": ',
+    after_name=', "arguments": ',
+    around_json=("", f"}}\n{CLOSE}"),
     separator=f"\n{OPEN}",
 )

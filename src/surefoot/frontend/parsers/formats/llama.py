@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from surefoot.frontend.parsers.scanner import Reading, Scanner
-from surefoot.frontend.parsers.tools import Tool, ToolFormat, quote, read_json_call
+from surefoot.frontend.parsers.tools import Tool, ToolFormat, read_json_call
 from surefoot.frontend.parsers.writer import Writer
 
 TAG = "<|python_tag|>"
@@ -29,12 +29,13 @@ def _read(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None
 LLAMA = ToolFormat(
     read=_read,
     markers=(TAG,),
-    trigger='{"name": ',
-    head=lambda name: f'{quote(name)}, "parameters": ',
-    tail="}",
-    separator='; {"name": ',
-    follows_text=False,
+    trigger=TAG,
+    unmarked=r'[\s;,]*\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*',
+    head='{"name": ',
+    after_name=', "parameters": ',
+    around_json=("", "}"),
+    separator="; ",
 )
 
 # For a model whose format is not known. It needs no marker, so any model can write it.
-PLAIN_JSON = replace(LLAMA, markers=(), head=lambda name: f'{quote(name)}, "arguments": ')
+PLAIN_JSON = replace(LLAMA, markers=(), trigger="", after_name=', "arguments": ')

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from surefoot.frontend.parsers.literals import quote
 from surefoot.frontend.parsers.scanner import Reading, Scanner
-from surefoot.frontend.parsers.tools import Tool, ToolFormat, quote, read_json_call
+from surefoot.frontend.parsers.tools import Tool, ToolFormat, read_json_call
 from surefoot.frontend.parsers.writer import Writer, random_id
 
 CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
@@ -55,15 +56,18 @@ MISTRAL = ToolFormat(
     markers=(CALLS, CALL_ID, ARGS),
     new_id=lambda: random_id(9),  # Mistral's templates refuse any other length.
     trigger=CALLS,
-    head=lambda name: name + ARGS,
+    name=str,
+    after_name=ARGS,
     separator=CALLS,
 )
 
 MISTRAL_LIST = replace(
     MISTRAL,
     opening="[",
-    head=lambda name: f'{{"name": {quote(name)}, "arguments": ',
-    tail="}",
+    head='{"name": ',
+    name=quote,
+    after_name=', "arguments": ',
+    around_json=("", "}"),
     separator=", ",
     closing="]",
 )

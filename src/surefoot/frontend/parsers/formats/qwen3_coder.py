@@ -6,29 +6,30 @@ Values are bare text, so the tool's schema decides their types.
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import reduce
 from typing import Any
 
-from surefoot.frontend.parsers.formats.hermes import HERMES, OPEN, read_closing
+from surefoot.frontend.parsers.formats.hermes import CLOSE, OPEN, read_closing
+from surefoot.frontend.parsers.literals import escaping, quote, to_json
 from surefoot.frontend.parsers.scanner import Reading, Scanner, Sink
-from surefoot.frontend.parsers.tools import Tool, quote, read_json_call
+from surefoot.frontend.parsers.tools import Tool, ToolFormat, other_key, plain_keys, read_json_call
 from surefoot.frontend.parsers.writer import Writer
+from surefoot.frontend.structured.builder import ANY_TEXT, GrammarBuilder, literal
+from surefoot.frontend.structured.lenient import LenientSchema, Member
+from surefoot.frontend.structured.schemas import TYPES, Branch, SchemaReader
 
 FUNCTION, FUNCTION_END = "<function=", "</function>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 _NAME = re.compile(r"[^<>\n]*")
-# The template writes scalars as Python prints them.
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_TYPE_NAMES = {
-    str: "string",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    list: "array",
-    dict: "object",
-    type(None): "null",
-}
+_STEPS = 1_000  # Of reading a parameter's schema.
+_MAX_LEAST = 100  # A longer minLength is slow to enforce on bare text.
+
+# Where `_read_value` ends a value. In all but the first, the model left out a tag or a newline.
+_ENDINGS = (
+    r"/\n<\/parameter>/",
+    r"/(\n|<\/parameter>\s*)<parameter=/",
+    r"/<\/parameter>\s*<\/function>/",
+    r"/<\/function>\s*<\/tool_call>/",
+)
 
 
 def _read(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None]:
@@ -54,89 +55,144 @@ def _read_name(text: Scanner) -> Reading[str]:
 
 
 def _read_parameters(text: Scanner, out: Writer, schema: dict[str, Any]) -> Reading[None]:
-    out.arguments("{")
-    separator = ""
-    while True:
+    yield from text.spaces()
+    if (yield from text.sees("{")):  # As the grammar of a strict tool has it.
         text.drain()
-        yield from text.spaces()
-        if not (yield from text.take(PARAMETER)):
-            if (yield from text.take(FUNCTION_END)):
-                text.drain()
-            break
-        if not (key := (yield from _read_name(text))):
-            break
+        yield from text.json_value(out.arguments)
+        yield from _read_tag(text)
+        return
+    out.arguments("{")
+    separator, tag = "", (yield from _read_tag(text))
+    while tag == PARAMETER and (key := (yield from _read_name(text))):
         out.arguments(f"{separator}{quote(key)}: ")
         separator = ", "
-        types = _types(_child(_child(schema, "properties"), key), schema)
-        if types == {"string"}:
+        if (types := _types(schema, key)) == {"string"}:
             out.arguments('"')
-            closed = yield from _read_value(text, lambda piece: out.arguments(quote(piece)[1:-1]))
-            out.arguments('"' if closed else "")
+            after = yield from _read_value(text, escaping(out.arguments))
+            out.arguments("" if after is None else '"')
         else:
             pieces: list[str] = []
-            closed = yield from _read_value(text, pieces.append)
-            out.arguments(_to_json("".join(pieces), types))
-        if not closed:
+            after = yield from _read_value(text, pieces.append)
+            out.arguments(_typed("".join(pieces), types))
+        if after is None:
             return  # The object stays open, so that nobody takes half a value for a whole one.
+        tag = after
     out.arguments("}")
 
 
-def _read_value(text: Scanner, sink: Sink) -> Reading[bool]:
-    """A closing tag ends the value only if the rest of a call follows it."""
-    yield from text.take("\n")
+def _read_tag(text: Scanner) -> Reading[str]:
+    """Read the start of a parameter or the end of the function, if one comes next."""
+    yield from text.spaces()
+    if (yield from text.take(FUNCTION_END)):
+        text.drain()
+        return FUNCTION_END
+    return PARAMETER if (yield from text.take(PARAMETER)) else ""
+
+
+def _read_value(text: Scanner, sink: Sink) -> Reading[str | None]:
+    """Read a value and return the tag after it. None if the text ends within the value.
+
+    A closing tag counts only if the rest of a call follows it, and the model may leave it out.
+    """
+    if not (yield from text.sees("\n" + PARAMETER)):
+        yield from text.take("\n")
     text.drain()
-    while (yield from text.until(sink, "\n" + PARAMETER_END, PARAMETER_END)):
-        # The last newline may belong to the next closing tag.
-        while not (yield from text.sees("\n" + PARAMETER_END)):
-            if not (space := (yield from text.peek())).isspace():
+    own_line = ["\n" + tag for tag in (PARAMETER_END, FUNCTION_END, PARAMETER)]
+    while marker := (yield from text.until(sink, *own_line, PARAMETER_END, FUNCTION_END)):
+        if (tag := marker.strip()) == PARAMETER:
+            return tag
+        while (space := (yield from text.peek())).isspace():
+            # The last newline may belong to a later tag, which this one is only text before.
+            later = (
+                [PARAMETER_END]
+                if tag == PARAMETER_END
+                else [PARAMETER_END, FUNCTION_END, PARAMETER]
+            )
+            if (yield from text.sees_any("\n" + each for each in later)):
                 break
             yield from text.take(space)
-        for sequel in (PARAMETER, FUNCTION_END):
-            if (yield from text.sees(sequel)) or not (yield from text.peek()):
-                return True
+        has_ended = not (yield from text.peek())
+        if tag == FUNCTION_END and (has_ended or (yield from text.sees(CLOSE))):
+            text.drain()
+            return tag
+        if tag == PARAMETER_END and (
+            has_ended or (yield from text.sees_any([PARAMETER, FUNCTION_END]))
+        ):
+            text.drain()
+            return (yield from _read_tag(text))
         sink(text.drain())
-    return False
+    return None
 
 
-def _child(node: Any, key: str) -> Any:
-    return node.get(key) if isinstance(node, dict) else None
+def _types(schema: dict[str, Any], key: str) -> set[str]:
+    """The JSON types that a tool's schema names for a parameter."""
+    reader = SchemaReader(schema, _STEPS)
+    schemas = [
+        each.properties.get(key, each.get("additionalProperties"))
+        for each in reader.branches(schema)
+    ]
+    return {kind for one in schemas for branch in reader.branches(one) for kind in branch.types}
 
 
-def _types(schema: Any, root: dict[str, Any]) -> set[str]:
-    """The JSON types that a schema names. Empty if it names none."""
-    types: set[str] = set()
-    pending, seen = [schema], set()
-    while pending:
-        node = pending.pop()
-        if not isinstance(node, dict) or id(node) in seen:
-            continue
-        seen.add(id(node))
-        types.update(name for name in _listed(node.get("type")) if isinstance(name, str))
-        values = [node["const"]] if "const" in node else _listed(node.get("enum"))
-        types.update(_TYPE_NAMES.get(type(value), "string") for value in values)
-        for keyword in ("anyOf", "oneOf", "allOf"):
-            pending += _listed(node.get(keyword))
-        if isinstance(reference := node.get("$ref"), str):
-            pending.append(reduce(_child, reference.split("/")[1:], root))
-    return types
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _to_json(text: str, types: set[str]) -> str:
+def _typed(text: str, types: set[str]) -> str:
     """The value as JSON. It is a string unless it spells another of the types."""
-    spelt = _PYTHON_WORDS.get(text.strip(), text.strip())
-    try:
-        value = json.loads(spelt)
-        json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
+    if (spelt := to_json(text)) is None:
         return quote(text)
-    kind = _TYPE_NAMES[type(value)]
+    kind = TYPES[type(json.loads(spelt))]
     fits = kind in types or (kind == "integer" and "number" in types)
     return spelt if kind != "string" and (fits or "string" not in types) else quote(text)
 
 
-# Bare text cannot be held to a schema, so constrained calls are spelt as the other Qwens do.
-QWEN3_CODER = replace(HERMES, read=_read, markers=(*HERMES.markers, FUNCTION_END, PARAMETER_END))
+def _arguments(lenient: LenientSchema, branch: Branch) -> str | None:
+    builder = lenient.builder
+    next_parameter, call_end = literal(f"\n{PARAMETER}"), builder.text(f"\n{CLOSE}")
+    closing = literal(f"\n{FUNCTION_END}") + f" {call_end}"
+
+    def member(key: str | None, schema: Any) -> Member:
+        head = f'{other_key(builder, branch) if key is None else literal(key)} ">"'
+        if value := _restricted_value(lenient, lenient.reader.branches(schema)):
+            return Member(f"{head} {value}", next_parameter, closing)
+        closed, to_next, last, to_end = (_text_until(builder, ending) for ending in _ENDINGS)
+        separator = f"({closed} {next_parameter} | {to_next})"
+        return Member(head, separator, f"({closed} {closing} | {last} {call_end} | {to_end})")
+
+    if not plain_keys(branch):
+        return None
+    return lenient.members(branch, member, empty=closing, opening=next_parameter)
+
+
+def _restricted_value(lenient: LenientSchema, branches: list[Branch]) -> str | None:
+    """An expression for a value and its closing tag. None if the value may be any text."""
+    builder = lenient.builder
+    if all(each.values or (each.types and "string" not in each.types) for each in branches):
+        words = [value for each in branches for value in each.values if isinstance(value, str)]
+        others = [each.without_strings() for each in branches if each.types != ["string"]]
+        options = [builder.one_of(words)] if words else []
+        options += [lenient.value(others)] if others else []
+        return rf'"\n" ({" | ".join(options)}) "\n{PARAMETER_END}"'
+    least, most = branches[0].count("minLength") or 0, branches[0].count("maxLength")
+    if len(branches) > 1 or branches[0].types != ["string"] or (most is None and not least):
+        return None
+    length = (
+        f"{min(least, _MAX_LEAST, least if most is None else most)},{'' if most is None else most}"
+    )
+    return _text_until(builder, _ENDINGS[0], rf"/\n(?s:.{{{length}}})/")
+
+
+def _text_until(builder: GrammarBuilder, ending: str, text: str = ANY_TEXT) -> str:
+    """A value that is bare text, up to the first of all endings, which must be this one."""
+    goes_on = builder.terminal(f"{ANY_TEXT} ({' | '.join(_ENDINGS)}) /(?s:.+)/")
+    return builder.terminal(rf"{text} {ending} & /\n(?s:.*)/ & ~{goes_on}")
+
+
+QWEN3_CODER = ToolFormat(
+    read=_read,
+    markers=(OPEN, CLOSE, FUNCTION_END, PARAMETER_END),
+    trigger=OPEN,
+    line_trigger=FUNCTION,
+    head=f"\n{FUNCTION}",
+    name=lambda name: f"{name}>",
+    around_json=("\n", f"\n{FUNCTION_END}\n{CLOSE}"),
+    native_arguments=_arguments,
+    separator=f"\n{OPEN}",
+)

@@ -1,0 +1,181 @@
+"""Grammars for the schemas of tools that are not strict.
+
+Unlike llguidance's own, they take an object's keys in any order, as models write them, and they
+pass over what cannot be enforced instead of refusing it.
+"""
+
+import json
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from surefoot.core.errors import InvalidRequest
+from surefoot.frontend.structured.builder import GrammarBuilder, literal
+from surefoot.frontend.structured.schemas import TYPES, Branch, SchemaReader, listed
+
+_TRACKED_KEYS = 64  # A rule's parameter has this many bits.
+_COMMA = literal(", ")
+_JSON_STRING = r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/'
+_SINGLE_QUOTED = r"/'([^'\\\x00-\x1f]|\\.)*'/"
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_SCALAR_KEYWORDS = {
+    "string": ("minLength", "maxLength", "pattern", "format"),
+    "integer": _BOUNDS,
+    "number": _BOUNDS,
+}
+_MAX_KEYWORD_CHARACTERS = 1_000
+
+
+class Member(NamedTuple):
+    """Expressions for a key with its value, and for what follows if another key does or none."""
+
+    body: str
+    separator: str
+    closing: str
+
+
+class LenientSchema:
+    """With `python`, values may also be written as Python prints them."""
+
+    def __init__(self, builder: GrammarBuilder, reader: SchemaReader, python: bool) -> None:
+        self.builder = builder
+        self.reader = reader
+        self._python = python
+        # Rules by the identity of their schemas, which the branches keep alive.
+        self._names: dict[tuple[Any, ...], tuple[str, Branch]] = {}
+        self._undefined: deque[tuple[str, Branch]] = deque()
+
+    def finish(self) -> None:
+        """Define the rules that were named, outer values first, since the reader may run out."""
+        while self._undefined:
+            name, branch = self._undefined.popleft()
+            self.builder.define(name, self._spell(branch))
+
+    def value(self, branches: Sequence[Branch]) -> str:
+        """An expression for a value that fits one of the branches."""
+        return f"({' | '.join(dict.fromkeys(map(self._name, branches)))})"
+
+    def object(self, branch: Branch) -> str:
+        def member(key: str | None, schema: Any) -> Member:
+            if key is None:
+                named = [*branch.properties, *branch.required]
+                taken = [text for key in named for text in self._spellings(key)]
+                spelt = self.builder.terminal(self._any_key(), except_for=taken)
+            else:
+                spelt = self.builder.one_of(self._spellings(key))
+            value = self.value(self.reader.branches(schema))
+            return Member(f'{spelt} ": " {value}', _COMMA, '"}"')
+
+        return f'"{{" {self.members(branch, member, empty=literal("}"))}'
+
+    def members(
+        self,
+        branch: Branch,
+        member: Callable[[str | None, Any], Member],
+        empty: str,
+        opening: str = "",
+    ) -> str:
+        """An object's keys and values, in any order, and then its end.
+
+        `member` gets a key and its schema, or None for the keys that the schema does not name.
+        """
+        required, properties = branch.required, branch.properties
+        optional = [key for key, schema in properties.items() if schema is not False]
+        keys = list(dict.fromkeys(required + optional))
+        other = True if branch.get("patternProperties") else branch.get("additionalProperties")
+        members = [member(key, properties.get(key)) for key in keys]
+        members += [] if other is False else [member(None, other)]
+        if not members:
+            return empty
+        if keys:
+            some = self._in_any_order(members, len(keys), len(required))
+        else:
+            body, separator, closing = members[0]
+            some = f"({body} {separator})* {body} {closing}"
+        return f"{opening} {some}" if required else f"({empty} | {opening} {some})"
+
+    def _in_any_order(self, members: list[Member], named: int, required: int) -> str:
+        """The rules' parameter has a bit for each key that was written. Required ones are first."""
+        builder, tracked = self.builder, min(named, _TRACKED_KEYS)
+        may_close = f"%if is_ones([0:{min(required, tracked)}])" if required else ""
+        may_go_on = f"%if not(is_ones([0:{tracked}]))" if tracked == len(members) else ""
+        name, options = builder.reserve(), []
+        for bit, (body, separator, closing) in enumerate(members):
+            rest = builder.rule(f"{closing} {may_close} | {separator} {name}::_ {may_go_on}", "::_")
+            tracking = f"set_bit({bit}) %if bit_clear({bit})" if bit < tracked else "_"
+            options.append(f"{body} {rest}::{tracking}")
+        builder.define(name, " | ".join(options), "::_")
+        return f"{name}::0x0"
+
+    def _name(self, branch: Branch) -> str:
+        """A rule is named before it is defined, so that schemas can be recursive."""
+        key = (*map(id, branch.parts), *branch.types)
+        if key not in self._names:
+            self._names[key] = self.builder.reserve(), branch
+            self._undefined.append(self._names[key])
+        return self._names[key][0]
+
+    def _spell(self, branch: Branch) -> str:
+        if values := branch.values:
+            values = [*values, None] if "null" in branch.types else values
+            return self.builder.one_of([text for each in values for text in self._spellings(each)])
+        types = branch.types or (["object"] if branch.properties else TYPES.values())
+        return " | ".join(self._of_type(kind, branch) for kind in types)
+
+    def _of_type(self, kind: str, branch: Branch) -> str:
+        match kind:
+            case "object":
+                return self.object(branch)
+            case "array":
+                return self._array(branch)
+            case "boolean":
+                return self.builder.one_of(self._spellings(True) + self._spellings(False))
+            case "null":
+                return self.builder.one_of(self._spellings(None))
+        schema = {"type": kind}
+        for key in filter(branch.keywords.__contains__, _SCALAR_KEYWORDS[kind]):
+            if _is_enforceable(json.dumps(larger := schema | {key: branch.get(key)}, default=str)):
+                schema = larger
+        scalar = self.builder.schema(schema, "A schema")
+        is_any_string = schema == {"type": "string"}
+        return f"{scalar} | {_SINGLE_QUOTED}" if self._python and is_any_string else scalar
+
+    def _array(self, branch: Branch) -> str:
+        first, rest = listed(branch.get("prefixItems")), branch.get("items")
+        if isinstance(rest, list):  # As drafts before 2020 write a tuple.
+            first, rest = rest, branch.get("additionalItems")
+        least, most = branch.count("minItems") or 0, branch.count("maxItems")
+        if rest is False:
+            most = len(first) if most is None else min(most, len(first))
+        first = (first or [rest])[:most]
+        least = least if most is None else min(least, most)
+        item = f"({_COMMA} {self.value(self.reader.branches(rest))})"
+        fewest, further = max(least - len(first), 0), "" if most is None else most - len(first)
+        items = "" if further == 0 else f"{item}{{{fewest},{further}}}"
+        for index, schema in reversed(list(enumerate(first))):
+            value = self.value(self.reader.branches(schema))
+            items = self.builder.rule(f"{_COMMA if index else ''} {value} {items}")
+            items += "?" if index >= least else ""
+        return f'"[" {items} "]"'
+
+    def _any_key(self) -> str:
+        return f"{_JSON_STRING} | {_SINGLE_QUOTED}" if self._python else _JSON_STRING
+
+    def _spellings(self, value: Any) -> list[str]:
+        text = json.dumps(value, ensure_ascii=False, default=str)
+        return [text, repr(value)] if self._python else [text]
+
+
+def _is_enforceable(schema: str) -> bool:
+    return len(schema) <= _MAX_KEYWORD_CHARACTERS and _compiles(schema)
+
+
+@lru_cache(4096)
+def _compiles(schema: str) -> bool:
+    builder = GrammarBuilder({})
+    try:
+        builder.compile(builder.schema(schema, "A schema"))
+    except InvalidRequest:
+        return False
+    return True

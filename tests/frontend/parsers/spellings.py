@@ -1,0 +1,44 @@
+"""How each family's chat template writes calls."""
+
+import json
+
+
+def dump(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def as_object(name, arguments, key="arguments", **more):
+    return dump({"name": name, key: arguments, **more})
+
+
+def as_xml(name, arguments):
+    values = {k: dump(v) if isinstance(v, dict | list) else str(v) for k, v in arguments.items()}
+    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+
+
+def as_python(calls):
+    spelt = (f"{name}({', '.join(f'{k}={v!r}' for k, v in args.items())})" for name, args in calls)
+    return f"[{', '.join(spelt)}]"
+
+
+# For a list of calls, each of which is a name and its arguments.
+SPELLINGS = {
+    "hermes": lambda cs: "\n".join(f"<tool_call>\n{as_object(*c)}\n</tool_call>" for c in cs),
+    "qwen3_coder": lambda cs: "\n".join(as_xml(*c) for c in cs),
+    "llama": lambda cs: "; ".join(as_object(*c, "parameters") for c in cs),
+    "mistral": lambda cs: "".join(f"[TOOL_CALLS]{n}[ARGS]{dump(a)}" for n, a in cs),
+    "mistral_list": lambda cs: f"[TOOL_CALLS][{', '.join(as_object(*c) for c in cs)}]",
+    "pythonic": as_python,
+    "unknown": lambda cs: "; ".join(as_object(*c) for c in cs),
+}
+# What a template must hold for each format to be chosen.
+TEMPLATES = {
+    "hermes": "within <tool_call></tool_call> tags",
+    "qwen3_coder": "<tool_call>\\n<function=f>\\n<parameter=p>",
+    "llama": """'Environment: ipython' '"parameters": '""",
+    "mistral": "[TOOL_CALLS] [ARGS]",
+    "mistral_list": "[TOOL_CALLS][",
+    "pythonic": "ipython [func_name1(params_name1=params_value1), func_name2(params)]",
+    "unknown": "",
+}

@@ -1,0 +1,199 @@
+"""What the grammar of a call lets its arguments be."""
+
+import json
+import re
+from random import Random
+
+import jsonschema
+import pytest
+
+from surefoot.frontend.parsers import ReplyFormat, Tool
+from tests.frontend.parsers.spellings import SPELLINGS, TEMPLATES, as_xml, dump
+from tests.frontend.structured.support import closed, random_schema, vocab
+
+DIALECTS = ["hermes", "qwen3_coder", "pythonic"]  # The others write arguments as Hermes does.
+
+
+class Calls:
+    def __init__(self, name, *tools, choice="auto"):
+        self.name = name
+        self.plan = ReplyFormat(vocab(), TEMPLATES[name]).plan("", tools, choice, False)
+        self.grammar = vocab().grammar(self.plan.constraint)
+
+    def allow(self, arguments, tool="f"):
+        return vocab().accepts(self.grammar, SPELLINGS[self.name]([(tool, arguments)]))
+
+    def walk(self, random):
+        """The arguments of a random call."""
+        output = vocab().walk(
+            self.grammar, random, 3000, phrases=["\n</parameter>", "\n</function>"]
+        )
+        reply = self.plan.parser().parse(vocab().decode(output, keep=self.plan.keep_token_ids))
+        assert not reply.content
+        [call] = reply.tool_calls
+        return call.arguments
+
+
+def random_parameters(random):
+    values = [random_schema(random, depth=1) for _ in range(3)]
+    point = closed({"x": {"enum": [0, 1]}, "y": {"type": "boolean"}})
+    properties = dict(zip(["a", "b_2", "-c"], values, strict=True))
+    return closed(properties, ["b_2"]) | {"$defs": {"point": point}}
+
+
+def shuffled(value, random):
+    if isinstance(value, dict):
+        return {key: shuffled(value[key], random) for key in random.sample(list(value), len(value))}
+    return [shuffled(item, random) for item in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("case", range(30))
+def test_every_call_that_is_allowed_fits_the_schema(case):
+    random, name = Random(case), DIALECTS[case % 3]
+    schema = random_parameters(random)
+    arguments = json.loads(Calls(name, Tool("f", schema), choice="required").walk(random))
+    for error in jsonschema.Draft202012Validator(schema).iter_errors(arguments):
+        # Bare text is held to no pattern, nor to a length if it may be something else as well.
+        assert name == "qwen3_coder" and error.validator in ("pattern", "anyOf"), error
+
+
+@pytest.mark.parametrize("case", range(30))
+def test_every_call_that_fits_the_schema_is_allowed_with_its_keys_in_any_order(case):
+    random, name = Random(case), DIALECTS[case % 3]
+    schema = random_parameters(random)
+    arguments = json.loads(vocab().decode(vocab().walk(vocab().grammar(json=schema), random)))
+    arguments = shuffled(arguments, random)
+    if name == "pythonic":  # Strings that a schema restricts are in double quotes.
+        keywords = (f"{key}={dump(value)}" for key, value in arguments.items())
+        text = f"[f({', '.join(keywords)})]"
+    else:
+        text = SPELLINGS[name]([("f", arguments)])
+    assert vocab().accepts(Calls(name, Tool("f", schema)).grammar, text)
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_keys_are_required_and_typed_though_some_keywords_cannot_be_enforced(name):
+    properties = {
+        "tags": {
+            "type": "array",
+            "items": {"type": "integer"},
+            "uniqueItems": True,
+            "contains": {},
+        },
+        "n": {"type": "integer", "not": {"const": 1}, "maximum": 9},
+        "text": {"type": "string", "pattern": "(?=a)", "format": "wibble"},
+    }
+    tool = Tool("f", {"properties": properties, "required": ["n"], "if": {}})
+    for choice in ("auto", "required"):
+        calls = Calls(name, tool, choice=choice)
+        assert calls.allow({"text": "b", "more": [{"k": None}], "tags": [1, 2], "n": 2})
+        for wrong in ({}, {"text": "b"}, {"n": 10}, {"n": "a"}, {"n": 2, "tags": ["a"]}):
+            assert not calls.allow(wrong)
+
+
+@pytest.mark.parametrize("case", range(12))
+def test_no_schema_is_refused_unless_it_is_strict(case, caplog):
+    random = Random(case)
+    keywords = ["type", "enum", "const", "items", "prefixItems", "minItems", "maxItems", "required"]
+    keywords += ["additionalProperties", "anyOf", "oneOf", "allOf", "$ref", "pattern", "format"]
+    keywords += ["minLength", "maxLength", "minimum", "maximum", "multipleOf", "nullable"]
+    atoms = [None, True, False, -1, 0, 2, 1.5, 10**30, "", "(", "é", "#", "#/properties/a", "#/0/x"]
+    atoms += ["string", "array", "object", "integer", "date"]
+
+    def anything(depth):
+        kind = random.random() * depth
+        if kind < 0.7:
+            return random.choice(atoms)
+        if kind < 1.2:
+            return [anything(depth - 1) for _ in range(random.randint(0, 3))]
+        return schema(depth - 1)
+
+    def schema(depth):
+        properties = {key: anything(depth) for key in random.sample(["a", "b", "c d", ""], 2)}
+        named = {keyword: anything(depth) for keyword in random.sample(keywords, 4)}
+        return named | {"properties": random.choice([properties, properties, anything(1)])}
+
+    tools = [Tool(f"f{index}", schema(4)) for index in range(4)]
+    Calls(DIALECTS[case % 3], *tools)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("name", ["hermes", "llama"])
+def test_tools_too_large_for_a_grammar_are_still_called_by_name(name, caplog):
+    huge = Tool("huge", closed({"a": {"enum": ["a" * 10**6]}}))
+    calls = Calls(name, huge, Tool("f", closed({"n": {"type": "integer"}}), strict=True))
+    assert calls.allow({"any": 1}, "huge") and calls.allow({"n": 1}) and not calls.allow({"n": "a"})
+    assert "names only" in caplog.text
+
+
+def test_a_recursive_schema_and_one_with_many_keys():
+    tree = closed({"kids": {"type": "array", "items": {"$ref": "#"}}})
+    wide = closed({f"k{index}": {"type": "integer"} for index in range(100)}, ["k99"])
+    calls = Calls("hermes", Tool("f", tree), Tool("wide", wide))
+    assert calls.allow({"kids": [{"kids": []}]}) and not calls.allow({"kids": [{}]})
+    assert calls.allow({"k98": 1, "k0": 1, "k99": 1}, "wide") and not calls.allow({"k0": 1}, "wide")
+
+
+def test_qwen3_coder_may_leave_out_a_tag_but_no_required_parameter():
+    calls = Calls("qwen3_coder", Tool("f", closed({key: {"type": "string"} for key in "ab"})))
+    whole = as_xml("f", {"a": "<x>\n</function>\n  </parameter>\n</x>", "b": ""})
+    for text in (whole, whole.replace("\n</parameter>", "")):
+        assert vocab().accepts(calls.grammar, text)
+    partial = as_xml("f", {"a": "x"})
+    for text in (partial, partial.replace("\n</parameter>", "")):
+        assert not vocab().accepts(calls.grammar, text)
+
+
+EDITS = r"""
+start: "BEGIN" LF edit+ "END" LF?  // No recursion.
+edit: "file " name LF line* -> an_edit
+name: /(.+)/
+line: ("+" | "-") /(.*)/ LF
+%import common.LF
+"""
+LISTS = r"""
+?start: "(" [start ("," start)*] ")" | ESCAPED_STRING | NUMBER | "a".."c" | "x\\"i
+%import common (ESCAPED_STRING, NUMBER)
+%import common.WS -> SPACE
+%ignore SPACE
+"""
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+@pytest.mark.parametrize(
+    ("syntax", "definition", "good", "bad"),
+    [
+        (None, "", ['a\n"\\'], []),
+        ("regex", r'^\d\s"[^a]\\.$', ['1\n""\\é', '1 "\t\\\\'], ['1 "a\\b', '1 "b\\\n']),
+        ("regex", r"(?s:.)./(?i)a\W", ["\nb/A\n"], ["\n\n/a\n"]),
+        (
+            "lark",
+            EDITS,
+            ['BEGIN\nfile "a"\n+\\n\t\n-\nEND'],
+            ["BEGIN\nEND", "BEGIN\nfile a\nb\nEND"],
+        ),
+        ("lark", LISTS, ['(1.5,\n("a\\"", b), X\\)'], ["(1", '"a']),
+    ],
+)
+def test_a_free_text_tool_is_held_to_its_grammar(name, syntax, definition, good, bad):
+    calls = Calls(name, Tool.free_text("f", syntax, definition))
+    for text in good + bad:
+        spelt = SPELLINGS[name]([("f", {"input": text})])
+        if syntax and name != "hermes":
+            arguments = json.dumps({"input": text}, ensure_ascii=False)
+            spelt = {
+                "qwen3_coder": f"<tool_call>\n<function=f>\n{arguments}\n</function>\n</tool_call>",
+                "pythonic": f"[f(**{arguments})]",
+            }[name]
+        assert vocab().accepts(calls.grammar, spelt) == (text in good)
+        [call] = calls.plan.parser().parse(spelt).tool_calls
+        assert (call.arguments, call.free_text) == (text, True)
+
+
+@pytest.mark.parametrize("case", range(10))
+def test_every_input_that_is_allowed_matches_the_regex(case):
+    random = Random(case)
+    atoms = [".", r"\n", '"', r"\\", "[^a]", r"[\t-\r]", "[ -~]", "(a|\\x01)", "(?s:.)", "/", r"\."]
+    pattern = "".join(atom + random.choice(["", "?", "{2}"]) for atom in random.sample(atoms, 5))
+    calls = Calls("hermes", Tool.free_text("f", "regex", pattern), choice="required")
+    assert re.fullmatch(pattern, calls.walk(random))
