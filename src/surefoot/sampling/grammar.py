@@ -43,7 +43,8 @@ class _Compiled:
     start: "LLMatcher"
     tokens: GrammarTokens
     vocab_size: int
-    trigger_starts: tuple[bytes, ...]  # Each trigger but for its last byte. Empty unless lazy.
+    is_lazy: bool
+    trigger_starts: tuple[bytes, ...]  # Where one more token can run past a trigger's end.
 
 
 class Grammar:
@@ -56,7 +57,7 @@ class Grammar:
     def __init__(self, compiled: _Compiled) -> None:
         self._compiled = compiled
         self._tokens = compiled.tokens
-        self._longest_trigger = max(map(len, compiled.trigger_starts), default=0)
+        self._longest_trigger = max(map(len, compiled.trigger_starts), default=1)
         # llguidance remembers its last mask across a rollback, and may then return it for another
         # path. So the cursor rolls back but computes no mask, and the matcher that computes them
         # only moves forward: after a rollback, it is a new copy of the cursor.
@@ -70,7 +71,7 @@ class Grammar:
     @property
     def is_lazy(self) -> bool:
         """Whether the text is free until a trigger. EOS is then free text like any other."""
-        return bool(self._compiled.trigger_starts)
+        return self._compiled.is_lazy
 
     def fork(self) -> "Grammar":
         """A cursor of its own, for another sample of the same request. It costs no compilation."""
@@ -84,7 +85,8 @@ class Grammar:
             if not self._near_trigger():
                 return None
             return self._tokens.model_mask(_mask(self._matcher_at(cursor)), free_text=True)
-        if forced := self._forced_at(cursor):
+        # A lazy grammar leaves the tokenization to the model, so that it changes no valid call.
+        if not self.is_lazy and (forced := self._forced_at(cursor)):
             return (1 << forced[0]).to_bytes(forced[0] // 8 + 1, "little")
         return self._tokens.model_mask(_mask(self._matcher_at(cursor)))
 
@@ -157,7 +159,8 @@ class Grammar:
         if atoms in ([], [_CHOICE]):
             return []
         if atoms[-1] == _CHOICE:
-            matcher = self._matcher_at(cursor)
+            # This moves the matcher on, which would narrow a lazy grammar's next mask.
+            matcher = cursor.deep_copy() if self.is_lazy else self._matcher_at(cursor)
             matcher.compute_ff_bytes()
             tokens = matcher.compute_ff_tokens()
             _check(matcher)
@@ -245,8 +248,8 @@ class GrammarCompiler:
         _check(start)
         if not triggers:
             _mask(start)  # The first mask is often the slowest.
-        starts = tuple(trigger.encode()[:-1] for trigger in triggers)
-        return Grammar(_Compiled(start, tokens, min(self._vocab_size, tokens.size), starts))
+        size, starts = min(self._vocab_size, tokens.size), tokens.overrun_starts(triggers)
+        return Grammar(_Compiled(start, tokens, size, bool(triggers), starts))
 
     def _index(self) -> GrammarTokens:
         with self._lock:

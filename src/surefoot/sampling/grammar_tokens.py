@@ -1,6 +1,7 @@
 """A model's vocabulary as llguidance sees it."""
 
 import json
+from bisect import bisect_right
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import takewhile
@@ -66,6 +67,8 @@ class GrammarTokens:
         )
         self.not_text = {*broken, *self.eos}
         self._always_free = _bits(self.not_text | self.markers, self.size)
+        self._sorted = sorted(text for t, text in enumerate(self.tokens) if t not in self.markers)
+        self._longest = max(map(len, self._sorted))
 
     def __call__(self, text: bytes) -> list[int]:
         """Tokenize text that a grammar forces."""
@@ -74,6 +77,15 @@ class GrammarTokens:
         if self.markers.isdisjoint(tokens) and self.text(tokens) == text:
             return tokens
         return self._base.greedy_tokenize(text.decode())
+
+    def overrun_starts(self, triggers: Iterable[str]) -> tuple[bytes, ...]:
+        """The prefixes after which some token holds the rest of a trigger, and more text."""
+        return tuple(
+            trigger[:cut]
+            for trigger in map(str.encode, triggers)
+            for cut in range(max(len(trigger) - self._longest, 1), len(trigger))
+            if self._has_longer_token(trigger[cut:])
+        )
 
     def atoms_of(self, token: int) -> list[int | None]:
         return [token] if token in self.markers else list(map(self._bytes.get, self.tokens[token]))
@@ -101,6 +113,10 @@ class GrammarTokens:
         bits ^= (aliases := bits >> self.size) << self.size
         bits |= self._bits_of_aliases(aliases) | (self._always_free if free_text else 0)
         return bits.to_bytes(-(-self.size // 8), "little")
+
+    def _has_longer_token(self, prefix: bytes) -> bool:
+        index = bisect_right(self._sorted, prefix)
+        return index < len(self._sorted) and self._sorted[index].startswith(prefix)
 
     def _move_bits(self, aliases: int) -> int:
         return _bits(

@@ -10,7 +10,6 @@ from surefoot.frontend.structured.schemas import Branch, SchemaReader
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _STEPS = 40_000  # Of reading the schemas that are not strict. A step is about one subschema.
-_LINE_START = r"/((?s:.*)\n)?/"
 
 
 class CallGrammar:
@@ -49,9 +48,9 @@ class CallGrammar:
             head = builder.text(form.opening + form.head)
             openings.append(f"{builder.through(form.trigger)} {head} {self._from_name}")
             triggers.append(form.trigger)
-        if form.line_trigger:
-            openings.append(f"{builder.through(form.line_trigger, _LINE_START)} {self._from_name}")
-            triggers.append(form.line_trigger)
+        if form.name_trigger:
+            openings.append(f"{builder.through(form.name_trigger)} {self._from_name}")
+            triggers.append(form.name_trigger)
         if form.unmarked:  # Only a tool's name tells such a call from an answer.
             start = builder.terminal(f"/{form.unmarked}/")
             for name, rest in self._after_names.items():

@@ -133,9 +133,10 @@ class ReplyFormat:
         answer: StructuredOutputsParams | None,
     ) -> Compiled | None:
         def compile(hold_all: bool) -> Compiled:
-            builder, options = GrammarBuilder(self._tokens), []
+            is_lazy = not must_call and not answer
+            builder, options = GrammarBuilder(self._tokens, spelt_markers=is_lazy), []
             calls = CallGrammar(builder, self._form, tools, several, hold_all) if tools else None
-            if calls and not must_call and not answer:
+            if calls and is_lazy:
                 reply, triggers = calls.text_or_calls()
                 if thinking:
                     reply = thinking.lazy_grammar(builder, builder.rule(reply))

@@ -56,7 +56,7 @@ class ToolFormat:
 
     # What opens calls in free text.
     trigger: str = ""  # A marker, anywhere.
-    line_trigger: str = ""  # The end of `head`, at the start of a line.
+    name_trigger: str = ""  # Another one, which a tool's name follows directly.
     unmarked: str = ""  # A regex for what comes before a tool's name, at the start of the reply.
 
     # Under a constraint, calls are spelt: trigger opening call (separator call)* closing,

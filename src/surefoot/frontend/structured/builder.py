@@ -47,9 +47,14 @@ def literal(text: str) -> str:
 
 
 class GrammarBuilder:
-    """Its methods return expressions in Lark's syntax, and note the rules that those need."""
+    """Its methods return expressions in Lark's syntax, and note the rules that those need.
 
-    def __init__(self, added_tokens: Mapping[str, int]) -> None:
+    A marker is an added token such as `<tool_call>`. With `spelt_markers`, a model may also write
+    one in ordinary tokens.
+    """
+
+    def __init__(self, added_tokens: Mapping[str, int], spelt_markers: bool = False) -> None:
+        self._spelt_markers = spelt_markers
         self._added_tokens = added_tokens
         self._markers = list(filter(is_marker, added_tokens))
         self._rules: list[str] = []
@@ -127,7 +132,7 @@ class GrammarBuilder:
     def text(self, text: str) -> str:
         """Exactly this text, in which the tokenizer's markers are tokens."""
         if (text, "text") not in self._known:
-            self._known[text, "text"] = self._text(text)
+            self._known[text, "text"] = self._text(text, self._spelt_markers)
         return self._known[text, "text"]
 
     def through(self, marker: str, before: str = ANY_TEXT) -> str:
@@ -135,7 +140,7 @@ class GrammarBuilder:
         spelt = self.rule(f"{before} {literal(marker)}", "[lazy]")
         if not any(marker.startswith(token) for token in self._markers):
             return spelt
-        return f"({spelt} | {before} {self.text(marker)})"
+        return f"({spelt} | {before} {self._text(marker, spelt_markers=False)})"
 
     def one_of(self, texts: Iterable[str]) -> str:
         """One of these texts, as one lexeme."""
@@ -163,13 +168,14 @@ class GrammarBuilder:
         self._rules.append(f"{name}{options}: {body}")
         return name
 
-    def _text(self, text: str) -> str:
+    def _text(self, text: str, spelt_markers: bool) -> str:
         markers = sorted(filter(text.__contains__, self._markers), key=len, reverse=True)
         pieces = re.split(f"({'|'.join(map(re.escape, markers))})", text) if markers else [text]
         symbols = []
         for index, piece in enumerate(pieces):
             if index % 2:
-                symbols.append(f"<[{self._added_tokens[piece]}]>")
+                token = f"<[{self._added_tokens[piece]}]>"
+                symbols.append(f"({token} | {literal(piece)})" if spelt_markers else token)
             else:
                 # The lexer is greedy and never goes back. Cut as JSON is, a literal can stand
                 # beside a schema that begins in the same way.

@@ -61,7 +61,7 @@ class LenientSchema:
             if key is None:
                 named = [*branch.properties, *branch.required]
                 taken = [text for key in named for text in self._spellings(key)]
-                spelt = self.builder.terminal(self._any_key(), except_for=taken)
+                spelt = self.builder.terminal(self._any_string(), except_for=taken)
             else:
                 spelt = self.builder.one_of(self._spellings(key))
             value = self.value(self.reader.branches(schema))
@@ -137,9 +137,9 @@ class LenientSchema:
         for key in filter(branch.keywords.__contains__, _SCALAR_KEYWORDS[kind]):
             if _is_enforceable(json.dumps(larger := schema | {key: branch.get(key)}, default=str)):
                 schema = larger
-        scalar = self.builder.schema(schema, "A schema")
-        is_any_string = schema == {"type": "string"}
-        return f"{scalar} | {_SINGLE_QUOTED}" if self._python and is_any_string else scalar
+        if schema == {"type": "string"}:
+            return self._any_string()
+        return self.builder.schema(schema, "A schema")
 
     def _array(self, branch: Branch) -> str:
         first, rest = listed(branch.get("prefixItems")), branch.get("items")
@@ -159,7 +159,8 @@ class LenientSchema:
             items += "?" if index >= least else ""
         return f'"[" {items} "]"'
 
-    def _any_key(self) -> str:
+    def _any_string(self) -> str:
+        """Unlike llguidance's strings, these take every escape, as in `"caf\\u00e9"`."""
         return f"{_JSON_STRING} | {_SINGLE_QUOTED}" if self._python else _JSON_STRING
 
     def _spellings(self, value: Any) -> list[str]:
