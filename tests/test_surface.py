@@ -11,7 +11,7 @@ import msgspec
 import surefoot
 from surefoot.cli.main import COMMANDS, HELP_FLAGS, command_module
 from surefoot.options.option import as_flag
-from surefoot.server.app import PATHS
+from surefoot.server.app import ROUTES
 
 ROOT = Path(__file__).parents[1]
 
@@ -78,7 +78,7 @@ def variables():
 
 
 def routes():
-    for path, route in PATHS.items():
+    for path, route in ((path, route) for route in ROUTES for path in route.paths):
         fields = msgspec.structs.fields(route.body) if route.body else ()
         yield f"{' or '.join(route.methods)} {path}"
         yield from (f"{path} {field.name}" for field in fields)

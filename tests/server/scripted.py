@@ -4,6 +4,7 @@ import copy
 
 from tests import tiny
 
+CONTEXT = 4096  # Room for an agent's tools.
 THOUGHT = "Hmm, the weather."
 TEXT = "Let me look."
 CALLS = [("get_weather", {"city": "Zürich"}), ("get_time", {})]
@@ -24,7 +25,7 @@ def build(folder):
 
     tokenizer = copy.deepcopy(tiny.tokenizer())
     added = tokenizer.add_tokens([piece for piece in PIECES if piece not in tokenizer.vocab])
-    tiny.build(folder, vocab_padding=added)
+    tiny.build(folder, vocab_padding=added, context=CONTEXT)
     tokenizer.save_pretrained(folder)
 
     file = folder / "model.safetensors"

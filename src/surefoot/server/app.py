@@ -17,7 +17,7 @@ from surefoot.server.http.errors import ApiError, error_response
 from surefoot.server.http.guard import check_key, check_origin
 from surefoot.server.http.routes import Match, Route, Router
 from surefoot.server.http.uploads import BodyMemory, Upload
-from surefoot.server.openai import chat, completions, models, responses
+from surefoot.server.openai import chat, completions, invocations, models, responses
 from surefoot.server.service import Service
 from surefoot.server.sglang import control, generate
 
@@ -26,13 +26,12 @@ logger = logging.getLogger(__name__)
 ROUTES: list[Route] = [
     route
     for module in (
-        *(chat, completions, responses, models, anthropic, generate, control),
+        *(chat, completions, invocations, responses, models, anthropic, generate, control),
         *(tokens, health, metrics, static),
     )
     for route in module.ROUTES
 ]
 ROUTES.append(openapi.route(ROUTES))
-PATHS = {path: route for route in ROUTES for path in route.paths}
 
 _CLIENT_LEFT = 499  # nginx's status for this. It is only logged.
 

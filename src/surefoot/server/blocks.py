@@ -4,7 +4,7 @@ Anthropic's messages and OpenAI's responses are both built this way, from the sa
 they are streamed or not.
 """
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from surefoot.server.http.errors import ApiError
 from surefoot.server.http.exchange import EventStream
 from surefoot.server.http.routes import Answer
 from surefoot.server.http.streaming import deltas
-from surefoot.server.service import Service, new_id
+from surefoot.server.service import Service
 
 Kind = Literal["thinking", "text", "call"]
 _KINDS: dict[Any, Kind] = {
@@ -34,7 +34,6 @@ class Block:
     kind: Kind
     call_id: str = ""
     name: str = ""
-    id: str = field(default_factory=new_id)
     pieces: list[str] = field(default_factory=list)
 
     @property
@@ -43,7 +42,7 @@ class Block:
 
 
 class BlockReply:
-    """Follows one sample. A subclass words the events, and the whole reply."""
+    """Follows one sample. A subclass writes the events, and the whole reply."""
 
     def __init__(self, service: Service, plan: ReplyPlan) -> None:
         self.service = service
@@ -56,7 +55,7 @@ class BlockReply:
     def opened(self, block: Block) -> Iterator[Json]:
         raise NotImplementedError
 
-    def grew(self, block: Block, text: str) -> Json:
+    def grew(self, block: Block, text: str) -> Iterator[Json]:
         raise NotImplementedError
 
     def closed(self, block: Block, whole: bool) -> Iterator[Json]:
@@ -68,7 +67,7 @@ class BlockReply:
     def ended(self, result: Json) -> Iterator[Json]:
         raise NotImplementedError
 
-    def failed(self, error: ApiError) -> Json:
+    def failed(self, error: ApiError) -> Iterator[Json]:
         raise NotImplementedError
 
     def frame(self, event: Json) -> bytes:
@@ -77,7 +76,7 @@ class BlockReply:
     async def answer(self, stream: OutputStream, streamed: bool) -> Answer:
         if streamed:
             frames = self._frames(stream)
-            return EventStream(stream, frames, lambda error: self.frame(self.failed(error)))
+            return EventStream(stream, frames, lambda error: self._joined(self.failed(error)))
         with stream:
             [output] = await stream.results()
         [sample] = output.outputs
@@ -90,7 +89,10 @@ class BlockReply:
             events += self._events(delta)
             if delta.finish_reason:
                 events += self.ended(await self.result(output, delta))
-            yield b"".join(map(self.frame, events))
+            yield self._joined(events)
+
+    def _joined(self, events: Iterable[Json]) -> bytes:
+        return b"".join(map(self.frame, events))
 
     def _events(self, delta: CompletionOutput) -> Iterator[Json]:
         if delta.finish_reason == "abort":  # Neither protocol has a word for it.
@@ -103,7 +105,7 @@ class BlockReply:
             if not self.blocks or self.blocks[-1].kind != kind:
                 yield from self._open(Block(len(self.blocks), kind))
             self.blocks[-1].pieces.append(event.text)
-            yield self.grew(self.blocks[-1], event.text)
+            yield from self.grew(self.blocks[-1], event.text)
         if delta.finish_reason:
             if not self.blocks:  # Clients read the first block without looking.
                 yield from self._open(Block(0, "text"))

@@ -31,3 +31,12 @@ def constraint_spelling(spellings: Spellings) -> dict[str, str]:
     """For `Body.spelling`: an error about the constraint names the field that set it."""
     field = next(iter(given(spellings)), None)
     return {"structured_outputs": field, "response_format": field} if field else {}
+
+
+def json_constraint(kind: str, schema: Any, param: str) -> dict[str, Any]:
+    """Of OpenAI's formats `json_object` and `json_schema`. A schema binds under either."""
+    if isinstance(schema, dict):
+        return {"json": schema}
+    if kind == "json_schema" or schema is not None:
+        raise InvalidRequest(f"`{param}` must be a JSON schema, as an object.", param)
+    return {"json_object": True}

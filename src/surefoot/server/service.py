@@ -17,7 +17,9 @@ from surefoot.frontend.supervision.supervised import OutputStream, SupervisedEng
 from surefoot.frontend.text.template import Chat
 from surefoot.server.config import ServerConfig
 from surefoot.server.conversation import Conversation
+from surefoot.server.http.context import note_stream
 from surefoot.server.http.errors import ApiError
+from surefoot.server.store import ResponseStore
 
 MAX_PROMPTS = 2048  # In one request.
 
@@ -46,11 +48,13 @@ class Service:
         self.name = self.names[0]
         self.started = int(time.time())
         self.throughput = Rate()
+        self.responses = ResponseStore()
         self._reply_format = ReplyFormat(
             engine.tokenizer.hf,
             engine.tokenizer.chat_template,
             config.tool_call_parser,
             config.reasoning_parser,
+            config.constrain_tool_calls,
         )
 
     def check_model(self, name: str) -> None:
@@ -67,7 +71,8 @@ class Service:
         return SamplingParams(**settings, output_kind=output_kind(stream))
 
     async def submit(self, requests: Sequence[Request]) -> OutputStream:
-        return await self.engine.submit(requests, self.config.stream_interval)
+        note_stream(stream := await self.engine.submit(requests, self.config.stream_interval))
+        return stream
 
     async def converse(
         self,
@@ -100,14 +105,15 @@ class Service:
             return self.engine.process([request], self.config.stream_interval), plan
 
         group, plan = await self.engine.prepare(prepare)
-        return self.engine.admit(group), plan
+        note_stream(stream := self.engine.admit(group))
+        return stream, plan
 
     async def tokenize(self, prompt: str | Conversation, special: bool | None = None) -> list[int]:
         source = prompt if isinstance(prompt, str) else self._chat(prompt)
         return await self.engine.tokenize(source, special)
 
     def _chat(self, conversation: Conversation) -> Chat:
-        return conversation.chat(self.config.default_chat_template_kwargs)
+        return conversation.chat(self.config)
 
 
 def output_kind(stream: bool) -> RequestOutputKind:

@@ -8,11 +8,12 @@ from msgspec import field
 from starlette.responses import Response
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.server.conversation import Conversation, FunctionTool, Message
+from surefoot.server.conversation import Conversation, Message
 from surefoot.server.http.bodies import Body
 from surefoot.server.http.encoding import json_response
 from surefoot.server.http.routes import Route
 from surefoot.server.service import Service
+from surefoot.server.tools import ChatTool
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -21,7 +22,7 @@ class TokenizeBody(Body, kw_only=True):
     model: str = ""
     prompt: str | None = None
     messages: list[Message] | None = None
-    tools: Sequence[FunctionTool] = ()
+    tools: Sequence[ChatTool] = ()
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False

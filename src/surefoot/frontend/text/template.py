@@ -141,7 +141,7 @@ def _message(message: Any, where: str) -> Message:
     """As templates expect it: the content is one string, and a call's arguments are an object."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequest(f"{where} must be an object with a role.", "messages")
-    result = {**message, "content": _content(message.get("content"), f"{where}.content")}
+    result = {**message, "content": content_text(message.get("content"), f"{where}.content")}
     if reasoning := result.get("reasoning") or result.get("reasoning_content"):
         result["reasoning"] = result["reasoning_content"] = reasoning  # Templates differ.
     if calls := result.pop("tool_calls", None):
@@ -151,7 +151,7 @@ def _message(message: Any, where: str) -> Message:
     return result
 
 
-def _content(content: Any, where: str) -> str:
+def content_text(content: Any, where: str = "content") -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not _is_list(content):

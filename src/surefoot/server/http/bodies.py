@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -22,8 +22,8 @@ _SMALL_BODY = 2**16  # Parsing one costs less than handing it to a thread.
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 _LONE_SURROGATE = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 _MEDIA = re.compile("image|audio|video|file|document")
-_MAX_REPORTED_FIELDS = 100
-_reported_fields: set[str] = set()
+_MAX_REPORTS = 100
+_reported: set[str] = set()
 
 
 class Body(msgspec.Struct, kw_only=True):
@@ -31,12 +31,18 @@ class Body(msgspec.Struct, kw_only=True):
     # but null, false or empty is refused, since the reply would not be what was asked for.
     refused: ClassVar[Mapping[str, str]] = {}
 
+    @classmethod
+    def variant(cls, data: dict[str, Any]) -> type["Body"]:
+        """The type to parse `data` as, for a route that takes several."""
+        return cls
+
     def spelling(self) -> Mapping[str, str]:
         """This body's names for the engine's parameters, so that an error names the right field."""
         return {}
 
 
 B = TypeVar("B", bound=Body)
+S = TypeVar("S", bound=msgspec.Struct)
 
 
 async def parse_body(raw: bytearray, kind: type[B]) -> B:
@@ -85,25 +91,26 @@ def _parse(raw: bytearray, kind: type[B]) -> B:
     data = parse_json(raw)
     if not isinstance(data, dict):
         raise InvalidRequest("The request's body must be a JSON object.")
+    kind = cast(type[B], kind.variant(data))
     for name in data.keys() - kind.__struct_fields__:
         if name in kind.refused and data[name]:
             raise InvalidRequest(f"`{name}` is not supported: {kind.refused[name]}.", name)
     # Clients send null for what they leave unset. Only for `max_tokens` does it mean more.
     given = {
-        name: value for name, value in data.items() if value is not None or name == "max_tokens"
+        name: value
+        for name, value in data.items()
+        if (value is not None or name == "max_tokens") and name not in kind.refused
     }
-    body = _convert(given, kind)
-    _report_unused({name: given[name] for name in given.keys() - kind.refused.keys()}, body)
-    return body
+    return convert(given, kind)
 
 
-def _convert(data: Any, kind: type[B]) -> B:
-    """`data` as a `kind`, or an error that names the field."""
+def convert(data: Any, kind: type[S], place: str = "") -> S:
+    """`data` as a `kind`, or an error that names the field. `place` is where a body holds it."""
     try:
-        return msgspec.convert(data, kind)
+        parsed = msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at ")
-        path = where.rpartition("`$")[2].rstrip("`")
+        path = place + where.rpartition("`$")[2].rstrip("`")
         if named := re.fullmatch(
             r"Object (?:missing required|contains unknown) field `(.*)`", problem
         ):
@@ -112,9 +119,11 @@ def _convert(data: Any, kind: type[B]) -> B:
         if param.endswith(".type") and _MEDIA.search(problem):
             problem += "; this server takes only text"
         raise InvalidRequest(f"`{param}` is invalid: {problem}.", param) from None
+    _report_unused(data, parsed, re.sub(r"\[\d+\]", "", f"{place}.") if place else "")
+    return parsed
 
 
-def _report_unused(data: Any, parsed: Any, path: str = "") -> None:
+def _report_unused(data: Any, parsed: Any, path: str) -> None:
     """Other fields are let through, as other servers do, but the log names each one once."""
     if isinstance(parsed, list | tuple) and parsed and isinstance(parsed[0], msgspec.Struct):
         for item in zip(data, parsed, strict=True):
@@ -124,10 +133,10 @@ def _report_unused(data: Any, parsed: Any, path: str = "") -> None:
             if name in parsed.__struct_fields__:
                 _report_unused(value, getattr(parsed, name), f"{path}{name}.")
             elif value is not None and name != parsed.__struct_config__.tag_field:
-                _report(path + name[:60])
+                report_once(f"the field {path + name[:60]!a}")
 
 
-def _report(field: str) -> None:
-    if field not in _reported_fields and len(_reported_fields) < _MAX_REPORTED_FIELDS:
-        _reported_fields.add(field)
-        logger.warning("Requests carry the field %a, which has no effect here.", field)
+def report_once(what: str) -> None:
+    if what not in _reported and len(_reported) < _MAX_REPORTS:
+        _reported.add(what)
+        logger.warning("Requests carry %s, which has no effect here.", what)

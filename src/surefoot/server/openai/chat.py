@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
-from msgspec import field
+from msgspec import Struct, field, to_builtins
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.parsers import (
@@ -15,13 +15,15 @@ from surefoot.frontend.parsers import (
     ReplyParser,
     ReplyPlan,
     Tool,
+    ToolCall,
+    ToolChoice,
 )
 from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
+from surefoot.frontend.text.template import content_text
 from surefoot.server.conversation import (
     Budget,
     Conversation,
     Effort,
-    FunctionTool,
     Message,
     read_delta,
 )
@@ -31,6 +33,28 @@ from surefoot.server.openai.envelope import Envelope, ending
 from surefoot.server.openai.fields import GenerationBody
 from surefoot.server.openai.logprobs import LogprobWriter, prompt_logprobs
 from surefoot.server.service import Service
+from surefoot.server.tools import ChatTool, Custom, Function
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[ChatTool]
+
+
+class Choice(Struct):
+    type: Literal["function", "custom", "allowed_tools"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+    allowed_tools: AllowedTools | None = None
+
+    def resolve(self) -> tuple[ToolChoice, list[str] | None]:
+        """The choice, and the names that it allows if it does not allow all."""
+        if allowed := self.allowed_tools:
+            return allowed.mode, [tool.name for tool in allowed.tools]
+        if named := self.custom or self.function:
+            return Tool(named.name), None
+        param = f"tool_choice.{self.type}"
+        raise InvalidRequest(f"`{param}` is missing.", param)
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -39,11 +63,8 @@ class ChatBody(GenerationBody, kw_only=True):
         "audio": "this server gives only text",
         "chat_template": "start the server with it instead",
         "documents": "pass them in `chat_template_kwargs`",
-        "echo": "only /v1/completions echoes its prompt",
         "function_call": "use `tool_choice`",
         "functions": "use `tools`",
-        "store": "this server stores nothing",
-        "web_search_options": "this server runs no tools itself",
     }
 
     messages: list[Message]
@@ -53,12 +74,14 @@ class ChatBody(GenerationBody, kw_only=True):
     logprobs: bool = False
     top_logprobs: int | None = None
 
-    tools: Sequence[FunctionTool] = ()
-    tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
+    tools: Sequence[ChatTool] = ()
+    tool_choice: Literal["none", "auto", "required"] | Choice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     thinking_token_budget: Budget = -1
     separate_reasoning: bool = True
+    include_reasoning: bool = True
+    echo: bool = False
 
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
@@ -71,11 +94,12 @@ class ChatBody(GenerationBody, kw_only=True):
         return {**super().spelling(), **own}
 
     def conversation(self) -> Conversation:
-        choice = self.tool_choice
+        given = self.tool_choice
+        choice, allowed = (given, None) if isinstance(given, str) else given.resolve()
         return Conversation(
             self.messages,
             self.tools,
-            choice if isinstance(choice, str) else Tool(choice.function.name),
+            choice,
             self.parallel_tool_calls,
             self.chat_template_kwargs,
             self.add_generation_prompt,
@@ -83,6 +107,16 @@ class ChatBody(GenerationBody, kw_only=True):
             self.separate_reasoning,
             self.reasoning_effort,
             self.thinking_token_budget,
+            allowed_tools=allowed,
+        )
+
+    def echoed(self) -> str:
+        """As in vLLM, `echo` starts the reply with the last message, if that is the assistant's."""
+        last = self.messages[-1]
+        return (
+            content_text(to_builtins(last.content))
+            if self.echo and last.role == "assistant"
+            else ""
         )
 
 
@@ -117,6 +151,8 @@ class _ChatCompletion(Envelope):
     def __init__(self, service: Service, body: ChatBody, id: str, plan: ReplyPlan) -> None:
         super().__init__(service, body, id)
         self._plan = plan
+        self._echoed = body.echoed()
+        self._custom_calls: set[tuple[int, int]] = set()
         self._parsers: dict[int, ReplyParser] = {}
         self._writer = LogprobWriter(
             service.engine.tokenizer, body.top_logprobs or 0, body.tokens_as_ids(service)
@@ -124,14 +160,12 @@ class _ChatCompletion(Envelope):
 
     def choice(self, output: RequestOutput, sample: CompletionOutput) -> Json:
         reply = self._plan.parser().parse(sample.text)
-        message: Json = {"role": "assistant", "content": reply.content}
-        if reply.reasoning:
+        message: Json = {"role": "assistant", "content": self._echoed + reply.content}
+        if reply.reasoning and self._body.include_reasoning:
             message["reasoning"] = message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
-            message["content"] = reply.content or None
-            message["tool_calls"] = [
-                _call(call.id, call.name, call.arguments) for call in reply.tool_calls
-            ]
+            message["content"] = message["content"] or None
+            message["tool_calls"] = [_call(call, call.arguments) for call in reply.tool_calls]
         choice = {"index": sample.index, "message": message}
         choice |= self._details(sample, bool(reply.tool_calls))
         if self._body.return_token_ids:  # SGLang's names and place.
@@ -142,21 +176,24 @@ class _ChatCompletion(Envelope):
     def chunks(self, output: RequestOutput, delta: CompletionOutput, first: bool) -> list[Json]:
         chunks = []
         if first:
-            opening = {"index": delta.index, "delta": {"role": "assistant", "content": ""}}
+            opening = {
+                "index": delta.index,
+                "delta": {"role": "assistant", "content": self._echoed},
+            }
             extras = {} if self._parsers else self.extras(output)
             chunks.append(
                 {"choices": [opening | {"logprobs": None, "finish_reason": None}]} | extras
             )
             self._parsers[delta.index] = self._plan.parser()
         parser = self._parsers[delta.index]
-        news = _delta(read_delta(parser, delta))
+        news = self._delta(read_delta(parser, delta), delta.index)
         if news or delta.finish_reason or self._body.logprobs or self._body.return_token_ids:
             choice = {"index": delta.index, "delta": news} | self._details(delta, parser.calls > 0)
             chunks.append({"choices": [choice]})
         return chunks
 
     def extras(self, output: RequestOutput) -> Json:
-        extras: Json = {}
+        extras: Json = {"prompt_logprobs": None}
         if self._body.return_token_ids:
             extras["prompt_token_ids"] = output.prompt_token_ids
         if (top := self._body.prompt_logprobs) is not None:
@@ -174,28 +211,35 @@ class _ChatCompletion(Envelope):
             details["token_ids"] = sample.token_ids
         return details
 
+    def _delta(self, events: list[Event], choice: int) -> Json:
+        delta: Json = {}
+        calls: dict[int, Json] = {}  # Clients expect at most one entry for a call in a chunk.
+        for event in events:
+            match event:
+                case Content(text):
+                    delta["content"] = delta.get("content", "") + text
+                case Reasoning(text) if self._body.include_reasoning:
+                    text = delta.get("reasoning", "") + text
+                    delta["reasoning"] = delta["reasoning_content"] = text
+                case CallStart(index):
+                    calls[index] = {"index": index} | _call(event, "")
+                    if event.free_text:
+                        self._custom_calls.add((choice, index))
+                case Arguments(index, text):
+                    kind, key = _CALL_KEYS[(choice, index) in self._custom_calls]
+                    call = calls.setdefault(index, {"index": index, kind: {key: ""}})
+                    call[kind][key] += text
+        if calls:
+            delta["tool_calls"] = list(calls.values())
+        return delta
 
-def _call(id: str, name: str, arguments: str) -> Json:
-    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+_CALL_KEYS = {False: ("function", "arguments"), True: ("custom", "input")}
 
 
-def _delta(events: list[Event]) -> Json:
-    delta: Json = {}
-    calls: dict[int, Json] = {}  # Clients expect at most one entry for a call in a chunk.
-    for event in events:
-        match event:
-            case Content(text):
-                delta["content"] = delta.get("content", "") + text
-            case Reasoning(text):
-                delta["reasoning"] = delta["reasoning_content"] = delta.get("reasoning", "") + text
-            case CallStart(index, id, name):
-                calls[index] = {"index": index} | _call(id, name, "")
-            case Arguments(index, text):
-                call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
-                call["function"]["arguments"] += text
-    if calls:
-        delta["tool_calls"] = list(calls.values())
-    return delta
+def _call(call: CallStart | ToolCall, text: str) -> Json:
+    kind, key = _CALL_KEYS[call.free_text]
+    return {"id": call.id, "type": kind, kind: {"name": call.name, key: text}}
 
 
 ROUTES = [Route(["POST"], ["/v1/chat/completions"], chat, ChatBody)]

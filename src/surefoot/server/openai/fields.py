@@ -5,9 +5,14 @@ from typing import Any, ClassVar, Literal
 
 from msgspec import Struct, structs, to_builtins
 
-from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.requests.params import SamplingParams
-from surefoot.server.constraints import Schema, Spellings, constraint_spelling, one_constraint
+from surefoot.server.constraints import (
+    Schema,
+    Spellings,
+    constraint_spelling,
+    json_constraint,
+    one_constraint,
+)
 from surefoot.server.http.bodies import Body
 from surefoot.server.service import Label, Service, new_id
 
@@ -26,33 +31,25 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class NamedSchema(Struct):
-    name: str = ""
-    description: str | None = None
-    schema: Schema | None = None
-    strict: bool | None = None  # The schema always binds.
-
-
 class ResponseFormat(Struct, omit_defaults=True):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
-    json_schema: NamedSchema | None = None
+    json_schema: Schema | None = None  # {"name", "schema", "strict"}, or the schema itself.
+    schema: Schema | None = None  # As llama.cpp and Fireworks take it.
     format: dict[str, Any] | None = None  # This and the rest belong to a structural tag.
     structures: list[dict[str, Any]] | None = None
     triggers: list[str] | None = None
 
     def constraint(self) -> dict[str, Any]:
-        match self.type:
-            case "text":
-                return {}
-            case "json_object":
-                return {"json_object": True}
-            case "structural_tag":
-                return {"structural_tag": to_builtins(self)}
-            case "json_schema":
-                if not self.json_schema or self.json_schema.schema is None:
-                    param = "response_format.json_schema.schema"
-                    raise InvalidRequest(f"The type `json_schema` needs `{param}`.", param)
-                return {"json": self.json_schema.schema}
+        if self.type == "text":
+            return {}
+        if self.type == "structural_tag":
+            return {"structural_tag": to_builtins(self)}
+        schema = self.json_schema or {}
+        if "schema" in schema or schema.keys() <= {"name", "description", "strict"}:
+            return json_constraint(
+                self.type, schema.get("schema", self.schema), "response_format.json_schema.schema"
+            )
+        return {"json": schema}
 
 
 class StructuredOutputs(Struct, forbid_unknown_fields=True):
