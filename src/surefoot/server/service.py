@@ -15,11 +15,11 @@ from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
 from surefoot.frontend.supervision.supervised import OutputStream, SupervisedEngine
 from surefoot.frontend.text.template import Chat
+from surefoot.server.chat.conversation import Conversation
+from surefoot.server.chat.store import ResponseStore
 from surefoot.server.config import ServerConfig
-from surefoot.server.conversation import Conversation
 from surefoot.server.http.context import note_stream
 from surefoot.server.http.errors import ApiError
-from surefoot.server.store import ResponseStore
 
 MAX_PROMPTS = 2048  # In one request.
 

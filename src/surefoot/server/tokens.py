@@ -8,12 +8,12 @@ from msgspec import field
 from starlette.responses import Response
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.server.conversation import Conversation, Message
+from surefoot.server.chat.conversation import Conversation, Message
+from surefoot.server.chat.tool_definitions import ChatTool
 from surefoot.server.http.bodies import Body
 from surefoot.server.http.encoding import json_response
 from surefoot.server.http.routes import Route
 from surefoot.server.service import Service
-from surefoot.server.tools import ChatTool
 
 
 class TokenizeBody(Body, kw_only=True):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from surefoot.frontend.parsers import ReplyPlan
 from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
 from surefoot.frontend.text.template import arguments_as_object
-from surefoot.server.blocks import Block, BlockReply
+from surefoot.server.chat.blocks import Block, BlockReply
 from surefoot.server.http.encoding import Json
 from surefoot.server.http.errors import ApiError, anthropic_error
 from surefoot.server.service import Service

@@ -11,8 +11,8 @@ from surefoot.core.errors import InvalidRequest, PromptTooLong
 from surefoot.frontend.parsers import Tool, ToolChoice
 from surefoot.server.anthropic.reply import MessageReply
 from surefoot.server.anthropic.turns import Turn, TurnReader
+from surefoot.server.chat.conversation import Budget, Conversation, Effort
 from surefoot.server.constraints import Schema, Spellings, constraint_spelling, one_constraint
-from surefoot.server.conversation import Budget, Conversation, Effort
 from surefoot.server.http.bodies import Body
 from surefoot.server.http.encoding import Json, json_response
 from surefoot.server.http.errors import ApiError

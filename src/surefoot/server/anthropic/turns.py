@@ -6,12 +6,12 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from surefoot.server.chat.conversation import Call, Effort, Invocation, Message, add_reply
+from surefoot.server.chat.entries import entries, other_content, pass_over
+from surefoot.server.chat.tool_definitions import ChatTool, Function, announce, object_of
 from surefoot.server.constraints import Schema
-from surefoot.server.conversation import Call, Effort, Invocation, Message, add_reply
-from surefoot.server.entries import entries, other_content, pass_over
 from surefoot.server.http.bodies import convert
 from surefoot.server.http.encoding import Json
-from surefoot.server.tools import ChatTool, Function, announce, object_of
 
 # Claude Code starts its system prompt with this line, and changes it between requests.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")

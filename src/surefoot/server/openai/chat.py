@@ -20,20 +20,20 @@ from surefoot.frontend.parsers import (
 )
 from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
 from surefoot.frontend.text.template import content_text
-from surefoot.server.conversation import (
+from surefoot.server.chat.conversation import (
     Budget,
     Conversation,
     Effort,
     Message,
     read_delta,
 )
+from surefoot.server.chat.tool_definitions import ChatTool, Custom, Function
 from surefoot.server.http.encoding import Json
 from surefoot.server.http.routes import Answer, Route
 from surefoot.server.openai.envelope import Envelope, ending
 from surefoot.server.openai.fields import GenerationBody
 from surefoot.server.openai.logprobs import LogprobWriter, prompt_logprobs
 from surefoot.server.service import Service
-from surefoot.server.tools import ChatTool, Custom, Function
 
 
 class AllowedTools(Struct):

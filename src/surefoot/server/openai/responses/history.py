@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from surefoot.core.errors import InvalidRequest
+from surefoot.server.chat.store import MAX_BYTES_PER_KEY, ResponseStore, StoredResponse
 from surefoot.server.http.bodies import parse_json
 from surefoot.server.http.encoding import Json, encode
 from surefoot.server.http.errors import ApiError
-from surefoot.server.store import MAX_BYTES_PER_KEY, ResponseStore, StoredResponse
 
 _FORGOTTEN = "This server keeps only recent responses, and none across a restart."
 

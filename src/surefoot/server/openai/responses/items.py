@@ -6,8 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.server.constraints import Schema
-from surefoot.server.conversation import (
+from surefoot.server.chat.conversation import (
     Call,
     CustomInvocation,
     Effort,
@@ -16,11 +15,12 @@ from surefoot.server.conversation import (
     Role,
     add_reply,
 )
-from surefoot.server.entries import entries, other_content, pass_over
+from surefoot.server.chat.entries import entries, other_content, pass_over
+from surefoot.server.chat.tool_definitions import announce
+from surefoot.server.constraints import Schema
 from surefoot.server.http.bodies import convert
 from surefoot.server.http.encoding import Json, encode
-from surefoot.server.openai.responses.tools import BUILT_IN, ToolSet, full_name
-from surefoot.server.tools import announce
+from surefoot.server.openai.responses.toolset import BUILT_IN, ToolSet, full_name
 
 _TEXT_PARTS = {"input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"}
 _BUILT_IN_CALLS = {f"{name}_call": name for name in BUILT_IN}

@@ -7,11 +7,11 @@ from typing import Any
 from surefoot.frontend.parsers import ReplyPlan
 from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
 from surefoot.frontend.text.template import arguments_as_object
-from surefoot.server.blocks import Block, BlockReply
+from surefoot.server.chat.blocks import Block, BlockReply
 from surefoot.server.http.encoding import Json
 from surefoot.server.http.errors import ApiError, openai_error
 from surefoot.server.openai.responses.history import item_id
-from surefoot.server.openai.responses.tools import BUILT_IN, Origin
+from surefoot.server.openai.responses.toolset import BUILT_IN, Origin
 from surefoot.server.service import Service
 
 # For each kind of item that streams: the prefix of its id, its events, and the key of its text.

@@ -11,8 +11,9 @@ from starlette.responses import Response
 
 from surefoot.core.errors import InvalidRequest, PromptTooLong
 from surefoot.frontend.requests.params import SamplingParams
+from surefoot.server.chat.conversation import Budget, Conversation, Message
+from surefoot.server.chat.store import StoredResponse
 from surefoot.server.constraints import json_constraint, one_constraint
-from surefoot.server.conversation import Budget, Conversation, Message
 from surefoot.server.http.bodies import Body
 from surefoot.server.http.encoding import Json, encode, json_response
 from surefoot.server.http.errors import ApiError
@@ -21,9 +22,8 @@ from surefoot.server.http.routes import Answer, Route
 from surefoot.server.openai.responses.history import History, find
 from surefoot.server.openai.responses.items import ItemReader, ReasoningOptions, TextOptions
 from surefoot.server.openai.responses.reply import ResponseReply
-from surefoot.server.openai.responses.tools import Choice
+from surefoot.server.openai.responses.toolset import Choice
 from surefoot.server.service import Service, new_id
-from surefoot.server.store import StoredResponse
 
 _NO_LOGPROBS = "/v1/chat/completions gives logprobs"
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from surefoot.frontend.parsers import Arguments, CallStart, Content, Reasoning, ReplyPlan
 from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
 from surefoot.frontend.supervision.supervised import OutputStream
-from surefoot.server.conversation import read_delta
+from surefoot.server.chat.conversation import read_delta
 from surefoot.server.http.encoding import Json, json_response, typed_frame
 from surefoot.server.http.errors import ApiError
 from surefoot.server.http.exchange import EventStream

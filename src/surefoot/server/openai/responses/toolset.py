@@ -8,11 +8,8 @@ from msgspec import Meta, Struct
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.parsers import Tool, ToolChoice
-from surefoot.server.constraints import Schema
-from surefoot.server.entries import entries, pass_over
-from surefoot.server.http.bodies import convert
-from surefoot.server.http.encoding import Json
-from surefoot.server.tools import (
+from surefoot.server.chat.entries import entries, pass_over
+from surefoot.server.chat.tool_definitions import (
     ChatTool,
     Custom,
     Function,
@@ -20,6 +17,9 @@ from surefoot.server.tools import (
     InputFormat,
     object_of,
 )
+from surefoot.server.constraints import Schema
+from surefoot.server.http.bodies import convert
+from surefoot.server.http.encoding import Json
 
 
 @dataclass(frozen=True)

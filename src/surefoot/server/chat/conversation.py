@@ -14,8 +14,8 @@ from surefoot.frontend.parsers import Event, ReplyParser, Tool, ToolChoice
 from surefoot.frontend.parsers.tools import INPUT
 from surefoot.frontend.requests.outputs import CompletionOutput
 from surefoot.frontend.text.template import Chat
+from surefoot.server.chat.tool_definitions import ChatTool
 from surefoot.server.config import ServerConfig
-from surefoot.server.tools import ChatTool
 
 Role = Annotated[str, Meta(pattern=r"^[\w .-]{1,64}$")]  # Templates print it, so it has no markup.
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

@@ -1,0 +1,1 @@
+"""What the three chat protocols share: messages, tools, reply blocks and stored responses."""
