@@ -1,7 +1,6 @@
 import functools
 import itertools
 import json
-import os
 import random
 import re
 
@@ -73,8 +72,7 @@ def check_conversation(template, seed, is_stable=True):
         if is_stable or tools:
             places = [prompt.find(text) for text in texts]
             assert places == sorted(places) and -1 not in places
-            kept = os.path.commonprefix([earlier, prompt])
-            assert last_text in kept
+            assert prompt.startswith(earlier[: earlier.find(last_text) + len(last_text)])
         earlier = prompt
 
 
