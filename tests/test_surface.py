@@ -78,10 +78,11 @@ def variables():
 
 
 def routes():
-    for path, route in ((path, route) for route in ROUTES for path in route.paths):
+    for route in ROUTES:
         fields = msgspec.structs.fields(route.body) if route.body else ()
-        yield f"{' or '.join(route.methods)} {path}"
-        yield from (f"{path} {field.name}" for field in fields)
+        for path in route.paths:
+            yield f"{' or '.join(route.methods)} {path}"
+            yield from (f"{path} {field.name}" for field in fields)
 
 
 def test_the_surface_is_as_pinned():
@@ -95,7 +96,7 @@ def words_in(*pages):
     """Those that are set as code."""
     text = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
     code = " ".join(re.findall(r"`([^`]+)`", re.sub(r"(?s)```.*?```", "", text)))
-    return set(re.findall(r"[\w/-]+(?:\.(?:json|js|css)\b)?", code))
+    return set(re.findall(r"(?:[\w/-]|\{id\})+(?:\.(?:json|js|css)\b)?", code))
 
 
 def test_the_surface_is_documented():
