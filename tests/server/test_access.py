@@ -7,7 +7,7 @@ from surefoot.server.app import ROUTES
 from tests.server.helpers import SHORT
 
 PUBLIC = {"/", "/page/page.js", "/page/page.css", "/metrics"}
-PUBLIC |= {"/health", "/health/live", "/health_generate"}
+PUBLIC |= {"/health", "/health/live", "/health_generate", "/ping", "/load"}
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import jsonschema
 import surefoot
 from surefoot.core.batch import PAGE_SIZE
 from tests.server.helpers import SHORT, complete, post
+from tests.server.scripted import TEMPLATE
 
 
 def test_models_are_listed_under_each_name(scripted):
@@ -25,6 +26,13 @@ def test_tokens_are_the_tokenizers(server, tokenizer):
         assert (reply["count"], reply["max_model_len"]) == (len(reply["tokens"]), 512)
         back = post(server, f"{prefix}/detokenize", tokens=reply["tokens"])
         assert back == {"prompt": text, "text": text}
+
+
+def test_the_tokenizer_is_described_with_the_template_in_force(scripted, tokenizer):
+    info = scripted.http.get("/tokenizer_info").json()
+    assert (info["eos_token"], info["chat_template"]) == (tokenizer.eos_token, TEMPLATE)
+    assert info["added_tokens_decoder"][str(tokenizer.eos_token_id)] == tokenizer.eos_token
+    assert info["tokenizer_class"]
 
 
 def test_metrics_count_what_usage_reports(server):

@@ -1,12 +1,15 @@
-"""Starting, failing and stopping. Most of these tests use up a server."""
+"""Starting, failing and stopping. Most of these tests need a server of their own."""
 
 import os
+import re
 import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import anthropic
+import httpx
 import openai
 import psutil
 import pytest
@@ -14,7 +17,8 @@ import pytest
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
 from surefoot.server.config import ServerConfig
-from surefoot.server.run import _reserve, serve
+from surefoot.server.http.connections import connection_limit
+from surefoot.server.run import serve
 from tests.server.helpers import (
     ENDLESS,
     HELLO,
@@ -25,7 +29,7 @@ from tests.server.helpers import (
     open_sequences,
     paused,
 )
-from tests.servers import PATIENCE, gone, launch, wait_until
+from tests.servers import PATIENCE, SUREFOOT, gone, launch, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -61,8 +65,10 @@ def test_each_sample_reports_its_own_preemptions(small):
     assert older == 0 < younger == small.metric("vllm:num_preemptions_total") - before
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_stream_outlives_its_engine(small, blow):
+@pytest.mark.parametrize(
+    "failure", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)]
+)
+def test_a_stream_outlives_its_engine(small, failure):
     fields = {"prompt": "Hello", "n": 12, "max_tokens": 300, "temperature": 1, "seed": 7}
     fields |= {"logprobs": 0, "ignore_eos": True, "return_token_ids": True}
     expected = complete(small, **fields)["choices"]
@@ -71,7 +77,7 @@ def test_a_stream_outlives_its_engine(small, blow):
     with small.http.stream("POST", "/v1/completions", json=fields | {"stream": True}) as response:
         lines = response.iter_lines()
         first = next(lines)
-        os.kill(engine, blow)
+        os.kill(engine, failure)
         wait_until(lambda: small.http.get("/health").status_code == 503, "it is not ready")
         assert small.http.get("/health/live").status_code == 200
         parts = [chunk["choices"][0] for chunk in data_of([first, *lines])]
@@ -86,6 +92,7 @@ def test_a_stream_outlives_its_engine(small, blow):
     assert small.http.get("/health_generate").status_code == 200
 
 
+@pytest.mark.slow
 def test_sigterm_lets_open_requests_finish(tiny_llama):
     with launch(tiny_llama, "--shutdown-timeout", PATIENCE) as server, ThreadPoolExecutor() as pool:
         with paused(server):
@@ -98,6 +105,7 @@ def test_sigterm_lets_open_requests_finish(tiny_llama):
         assert server.process.wait(PATIENCE) == 0
 
 
+@pytest.mark.slow
 def test_when_the_drain_is_over_each_client_is_told(tiny_llama):
     with launch(tiny_llama, "--shutdown-timeout", 0.5) as server, ThreadPoolExecutor() as pool:
         gpt, claude = server.openai(), server.anthropic()
@@ -120,6 +128,7 @@ def test_when_the_drain_is_over_each_client_is_told(tiny_llama):
             assert gone(engine) and "Traceback" not in server.log()
 
 
+@pytest.mark.slow
 def test_an_engine_that_cannot_start_again_ends_the_server(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     with launch(folder) as server, ThreadPoolExecutor() as pool:
@@ -134,6 +143,7 @@ def test_an_engine_that_cannot_start_again_ends_the_server(tiny_llama, tmp_path)
         assert "could not be started again" in server.log()
 
 
+@pytest.mark.slow
 def test_a_model_without_a_template_completes_and_dies_with_its_server(tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     (folder / "chat_template.jinja").unlink()
@@ -164,10 +174,29 @@ def test_a_bad_option_is_reported_before_the_model_is_read(option):
         serve(EngineConfig(model="/no/such/model"), ServerConfig(port=0, **{option: "a..b"}))
 
 
-def test_a_port_is_held_but_closed_while_the_model_loads():
-    with _reserve("127.0.0.1", 0) as held:
-        address = held.getsockname()
-        with pytest.raises(ConnectionRefusedError):
-            socket.create_connection(address)
-        with pytest.raises(ConfigError, match="in use"):
-            _reserve(*address)
+@pytest.mark.slow
+@pytest.mark.parametrize("hard", [400, 4000])
+def test_idle_connections_leave_the_descriptors_for_a_restart(tiny_llama, tmp_path, hard):
+    command = tmp_path / "limited"
+    command.write_text(f'#!/bin/sh\nulimit -Sn 400; ulimit -Hn {hard}; exec "{SUREFOOT}" "$@"\n')
+    command.chmod(0o700)
+    connection_limit()  # This process needs the descriptors too.
+    with launch(tiny_llama, command=command) as server, ExitStack() as idle:
+        expected = complete(server)["choices"]
+        for _ in range(1100):
+            idle.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        with httpx.Client(trust_env=False) as newcomer:
+            assert newcomer.get(f"{server.url}/health").status_code == 200
+        os.kill(server.engine_pid(), signal.SIGKILL)
+
+        assert complete(server)["choices"] == expected
+        assert server.metric("surefoot:engine_restarts_total") == 1
+        assert f"up to {hard - 256:,} connections" in server.log()
+
+
+def test_the_log_says_what_was_loaded_and_where_to_connect(server, tiny_llama, tiny_draft):
+    log, tokens = server.log(), server.http.get("/server_info").json()["max_total_num_tokens"]
+    assert f"Loaded {tiny_llama} in" in log and f"Speculation: {tiny_draft} and" in log
+    assert re.search(r"Memory: weights [\d.]+ .iB, draft [\d.]+ .iB, KV cache [\d.]+ .iB", log)
+    assert f"{tokens:,} tokens: {tokens / 512:,.1f} full contexts of 512" in log
+    assert f"Ready on {server.url} " in log

@@ -10,16 +10,18 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from surefoot.frontend.supervision.supervised import SupervisedEngine
-from surefoot.server import anthropic, health, metrics, openapi, static, tokens
+from surefoot.server import anthropic, health, metrics, openapi, static, tokenizer_info, tokens
 from surefoot.server.config import ServerConfig
 from surefoot.server.http.context import RequestContext, current_request
 from surefoot.server.http.errors import ApiError, error_response
 from surefoot.server.http.guard import check_key, check_origin
+from surefoot.server.http.listener import root_path
 from surefoot.server.http.routes import Match, Route, Router
 from surefoot.server.http.uploads import BodyMemory, Upload
 from surefoot.server.openai import chat, completions, invocations, models, responses
 from surefoot.server.service import Service
 from surefoot.server.sglang import control, generate
+from surefoot.server.tracing import Collector, Tracer
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +29,7 @@ ROUTES: list[Route] = [
     route
     for module in (
         *(chat, completions, invocations, responses, models, anthropic, generate, control),
-        *(tokens, health, metrics, static),
+        *(tokens, tokenizer_info, health, metrics, static),
     )
     for route in module.ROUTES
 ]
@@ -56,10 +58,12 @@ class _Application:
         self._service = service
         self._config = config = service.config
         self._router = Router(ROUTES)
-        self._root_path = openapi.root_path(config)
+        self._root_path = root_path(config)
         self._body_memory = BodyMemory(config.max_body_bytes)
         self._max_requests = max_requests
         self._open_requests = 0
+        collector = Collector.of(config)
+        self._tracer = collector and Tracer(collector, service.name)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, request = time.monotonic(), Request(scope, receive)
@@ -85,6 +89,9 @@ class _Application:
                 metrics.count_request(request.method, handler, status, seconds, upload.size)
                 if self._config.access_log:
                     _log(request, context.id, status, seconds)
+            if self._tracer and context.streams:
+                prompts = (prompt for stream in context.streams for prompt in stream.requests)
+                self._tracer.record(prompts, request.headers, context.id)
         finally:
             self._open_requests -= 1
             context.streams.clear()  # The connection's keep-alive timer holds on to the context.

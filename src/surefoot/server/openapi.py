@@ -7,15 +7,9 @@ import msgspec
 from starlette.responses import Response
 
 import surefoot
-from surefoot.server.config import ServerConfig
 from surefoot.server.http.encoding import json_response
 from surefoot.server.http.routes import Route
 from surefoot.server.service import Service
-
-
-def root_path(config: ServerConfig) -> str:
-    """With a slash before it and none after, or else empty."""
-    return f"/{(config.root_path or '').strip('/')}".rstrip("/")
 
 
 def route(routes: Sequence[Route]) -> Route:

@@ -1,14 +1,22 @@
 """The server's process, from taking its port to its exit status."""
 
-import errno
 import gc
+import logging
 import socket
+import time
 
+from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
-from surefoot.core.errors import ConfigError
+from surefoot.core.messages import EngineInfo
 from surefoot.frontend.parsers.formats import find_thinking, find_tool_format
 from surefoot.frontend.supervision.supervised import SupervisedEngine
 from surefoot.server.config import ServerConfig
+from surefoot.server.http.listener import listen, reserve, root_path, tls_context
+from surefoot.server.tracing import Collector
+
+logger = logging.getLogger(__name__)
+
+_PROBE_CONNECTIONS = 32  # Requests leave these free, so that a full server still answers probes.
 
 
 def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
@@ -16,59 +24,63 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
 
     A fault at start-up raises `SurefootError`.
     """
-    # A misspelt parser is refused now, rather than after the model has loaded.
+    started = time.monotonic()
+    # A bad option is refused now, rather than after the model has loaded.
     find_tool_format(server_config.tool_call_parser, "", ())
     find_thinking(server_config.reasoning_parser, "")
-    with (
-        _reserve(server_config.host, server_config.port) as listener,
-        SupervisedEngine(engine_config) as engine,
-    ):
+    Collector.of(server_config)
+    tls = tls_context(server_config)
+    with reserve(server_config) as listener, SupervisedEngine(engine_config) as engine:
         # Imported only now, so that the engine's process starts as early as it can.
         from surefoot.server.app import create_app
+        from surefoot.server.http.connections import connection_limit
         from surefoot.server.http.web import WebServer
 
-        server = WebServer(create_app(engine, server_config), engine, server_config)
+        connections = connection_limit()
+        requests = max(connections - _PROBE_CONNECTIONS, connections // 2)
+        app = create_app(engine, server_config, requests)
+        server = WebServer(app, engine, server_config, listener, connections, tls)
         gc.freeze()  # Or each full collection would pause all streams to walk the libraries.
-        _listen(listener)
-        server.run([listener])
+        listen(listener, server_config)
+        _log_engine(engine.info, time.monotonic() - started)
+        _log_address(listener, server_config, connections)
+        server.run()
         return 1 if server.engine_lost else 0
 
 
-def _reserve(host: str, port: int) -> socket.socket:
-    """Take the port but do not listen yet: while the model loads, clients are refused at once."""
-    try:
-        addresses = socket.getaddrinfo(
-            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-        )
-        family, kind, protocol, _, address = min(addresses)  # IPv4, if the name has both.
-        listener = socket.socket(family, kind, protocol)
-    except (OSError, UnicodeError, OverflowError) as error:
-        raise _cannot_listen(host, port, error) from None
-    try:
-        try:
-            listener.bind(address)
-        except OSError:
-            # Reuse takes the port from an earlier server's closing connections. It is the second
-            # choice, since it would let another server take the port too, until this one listens.
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind(address)
-    except OSError as error:
-        listener.close()
-        raise _cannot_listen(host, port, error) from None
-    return listener
+def _log_engine(info: EngineInfo, seconds: float) -> None:
+    config, ranks = info.config, info.config.tensor_parallel_size
+    facts = [config.dtype, config.quantization, config.device, config.isa]
+    facts += [f"{ranks} ranks" if ranks > 1 else None]
+    logger.info("Loaded %s in %.1f s (%s).", config.model, seconds, ", ".join(filter(None, facts)))
+
+    proposers = [config.speculative_model, "prompt lookup" if config.lookup else None]
+    speculation = config.speculation and " and ".join(filter(None, proposers))
+    logger.info("Speculation: %s.", speculation or "off")
+
+    parts = ", ".join(f"{part} {_in_units(size)}" for part, size in info.memory.items())
+    logger.info("Memory%s: %s.", " of rank 0" if ranks > 1 else "", parts)
+
+    tokens, context = info.pages * PAGE_SIZE, info.context_limit
+    logger.info(
+        f"The KV cache holds {tokens:,} tokens: {tokens / context:,.1f} full contexts of "
+        f"{context:,}. Up to {config.max_num_seqs} sequences run at once."
+    )
 
 
-def _listen(listener: socket.socket) -> None:
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # For the next server.
-        listener.listen()
-    except OSError as error:
+def _log_address(listener: socket.socket, config: ServerConfig, connections: int) -> None:
+    scheme = "https" if config.ssl_certfile else "http"
+    if config.uds:
+        address = f"the Unix socket {config.uds} ({scheme})"
+    else:
         host, port = listener.getsockname()[:2]
-        raise _cannot_listen(host, port, error) from None
+        address = f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+    logger.info(
+        f"Ready on {address} with the API at {root_path(config)}/v1 and a chat page at "
+        f"{root_path(config)}/, for up to {connections:,} connections, "
+        f"{'with' if config.api_keys else 'without'} an API key."
+    )
 
 
-def _cannot_listen(host: str, port: int, error: Exception) -> ConfigError:
-    if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-        return ConfigError(f"Port {port} on {host} is in use. Free it, or pass another --port.")
-    reason = getattr(error, "strerror", None) or error
-    return ConfigError(f"Cannot listen on {host}, port {port}: {reason}. Check --host and --port.")
+def _in_units(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

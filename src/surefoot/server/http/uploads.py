@@ -40,13 +40,13 @@ class BodyMemory:
     def __init__(self, max_body_bytes: int) -> None:
         self.max_body_bytes = max_body_bytes
         self.receiving: dict[Upload, asyncio.Timeout] = {}
-        self.unparsed = 0
-        self.open = 0
+        self.unparsed = 0  # Of bodies that are arriving or being parsed.
+        self.open = 0  # Of those, and of parsed bodies whose requests have not ended.
 
     def is_full(self) -> bool:
-        return self.unparsed > max(MAX_UNPARSED_BYTES, 4 * self.max_body_bytes) or self.open > max(
-            MAX_OPEN_BYTES, 32 * self.max_body_bytes
-        )
+        max_unparsed = max(MAX_UNPARSED_BYTES, 4 * self.max_body_bytes)
+        max_open = max(MAX_OPEN_BYTES, 32 * self.max_body_bytes)
+        return self.unparsed > max_unparsed or self.open > max_open
 
 
 class Upload:

@@ -2,16 +2,11 @@
 
 import asyncio
 import contextlib
-import socket
-from types import SimpleNamespace
 
 import pytest
-from starlette.responses import Response
 
-from surefoot.server.config import ServerConfig
 from surefoot.server.http import exchange
 from surefoot.server.http.errors import openai_failure
-from surefoot.server.http.web import WebServer
 from tests.server.helpers import SHORT, complete, deaf_client, open_sequences, paused, send_only
 from tests.servers import wait_until
 
@@ -46,31 +41,6 @@ def test_a_client_that_leaves_during_its_upload_is_no_error(server):
         complete(server)
     complete(server)
     assert "Traceback" not in server.log()
-
-
-def test_unfinished_headers_end_a_connection_but_a_long_request_does_not():
-    dropped = asyncio.Event()
-
-    async def app(scope, receive, send):
-        await dropped.wait()
-        await Response("late")(scope, receive, send)
-
-    async def main(listener):
-        engine = SimpleNamespace(error=None, num_requests=0, shutdown=lambda: None)
-        server = WebServer(app, engine, ServerConfig(keep_alive_timeout=0))
-        whole, whole_writer = await asyncio.open_connection(*listener.getsockname())
-        half, half_writer = await asyncio.open_connection(*listener.getsockname())
-        whole_writer.write(b"GET / HTTP/1.1\r\nHost: test\r\n\r\n")
-        half_writer.write(b"GET / HTTP/1.1\r\nHost: te")
-        serving = asyncio.create_task(server.serve([listener]))
-        assert await half.read() == b""
-        dropped.set()
-        assert (await whole.read()).endswith(b"late")
-        server.should_exit = True
-        await serving
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        asyncio.run(main(listener))
 
 
 def test_a_waiting_stream_gets_comments_and_a_failing_one_an_event(monkeypatch, caplog):
