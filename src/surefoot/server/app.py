@@ -10,7 +10,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from surefoot.frontend.supervision.supervised import SupervisedEngine
-from surefoot.server import anthropic, health, metrics, openapi, static, tokenizer_info, tokens
+from surefoot.server import anthropic, tokenizer_info, tokens
 from surefoot.server.config import ServerConfig
 from surefoot.server.http.context import RequestContext, current_request
 from surefoot.server.http.errors import ApiError, error_response
@@ -18,10 +18,13 @@ from surefoot.server.http.guard import check_key, check_origin
 from surefoot.server.http.listener import root_path
 from surefoot.server.http.routes import Match, Route, Router
 from surefoot.server.http.uploads import BodyMemory, Upload
+from surefoot.server.monitoring import health, metrics
+from surefoot.server.monitoring.tracing import Collector, Tracer
 from surefoot.server.openai import chat, completions, invocations, models, responses
+from surefoot.server.openapi import document
+from surefoot.server.page import routes as page
 from surefoot.server.service import Service
 from surefoot.server.sglang import control, generate
-from surefoot.server.tracing import Collector, Tracer
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +32,11 @@ ROUTES: list[Route] = [
     route
     for module in (
         *(chat, completions, invocations, responses, models, anthropic, generate, control),
-        *(tokens, tokenizer_info, health, metrics, static),
+        *(tokens, tokenizer_info, health, metrics, page),
     )
     for route in module.ROUTES
 ]
-ROUTES.append(openapi.route(ROUTES))
+ROUTES.append(document.route(ROUTES))
 
 _CLIENT_LEFT = 499  # nginx's status for this. It is only logged.
 

@@ -12,7 +12,7 @@ from surefoot.frontend.parsers.formats import find_thinking, find_tool_format
 from surefoot.frontend.supervision.supervised import SupervisedEngine
 from surefoot.server.config import ServerConfig
 from surefoot.server.http.listener import listen, reserve, root_path, tls_context
-from surefoot.server.tracing import Collector
+from surefoot.server.monitoring.tracing import Collector
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
         # Imported only now, so that the engine's process starts as early as it can.
         from surefoot.server.app import create_app
         from surefoot.server.http.connections import connection_limit
-        from surefoot.server.http.web import WebServer
+        from surefoot.server.http.web_server import WebServer
 
         connections = connection_limit()
         requests = max(connections - _PROBE_CONNECTIONS, connections // 2)

@@ -15,7 +15,7 @@ from starlette.responses import Response
 from surefoot.server.config import ServerConfig
 from surefoot.server.http import connections
 from surefoot.server.http.connections import MAX_HEADER_BYTES, MAX_HEADERS
-from surefoot.server.http.web import WebServer
+from surefoot.server.http.web_server import WebServer
 
 GET = b"GET / HTTP/1.1\r\nHost: test\r\n"
 SLOW = b"GET /slow HTTP/1.1\r\n\r\n"

@@ -22,7 +22,7 @@ _HEADERS = {
 def _file(name: str, media_type: str) -> Callable[[Service], Awaitable[Response]]:
     async def send(service: Service) -> Response:
         """A file of the chat page."""
-        content = files("surefoot.server").joinpath("page", name).read_bytes()
+        content = files("surefoot.server.page").joinpath("static", name).read_bytes()
         return Response(content, headers=_HEADERS, media_type=media_type)
 
     return send
