@@ -51,6 +51,7 @@ class AbsentGpu(Device):
 
     def __init__(self, architecture):
         self.architecture, self.shared_bytes = architecture, SHARED_BYTES[architecture]
+        self.capability = divmod(architecture, 10)
         self._seen = set()
 
     def get_current_device(self):

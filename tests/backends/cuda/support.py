@@ -68,6 +68,15 @@ def adjust_interpreter():
         exact = a.data.astype(np.float64) @ b.data.astype(np.float64) + sums.data
         return interpreter.TensorHandle(exact.astype(np.float32), sums.dtype.scalar)
 
+    cast = interpreter.InterpreterBuilder.cast_impl
+
+    def exact_cast(self, source, to):
+        """The interpreter's own loses bfloat16's subnormal numbers."""
+        if (source.dtype.scalar, to.scalar) != (tl.bfloat16, tl.float32):
+            return cast(self, source, to)
+        widened = (source.data.astype(np.uint32) << 16).view(np.float32)
+        return interpreter.TensorHandle(widened, to.scalar)
+
     patch = interpreter._patch_lang
 
     def patch_once(function):
@@ -77,6 +86,7 @@ def adjust_interpreter():
         return patch(function)
 
     interpreter.InterpreterBuilder.create_dot = dot
+    interpreter.InterpreterBuilder.cast_impl = exact_cast
     interpreter._patch_lang = patch_once
 
 

@@ -2,7 +2,9 @@ from dataclasses import replace
 
 import torch
 
+from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.cuda.check import PROBES, check_probe
+from surefoot.backends.cuda.device import Gpu, Interpreter
 from surefoot.backends.dequantize import dequantize
 from surefoot.backends.ops import Experts
 from surefoot.backends.reference import ReferenceBackend
@@ -114,11 +116,24 @@ def test_tables_are_looked_up_and_serve_as_output_layers(format, precision):
     assert_close(*both(precision, work), precision)
 
 
-def test_every_fp8_number_is_read_exactly():
-    backend, values = opened("float32"), torch.arange(256, dtype=torch.uint8)[:, None]
-    stored = Quantized("fp8", values, torch.ones(256, 1), 1)
-    ours = backend.linear(torch.ones(1, 1, device=backend.device), backend.matrix(stored))
-    torch.testing.assert_close(ours.cpu(), dequantize(stored).T, rtol=0, atol=0, equal_nan=True)
+@cases(kind=["int4", "int8", "fp8"], precision=["bfloat16", "float16", "float32"], major=[8, 9])
+def test_every_value_is_read_exactly_with_every_zero_point(kind, precision, major):
+    """A lookup does no other arithmetic, so the interpreter can run it in bfloat16 too."""
+    device, levels = Gpu(0) if ON_GPU else Interpreter(), 16 if kind == "int4" else 256
+    device.capability = major, 0
+    values = (torch.arange(16)[:, None] + torch.arange(256) * 7).remainder(levels).byte()
+    zeros = torch.arange(128).view(16, 8).mul(levels - 1).div(127).byte()
+    if kind == "fp8":
+        values[1:][values[1:] & 127 == 127], zeros = 0, None  # Only the first row keeps its NaN.
+    stored = Quantized(kind, values, 2.0 ** -torch.arange(8).expand(16, 8), 32, zeros)
+    backend, expected = CudaBackend(precision, device), dequantize(stored)
+    table = backend.matrix(stored)
+
+    run = backend.compile(lambda rows: backend.embed(table, rows), 16, eager=True)
+    ours = run([Span([0], 0, range(16))]).cpu()
+
+    assert torch.equal(ours[1:], expected[1:])
+    assert ours[0].isnan().all() if kind == "fp8" else torch.equal(ours[0], expected[0])
 
 
 @cases(precision=PRECISIONS, width=[72, 4100])

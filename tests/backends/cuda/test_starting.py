@@ -124,6 +124,7 @@ class Idle(Device):
     """Computes nothing, on the meta device. It sees any tensor that a model leaves on the host."""
 
     place, name, shared_bytes, multiprocessors = torch.device("meta"), "idle", 99 << 10, 1
+    capability = 9, 0
 
     def __init__(self):
         self.most_rows = 0

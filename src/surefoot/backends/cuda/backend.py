@@ -70,7 +70,7 @@ class CudaBackend:
         gated: bool = False,
     ) -> Matrix:
         with self._device.entered():
-            return pack(weight, bias, activation, gated, self._dtype, self.device)
+            return pack(weight, bias, activation, gated, self._dtype, self._device)
 
     def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:
         with self._device.entered():

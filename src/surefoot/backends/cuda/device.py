@@ -31,6 +31,7 @@ class Device(ABC):
 
     place: torch.device
     name: str  # All that the bits depend on.
+    capability: tuple[int, int]
     shared_bytes: int  # What a program may take of shared memory.
     multiprocessors: int
     overlaps = False  # Whether a kernel may start early, as `kernels.overlap` describes.
@@ -96,7 +97,8 @@ class Gpu(Device):
         self.name = f"cuda ({facts.name}, Triton {triton.__version__})"
         self.shared_bytes = facts.shared_memory_per_block_optin
         self.multiprocessors = facts.multi_processor_count
-        self.overlaps = torch.cuda.get_device_capability(index) >= (9, 0)
+        self.capability = torch.cuda.get_device_capability(index)
+        self.overlaps = self.capability >= (9, 0)
         self._uuid = str(facts.uuid)
         self._others_bytes = self._settle()  # Of other engines in this process.
 
@@ -144,6 +146,7 @@ class Interpreter(Device):
 
     place = torch.device("cpu")
     name = "cuda (Triton's interpreter)"
+    capability = 9, 0
     shared_bytes = 99 << 10
     multiprocessors = 1
 

@@ -111,7 +111,7 @@ def _tile(rows: int, dtype: torch.dtype) -> Tile:
 
 
 def _format(form: Form) -> dict[str, Any]:
-    return {"KIND": form.kind, "BLOCK": form.block, "GROUPS": form.groups}
+    return {"KIND": form.kind, "BLOCK": form.block, "GROUPS": form.groups, "RUN": form.run}
 
 
 def _multiply(
@@ -129,7 +129,7 @@ def _multiply(
     form, finishes = matrix.form, parts is None
     assert x.shape[1] == form.columns
     line = matrix.packed.shape[-1] * matrix.packed.itemsize
-    line += 0 if matrix.scales is None else 4 * form.groups
+    line += 0 if matrix.scales is None else 2 * form.groups * x.itemsize
     stage = tile.outputs * line + tile.rows * form.block * x.itemsize
     ahead = _PREFETCH_BYTES // (math.prod(grid) * tile.outputs * line) if grid[0] == 1 else 0
     device.launch(

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from triton import cdiv
 
+from surefoot.backends.cuda.device import Device
 from surefoot.backends.cuda.kernels.matmul import GATES, PANEL, WORDS
 from surefoot.backends.ops import Activation
 from surefoot.backends.weights import Quantized, Weight
@@ -22,6 +23,7 @@ class Form(NamedTuple):
     columns: int
     block: int  # Columns per step of the matmul's loop,
     groups: int  # and how many scales an output has in one.
+    run: int  # Neighbouring columns that one thread hands to the tensor cores.
     activation: Activation | None
     gated: bool
 
@@ -38,8 +40,7 @@ class Form(NamedTuple):
 class Matrix:
     form: Form
     packed: Tensor
-    # One int32 per group: a float32 scale, whose last nine bits hold the zero point instead.
-    scales: Tensor | None
+    scales: Tensor | None  # For each group, an offset and a scale: see `kernels.dequantize`.
     bias: Tensor | None
     order: Tensor | None
 
@@ -50,48 +51,63 @@ def pack(
     activation: Activation | None,
     gated: bool,
     dtype: torch.dtype,
-    place: torch.device,
+    device: Device,
 ) -> Matrix:
+    # As Triton deals quantized weights to threads. With another run, it would shuffle them through
+    # shared memory.
+    place, run = device.place, 2 if device.capability[0] == 9 else 4
     outputs, columns = weight.shape
     scales = order = None
     if isinstance(weight, Quantized):
         block = 128 if weight.kind == "int4" else 64
         group = block if weight.scales.shape[1] == 1 else math.gcd(block, weight.group_size)
-        form = Form(weight.kind, outputs, columns, block, block // group, activation, gated)
+        form = Form(weight.kind, outputs, columns, block, block // group, run, activation, gated)
         values = pad(weight.values.to(place), (0, -columns % block))
-        scales = _panels(_scale_words(weight, values, group), form)
-        values = _words(values, block)
+        scales = _panels(_scales(weight, values, group, dtype), form)
+        values = _words(values, form)
         if weight.order is not None:
             order = weight.order.to(place, torch.int32, copy=True).contiguous()
     else:
-        form = Form("float", outputs, columns, 128 // dtype.itemsize, 1, activation, gated)
+        form = Form("float", outputs, columns, 128 // dtype.itemsize, 1, run, activation, gated)
         values = pad(weight.detach().to(place).to(dtype), (0, -columns % form.block))
     if bias is not None:
         bias = _arranged(bias.detach().to(place, torch.float32)[:, None], form).flatten()
     return Matrix(form, _panels(values, form), scales, bias, order)
 
 
-def _words(values: Tensor, block: int) -> Tensor:
-    """Tensor cores deal an output's columns to four threads, two at a time. Each thread's share of
-    a block is stored together, so that it takes one load and no exchange."""
-    values = values.reshape(-1, block // 8, 4, 2).transpose(1, 2).reshape(len(values), -1)
-    if block > 4 * WORDS.value:
+def _words(values: Tensor, form: Form) -> Tensor:
+    """Tensor cores deal an output's columns to four threads, a run at a time. Each thread's share
+    of a block is stored together, so that it takes one load and no exchange between threads.
+
+    A word has even columns in its low half, and the odd ones that follow them in its high half.
+    """
+    outputs, pairs = len(values), form.block // (2 * WORDS.value)  # In a word.
+    shares = values.reshape(-1, form.block // (4 * form.run), 4, form.run).transpose(1, 2)
+    values = shares.reshape(-1, pairs, 2).transpose(1, 2).reshape(outputs, -1)
+    if form.kind == "int4":
         values = values[:, 0::2] | values[:, 1::2] << 4
     return values.view(torch.int32)
 
 
-def _scale_words(weight: Quantized, values: Tensor, group: int) -> Tensor:
-    """Scales keep 15 significant bits: all of a 16-bit float's, and more than a weight keeps."""
+def _scales(weight: Quantized, values: Tensor, group: int, dtype: torch.dtype) -> Tensor:
+    """They undo what `kernels.dequantize` does to make a float of a value's bits."""
     starts = torch.arange(0, values.shape[1], group, device=values.device)
     own = (starts // weight.group_size).clamp(max=weight.scales.shape[1] - 1)
     scales = weight.scales.to(values.device).float()[:, own]
-    if weight.kind == "fp8":  # The kernel would read a NaN as a number.
+    bfloat = dtype == torch.bfloat16
+    if weight.kind == "fp8":
+        scales *= 2.0 ** (120 if bfloat else 8)  # The difference between the exponents' biases.
+        # The kernel would read a NaN as a number.
         scales.masked_fill_((values & 127 == 127).any(1, keepdim=True), math.nan)
-    words = scales.view(torch.int32)
-    words = torch.where(scales.isfinite(), words + 256, words) & -512
-    if weight.zeros is None:
-        return words | (8 if weight.kind == "int4" else 128)
-    return words | weight.zeros.to(values.device)[:, own]
+        offsets = torch.zeros_like(scales)
+    else:
+        middle = 8 if weight.kind == "int4" else 128
+        added = {"int4": 128, "int8": -128}[weight.kind] if bfloat else 1024
+        zeros = torch.full_like(scales, middle)
+        if weight.zeros is not None:
+            zeros = weight.zeros.to(values.device).float()[:, own]
+        offsets = -(zeros + added)
+    return torch.stack([offsets, scales], dim=-1).flatten(1).to(dtype)
 
 
 def _arranged(rows: Tensor, form: Form) -> Tensor:

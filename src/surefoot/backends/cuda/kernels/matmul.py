@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from surefoot.backends.cuda.kernels import overlap
+from surefoot.backends.cuda.kernels.dequantize import dequantized
 from surefoot.backends.cuda.kernels.rowwise import activated, emit
 
 # A matrix is stored as [panels, blocks of columns, PANEL outputs, a block's values].
@@ -24,46 +25,21 @@ def _first_lines(outputs, blocks):
 
 
 @triton.jit
-def _weights(packed, scales, lines, KIND: tl.constexpr, BLOCK: tl.constexpr, GROUPS: tl.constexpr):
-    """One block of some outputs. Converting integers is slow, so floats are built from bits."""
-    OUTPUTS: tl.constexpr = lines.shape[0]
+def _weights(
+    packed,
+    scales,
+    lines,
+    KIND: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr,
+    RUN: tl.constexpr,
+):
+    """One block of some outputs."""
     STORED: tl.constexpr = BLOCK if KIND == "float" else WORDS
     values = tl.load(packed + lines[:, None] * STORED + tl.arange(0, STORED)[None, :])
     if KIND != "float":
-        BITS: tl.constexpr = 32 * WORDS // BLOCK
-        fields = _unpacked(values, BITS)
-        words = tl.load(scales + lines[:, None] * GROUPS + tl.arange(0, GROUPS)[None, :])
-        if GROUPS > 1:
-            words = words[:, :, None].broadcast_to(OUTPUTS, GROUPS, BLOCK // GROUPS)
-            words = words.reshape(OUTPUTS, BLOCK)
-        scale = (words & -256).to(tl.float32, bitcast=True)
-        if KIND == "fp8":  # The sign, and seven bits at the exponent's end.
-            values = (fields >> 4 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120 * scale
-        else:  # Both products are exact, so the offset cancels.
-            # Bit 8 is clear. Not knowing that, the compiler masks and sets in one instruction.
-            exponent = words & 256 | (127 + BITS) * 2**23
-            zeros = _offset(words << 32 - BITS, exponent, BITS)
-            values = tl.fma(_offset(fields, exponent, BITS), scale, -zeros * scale)
+        values = dequantized(values, scales + lines * (2 * GROUPS), KIND, BLOCK, GROUPS, RUN)
     return values
-
-
-@triton.jit
-def _unpacked(words, BITS: tl.constexpr):
-    """Each column's bits, at the top of a word. `matrix._words` has put them in this order."""
-    OUTPUTS: tl.constexpr = words.shape[0]
-    # Through joins, unlike a tensor of shifts, Triton loads the words into the right threads.
-    words = tl.join(words << 16, words)
-    if BITS == 4:
-        words = tl.join(words << 8, words)
-    fields = tl.join(words << BITS, words).reshape(OUTPUTS, 4, 4 * WORDS // BITS, 2)
-    return fields.permute(0, 2, 1, 3).reshape(OUTPUTS, 32 * WORDS // BITS)
-
-
-@triton.jit
-def _offset(fields, exponent, BITS: tl.constexpr):
-    """The integer at the top of each word plus 2**BITS, as a float."""
-    mantissa = fields >> 9 & (0x780000 if BITS == 4 else 0x7F8000)
-    return (mantissa | exponent).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -110,6 +86,7 @@ def multiply(
     KIND: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
+    RUN: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     FOLD: tl.constexpr,
@@ -149,7 +126,7 @@ def multiply(
         operands = (inputs, live, columns, packed, scales, lines, blocks, splits)
 
         if parts is not None:
-            sums = _split(operands, tl.program_id(2), KIND, BLOCK, GROUPS)
+            sums = _split(operands, tl.program_id(2), KIND, BLOCK, GROUPS, RUN)
             overlap.release()
             at = (tl.program_id(2) * rows + row) * (tl.num_programs(1) * OUTPUTS)
             tl.store(parts + at[None, :] + output[:, None], sums, live[None, :])
@@ -157,9 +134,9 @@ def multiply(
             if FOLD:
                 sums = tl.full((OUTPUTS, ROWS), 0, tl.float32)
                 for split in range(splits):
-                    sums += _split(operands, split, KIND, BLOCK, GROUPS)
+                    sums += _split(operands, split, KIND, BLOCK, GROUPS, RUN)
             else:
-                sums = _split(operands, 0, KIND, BLOCK, GROUPS)
+                sums = _split(operands, 0, KIND, BLOCK, GROUPS, RUN)
             overlap.release()
             _finish(sums.T, row, live, bias, residual, out, rounded, width, ACTIVATION, GATED)
 
@@ -178,14 +155,21 @@ def _prefetch(
 
 
 @triton.jit
-def _split(operands, split, KIND: tl.constexpr, BLOCK: tl.constexpr, GROUPS: tl.constexpr):
+def _split(
+    operands,
+    split,
+    KIND: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr,
+    RUN: tl.constexpr,
+):
     inputs, live, columns, packed, scales, lines, blocks, splits = operands
     sums = tl.full((lines.shape[0], live.shape[0]), 0, tl.float32)
     for block in range(split * blocks // splits, (split + 1) * blocks // splits):
         column = (block * BLOCK + tl.arange(0, BLOCK))[None, :]
         x = tl.load(inputs + column, live[:, None] & (column < columns), 0.0)
-        weights = _weights(packed, scales, lines + block * PANEL, KIND, BLOCK, GROUPS)
-        sums = tl.dot(weights.to(x.dtype), x.T, sums, input_precision="ieee")
+        weights = _weights(packed, scales, lines + block * PANEL, KIND, BLOCK, GROUPS, RUN)
+        sums = tl.dot(weights, x.T, sums, input_precision="ieee")
     return sums
 
 
@@ -233,6 +217,7 @@ def look_up(
     KIND: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
+    RUN: tl.constexpr,
     ROWS: tl.constexpr,
 ):
     """Row `r` gets entry `plan[at + r] - first`, or zeros if the table has none such."""
@@ -241,6 +226,6 @@ def look_up(
     entry = tl.load(plan + at + row, row < rows, 0) - first
     held = (entry >= 0) & (entry < entries)
     lines = _first_lines(tl.where(held, entry, 0), blocks) + tl.program_id(1) * PANEL
-    value = _weights(packed, scales, lines, KIND, BLOCK, GROUPS).to(tl.float32)
+    value = _weights(packed, scales, lines, KIND, BLOCK, GROUPS, RUN).to(tl.float32)
     value = tl.where(held[:, None], value * factor, 0.0)
     _finish(value, row, row < rows, None, residual, out, None, width, None, False)

@@ -9,12 +9,12 @@ import triton.language as tl
 from triton.language.extra import cuda
 from triton.language.target_info import cuda_capability_geq
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.constexpr_function
 def overlaps():
-    return not _INTERPRETED and cuda_capability_geq(9)
+    return not INTERPRETED and cuda_capability_geq(9)
 
 
 @triton.jit
