@@ -1,8 +1,10 @@
 from random import Random
+from unittest.mock import patch
 
 import torch
 
-from surefoot.backends.cuda.rows import LANES, RUN
+from surefoot.backends.cuda import rows
+from surefoot.backends.cuda.rows import RUN, SPLITS
 from surefoot.backends.ops import Attention
 from surefoot.backends.reference import ReferenceBackend
 from surefoot.core.batch import PAGE_SIZE, Branch, Span, pages_for
@@ -42,7 +44,7 @@ class Layer:
         if pages < 1000:
             self.cache.fill_(torch.nan)  # A stale slot may hold anything.
         self._run = backend.compile(
-            lambda rows: backend.attention(backend.embed(qkv, rows), rows, self.cache, layer),
+            lambda batch: backend.attention(backend.embed(qkv, batch), batch, self.cache, layer),
             max_rows=PAGES * PAGE_SIZE,
             eager=False,
         )
@@ -123,14 +125,44 @@ def test_a_draft_row_has_the_bits_of_its_path_as_a_prompt(shape, precision):
             assert torch.equal(row, layer(Span(pages, length, path))[-1]), (length, path)
 
 
+@spread("shape", ["plain", "llama", "gemma"] if ON_GPU else ["plain"])
+def test_splits_merged_in_registers_have_the_bits_of_those_merged_in_memory(shape, precision):
+    """A batch with much work is not split, and one with little is. The KV is written directly."""
+    start, count = 2 * RUN - 3, 40
+    layer, pages = Layer(opened(precision), **SHAPES[shape]), range(20)
+    layer.cache.copy_(randn(*layer.cache.shape))
+    tokens = random_tokens(Random(2), count)
+    prompt = Span(pages, start, tokens)
+
+    with patch.object(rows, "UNSPLIT_SHARE", 1):
+        assert rows.lay_out([prompt], count)[1] == 0
+        unsplit = layer(prompt)
+    assert rows.lay_out([prompt], count)[1] == count
+
+    assert torch.equal(layer(prompt), unsplit)
+    for index in (0, 2, 3, count - 1):
+        assert torch.equal(layer(Span(pages, start + index, [tokens[index]]))[0], unsplit[index])
+
+
+def test_long_prompts_and_many_streams_keep_few_partial_results():
+    def split_rows(*batch):
+        return rows.lay_out(batch, sum(span.rows for span in batch))[1]
+
+    stream, long_stream = Span(range(17), 512, [1]), Span(range(4096), 100_000, [1])
+    assert split_rows(Span(range(512), 8192, [1] * 8192)) == split_rows(*[stream] * 256) == 0
+    assert split_rows(*[stream] * 256, long_stream) == 1
+    assert split_rows(*[stream] * 8) == 8
+    assert max(split_rows(Span(range(512), 999, [1] * n)) for n in range(64, 2048, 64)) <= 512
+
+
 def depth(pair):
     return len(pair[1])
 
 
 @spread("head_dim", [16])
-def test_a_context_that_goes_round_the_lanes_in_a_pool_of_over_2_to_31_values(head_dim, precision):
+def test_a_context_that_goes_round_the_splits_in_a_pool_of_over_2_to_31_values(head_dim, precision):
     """Only the pages in use are ever touched. Their KV is written directly."""
-    length, count = LANES * RUN + RUN - 2, 2**31 // (2 * PAGE_SIZE * head_dim) + 200
+    length, count = SPLITS * RUN + RUN - 2, 2**31 // (2 * PAGE_SIZE * head_dim) + 200
     used = pages_for(length + 4) + 1
     kv = randn(used, 2, 1, PAGE_SIZE, head_dim)
 

@@ -9,7 +9,7 @@ from triton import cdiv, next_power_of_2
 
 from surefoot.backends.cuda.device import Device, distance
 from surefoot.backends.cuda.kernels import attention as kernels
-from surefoot.backends.cuda.rows import ALONE, BLOCK, LANES, TOGETHER, Field, Rows
+from surefoot.backends.cuda.rows import BLOCK, PATHS, SHARED, SPLITS, Field, Rows
 from surefoot.backends.cuda.rowwise import with_rounded_copy
 from surefoot.backends.ops import Attention
 
@@ -36,36 +36,37 @@ def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attent
         num_warps=8,
     )
 
-    lanes = count, heads, LANES
-    states = device.empty(*lanes, layer.head_dim), device.empty(*lanes), device.empty(*lanes)
+    splits = rows.split_rows, heads, SPLITS
+    partials = device.empty(*splits, layer.head_dim), device.empty(*splits), device.empty(*splits)
+    out = device.empty(count, heads * layer.head_dim)
+    results = out, with_rounded_copy(out, cache.dtype)
     line = dims * cache.itemsize
     block = max(16, min(BLOCK, _BLOCK_BYTES // line))
     height = 64 if cache.itemsize == 2 else 16  # Tensor cores take 64 rows, but no float32.
     # Slots are loaded ahead of keys, and keys ahead of their use: two stages for each block ahead.
     ahead = max(1, device.stages(2 * block * line, most=3, other_bytes=height * line) - 1)
-    for items, limits in ((TOGETHER, Field.SHARED_END), (ALONE, Field.END)):
+    for items, limits in ((SHARED, Field.SHARED_END), (PATHS, Field.END)):
         device.launch(
             kernels.scan,
-            [min(count * LANES * kv_heads, 2 * device.multiprocessors)],
+            [min(count * SPLITS * kv_heads, 2 * device.multiprocessors)],
             *(queries, cache, rows.plan, items, rows.at(Field.ORDER)),
-            *(rows.at(Field.POSITION), rows.at(limits), *states),
+            *(rows.at(Field.POSITION), rows.at(limits), rows.at(Field.PARTIAL)),
+            *(*partials, *results),
             *(layer.scale * math.log2(math.e), min(layer.window or _NO_WINDOW, _NO_WINDOW)),
             *(layer.skip, heads // kv_heads, kv_heads),
             **shape,
-            PATHS=items == ALONE,
+            PATHS=items == PATHS,
             QUERIES=height,
             BLOCK=block,
             num_warps=4 if dims <= 128 else 8,
-            num_stages=1 if items == ALONE else 1 + 2 * ahead,  # A path has a block or two.
+            num_stages=1 if items == PATHS else 1 + 2 * ahead,  # A path has a block or two.
         )
 
-    out = device.empty(count, heads * layer.head_dim)
-    units = max(1, 4 * _TILE // (LANES * dims))
+    units = max(1, 4 * _TILE // (SPLITS * dims))
     device.launch(
         kernels.merge,
         [cdiv(count * heads, units)],
-        *(*states, rows.plan, rows.at(Field.END), out, with_rounded_copy(out, cache.dtype)),
-        *(count, heads),
+        *(*partials, rows.plan, rows.at(Field.END), rows.at(Field.PARTIAL), *results, count, heads),
         **shape,
         UNITS=units,
         num_warps=8,

@@ -3,7 +3,6 @@
 import functools
 import gc
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import triton
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from surefoot.backends.faults import device_errors
@@ -61,7 +61,7 @@ class Device(ABC):
         room = min(self.shared_bytes, _PIPELINE_BYTES) - other_bytes
         return max(1, min(most, room // stage_bytes))
 
-    def upload(self, values: "array[int]", out: Tensor | None = None) -> Tensor:
+    def upload(self, values: ArrayLike, out: Tensor | None = None) -> Tensor:
         """Copy integers to the device, or to the start of `out`, without waiting for the queue."""
         host = self._staged(torch.from_numpy(np.asarray(values)))
         out = self.empty(len(host), dtype=host.dtype) if out is None else out

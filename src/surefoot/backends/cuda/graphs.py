@@ -33,7 +33,9 @@ class Passes:
             device.wait()  # Kernels read the plan without waiting for earlier ones.
             # The largest first, so that the others fit into the memory that it has taken.
             sizes = self._sizes[::-1]
-            graphs = device.capture([partial(forward, Rows(self._plan, size)) for size in sizes])
+            graphs = device.capture(
+                [partial(forward, Rows(self._plan, size, size)) for size in sizes]
+            )
             self._graphs = dict(zip(sizes, graphs, strict=True))
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -45,14 +47,16 @@ class Passes:
         assert 0 < count <= self._max_rows
         index = bisect_left(self._sizes, count)
         padded = self._sizes[index] if index < len(self._sizes) else count
-        plan = lay_out(batch, padded)
+        plan, split_rows = lay_out(batch, padded)
         if padded in self._graphs and len(plan) <= len(self._plan):
             replay, result = self._graphs[padded]
             self._device.upload(plan, self._plan)
             self._device.progress += 1
             replay()
         else:
-            result = self._forward(Rows(self._device.upload(plan), padded))
+            # As much room as in a graph, so that the step which sizes the KV pool has taken it.
+            split_rows = max(split_rows, min(padded, GRAPH_ROWS[-1]))
+            result = self._forward(Rows(self._device.upload(plan), padded, split_rows))
         # No token is drawn after most chunks of a prompt. Without this, their time and their faults
         # would be charged to a later step.
         if any(len(span.tokens) >= PAGE_SIZE for span in batch):

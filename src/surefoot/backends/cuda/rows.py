@@ -1,29 +1,40 @@
-"""A batch as the kernels read it: one array of int32, the plan.
+"""A batch's metadata as the kernels read it: one array of int32, the plan.
 
-It starts with the place and length of two lists of items. Then come the fields, each with an entry
-for every row, padding included. All else is found through the items. So a kernel's arguments depend
-on the padded row count alone, and a graph serves any mix of sequences and lengths.
+It starts with a header for each of attention's two lists of work items. Then come the fields, each
+with an entry for every row, padding included. All else is found through the items. So a kernel's
+arguments depend on the padded row count alone, and a graph serves any mix of sequences and lengths.
+
+The plan is built with numpy. Only draft rows are visited one by one.
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from surefoot.core.batch import PAGE_SIZE, Batch, Span, pages_for
+from surefoot.core.batch import PAGE_SIZE, Batch, Span
 
-LANES = 16
+# Attention deals the positions to this many splits, a run of positions at a time.
+SPLITS = 16
 RUN = 256
-BLOCK = 64  # Attention's blocks divide this.
-_TILE_ROWS = 64
+BLOCK = 64  # Attention's blocks of keys divide this.
+TILE_ROWS = 64  # At most, in an item.
+ALL_SPLITS = -1
+# A tile is not split if it is at most this share of the batch's work: the GPU is full without that.
+UNSPLIT_SHARE = 1 / 128
+_ROWS_PER_PROGRAM = 16  # In an item of more rows, each query head gets a program of its own.
 
-# Where the lists are named. The first has what rows read together: for draft rows, the whole blocks
-# of their chain. In the second, each line of descent goes on alone, through its own blocks.
-TOGETHER, ALONE = 0, 2
-_HEADER = 4
+# Where each list's header is: its place, its length, and how many items at its start have many
+# rows. The first list has what a span's rows read together: for draft rows, the whole blocks of
+# their chain. In the second, each path from a tree's root to a leaf takes its last blocks alone.
+SHARED, PATHS = 0, 3
+_HEADER = 6
+
+Integers = NDArray[np.integer[Any]]
 
 
 class Field(IntEnum):
@@ -32,15 +43,16 @@ class Field(IntEnum):
     END = 2  # One past the position, or zero for padding: a plan of zeros is all padding.
     SHARED_END = 3  # How far the first list takes the row.
     SLOT = 4
-    ORDER = 5  # The rows again, with those of each line of descent side by side.
+    ORDER = 5  # The rows again, with those of each path side by side.
+    PARTIAL = 6  # Where the partial results of the row's splits go. Negative if it is not split.
 
 
 class Item(NamedTuple):
-    """Neighbours in ORDER, of one span, attend to one lane's positions from `begin` to `stop`."""
+    """Neighbours in ORDER, of one span, attend to one split's positions from `begin` to `stop`."""
 
     first_row: int
     rows: int
-    lane: int
+    split: int  # Or ALL_SPLITS: then one program takes them in turn, and merges them in registers.
     begin: int
     stop: int
     chain_end: int  # Positions before this are in the pages, and the others in the path's slots.
@@ -51,64 +63,120 @@ class Item(NamedTuple):
 class Rows(NamedTuple):
     plan: Tensor
     padded: int
+    split_rows: int  # At most this many have partial results.
 
     def at(self, field: Field) -> int:
         return _HEADER + field * self.padded
 
 
-def lay_out(batch: Batch, padded: int) -> "array[int]":
-    plan = array("i", bytes(4 * (_HEADER + len(Field) * padded)))
-    fields: list[list[int]] = [[] for _ in Field]
-    lists: dict[int, list[Item]] = {TOGETHER: [], ALONE: []}
+def lay_out(batch: Batch, padded: int) -> tuple[Integers, int]:
+    """The plan, and how many rows are split."""
+    tokens, pages = array("i"), array("i")
+    sizes: list[int] = []
     for span in batch:
-        _add_span(span, plan, fields, lists)
-    for field, entries in zip(Field, fields, strict=True):
-        assert len(entries) <= padded
-        at = _HEADER + field * padded
-        plan[at : at + len(entries)] = array("i", entries)
-    for name, items in lists.items():
-        plan[name], plan[name + 1] = len(plan), len(items)
-        plan.extend(chain.from_iterable(items))
-    return plan
+        sizes += span.start, len(span.tokens), len(span.branches), len(pages)
+        pages.extend(span.pages)
+        tokens.extend(span.tokens)
+        if span.branches:
+            tokens.extend([branch.token for branch in span.branches])
+    starts, chained, drafts, first_pages = np.array(array("i", sizes)).reshape(-1, 4).T
+    counts, ends = chained + drafts, starts + chained
+    first_rows = counts.cumsum() - counts
+
+    head = np.zeros(_HEADER + len(Field) * padded, np.int32)
+    fields = head[_HEADER:].reshape(len(Field), padded)[:, : len(tokens)]
+    rows, spans = np.arange(len(tokens)), np.arange(len(batch)).repeat(counts)
+    offsets = rows - first_rows[spans]
+    positions, all_pages = starts[spans] + offsets, np.asarray(pages)
+    # These are right for the rows of chains. Those of trees are then written over.
+    own_pages = all_pages.take(first_pages[spans] + positions // PAGE_SIZE, mode="clip")
+    fields[Field.TOKEN], fields[Field.POSITION], fields[Field.ORDER] = tokens, positions, rows
+    fields[Field.END] = fields[Field.SHARED_END] = positions + 1
+    fields[Field.SLOT] = own_pages * PAGE_SIZE + positions % PAGE_SIZE
+
+    pages_at, trees = len(head) + first_pages, _Trees(paths_at=len(head) + len(pages))
+    for index in drafts.nonzero()[0].tolist():
+        trees.add(batch[index], int(first_rows[index] + chained[index]), int(pages_at[index]))
+    is_draft = offsets >= chained[spans]
+    trees.write(fields, is_draft)
+
+    tiles = (offsets % TILE_ROWS == 0).nonzero()[0]
+    items, tall, split_rows = _shared_items(fields, is_draft, tiles, ends, pages_at, spans[tiles])
+    items_at = len(head) + len(pages) + len(trees.paths)
+    head[SHARED : SHARED + 3] = items_at, len(items), tall
+    head[PATHS : PATHS + 2] = items_at + items.size, len(trees.items) // len(Item._fields)
+    return np.concatenate([head, all_pages, trees.paths, items.ravel(), trees.items]), split_rows
 
 
-def _add_span(
-    span: Span, plan: "array[int]", fields: list[list[int]], lists: dict[int, list[Item]]
-) -> None:
-    tokens, positions, ends, shared_ends, slots, order = fields
-    first, end, pages_at = len(tokens), span.start + len(span.tokens), len(plan)
-    plan.extend(span.pages[: pages_for(end)])
+def _shared_items(
+    fields: Integers,
+    is_draft: NDArray[np.bool_],
+    tiles: Integers,
+    ends: Integers,
+    pages_at: Integers,
+    spans: Integers,
+) -> tuple[Integers, int, int]:
+    """The items of the tiles that start at these rows, of these spans. Fills in PARTIAL.
 
-    chained = range(span.start, end)
-    tokens += span.tokens
-    order += range(first, len(tokens))
-    positions += chained
-    ends += range(span.start + 1, end + 1)
-    shared_ends += range(span.start + 1, end + 1)
-    slots += [span.pages[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p in chained]
+    Also returns how many items have many rows, and how many rows are split.
+    """
+    heights = np.add.reduceat(np.ones_like(is_draft, np.int32), tiles)
+    stops = np.maximum.reduceat(fields[Field.SHARED_END], tiles).astype(np.int64)
+    work = stops @ ((heights + 3) // 4)  # With four heads to a group, in products of 16 queries.
+    # Drafts are always split, since the second list goes on from their partial results.
+    is_split = is_draft[tiles + heights - 1] | (stops > max(RUN, work * UNSPLIT_SHARE))
+    split_rows = is_split.repeat(heights)
+    fields[Field.PARTIAL] = split_rows.cumsum() * split_rows - 1
 
-    shared = end // BLOCK * BLOCK
-    lines: dict[int, tuple[list[int], Sequence[int]]] = {}  # Rows and path, by the last slot.
-    for branch in span.branches:
-        stop = end + len(branch.slots)
-        line, _ = lines.pop(branch.slots[-2] if len(branch.slots) > 1 else -1, ([], ()))
-        lines[branch.slots[-1]] = [*line, len(tokens)], branch.slots
-        tokens.append(branch.token)
-        positions.append(stop - 1)
-        ends.append(stop)
-        shared_ends.append(shared)
-        slots.append(branch.slots[-1])
+    # Programs take the items in turns, so the longest go first.
+    is_tall = heights > _ROWS_PER_PROGRAM
+    order = np.lexsort((-stops, ~is_tall))
+    counts = np.where(is_split, np.minimum((stops + RUN - 1) // RUN, SPLITS), 1)[order]
+    tile = order.repeat(counts)
+    splits = np.arange(len(tile)) - (counts.cumsum() - counts).repeat(counts)
+    items = np.zeros((len(tile), len(Item._fields)), np.int32)
+    items[:, 0], items[:, 1] = tiles[tile], heights[tile]
+    items[:, 2], items[:, 4] = np.where(is_split[tile], splits, ALL_SPLITS), stops[tile]
+    items[:, 5], items[:, 6] = ends[spans[tile]], pages_at[spans[tile]]
+    return items, int(np.count_nonzero(is_tall[tile])), int(np.count_nonzero(split_rows))
 
-    for line, path in lines.values():
-        stop = end + len(path)
-        for run in range(shared // RUN, -(-stop // RUN))[:LANES]:
-            item = Item(len(order), len(line), run % LANES, shared, stop, end, pages_at, len(plan))
-            lists[ALONE].append(item)
-        order += line
-        plan.extend(path)
 
-    for row in range(first, len(tokens), _TILE_ROWS):
-        tile = shared_ends[row : row + _TILE_ROWS]
-        stop = max(tile)
-        for lane in range(min(-(-stop // RUN), LANES)):
-            lists[TOGETHER].append(Item(row, len(tile), lane, 0, stop, end, pages_at, 0))
+class _Trees:
+    """Collects the draft rows of a batch, span after span."""
+
+    def __init__(self, paths_at: int) -> None:
+        self.paths = array("i")  # The slots of each path.
+        self.items = array("i")
+        self._paths_at = paths_at
+        self._rows: list[int] = []  # The END, SHARED_END and SLOT of each.
+        self._order: list[int] = []
+
+    def add(self, span: Span, first_row: int, pages_at: int) -> None:
+        end = span.start + len(span.tokens)
+        shared = end // BLOCK * BLOCK
+        for branch in span.branches:
+            self._rows += end + len(branch.slots), shared, branch.slots[-1]
+        at = first_row
+        for rows, slots in _paths(span, first_row):
+            stop, path_at = end + len(slots), self._paths_at + len(self.paths)
+            for run in range(shared // RUN, -(-stop // RUN))[:SPLITS]:
+                item = Item(at, len(rows), run % SPLITS, shared, stop, end, pages_at, path_at)
+                self.items.extend(item)
+            self.paths.extend(slots)
+            self._order += rows
+            at += len(rows)
+
+    def write(self, fields: Integers, is_draft: NDArray[np.bool_]) -> None:
+        if self._order:
+            ends, shared_ends, slots = np.array(self._rows).reshape(-1, 3).T
+            # From POSITION to ORDER.
+            fields[1:6, is_draft] = ends - 1, ends, shared_ends, slots, self._order
+
+
+def _paths(span: Span, first_row: int) -> Iterable[tuple[list[int], Sequence[int]]]:
+    """Covers a tree with paths. Each has the rows that no other has, and its last row's slots."""
+    paths: dict[int, tuple[list[int], Sequence[int]]] = {}  # By the last slot.
+    for row, branch in enumerate(span.branches, first_row):
+        rows, _ = paths.pop(branch.slots[-2] if len(branch.slots) > 1 else -1, ([], ()))
+        paths[branch.slots[-1]] = [*rows, row], branch.slots
+    return paths.values()
