@@ -1,4 +1,4 @@
-"""A stand-in for capture that holds a pass to the rules of CUDA graphs."""
+"""A device for the interpreter that holds a pass to the rules of CUDA graphs."""
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,7 +28,7 @@ class StrictDevice(Interpreter):
 
     def __init__(self):
         super().__init__()
-        self.captures = self.downloads = 0
+        self.captures = self.waits = 0
         self.replayed = []  # The padded row count of each replay.
 
     def upload(self, values, out=None):
@@ -37,11 +37,13 @@ class StrictDevice(Interpreter):
 
     def download(self, tensor):
         assert self._captured is None, "a download during a capture"
-        self.downloads += 1
-        return super().download(tensor)
+        wait = super().download(tensor)
 
-    def wait(self):
-        assert self._captured is None, "a wait during a capture"
+        def counted():
+            self.waits += 1
+            return wait()
+
+        return counted
 
     def capture(self, passes):
         passes[-1]()  # A GPU runs each pass first. Here the smallest will do.

@@ -1,21 +1,21 @@
 from random import Random
 from unittest.mock import patch
 
+import pytest
 import torch
 
 from surefoot.backends.cuda import graphs
 from surefoot.backends.cuda.backend import CudaBackend
-from surefoot.backends.cuda.device import Gpu
 from surefoot.backends.cuda.graphs import GRAPH_ROWS, Passes
 from surefoot.backends.cuda.rows import Field
 from surefoot.backends.ops import Attention, Experts
 from surefoot.core.batch import PAGE_SIZE, Branch, Span, pages_for
 from tests.backends.cuda.strict import StrictDevice
-from tests.backends.cuda.support import ON_GPU, cases, randn, require
+from tests.backends.cuda.support import ON_GPU, needs_interpreter, new_device, randn
 
 
-def new_device():
-    return Gpu(0) if ON_GPU else StrictDevice()
+def strict_device():
+    return new_device() if ON_GPU else StrictDevice()
 
 
 def random_batch(random, rows):
@@ -55,9 +55,11 @@ class Echo:
         ]
 
 
-@cases(max_rows=[GRAPH_ROWS[-1] + 9, 100])
+@pytest.mark.parametrize(
+    "max_rows", [pytest.param(GRAPH_ROWS[-1] + 9, marks=pytest.mark.slow), 100]
+)
 def test_every_row_count_takes_the_smallest_graph_that_fits_or_runs_eagerly(max_rows):
-    device, random = new_device(), Random(0)
+    device, random = strict_device(), Random(0)
     echo = Echo(device)
     run = Passes(device, echo, max_rows, eager=False)
     sizes = set(echo.calls)
@@ -73,7 +75,7 @@ def test_every_row_count_takes_the_smallest_graph_that_fits_or_runs_eagerly(max_
 
 
 def test_a_plan_that_outgrows_its_buffer_runs_eagerly():
-    device = new_device()
+    device = strict_device()
     echo = Echo(device)
     with patch.object(graphs, "PLAN_WORDS", 200):
         run = Passes(device, echo, 4, eager=False)
@@ -83,9 +85,20 @@ def test_a_plan_that_outgrows_its_buffer_runs_eagerly():
 
 
 def test_eager_passes_capture_nothing():
-    echo = Echo(new_device())
+    echo = Echo(strict_device())
     Passes(echo.device, echo, 9, eager=True)([Span([0], 0, [1, 2, 3])])
     assert echo.calls == [3]
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_placeholders_are_filled_on_the_device(eager):
+    echo = Echo(strict_device())
+    run = Passes(echo.device, echo, 8, eager)
+    last_tokens = torch.tensor([11, 12, 13], dtype=torch.int32, device=echo.device.place)
+    batch = [Span([0], 0, [~2]), Span([1], 0, [5, 0, ~0]), Span([2], 0, [~2])]
+
+    assert run(batch, last_tokens)[:, 0].tolist() == [13, 5, 0, 11, 13]
+    assert ON_GPU or echo.device.waits == 0
 
 
 def every_op(backend, max_rows, eager):
@@ -109,9 +122,10 @@ def every_op(backend, max_rows, eager):
     return backend.compile(forward, max_rows, eager), cache
 
 
+@pytest.mark.slow
 def test_padded_replays_have_the_bits_of_eager_passes_and_write_no_other_slot():
     sizes = GRAPH_ROWS if ON_GPU else (1, 4)
-    backend, most, random = CudaBackend("float16", new_device()), sizes[-1] + 2, Random(0)
+    backend, most, random = CudaBackend("float16", strict_device()), sizes[-1] + 2, Random(0)
     with patch.object(graphs, "GRAPH_ROWS", sizes):
         (replay, cache), (run, eager_cache) = (every_op(backend, most, e) for e in (False, True))
     assert not cache.any()
@@ -121,13 +135,9 @@ def test_padded_replays_have_the_bits_of_eager_passes_and_write_no_other_slot():
         assert torch.equal(cache, eager_cache), count
 
 
-def test_the_stand_in_refuses_what_a_gpu_would():
-    require(not ON_GPU, "the stand-in")
+@needs_interpreter
+def test_the_strict_device_refuses_what_a_gpu_would():
     device = StrictDevice()
     for forbidden in (lambda rows: rows.plan + 1, lambda rows: device.download(rows.plan)):
-        try:
+        with pytest.raises(AssertionError, match="during a capture"):
             Passes(device, forbidden, 1, eager=False)
-        except AssertionError as error:
-            assert "during a capture" in str(error)
-        else:
-            raise AssertionError("the capture was allowed")

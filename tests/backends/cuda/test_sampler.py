@@ -1,11 +1,14 @@
 import math
 from random import Random
 
+import pytest
 import torch
 
+from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.reference import ReferenceBackend
 from surefoot.core.draws import NONE_ALLOWED, NOT_FINITE, Draw, Report, Sampling
-from tests.backends.cuda.support import ON_GPU, cases, opened, randn
+from tests.backends.cuda.strict import StrictDevice
+from tests.backends.cuda.support import ON_GPU, needs_interpreter, opened, randn
 from tests.backends.draws import assert_near, assert_same_score, random_draw
 
 VOCABULARY = 128259 if ON_GPU else 4300  # More than one chunk.
@@ -18,10 +21,11 @@ def draw(logits, *draws):
     return backend.draw(logits.to(backend.device), draws).result()
 
 
-@cases(ties=[False, True])
+@pytest.mark.parametrize("ties", [False, True])
+@pytest.mark.slow
 def test_draws_rankings_and_scores_match_the_reference(ties):
     random = Random(ties)
-    logits = randn(100 if ON_GPU else 24, VOCABULARY) * 3
+    logits = randn(100 if ON_GPU else 16, VOCABULARY) * 3
     logits[:, LIKELY] += 8
     logits = logits.round() if ties else logits
     draws = [
@@ -33,7 +37,7 @@ def test_draws_rankings_and_scores_match_the_reference(ties):
         answers = (
             getattr(b, question)(logits.to(b.device), *arguments) for b in (backend, reference)
         )
-        return zip(*answers, strict=True)
+        return zip(*(a.result() if question == "draw" else a for a in answers), strict=True)
 
     for ours, expected in both("draw", draws):
         assert ours.token == expected.token
@@ -45,6 +49,44 @@ def test_draws_rankings_and_scores_match_the_reference(ties):
         assert_near(ours.chances, expected.chances, TOLERANCE)
     for ours, expected in both("score", [3, 0, 3], [7, VOCABULARY - 1, 0], Report(3, [5])):
         assert_same_score(ours, expected, TOLERANCE)
+
+
+SHAPES = {
+    "flat": lambda noise: noise / 2,
+    "equal": torch.zeros_like,
+    "few values": torch.round,
+    "one far below": lambda noise: noise.index_fill(0, torch.tensor(3), -1e20),
+    "steep": lambda noise: noise * 100,
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_top_k_and_top_p_keep_the_tokens_that_the_reference_keeps(shape):
+    """Whichever bin of the histogram the cutoff is in, and with ties that span the chunks."""
+    logits = SHAPES[shape](randn(VOCABULARY))[None]
+    probes = range(0, VOCABULARY, VOCABULARY // 4300)
+    settings = [{"top_p": 0.613}, {"top_k": 4200}, {"top_k": 50, "top_p": 0.73}]
+    report = Report(0, probes, "processed_logits")
+    draws = [
+        Draw(0, 0, Sampling(temperature=0.9, **s), VOCABULARY, report=report) for s in settings
+    ]
+
+    answers = draw(logits, *draws), ReferenceBackend("float32").draw(logits, draws).result()
+
+    for ours, expected in zip(*answers, strict=True):
+        kept = (torch.tensor(each.score.asked_logprobs).isfinite() for each in (ours, expected))
+        assert torch.equal(*kept) and ours.token == expected.token
+
+
+@needs_interpreter
+def test_only_the_result_of_a_draw_waits():
+    backend = CudaBackend("float32", device := StrictDevice())
+    pending = backend.draw(torch.eye(3), [Draw(row, 0, Sampling(), 3) for row in (2, 0)])
+    nothing = backend.draw(torch.empty(0), [])
+    assert (pending.tokens.dtype, pending.tokens.tolist(), device.waits) == (torch.int32, [2, 0], 0)
+
+    assert [drawn.token for drawn in pending.result() + pending.result()] == [2, 0] * 2
+    assert (nothing.result(), device.waits) == ([], 2)
 
 
 def test_the_noise_is_that_of_the_reference_for_every_token():

@@ -1,4 +1,4 @@
-"""Choosing the device, checking its kernels, and sizing its pool."""
+"""Choosing the device, and sizing its pool."""
 
 import os
 from contextlib import contextmanager, nullcontext
@@ -9,16 +9,17 @@ import torch
 import triton
 
 from surefoot import ConfigError, backends
-from surefoot.backends.cuda import check, start
-from surefoot.backends.cuda.backend import CudaBackend
-from surefoot.backends.cuda.device import Device, Gpu, Interpreter
+from surefoot.backends.cuda import start
+from surefoot.backends.cuda.device import Device, Gpu
 from surefoot.backends.ops import DeviceMemory
 from surefoot.core.config import EngineConfig
 from surefoot.workers.local import LocalWorker
 from tests import tiny, tiny_heads
-from tests.backends.cuda.support import opened, randn
+from tests.backends.cuda.support import needs_interpreter
 
 GIB = 2**30
+
+pytestmark = needs_interpreter
 
 
 @pytest.fixture
@@ -67,6 +68,10 @@ def machine(monkeypatch):
 
 def config(**settings):
     return EngineConfig(model="", **settings)
+
+
+def opened(precision):
+    return backends.open_backend(config(device="cuda"), precision)
 
 
 def test_auto_takes_a_gpu_unless_the_instruction_set_is_a_cpus(machine):
@@ -134,7 +139,7 @@ class Idle(Device):
         self.most_rows = max(self.most_rows, len(arguments[0]) * (kernel.__name__ == "norm"))
 
     def download(self, tensor):
-        return torch.zeros(tensor.shape, dtype=torch.int32).numpy()
+        return torch.zeros(tensor.shape, dtype=torch.int32).numpy
 
     def profile(self, step, utilization):
         step()
@@ -158,57 +163,3 @@ def test_the_pool_follows_a_profiled_step_with_every_tensor_on_the_device(model,
     assert device.most_rows == 512 + 256
     if model == "llama":  # Two layers of two heads of 16, in float32.
         assert worker.info.pages == (3 << 20) // (2 * 2 * 2 * 16 * 32 * 4)
-
-
-class Faulty(Interpreter):
-    """Spoils what one kernel writes."""
-
-    def __init__(self, kernel, output, spoil):
-        super().__init__()
-        self._fault = kernel, output, spoil
-
-    def launch(self, kernel, grid, *arguments, **constants):
-        super().launch(kernel, grid, *arguments, **constants)
-        name, output, spoil = self._fault
-        if kernel.__name__ == name:
-            self.enqueue(spoil, arguments[kernel.arg_names.index(output)])
-
-
-def last_bit_in_batches(out):
-    out.view(torch.int32).add_(len(out) > 1)
-
-
-@pytest.mark.parametrize(
-    ("probe", "fault", "message"),
-    [
-        ("the float matmul", ("multiply", "packed", torch.Tensor.zero_), "gives a row other bits"),
-        ("the mixture of experts", ("mix", "out", torch.Tensor.neg_), "differs from the reference"),
-        ("the mixture of experts", ("mix", "out", last_bit_in_batches), "gives a row other bits"),
-        ("the sampler", ("choose", "answers", lambda out: out[:1].add_(1)), "differs from the ref"),
-    ],
-)
-def test_a_wrong_kernel_stops_the_start(probe, fault, message, monkeypatch):
-    knobs = SimpleNamespace(runtime=SimpleNamespace(interpret=False))
-    monkeypatch.setattr(start, "triton", SimpleNamespace(knobs=knobs))
-    monkeypatch.setattr(start, "_gpu", lambda index: Faulty(*fault))
-    monkeypatch.setattr(check, "PROBES", {probe: check.PROBES[probe]})
-    with pytest.raises(ConfigError, match=f"self-check has failed .* {probe} {message}"):
-        opened("float16")
-
-
-def test_a_model_whose_bits_follow_the_batch_stops_the_start():
-    def first_use(device):
-        backend = CudaBackend("float16", device, wary=True)
-        table = backend.matrix(randn(8, 16))
-        run = backend.compile(lambda rows: backend.embed(table, rows), 20, eager=False)
-        return run, backend.logits(randn(1, 16), [0], table)
-
-    first_use(Interpreter())
-    CudaBackend("float16", Interpreter(), wary=True).kv_cache(1, 1, 16)
-    with pytest.raises(ConfigError, match="attention gives a row other bits"):
-        device = Faulty("copy_slots", "cache", torch.Tensor.neg_)
-        CudaBackend("float16", device, wary=True).kv_cache(1, 1, 16)
-    with pytest.raises(ConfigError, match="a pass gives a row other bits"):
-        first_use(Faulty("look_up", "out", last_bit_in_batches))
-    with pytest.raises(ConfigError, match="the output layer gives a row other bits"):
-        first_use(Faulty("multiply", "out", last_bit_in_batches))

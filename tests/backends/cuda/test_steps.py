@@ -92,7 +92,7 @@ def test_a_pass_is_verified_with_one_transfer(monkeypatch):
         before = device.progress
         outputs = llm.generate(["One", "Two"], forced, use_tqdm=False)
     assert all(output.outputs[0].num_accepted > 1 for output in outputs)
-    assert device.downloads == len(device.replayed)
+    assert device.waits == len(device.replayed)
     assert device.progress > before
 
 

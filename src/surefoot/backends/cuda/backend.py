@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.cuda import attention, matmul, sampler
-from surefoot.backends.cuda.check import check_attention, check_tiles
+from surefoot.backends.cuda.check import check_attention, check_tiles, with_fallback
 from surefoot.backends.cuda.device import Device
 from surefoot.backends.cuda.experts import Mixture
 from surefoot.backends.cuda.graphs import Passes
@@ -19,7 +19,6 @@ from surefoot.backends.cuda.quantize import quantize
 from surefoot.backends.cuda.rows import Field, Rows
 from surefoot.backends.cuda.rowwise import launch_tiles, rounded, with_rounded_copy
 from surefoot.backends.ops import Activation, Attention, DeviceMemory, Experts, Pass
-from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Span
 from surefoot.core.config import Precision, Quantization
@@ -45,17 +44,17 @@ class CudaBackend:
         precision: Precision,
         device: Device,
         utilization: float = DEFAULT_UTILIZATION,
-        wary: bool = False,
+        self_check: bool = False,
     ) -> None:
-        """If `wary`, the kernels of a model's attention, passes and output layer are checked, and
-        so compiled, before their first use. That writes the first slot of a pass's KV.
+        """With `self_check`, the kernels of a model's attention, passes and output layer are
+        checked, and so compiled, before their first use. That writes the first slot of the KV.
         """
         self.precision = precision
         self.isa = device.name
         self.device = device.place
         self._device = device
         self._utilization = utilization
-        self._wary = wary
+        self._self_check = self_check
         self._checked_head_dims: set[int] = set()
         self._checked_outputs: set[Form] = set()
         self._dtype: torch.dtype = getattr(torch, precision)
@@ -78,9 +77,10 @@ class CudaBackend:
 
     def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> Tensor:
         with self._device.entered():
-            if self._wary and head_dim not in self._checked_head_dims:
+            if self._self_check and head_dim not in self._checked_head_dims:
                 self._checked_head_dims.add(head_dim)
-                check_attention(CudaBackend(self.precision, self._device), head_dim)
+                plain = CudaBackend(self.precision, self._device)
+                with_fallback(self._device, partial(check_attention, plain, head_dim))
             return self._device.empty(pages, 2, kv_heads, PAGE_SIZE, head_dim, dtype=self._dtype)
 
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
@@ -88,7 +88,11 @@ class CudaBackend:
 
     def profile(self, worst_step: Callable[[], None]) -> DeviceMemory | None:
         with self._device.entered():
-            return self._device.profile(worst_step, self._utilization)
+            memory = self._device.profile(worst_step, self._utilization)
+        # That step has checked every pass. The graphs that serve are captured after it, and so with
+        # the overlap that the checks have left.
+        self._self_check = False
+        return memory
 
     def embed(
         self, table: Matrix, rows: Rows, scale: float = 1.0, first: int | None = None
@@ -138,27 +142,34 @@ class CudaBackend:
         return attention.attend(self._device, qkv, rows, cache, layer)
 
     def compile(self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool) -> Pass:
+        passes = partial(Passes, self._device, forward, max_rows, eager)
+
+        def checked() -> Pass:
+            run = passes()  # Anew for a second try: graphs keep the overlap that they were given.
+            check_tiles(self, "a pass", lambda n: run([Span([0], 0, [0])] * n), max_rows)
+            return run
+
         with self._device.entered():
-            run = Passes(self._device, forward, max_rows, eager)
-            if self._wary:
-                check_tiles(self, "a pass", lambda n: run([Span([0], 0, [0])] * n), max_rows)
-            return lambda batch, last_tokens=None: run(fill_placeholders(batch, last_tokens))
+            return with_fallback(self._device, checked) if self._self_check else passes()
 
     def logits(self, states: Tensor, rows: Sequence[int], head: Matrix) -> Tensor:
         with self._device.entered():
             if not rows:
                 return self._device.empty(0, head.form.width)
             assert min(rows) >= 0 and max(rows) < len(states)
-            if self._wary and head.form not in self._checked_outputs:
+            if self._self_check and head.form not in self._checked_outputs:
                 self._checked_outputs.add(head.form)
-                check_tiles(self, "the output layer", lambda n: self.logits(states, [0] * n, head))
+                check = partial(check_tiles, self, "the output layer")
+                with_fallback(
+                    self._device, lambda: check(lambda n: self.logits(states, [0] * n, head))
+                )
             picks = self._device.upload(array("i", rows))
             x = rounded(self._device, states, self._dtype, picks=picks, orders=head.order)
             return matmul.linear(self._device, x, head, None)
 
-    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> FinishedDraws:
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> sampler.QueuedDraws:
         with self._device.entered():
-            return FinishedDraws(sampler.draw(self._device, logits, draws) if draws else [])
+            return sampler.draw(self._device, logits, draws)
 
     def score(
         self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], report: Report

@@ -1,18 +1,23 @@
 """The checks at start: every kernel against the reference, and against itself in other batches."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from surefoot.backends.cuda.device import Device
 from surefoot.backends.ops import Attention, Backend, Experts, Rows
 from surefoot.backends.reference import ReferenceBackend
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Branch, Span
 from surefoot.core.draws import Draw, Report, Sampling, Score
 from surefoot.core.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 # Of a row's length. A few roundings of the operands stay well within these.
 TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
@@ -21,6 +26,29 @@ _OTHER_BITS = "gives a row other bits in another batch"
 
 # A probe gives its results, and then any others that must have the bits of their first rows.
 Probe = Callable[[Backend], Iterator[Tensor]]
+
+
+T = TypeVar("T")
+
+
+class SelfCheckFailed(ConfigError):
+    pass
+
+
+def with_fallback(device: Device, check: Callable[[], T]) -> T:
+    """Kernel overlap has never passed on a GPU. So a check that fails is run again without it."""
+    try:
+        return check()
+    except SelfCheckFailed as failure:
+        if not device.overlaps:
+            raise
+        logger.warning(
+            "Turning kernel overlap (programmatic dependent launch) off, which is slower, and "
+            "checking again. %s",
+            failure,
+        )
+    device.overlaps = False
+    return check()
 
 
 def check_kernels(backend: Backend) -> None:
@@ -52,8 +80,8 @@ def check_tiles(
         raise _failure(backend, f"{name} {_OTHER_BITS}")
 
 
-def _failure(backend: Backend, fault: str) -> ConfigError:
-    return ConfigError(
+def _failure(backend: Backend, fault: str) -> SelfCheckFailed:
+    return SelfCheckFailed(
         f"The self-check has failed on {backend.isa} in {backend.precision}: {fault}. Please "
         "report this. Another --dtype, another release of Triton or --device cpu may work."
     )
@@ -138,12 +166,13 @@ def _attention(head_dim: int, backend: Backend) -> Iterator[Tensor]:
     yield whole[start:].flip(0)
 
     run = backend.compile(forward, 8, eager=False)
-    run([Span(pages, start, [0] * drafts)])
+    run([Span(pages, start, [0] * drafts)])  # Other keys, which the copy must replace.
     branches = [Branch(start + depth, scratch[: depth + 1]) for depth in range(drafts)]
     drafted = run([Span(pages, start, [], branches)]).clone()
     places = (divmod(position, PAGE_SIZE) for position in range(start, start + drafts))
     backend.copy_slots([cache], scratch, [pages[page] * PAGE_SIZE + at for page, at in places])
-    yield torch.cat([drafted, run([Span(pages, length - 1, [length - 1])])]).flip(0)
+    last_tokens = torch.tensor([0, length - 1], dtype=torch.int32, device=backend.device)
+    yield torch.cat([drafted, run([Span(pages, length - 1, [~1])], last_tokens)]).flip(0)
 
 
 def _sampler(backend: Backend) -> Iterator[Tensor]:
@@ -153,6 +182,7 @@ def _sampler(backend: Backend) -> Iterator[Tensor]:
         Sampling(),
         Sampling(temperature=1.5, seed=2**63 + 1),
         Sampling(temperature=1.5, seed=2, top_k=40, top_p=0.8, min_p=0.01),
+        Sampling(temperature=1.5, seed=3, top_p=0.5),
         Sampling(logit_bias={5: 30.0, 9: 29.0}, repetition_penalty=1.1, frequency_penalty=2.0),
     ]
     draws = [

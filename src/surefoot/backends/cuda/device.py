@@ -21,6 +21,10 @@ _UNCOUNTED_BYTES = 768 << 20
 _PIPELINE_BYTES = 200 << 10  # More would buy nothing.
 
 
+# Waits for a copy, and so for all work that was queued before it, but not for later work.
+Download = Callable[[], np.ndarray[Any, Any]]
+
+
 class Graph(NamedTuple):
     replay: Callable[[], None]
     result: Tensor
@@ -62,18 +66,18 @@ class Device(ABC):
         return max(1, min(most, room // stage_bytes))
 
     def upload(self, values: ArrayLike, out: Tensor | None = None) -> Tensor:
-        """Copy integers to the device, or to the start of `out`, without waiting for the queue."""
+        """Copy integers to the device, or to the start of `out`, without waiting for the queue.
+
+        The copy takes its turn in the queue, so work that is still in flight reads the old `out`.
+        """
         host = self._staged(torch.from_numpy(np.asarray(values)))
         out = self.empty(len(host), dtype=host.dtype) if out is None else out
         out[: len(host)].copy_(host, non_blocking=True)
         return out
 
-    def download(self, tensor: Tensor) -> np.ndarray[Any, Any]:
-        """Waits for the queue."""
-        return tensor.cpu().numpy()
-
-    def wait(self) -> None:  # noqa: B027
-        """Until the queue is empty."""
+    def download(self, tensor: Tensor) -> Download:
+        """Queue a copy to the host."""
+        return tensor.clone().numpy
 
     def profile(self, step: Callable[[], None], utilization: float) -> DeviceMemory | None:
         return None
@@ -102,8 +106,17 @@ class Gpu(Device):
         self._uuid = str(facts.uuid)
         self._others_bytes = self._settle()  # Of other engines in this process.
 
-    def wait(self) -> None:
-        torch.cuda.current_stream(self.place).synchronize()
+    def download(self, tensor: Tensor) -> Download:
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        host.copy_(tensor, non_blocking=True)
+        done = torch.cuda.current_stream(self.place).record_event()
+
+        def wait() -> np.ndarray[Any, Any]:
+            with self.entered():  # This is where the fault of a queued kernel shows.
+                done.synchronize()
+            return host.numpy()
+
+        return wait
 
     def profile(self, step: Callable[[], None], utilization: float) -> DeviceMemory:
         before = self._settle()

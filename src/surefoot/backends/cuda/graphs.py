@@ -4,20 +4,24 @@ from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
+from triton import cdiv
 
 from surefoot.backends.cuda.device import Device, Graph
-from surefoot.backends.cuda.rows import Rows, lay_out
-from surefoot.core.batch import PAGE_SIZE, Batch
+from surefoot.backends.cuda.kernels import rowwise as kernels
+from surefoot.backends.cuda.rows import Field, Rows, fields_end, lay_out
+from surefoot.core.batch import Batch
 
 # Above the largest, the GPU is busy for longer than it takes to launch the kernels one by one.
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
 PLAN_WORDS = 1 << 20  # Room for the pages of some thirty million tokens.
+_PLACEHOLDER_ROWS = 1024  # Per program.
 
 
 class Passes:
-    """A function of a batch. Its result lasts until the next call."""
+    """`surefoot.backends.ops.Pass` describes it. A call only queues work, and waits for nothing."""
 
     def __init__(
         self, device: Device, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool
@@ -29,8 +33,9 @@ class Passes:
         self._plan = device.empty(0 if eager else PLAN_WORDS, dtype=torch.int32)
         self._graphs: dict[int, Graph] = {}
         if not eager:
-            self._plan.zero_()  # Every row is padding, so the passes before capture write no KV.
-            device.wait()  # Kernels read the plan without waiting for earlier ones.
+            # Every row is padding, so the passes before capture write no KV. This is a copy and
+            # not a kernel, since kernels read the plan's lists without waiting for earlier kernels.
+            device.upload(np.zeros(fields_end(self._sizes[-1]), np.int32), self._plan)
             # The largest first, so that the others fit into the memory that it has taken.
             sizes = self._sizes[::-1]
             graphs = device.capture(
@@ -38,27 +43,29 @@ class Passes:
             )
             self._graphs = dict(zip(sizes, graphs, strict=True))
 
-    def __call__(self, batch: Batch) -> Tensor:
+    def __call__(self, batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
         with self._device.entered():
-            return self._run(batch)
+            return self._run(batch, last_tokens)
 
-    def _run(self, batch: Batch) -> Tensor:
-        count = sum(span.rows for span in batch)
+    def _run(self, batch: Batch, last_tokens: Tensor | None) -> Tensor:
+        device, count = self._device, sum([len(s.tokens) + len(s.branches) for s in batch])
         assert 0 < count <= self._max_rows
         index = bisect_left(self._sizes, count)
         padded = self._sizes[index] if index < len(self._sizes) else count
         plan, split_rows = lay_out(batch, padded)
-        if padded in self._graphs and len(plan) <= len(self._plan):
-            replay, result = self._graphs[padded]
-            self._device.upload(plan, self._plan)
-            self._device.progress += 1
-            replay()
-        else:
-            # As much room as in a graph, so that the step which sizes the KV pool has taken it.
-            split_rows = max(split_rows, min(padded, GRAPH_ROWS[-1]))
-            result = self._forward(Rows(self._device.upload(plan), padded, split_rows))
-        # No token is drawn after most chunks of a prompt. Without this, their time and their faults
-        # would be charged to a later step.
-        if any(len(span.tokens) >= PAGE_SIZE for span in batch):
-            self._device.wait()
-        return result[:count]
+        graph = self._graphs.get(padded) if len(plan) <= len(self._plan) else None
+        # As much room as in a graph, so that the step which sizes the KV pool has taken it too.
+        split_rows = max(split_rows, min(padded, GRAPH_ROWS[-1]))
+        rows = Rows(device.upload(plan, self._plan if graph else None), padded, split_rows)
+        if last_tokens is not None:
+            device.launch(
+                kernels.fill_placeholders,
+                [cdiv(count, _PLACEHOLDER_ROWS)],
+                *(rows.plan, rows.at(Field.TOKEN), count, last_tokens),
+                ROWS=_PLACEHOLDER_ROWS,
+            )
+        if graph is None:
+            return self._forward(rows)[:count]
+        device.progress += 1
+        graph.replay()
+        return graph.result[:count]

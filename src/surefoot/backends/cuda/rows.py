@@ -69,6 +69,10 @@ class Rows(NamedTuple):
         return _HEADER + field * self.padded
 
 
+def fields_end(padded: int) -> int:
+    return _HEADER + len(Field) * padded
+
+
 def lay_out(batch: Batch, padded: int) -> tuple[Integers, int]:
     """The plan, and how many rows are split."""
     tokens, pages = array("i"), array("i")
@@ -83,7 +87,7 @@ def lay_out(batch: Batch, padded: int) -> tuple[Integers, int]:
     counts, ends = chained + drafts, starts + chained
     first_rows = counts.cumsum() - counts
 
-    head = np.zeros(_HEADER + len(Field) * padded, np.int32)
+    head = np.zeros(fields_end(padded), np.int32)
     fields = head[_HEADER:].reshape(len(Field), padded)[:, : len(tokens)]
     rows, spans = np.arange(len(tokens)), np.arange(len(batch)).repeat(counts)
     offsets = rows - first_rows[spans]

@@ -1,77 +1,118 @@
-"""Questions about logits go to the device in one transfer, and all answers come back in another."""
+"""Draws and logprobs. The requests go to the device in one packet, and the answers come back in
+one transfer, for which only `result` waits."""
 
 import math
 import struct
 from array import array
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from surefoot.backends.cuda.device import Device
+from surefoot.backends.cuda.kernels import logprobs
 from surefoot.backends.cuda.kernels import sampler as kernels
 from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
 
-_WARPS = 16
-_HEAD = 5  # Words of a description before its lists.
+_WARPS = 8
+_LARGEST = 1e30  # Settings are held to this, so that float32 has them.
+_SETTINGS = struct.Struct("2Q6d")
+_RULES = struct.Struct("8i3f")  # The words of a draw from MASKED on.
+
+Words = NDArray[np.int32]
 
 
-class Choice(NamedTuple):
-    """Asks for a token. The kernel reads these words by number. `_at` is a place in the packet."""
+class QueuedDraws:
+    """`surefoot.core.draws.PendingDraws` describes it."""
 
-    row: int  # 0
-    vocab_size: int
-    mask_at: int
-    mask_bits: int
-    biases_at: int  # 4
-    biases: int
-    history_at: int
-    history: int
-    prompt_length: int  # 8
-    top_k: int
-    key_low: int
-    key_high: int
-    keep_noise: bool  # 12
-    repetition_penalty: float
-    frequency_penalty: float
-    presence_penalty: float
-    temperature: float  # 16
-    log_min_p: float
-    top_p: float
+    def __init__(self, tokens: Tensor, read: Callable[[], list[Drawn]]) -> None:
+        self.tokens = tokens
+        self._read = read
+        self._result: list[Drawn] | None = None
+
+    def result(self) -> list[Drawn]:
+        if self._result is None:
+            self._result = self._read()
+        return self._result
 
 
-class Description(NamedTuple):
-    """Asks about a row of the logits or, if processed, about the copy that a `Choice` has left."""
+def draw(device: Device, logits: Tensor, draws: Sequence[Draw]) -> QueuedDraws:
+    packet, count, reports = _Packet(logits, draws), len(draws), []
+    for index, one in enumerate(draws):
+        if report := one.report:
+            processed = report.mode.startswith("processed")
+            query = packet.query(index if processed else one.row, report, processed, draw=index)
+            reports.append((index, report, query))
+    answers = packet.launch(device)
+    download = device.download(answers)
 
-    processed: bool  # 0
+    def read() -> list[Drawn]:
+        words = download()
+        drawn = list(map(Drawn, words[:count].tolist()))
+        for index, report, query in reports:
+            if (token := drawn[index].token) >= 0:
+                offset = words.view(np.float32)[count + index] if query.processed else 0.0
+                drawn[index] = Drawn(token, _read(words, query).score(token, report, offset))
+        return drawn
+
+    return QueuedDraws(answers[:count], read)
+
+
+def score(
+    device: Device, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], report: Report
+) -> list[Score | None]:
+    packet = _Packet(logits, [])
+    queries = [packet.query(r, report, token=t) for r, t in zip(rows, tokens, strict=True)]
+    words = device.download(packet.launch(device))()
+    answers = ((_read(words, query), query.token) for query in queries)
+    return [answer.score(token, report) if answer.finite else None for answer, token in answers]
+
+
+def rank(device: Device, logits: Tensor, draws: Sequence[Draw], count: int) -> list[Ranking]:
+    packet, report = _Packet(logits, draws, ranking=True), Report(count)
+    queries = [packet.query(i, report, processed=True, draw=i) for i in range(len(draws))]
+    words = device.download(packet.launch(device))()
+
+    rankings = []
+    for query in queries:
+        answer = _read(words, query)
+        kept = len(answer.top_tokens) if words[query.draw] >= 0 else 0
+        chances = [math.exp(v - answer.peak - answer.log_mass) for v in answer.top_values[:kept]]
+        rankings.append(Ranking(answer.top_tokens[:kept], chances))
+    return rankings
+
+
+class _Query(NamedTuple):
+    """Asks for a row's logprobs. `kernels.logprobs` describes the words."""
+
+    processed: bool
     row: int
-    choice: int  # The `Choice` whose token is described. If negative, that is `token`.
+    draw: int
     token: int
-    top: int  # 4
+    top: int
     asked_at: int
     asked: int
     answer_at: int
 
 
-_CHOICE = struct.Struct("10i2Ii6f")
-
-
-class _Described(NamedTuple):
+class _Answer(NamedTuple):
     finite: bool
     rank: int
     peak: float
     log_mass: float  # Of exp(value - peak).
-    own: float
+    value: float
     top_tokens: list[int]
     top_values: list[float]
     asked: list[float]
 
     def score(self, token: int, report: Report, offset: float = 0.0) -> Score:
-        """`offset` is what was taken from every value."""
-        values = np.array([self.own, *self.top_values, *self.asked], np.float32)
+        """`offset` is what was subtracted from every value."""
+        values = np.array([self.value, *self.top_values, *self.asked], np.float32)
         if report.mode.endswith("logprobs"):
             values = values - np.float32(self.peak) - np.float32(self.log_mass)
         else:
@@ -81,180 +122,147 @@ class _Described(NamedTuple):
         return Score(token, own, self.rank, self.top_tokens, rest[:count], rest[count:])
 
 
-def draw(device: Device, logits: Tensor, draws: Sequence[Draw]) -> list[Drawn]:
-    questions = _Questions(logits, len(draws))
-    reports = {}
-    for index, one in enumerate(draws):
-        questions.choose(one)
-        if one.report:
-            processed = one.report.mode.startswith("processed")
-            row = index if processed else one.row
-            reports[index] = questions.describe(row, one.report, processed, choice=index)
-    questions.ask(device)
-
-    answers = []
-    for index, one in enumerate(draws):
-        token, offset = questions.choice(index)
-        score = None
-        if one.report and token >= 0:
-            asked = reports[index]
-            score = questions.answer(asked).score(token, one.report, offset * asked.processed)
-        answers.append(Drawn(token, score))
-    return answers
+def _read(words: Words, query: _Query) -> _Answer:
+    head, top, own = logprobs.ANSWER_WORDS.value, query.top, words[query.answer_at :]
+    finite, rank, *_ = own[:head].tolist()
+    peak, log_mass, value = own[logprobs.PEAK.value : head].view(np.float32).tolist()
+    reals = own[head + top : head + 2 * top + query.asked].view(np.float32).tolist()
+    top_values = [each for each in reals[:top] if each > -math.inf]
+    top_tokens = own[head : head + len(top_values)].tolist()
+    return _Answer(bool(finite), rank, peak, log_mass, value, top_tokens, top_values, reals[top:])
 
 
-def score(
-    device: Device, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], report: Report
-) -> list[Score | None]:
-    questions = _Questions(logits, 0)
-    asked = [questions.describe(r, report, token=t) for r, t in zip(rows, tokens, strict=True)]
-    questions.ask(device)
-    answers = zip(map(questions.answer, asked), tokens, strict=True)
-    return [answer.score(token, report) if answer.finite else None for answer, token in answers]
+class _Packet:
+    """The draws come first, then the lists that they and the queries name, and then the queries.
 
+    The answers begin with two words for each draw. A ranking keeps the noise in its row's copy, and
+    knows no min_p, top_k or top_p.
+    """
 
-def rank(device: Device, logits: Tensor, draws: Sequence[Draw], count: int) -> list[Ranking]:
-    questions, report, asked = _Questions(logits, len(draws)), Report(count), []
-    for index, one in enumerate(draws):
-        questions.choose(one, ranking=True)
-        asked.append(questions.describe(index, report, processed=True, choice=index))
-    questions.ask(device)
-
-    rankings = []
-    for index, answer in enumerate(map(questions.answer, asked)):
-        kept = len(answer.top_tokens) if questions.choice(index)[0] >= 0 else 0
-        chances = [math.exp(v - answer.peak - answer.log_mass) for v in answer.top_values[:kept]]
-        rankings.append(Ranking(answer.top_tokens[:kept], chances))
-    return rankings
-
-
-class _Questions:
-    """The answers begin with two words for each `Choice`."""
-
-    def __init__(self, logits: Tensor, choices: int) -> None:
+    def __init__(self, logits: Tensor, draws: Sequence[Draw], ranking: bool = False) -> None:
         assert logits.is_contiguous()
-        self._logits, self._size = logits, logits.shape[1]
-        self._packet = array("i")
-        self._choices: list[Choice] = []
-        self._descriptions: list[Description] = []
-        self._answer_words = 2 * choices
-        self._integers: list[int] = []
-        self._reals: list[float] = []
+        self._logits, self._size = logits, logits.shape[-1]
+        self._draws = np.zeros((len(draws), kernels.DRAW_WORDS.value), np.int32)
+        self._lists = array("i")
+        self._queries: list[_Query] = []
+        self._answer_words = 2 * len(draws)
+        self._samples = self._truncates = False
+        if draws:
+            self._add_draws(draws, ranking)
 
-    def choose(self, draw: Draw, ranking: bool = False) -> None:
-        """A ranking keeps the noise in its copy, and knows no min_p, top_k or top_p."""
-        assert 0 <= draw.row < len(self._logits)
-        sampling, size = draw.sampling, self._size
-        mask = draw.allowed or b""
+    def query(
+        self, row: int, report: Report, processed: bool = False, draw: int = -1, token: int = 0
+    ) -> _Query:
+        assert processed or 0 <= row < len(self._logits)
+        top, asked = min(max(report.top, 0), self._size), array("i", report.token_ids)
+        at = self._append(asked.tobytes())
+        query = _Query(processed, row, draw, token, top, at, len(asked), self._answer_words)
+        self._queries.append(query)
+        self._answer_words += logprobs.ANSWER_WORDS.value + 2 * top + len(asked)
+        return query
+
+    def launch(self, device: Device) -> Tensor:
+        """Returns the answers, which are on the device."""
+        answers = device.empty(self._answer_words, dtype=torch.int32)
+        if not self._answer_words:
+            return answers
+        logits, size, draws, queries = self._logits, self._size, len(self._draws), self._queries
+        parts = self._draws.ravel(), self._lists, np.array(queries, np.int32).ravel()
+        packet, chunks = device.upload(np.concatenate(parts)), cdiv(size, kernels.CHUNK.value)
+        launch = partial(device.launch, num_warps=_WARPS)
+        joining = partial(launch, CHUNKS=max(2, next_power_of_2(chunks)))
+
+        copies = logits
+        if draws:
+            copies, grid = device.empty(draws, size), (draws, chunks)
+            rows = packet, copies, device.empty(*grid, kernels.CHUNK_WORDS.value), size
+            scratch = device.empty(draws, size)  # For the penalties' marks, and then shortlists.
+            launch(kernels.apply_rules, grid, logits, scratch.view(torch.int32), *rows)
+            if self._truncates:
+                joining(kernels.histogram, grid, *rows)
+                joining(kernels.shortlist, grid, scratch, *rows)
+                joining(kernels.truncate, [draws], scratch, *rows)
+            if self._samples:
+                joining(kernels.add_noise, grid, scratch, *rows)
+            joining(kernels.pick, [draws], answers, *rows)
+        if queries:
+            stats = device.empty(len(queries), chunks, logprobs.CHUNK_WORDS.value)
+            at = self._draws.size + len(self._lists)
+            arguments = logits, copies, packet, at, answers, stats, size
+            launch(logprobs.summarize, (len(queries), chunks), *arguments)
+            joining(logprobs.answer, [len(queries)], *arguments)
+        return answers
+
+    def _add_draws(self, draws: Sequence[Draw], ranking: bool) -> None:
+        """A draw without a mask, biases or penalties costs one `pack`. The rest is by column."""
+        packed, pack, size = [], _SETTINGS.pack, self._size
+        for index, one in enumerate(draws):
+            s = one.sampling
+            packed.append(
+                pack(
+                    s.seed,
+                    one.position,
+                    one.row,
+                    one.vocab_size,
+                    s.top_k or size,
+                    s.temperature,
+                    s.min_p,
+                    s.top_p,
+                )
+            )
+            # `has_penalties`, without the call.
+            penalized = s.repetition_penalty != 1 or s.frequency_penalty or s.presence_penalty
+            if penalized or s.logit_bias or one.banned or one.allowed is not None:
+                self._draws[index, kernels.MASKED.value :] = self._rules(one)
+        table = np.frombuffer(b"".join(packed), np.uint64).reshape(len(draws), -1)
+        keys = _mix(_mix(table[:, 0] + np.uint64(0x9E3779B97F4A7C15)) + table[:, 1])
+        rows, vocab_sizes, top_k, temperature, min_p, top_p = table[:, 2:].view(np.float64).T
+        assert rows.min() >= 0 and rows.max() < len(self._logits)
+        if ranking:
+            top_k, min_p, top_p = np.full((3, len(draws)), [[size], [0.0], [1.0]])
+
+        words, reals = self._draws.T, self._draws.view(np.float32).T
+        words[kernels.ROW.value], words[kernels.KEEP_NOISE.value] = rows, ranking
+        words[kernels.VOCAB_SIZE.value] = np.minimum(vocab_sizes, size)
+        words[kernels.TOP_K.value] = np.minimum(top_k, size)
+        words[kernels.KEY_LOW.value], words[kernels.KEY_HIGH.value] = keys, keys >> np.uint64(32)
+        reals[kernels.TEMPERATURE.value] = np.minimum(temperature, _LARGEST)
+        reals[kernels.TOP_P.value] = np.minimum(top_p, 1)
+        with np.errstate(divide="ignore"):
+            reals[kernels.LOG_MIN_P.value] = np.log(np.minimum(min_p, 1))
+        self._samples = bool(temperature.any())
+        self._truncates = bool(((temperature > 0) & ((top_k < size) | (top_p < 1))).any())
+
+    def _rules(self, draw: Draw) -> Words:
+        sampling, mask = draw.sampling, draw.allowed or b""
         mask += bytes(-len(mask) % 4)
         biases = {token: _bounded(bias) for token, bias in sampling.logit_bias.items()}
         biases |= dict.fromkeys(draw.banned, -math.inf)
-        pairs = [struct.pack("if", *pair) for pair in biases.items() if 0 <= pair[0] < size]
+        pairs = [struct.pack("if", *pair) for pair in biases.items() if 0 <= pair[0] < self._size]
         skipped = 0 if sampling.penalize_prompt else draw.prompt_length
         history = array("i", draw.history[skipped:] if sampling.has_penalties else ())
-        key = _mix(_mix(sampling.seed + 0x9E3779B97F4A7C15) + draw.position)
-        min_p, top_k, top_p = (
-            (0.0, 0, 1.0) if ranking else (sampling.min_p, sampling.top_k, sampling.top_p)
+        rules = _RULES.pack(
+            *(draw.allowed is not None, self._append(mask), 8 * len(mask)),
+            *(self._append(b"".join(pairs)), len(pairs)),
+            *(self._append(history.tobytes()), len(history), draw.prompt_length - skipped),
+            max(_bounded(sampling.repetition_penalty), 1 / _LARGEST),
+            _bounded(sampling.frequency_penalty),
+            _bounded(sampling.presence_penalty),
         )
-        choice = Choice(
-            row=draw.row,
-            vocab_size=min(draw.vocab_size, size),
-            mask_at=self._append(mask),
-            mask_bits=-1 if draw.allowed is None else 8 * len(mask),
-            biases_at=self._append(b"".join(pairs)),
-            biases=len(pairs),
-            history_at=self._append(history.tobytes()),
-            history=len(history),
-            prompt_length=draw.prompt_length - skipped,
-            top_k=min(top_k or size, size),
-            key_low=key % 2**32,
-            key_high=key >> 32,
-            keep_noise=ranking,
-            repetition_penalty=max(_bounded(sampling.repetition_penalty), 1e-30),
-            frequency_penalty=_bounded(sampling.frequency_penalty),
-            presence_penalty=_bounded(sampling.presence_penalty),
-            temperature=_bounded(sampling.temperature),
-            log_min_p=math.log(min(min_p, 1)) if min_p > 0 else -math.inf,
-            top_p=_bounded(top_p),
-        )
-        self._choices.append(choice)
-
-    def describe(
-        self, row: int, report: Report, processed: bool = False, choice: int = -1, token: int = 0
-    ) -> Description:
-        assert processed or 0 <= row < len(self._logits)
-        top, ids = min(max(report.top, 0), self._size), array("i", report.token_ids)
-        at = self._append(ids.tobytes())
-        asked = Description(processed, row, choice, token, top, at, len(ids), self._answer_words)
-        self._descriptions.append(asked)
-        self._answer_words += _HEAD + 2 * top + len(ids)
-        return asked
-
-    def ask(self, device: Device) -> None:
-        if not self._answer_words:
-            return
-        logits, size = self._logits, self._size
-        choices, descriptions = self._choices, self._descriptions
-        choices_at = self._append(b"".join(_CHOICE.pack(*choice) for choice in choices))
-        descriptions_at = len(self._packet)
-        for description in descriptions:
-            self._packet.extend(description)
-
-        packet = device.upload(self._packet)
-        answers = device.empty(self._answer_words, dtype=torch.int32)
-        copies = device.empty(len(choices), size) if choices else logits
-        if choices:
-            marks = device.empty(len(choices), size, dtype=torch.int32)
-            asked = packet, choices_at, len(Choice._fields), answers, size
-            device.launch(
-                kernels.choose, [len(choices)], logits, copies, marks, *asked, num_warps=_WARPS
-            )
-        if descriptions:
-            device.launch(
-                kernels.describe,
-                [len(descriptions)],
-                *(logits, copies, packet, descriptions_at, len(Description._fields), answers, size),
-                CHUNKS=max(2, next_power_of_2(cdiv(size, kernels.CHUNK.value))),
-                num_warps=_WARPS,
-            )
-        words = device.download(answers)
-        self._integers = words.tolist()
-        with np.errstate(invalid="ignore"):  # Not every word is a float.
-            self._reals = words.view(np.float32).tolist()
-
-    def choice(self, index: int) -> tuple[int, float]:
-        """The token, and what was taken from every value of the copy."""
-        return self._integers[2 * index], self._reals[2 * index + 1]
-
-    def answer(self, asked: Description) -> _Described:
-        at, integers, reals = asked.answer_at, self._integers, self._reals
-        tokens_at = at + _HEAD
-        values_at, asked_at = tokens_at + asked.top, tokens_at + 2 * asked.top
-        values = [value for value in reals[values_at:asked_at] if value > -math.inf]
-        return _Described(
-            finite=bool(integers[at]),
-            rank=integers[at + 1],
-            peak=reals[at + 2],
-            log_mass=reals[at + 3],
-            own=reals[at + 4],
-            top_tokens=integers[tokens_at : tokens_at + len(values)],
-            top_values=values,
-            asked=reals[asked_at : asked_at + asked.asked],
-        )
+        return np.frombuffer(rules, np.int32)
 
     def _append(self, words: bytes) -> int:
-        at = len(self._packet)
-        self._packet.frombytes(words)
+        at = self._draws.size + len(self._lists)
+        self._lists.frombytes(words)
         return at
 
 
 def _bounded(value: float) -> float:
-    return min(max(value, -1e30), 1e30)
+    return min(max(value, -_LARGEST), _LARGEST)
 
 
-def _mix(z: int) -> int:
-    """The finalizer of SplitMix64."""
-    z %= 2**64
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
-    return z ^ z >> 31
+def _mix(z: NDArray[Any]) -> NDArray[Any]:
+    """The finalizer of SplitMix64, on uint64."""
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(z ^ z >> np.uint64(31))

@@ -7,14 +7,14 @@ import torch
 import triton
 
 from surefoot.backends.cuda.backend import DEFAULT_UTILIZATION, CudaBackend
-from surefoot.backends.cuda.check import check_kernels
+from surefoot.backends.cuda.check import check_kernels, with_fallback
 from surefoot.backends.cuda.device import Device, Gpu, Interpreter
 from surefoot.core.config import EngineConfig, Precision
 from surefoot.core.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_passed: set[tuple[int, Precision]] = set()
+_passed: dict[tuple[int, Precision], bool] = {}  # Whether that was with kernel overlap.
 
 
 def open_cuda_backend(config: EngineConfig, precision: Precision, gpu: int) -> CudaBackend:
@@ -28,14 +28,15 @@ def open_cuda_backend(config: EngineConfig, precision: Precision, gpu: int) -> C
             device.name,
         )
     # The interpreter would take minutes, and the tests have checked it.
-    wary = not triton.knobs.runtime.interpret
-    if wary and (gpu, precision) not in _passed:
+    self_check = not triton.knobs.runtime.interpret
+    if self_check and (gpu, precision) not in _passed:
         logger.info("Checking the kernels. The first start on a machine also compiles them.")
         with device.entered():
-            check_kernels(CudaBackend(precision, device))
-        _passed.add((gpu, precision))
+            with_fallback(device, lambda: check_kernels(CudaBackend(precision, device)))
+        _passed[gpu, precision] = device.overlaps
+    device.overlaps = _passed.get((gpu, precision), device.overlaps)
     return CudaBackend(
-        precision, device, config.gpu_memory_utilization or DEFAULT_UTILIZATION, wary
+        precision, device, config.gpu_memory_utilization or DEFAULT_UTILIZATION, self_check
     )
 
 

@@ -101,3 +101,12 @@ def gather(
         inputs = tl.load(orders + order * width + column, mask, 0)
         value = tl.load(x + source * stride + inputs, mask, 0.0)
     tl.store(out + row * width + column, value.to(out.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=["at", "rows"], do_not_specialize_on_alignment=["last_tokens"])
+def fill_placeholders(plan, at, rows, last_tokens, ROWS: tl.constexpr):
+    """Replace each negative token `~i` of a plan by `last_tokens[i]`."""
+    overlap.begin()
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    token = tl.load(plan + at + row, row < rows, 0)
+    tl.store(plan + at + row, tl.load(last_tokens + ~token, token < 0), token < 0)
