@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint sanitize test-gpu bench-gpu
+.PHONY: serve test lint sanitize gpu test-gpu bench-gpu
 
 # ARGS goes to the command, as in: make serve ARGS="--port 9000"
 serve: $(VENV)/.installed
@@ -27,12 +27,17 @@ lint: $(VENV)/.installed-dev
 sanitize: $(if $(wildcard $(BIN)/pytest),,$(VENV)/.installed-dev)
 	$(IN_VENV) scripts/sanitize.sh $(ARGS)
 
-# These two need no environment of their own: only a Python with torch, Triton and transformers.
+# These build and install nothing. They need a Python with the dependencies, Triton and pytest: that
+# of the environment if there is one, or else PYTHON.
+gpu:
+	$(IN_VENV) $(PYTHON) scripts/gpu/run.py $(ARGS)
+
 test-gpu:
-	$(PYTHON) tests/backends/cuda/run.py $(ARGS)
+	$(IN_VENV) TRITON_INTERPRET=0 PYTHONPATH="$(abspath src):$$PYTHONPATH" \
+		$(PYTHON) -m pytest --numprocesses auto --maxprocesses 8 tests/backends/cuda $(ARGS)
 
 bench-gpu:
-	$(PYTHON) scripts/bench_gpu.py $(ARGS)
+	$(IN_VENV) $(PYTHON) scripts/gpu/run.py --no-tests $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) scripts/check_tools.py

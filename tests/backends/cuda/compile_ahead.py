@@ -6,8 +6,10 @@ specialization and compiler, down to machine code. One line of JSON describes ea
 
 import json
 import re
+import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from unittest.mock import patch
 
@@ -34,12 +36,11 @@ LAYER = {
     "num_hidden_layers": 1,
     "hidden_size": 4096,
     "num_attention_heads": 32,
-    "vocab_size": 32000,
+    "num_key_value_heads": 8,
+    "intermediate_size": 14336,
+    "vocab_size": 128256,
 }
-MODELS = [
-    LAYER | {"model_type": "llama", "intermediate_size": 11008},
-    LAYER | {"model_type": "mixtral", "intermediate_size": 14336, "num_key_value_heads": 8},
-]
+MODELS = [LAYER | {"model_type": "llama"}, LAYER | {"model_type": "mixtral"}]
 
 
 class AbsentGpu(Device):
@@ -77,13 +78,29 @@ class AbsentGpu(Device):
             facts["early"] = sorted(set(re.findall(r"(ld|st|atom|shared)\.global", early)))
             facts["precision"] = str(arguments[0].dtype)
             facts["shared"], facts["bytes"] = compiled.metadata.shared, len(compiled.asm["cubin"])
+            facts["loop"] = Counter(inner_loop(compiled.asm["cubin"]))
             print(json.dumps(facts), flush=True)
 
     def download(self, tensor):
-        return np.zeros(tensor.shape, np.int32)
+        return lambda: np.zeros(tensor.shape, np.int32)
 
     def capture(self, passes):
         return []
+
+
+def inner_loop(cubin):
+    """The names of the machine instructions in the shortest loop that uses the tensor cores."""
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(cubin)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
+        listing = subprocess.check_output(command, text=True)
+    code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?(\w+)(.*);", listing)
+    loops = [
+        [name for name, _ in code[int(target[1], 16) // 16 : end + 1]]  # Each takes 16 bytes.
+        for end, (name, rest) in enumerate(code)
+        if name == "BRA" and (target := re.search(r"0x(\w+)", rest))
+    ]
+    return min((loop for loop in loops if {"HMMA", "HGMMA"} & set(loop)), key=len, default=[])
 
 
 def run_model(backend, config, row_counts):
@@ -94,8 +111,9 @@ def run_model(backend, config, row_counts):
     caches = [backend.kv_cache(10**5, model.kv_heads, model.head_dim)]
     run = model.compile(caches, max(row_counts), eager=True)
     for count in row_counts:
-        logits = backend.logits(run([Span(range(99), 0, [0] * count)]), range(count), model.head)
-    backend.draw(logits, [Draw(0, 0, Sampling(), 32000, report=Report())])
+        states = run([Span(range(99), 0, [0] * count)], absent(1, dtype=torch.int32))
+        logits = backend.logits(states, range(count), model.head)
+    backend.draw(logits, [Draw(0, 0, Sampling(temperature=1, top_k=5), 128256, report=Report())])
     backend.copy_slots(caches, [0], [1])
 
 
@@ -106,6 +124,7 @@ def run_format(backend, kind, group, row_counts):
     matrix = backend.matrix(stored)
     for count in row_counts:
         backend.linear(absent(count, 11008), matrix, absent(count, 4096))
+    backend.compile(lambda rows: backend.embed(matrix, rows), 1, eager=True)([Span([0], 0, [0])])
 
 
 def run_head(backend, head_dim):
@@ -131,7 +150,7 @@ def main(extent, *architectures):
                 run_model(backend, config, counts)
             for kind, group in [("int4", 32), ("int8", 32), ("fp8", 128), ("int4", 128)]:
                 if extent == "all" or (kind, group) != ("int4", 128):
-                    run_format(backend, kind, group, counts if extent == "all" else [512])
+                    run_format(backend, kind, group, counts)
             backend.add(absent(1, 4096), absent(1, 4096))
             for head_dim in (64, 96, 256) if extent == "all" else ():
                 run_head(backend, head_dim)

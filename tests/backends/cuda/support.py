@@ -1,53 +1,42 @@
 """The same tests run on a GPU, or under Triton's interpreter with fewer cases and smaller sizes."""
 
-from itertools import product
-from unittest import SkipTest
-
 import numpy as np
+import pytest
 import torch
 import triton
 import triton.language as tl
 
-from surefoot.backends import open_backend
+from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.cuda.check import TOLERANCE
-from surefoot.core.config import EngineConfig
+from surefoot.backends.cuda.device import Gpu, Interpreter
 
 ON_GPU = not triton.knobs.runtime.interpret
 PRECISIONS = ["bfloat16", "float16", "float32"] if ON_GPU else ["float16", "float32"]
 
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+needs_interpreter = pytest.mark.skipif(ON_GPU, reason="runs under the interpreter alone")
+
+
+def new_device():
+    return Gpu(0) if ON_GPU else Interpreter()
+
 
 def opened(precision):
-    return open_backend(EngineConfig(model="", device="cuda"), precision)
+    """Without the self-check, so that one wrong kernel fails only its own tests."""
+    return CudaBackend(precision, new_device())
 
 
-def cases(*listed, **axes):
-    """Parametrize a test, for pytest and for run.py: with dicts, or with every combination."""
+def with_precisions(name, values, first=None):
+    """Each value in every precision on a GPU. Under the interpreter, the precisions take turns.
 
-    def decorate(test):
-        test.cases = listed or [dict(zip(axes, v, strict=True)) for v in product(*axes.values())]
-        return test
-
-    return decorate
-
-
-def spread(name, values):
-    """Each value in every precision on a GPU. Under the interpreter, the precisions take turns."""
-    return cases(
-        *(
-            {name: value, "precision": precision}
-            for index, value in enumerate(values)
-            for precision in (PRECISIONS if ON_GPU else [PRECISIONS[index % 2]])
-        )
-    )
-
-
-def case_id(case):
-    return "-".join(case_id(v) if isinstance(v, dict) else str(v) for v in case.values())
-
-
-def require(condition, what):
-    if not condition:
-        raise SkipTest(f"needs {what}")
+    `make gpu` has time for bfloat16 alone, and perhaps only for the `first` values.
+    """
+    cases = []
+    for index, value in enumerate(values):
+        for precision in PRECISIONS if ON_GPU else [PRECISIONS[index % 2]]:
+            later = ON_GPU and (precision != "bfloat16" or value not in (first or values))
+            cases.append(pytest.param(value, precision, marks=[pytest.mark.exhaustive] * later))
+    return pytest.mark.parametrize((name, "precision"), cases)
 
 
 def assert_close(ours, expected, precision):

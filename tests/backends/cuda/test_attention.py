@@ -1,6 +1,7 @@
 from random import Random
 from unittest.mock import patch
 
+import pytest
 import torch
 
 from surefoot.backends.cuda import rows
@@ -8,7 +9,7 @@ from surefoot.backends.cuda.rows import RUN, SPLITS
 from surefoot.backends.ops import Attention
 from surefoot.backends.reference import ReferenceBackend
 from surefoot.core.batch import PAGE_SIZE, Branch, Span, pages_for
-from tests.backends.cuda.support import ON_GPU, assert_close, opened, randn, spread
+from tests.backends.cuda.support import ON_GPU, assert_close, opened, randn, with_precisions
 
 TOKENS, POISON = 50, 49
 PAGES, SCRATCH = 30, 27 * PAGE_SIZE
@@ -18,6 +19,7 @@ SHAPES = {
     "windowed": dict(heads=2, kv_heads=1, head_dim=40, rotated=12, window=41, normed=True),
     "skipping": dict(heads=3, kv_heads=1, head_dim=8, rotated=8, skip=1),
 }
+FIRST = ["llama", "windowed"]
 if ON_GPU:
     SHAPES |= {
         "llama": dict(heads=32, kv_heads=8, head_dim=128, rotated=128),
@@ -68,7 +70,7 @@ def random_tree(random, count):
     return branches, paths
 
 
-@spread("shape", SHAPES)
+@with_precisions("shape", SHAPES, FIRST)
 def test_attention_matches_the_reference(shape, precision):
     random = Random(0)
     batches = [
@@ -83,7 +85,7 @@ def test_attention_matches_the_reference(shape, precision):
     assert_close(ours, expected, precision)
 
 
-@spread("shape", SHAPES if ON_GPU else ["windowed", "plain"])
+@with_precisions("shape", SHAPES if ON_GPU else ["windowed", "plain"], FIRST)
 def test_chunks_and_poisoned_neighbours_change_no_bit(shape, precision):
     random = Random(1)
     tokens = random_tokens(random, 600 if ON_GPU else 70)
@@ -100,7 +102,8 @@ def test_chunks_and_poisoned_neighbours_change_no_bit(shape, precision):
         start += len(chunk)
 
 
-@spread("shape", SHAPES if ON_GPU else ["windowed", "skipping"])
+@with_precisions("shape", SHAPES if ON_GPU else ["windowed", "skipping"], FIRST)
+@pytest.mark.slow
 def test_a_draft_row_has_the_bits_of_its_path_as_a_prompt(shape, precision):
     for length in (1, 29, 61, 64, 253, 256, 509) if ON_GPU else (61,):
         random = Random(length)
@@ -125,7 +128,8 @@ def test_a_draft_row_has_the_bits_of_its_path_as_a_prompt(shape, precision):
             assert torch.equal(row, layer(Span(pages, length, path))[-1]), (length, path)
 
 
-@spread("shape", ["plain", "llama", "gemma"] if ON_GPU else ["plain"])
+@with_precisions("shape", ["plain", "llama", "gemma"] if ON_GPU else ["plain"], FIRST)
+@pytest.mark.slow
 def test_splits_merged_in_registers_have_the_bits_of_those_merged_in_memory(shape, precision):
     """A batch with much work is not split, and one with little is. The KV is written directly."""
     start, count = 2 * RUN - 3, 40
@@ -159,7 +163,8 @@ def depth(pair):
     return len(pair[1])
 
 
-@spread("head_dim", [16])
+@with_precisions("head_dim", [16])
+@pytest.mark.slow
 def test_a_context_that_goes_round_the_splits_in_a_pool_of_over_2_to_31_values(head_dim, precision):
     """Only the pages in use are ever touched. Their KV is written directly."""
     length, count = SPLITS * RUN + RUN - 2, 2**31 // (2 * PAGE_SIZE * head_dim) + 200

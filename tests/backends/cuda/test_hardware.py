@@ -1,67 +1,62 @@
 """What only a GPU can run, or can run in time."""
 
 import json
-import logging
 import os
 import signal
 import sys
 from contextlib import closing
-from importlib.util import find_spec
 from operator import itemgetter
-from unittest.mock import patch
 
-import msgspec
+import pytest
 import torch
 
 from surefoot import LLM, SamplingParams
 from surefoot.backends.ranks import RankSpec, Rendezvous, open_group
-from surefoot.core.batch import Span
-from tests import combination, tiny
-from tests.backends.cuda.support import ON_GPU, cases, opened, randn, require
+from surefoot.core.batch import Span, Step
+from surefoot.core.config import EngineConfig
+from surefoot.core.draws import Draw, Report, Sampling
+from surefoot.workers.local import LocalWorker
+from tests import combination, servers, tiny
+from tests.backends.cuda.support import ON_GPU, needs_gpu, opened, randn
 
 FEATURES = {name: v for name, v in combination.ENGINE_FEATURES.items() if name != "threads"}
-SERVER_PACKAGES = ["httptools", "llguidance", "prometheus_client", "starlette", "uvicorn", "uvloop"]
+CASES = combination.pairwise(FEATURES) if ON_GPU else []
+
+pytestmark = needs_gpu
 
 
-class Log(logging.Handler):
-    """In place of pytest's `caplog`."""
+def test_queueing_steps_waits_for_nothing_and_gives_the_tokens_of_waiting():
+    config = EngineConfig(model=str(tiny.shared("llama")), device="cuda", dtype="bfloat16")
+    sampling = Sampling(temperature=1.0, top_p=0.9, logit_bias={3: 1.0})
+    with closing(LocalWorker(config)) as worker:
+        runner = worker.target
 
-    def __enter__(self):
-        self.records = []
-        logging.getLogger("surefoot").addHandler(self)
-        return self
+        def queue(start, tokens):
+            runner.launch(Step([Span([0, 1, 2], start, tokens)], [len(tokens) - 1], tokens[0] < 0))
+            return runner.draw([Draw(0, start, sampling, runner.vocab_size, report=Report(1))])
 
-    def __exit__(self, *exception):
-        logging.getLogger("surefoot").removeHandler(self)
-
-    def emit(self, record):
-        if record.levelno >= logging.WARNING:
-            self.records.append(record)
-
-
-def combine(check, case, **base):
-    require(ON_GPU, "a GPU")
-    with Log() as log:
-        check(case, log, device="cuda", **base)
+        waited = queue(0, [5] * 40).result()
+        for start in range(40, 90):
+            waited += queue(start, [waited[-1].token]).result()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            torch.cuda._sleep(10**9)  # Holds the GPU up, so that all steps are in flight at once.
+            queued = [queue(0, [5] * 40), *(queue(start, [~0]) for start in range(40, 90))]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert [drawn for step in queued for drawn in step.result()] == waited
 
 
 def test_a_stream_over_http_goes_on_when_its_engine_is_killed():
-    require(ON_GPU, "a GPU")
-    require(all(map(find_spec, SERVER_PACKAGES)), "the server's packages")
-    from tests import servers
-
     command = tiny.scratch_folder() / "surefoot"  # The checkout need not be installed.
     command.write_text(
-        f"#!{sys.executable}\nimport sys\nsys.path[:] = {sys.path}\n"
-        "from surefoot.cli.main import main\nsys.exit(main())"
+        f"#!{sys.executable}\nimport sys\nfrom surefoot.cli.main import main\nsys.exit(main())"
     )
     command.chmod(0o700)
     folder = tiny.shared("llama", context=2048)
     asked = {"prompt": "The sky", "max_tokens": 2000, "ignore_eos": True, "seed": 3}
-    with (
-        patch.object(servers, "SUREFOOT", command),
-        servers.launch(folder, "--dtype", "bfloat16", "--max-num-seqs", 2) as server,
-    ):
+    flags = "--dtype", "bfloat16", "--max-num-seqs", 2
+    with servers.launch(folder, *flags, command=command) as server:
         engine = server.engine_pid()
         expected = server.http.post("/v1/completions", json=asked).json()["choices"][0]["text"]
         with server.http.stream("POST", "/v1/completions", json=asked | {"stream": True}) as reply:
@@ -75,8 +70,12 @@ def test_a_stream_over_http_goes_on_when_its_engine_is_killed():
 
 
 def test_the_pool_takes_what_the_worst_step_leaves_of_its_share():
-    require(ON_GPU, "a GPU")
-    settings = {"device": "cuda", "max_num_seqs": 2**24, "gpu_memory_utilization": 0.3}
+    settings = {
+        "device": "cuda",
+        "dtype": "bfloat16",
+        "max_num_seqs": 2**24,
+        "gpu_memory_utilization": 0.3,
+    }
     before, total = torch.cuda.memory_allocated(), torch.cuda.mem_get_info()[1]
     with LLM(tiny.shared("llama"), **settings) as llm:
         params = SamplingParams(max_tokens=4, prompt_logprobs=5, n=8)
@@ -86,7 +85,6 @@ def test_the_pool_takes_what_the_worst_step_leaves_of_its_share():
 
 
 def test_nccl_sums_inside_a_graph():
-    require(ON_GPU, "a GPU")
     backend = opened("float32")
     x = randn(8, 64).to(backend.device)
     with closing(Rendezvous()) as rendezvous:
@@ -100,21 +98,33 @@ def test_nccl_sums_inside_a_graph():
     assert same and group.transport == "nccl"
 
 
-@cases(model=["bfloat16", "mixtral"])
-def test_two_gpus_combine(model):
-    require(torch.cuda.device_count() > 1, "two GPUs")
-    require(hasattr(msgspec, "msgpack"), "msgspec, for ranks to talk")
+def exhaustive_unless(first, value):
+    return pytest.param(value, marks=[] if first else [pytest.mark.exhaustive])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("model", ["bfloat16", "mixtral"])
+def test_two_gpus_combine(model, caplog):
     case = {"model": model, "drafter": "draft", "lookup": "own", "tree": "64 nodes"}
-    combine(combination.check, case, tensor_parallel_size=2)
+    combination.check(case, caplog, device="cuda", tensor_parallel_size=2)
 
 
-@cases(drafter=FEATURES["drafter"])
-def test_preemption_under_large_trees(drafter):
-    combine(
-        combination.check_preemption, {"model": "bfloat16", "drafter": drafter, "lookup": "own"}
-    )
+@pytest.mark.parametrize(
+    "drafter", [exhaustive_unless(d == "draft", d) for d in FEATURES["drafter"]]
+)
+def test_preemption_under_large_trees(drafter, caplog):
+    case = {"model": "bfloat16", "drafter": drafter, "lookup": "own"}
+    combination.check_preemption(case, caplog, device="cuda")
 
 
-@cases(case=sorted(combination.pairwise(FEATURES), key=itemgetter("model")) if ON_GPU else [{}])
-def test_features_combine(case):
-    combine(combination.check, case)
+@pytest.mark.parametrize(
+    "case",
+    [
+        exhaustive_unless(c["model"] == "bfloat16", c)
+        for c in sorted(CASES, key=itemgetter("model"))
+    ],
+    ids=combination.case_id,
+)
+def test_features_combine(case, caplog):
+    combination.check(case, caplog, device="cuda")

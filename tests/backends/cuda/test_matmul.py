@@ -1,10 +1,9 @@
 from dataclasses import replace
 
+import pytest
 import torch
 
 from surefoot.backends.cuda.backend import CudaBackend
-from surefoot.backends.cuda.check import PROBES, check_probe
-from surefoot.backends.cuda.device import Gpu, Interpreter
 from surefoot.backends.dequantize import dequantize
 from surefoot.backends.ops import Experts
 from surefoot.backends.reference import ReferenceBackend
@@ -12,12 +11,11 @@ from surefoot.backends.weights import Quantized
 from surefoot.core.batch import Span
 from tests.backends.cuda.support import (
     ON_GPU,
-    PRECISIONS,
     assert_close,
-    cases,
+    new_device,
     opened,
     randn,
-    spread,
+    with_precisions,
 )
 
 FORMATS = {
@@ -63,12 +61,7 @@ def both(precision, work):
     return work(opened(precision)), work(ReferenceBackend(precision))
 
 
-@cases(probe=PROBES, precision=PRECISIONS if ON_GPU else ["float16"])
-def test_the_self_check_passes(probe, precision):
-    check_probe(opened(precision), probe, PROBES[probe])
-
-
-@cases(format=FORMATS, precision=PRECISIONS)
+@with_precisions("format", FORMATS)
 def test_every_format_matches_the_reference(format, precision):
     turn = list(FORMATS).index(format)
     activation, gated = [None, "silu", "gelu", "gelu_tanh"][turn % 4], turn % 3 == 1
@@ -82,7 +75,12 @@ def test_every_format_matches_the_reference(format, precision):
     assert_close(*both(precision, work), precision)
 
 
-@spread("format", FORMATS if ON_GPU else ["int4 act-order", "float"])
+@with_precisions(
+    "format",
+    FORMATS if ON_GPU else ["int4 act-order", "float"],
+    ["float", "int4 zeros 128", "fp8 blocks"],
+)
+@pytest.mark.slow
 def test_no_row_count_changes_a_bit(format, precision):
     """The narrow matrix is split along its columns, unevenly."""
     shapes = [(70, 1090), *([(4096, 11008), (22016, 4096)] if ON_GPU else [])]
@@ -100,7 +98,7 @@ def test_no_row_count_changes_a_bit(format, precision):
             assert torch.equal(part, whole[-count:]), (outputs, count)
 
 
-@spread("format", ["float", "int4 zeros 128", "int8 zeros 96", "fp8 blocks"])
+@with_precisions("format", ["float", "int4 zeros 128", "int8 zeros 96", "fp8 blocks"])
 def test_tables_are_looked_up_and_serve_as_output_layers(format, precision):
     def work(backend):
         table, positions = backend.matrix(weight(150, 136, **FORMATS[format])), randn(9, 136)
@@ -116,10 +114,12 @@ def test_tables_are_looked_up_and_serve_as_output_layers(format, precision):
     assert_close(*both(precision, work), precision)
 
 
-@cases(kind=["int4", "int8", "fp8"], precision=["bfloat16", "float16", "float32"], major=[8, 9])
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("major", [8, 9])
 def test_every_value_is_read_exactly_with_every_zero_point(kind, precision, major):
     """A lookup does no other arithmetic, so the interpreter can run it in bfloat16 too."""
-    device, levels = Gpu(0) if ON_GPU else Interpreter(), 16 if kind == "int4" else 256
+    device, levels = new_device(), 16 if kind == "int4" else 256
     device.capability = major, 0
     values = (torch.arange(16)[:, None] + torch.arange(256) * 7).remainder(levels).byte()
     zeros = torch.arange(128).view(16, 8).mul(levels - 1).div(127).byte()
@@ -136,7 +136,7 @@ def test_every_value_is_read_exactly_with_every_zero_point(kind, precision, majo
     assert ours[0].isnan().all() if kind == "fp8" else torch.equal(ours[0], expected[0])
 
 
-@cases(precision=PRECISIONS, width=[72, 4100])
+@with_precisions("width", [72, 4100])
 def test_norms_and_sums_match_the_reference(precision, width):
     def work(backend):
         x, scale, bias = (t.to(backend.device) for t in (randn(3, width) + 2, *randn(2, width)))
@@ -162,7 +162,7 @@ MIXTURES = {
 }
 
 
-@cases(kind=MIXTURES, precision=PRECISIONS)
+@with_precisions("kind", MIXTURES)
 def test_experts_match_the_reference_with_the_same_bits_in_any_batch(kind, precision):
     rows = 300 if ON_GPU else 37
     x, logits = randn(rows, 48), randn(rows, len(MIXTURES[kind][0])).round()  # With ties.
@@ -183,7 +183,7 @@ def test_experts_match_the_reference_with_the_same_bits_in_any_batch(kind, preci
     assert few[1].isnan().all() and torch.equal(few[::2], whole[:3:2])
 
 
-@cases(kind=["int4", "int8"])
+@pytest.mark.parametrize("kind", ["int4", "int8"])
 def test_rounding_at_load_beats_plain_rounding(kind):
     floats = randn(40, 203).bfloat16()
     floats[0] = 0

@@ -2,6 +2,7 @@
 
 from unittest.mock import patch
 
+import pytest
 import torch
 
 from surefoot import LLM, SamplingParams
@@ -12,12 +13,13 @@ from surefoot.core.batch import Span
 from surefoot.models import load_model
 from tests import tiny
 from tests.backends.cuda.strict import StrictDevice
-from tests.backends.cuda.support import ON_GPU, opened, spread
+from tests.backends.cuda.support import ON_GPU, PRECISIONS, opened, with_precisions
 
 MODELS = [*tiny.FAMILIES, *tiny.FORMATS] if ON_GPU else ["gpt2", "gemma3", "mixtral"]
 
 
-@spread("model", MODELS)
+@with_precisions("model", MODELS, ["llama", "qwen3_moe"])
+@pytest.mark.slow
 def test_logits_match_the_reference(model, precision):
     folder = tiny.shared_quantized(model) if model in tiny.FORMATS else tiny.shared(model)
     tokens = tiny.tokenizer().encode(tiny.CORPUS)[: 100 if ON_GPU else 7]
@@ -35,6 +37,7 @@ def test_logits_match_the_reference(model, precision):
     assert torch.isfinite(ours).all()
 
 
+@pytest.mark.slow
 def test_trees_preemption_and_padding_give_the_bits_of_a_plain_engine():
     target = tiny.shared("llama", num_hidden_layers=1, num_key_value_heads=1)
     corpus = tiny.tokenizer().encode(tiny.CORPUS)
@@ -44,7 +47,7 @@ def test_trees_preemption_and_padding_give_the_bits_of_a_plain_engine():
         SamplingParams(temperature=0, prompt_logprobs=0, **common),
         SamplingParams(temperature=0.8, seed=1, top_p=0.9, presence_penalty=0.5, **common),
     ]
-    base = {"device": "cuda", "dtype": "float16", "max_model_len": 64}
+    base = {"device": "cuda", "dtype": PRECISIONS[0], "max_model_len": 64}
     plain = {"speculation": False, "enforce_eager": True, "enable_prefix_caching": False}
     busy = {
         "speculative_model": str(tiny.shared_draft(target)),
@@ -66,4 +69,5 @@ def test_trees_preemption_and_padding_give_the_bits_of_a_plain_engine():
         assert bits(llm.generate(prompts, params, use_tqdm=False)) == alone
         stats = llm._stats()
     assert stats.preemptions > 0 and stats.draft_tokens > stats.accepted_tokens > 0
-    assert ON_GPU or {8, 64} <= set(device.replayed)  # The prompts have 62 rows, and a tree has 5.
+    # The prompts have 62 rows, and each tree has 5. So these graphs ran with padding.
+    assert ON_GPU or (64 in device.replayed and {8, 16} & set(device.replayed))

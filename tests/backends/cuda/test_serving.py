@@ -1,19 +1,20 @@
 """The commands that users run, under the interpreter."""
 
-import os
+import shutil
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import pytest
-from packaging.requirements import Requirement
 
 from surefoot import LLM, SamplingParams
 from tests import tiny
+from tests.backends.cuda.support import needs_interpreter
 from tests.servers import launch
 
 ROOT = Path(__file__).parents[3]
+
+pytestmark = [needs_interpreter, pytest.mark.slow]
 
 
 def test_a_stream_goes_on_after_a_cuda_error(tmp_path):
@@ -34,43 +35,22 @@ def test_a_stream_goes_on_after_a_cuda_error(tmp_path):
         assert "has not yet run on a GPU" in server.log()
 
 
-@pytest.fixture(scope="module")
-def bare_python(tmp_path_factory):
-    """Runs a script with torch, Triton, transformers and what they require, and nothing else."""
-    site, wanted, seen = tmp_path_factory.mktemp("site"), ["torch", "triton", "transformers"], set()
-    while wanted:
-        package = metadata.distribution(wanted.pop())
-        if package.name not in seen:
-            seen.add(package.name)
-            for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
-                if not (site / top).exists():
-                    (site / top).symlink_to(package.locate_file(top))
-            needs = map(Requirement, package.requires or [])
-            wanted += [n.name for n in needs if not n.marker or n.marker.evaluate({"extra": ""})]
-    assert not {"msgspec", "psutil", "llguidance", "pytest", "surefoot"} & seen
+@pytest.mark.timeout(900)
+def test_the_command_for_a_gpu_runs_every_part_from_a_checkout_without_the_cpus_kernels(tmp_path):
+    for name in ("src", "scripts", "tests"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so"))
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    command = [sys.executable, tmp_path / "scripts/gpu/run.py", "--tiny", "--seconds=3000"]
 
-    def run(script, *arguments):
-        command = [sys.executable, "-S", ROOT / script, *map(str, arguments)]
-        env = os.environ | {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}
-        done = subprocess.run(command, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
+    done = subprocess.run([*command, "--tests=-k capture_nothing"], capture_output=True, text=True)
 
-    return run
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert " 1 passed" in done.stdout and "by kernel" in done.stdout
+    summary = done.stdout.partition("] summary")[2]
+    assert summary.count("(goal: ") == 10 and "nan" not in summary, summary
 
 
-def test_the_gpu_tests_need_no_other_package(bare_python):
-    assert "1 passed, 0 skipped, 0 failed" in bare_python(
-        "tests/backends/cuda/run.py", "trees_preemption"
-    )
-
-
-def test_the_benchmark_needs_no_other_package(bare_python):
-    sizes = {"layers": 1, "hidden": 16, "inner": 32, "heads": 1, "vocabulary": 64}
-    sizes |= {"prompt": 32, "context": 20, "repeats": 1, "dtype": "float16"}
-    report = bare_python("scripts/bench_gpu.py", *(f"--{k}={v}" for k, v in sizes.items()))
-    assert [line.split(":")[0] for line in report.splitlines()[-3:]] == [
-        "one stream",
-        "a tree of 32",
-        "prefill",
-    ]
+def test_the_command_for_a_gpu_ends_in_time_and_says_what_it_left_out():
+    command = [sys.executable, ROOT / "scripts/gpu/run.py", "--tiny", "--seconds=0", "--no-tests"]
+    done = subprocess.run([*command, "--parts", "stream"], capture_output=True, text=True)
+    assert done.returncode == 1 and "stream: had no time left" in done.stdout

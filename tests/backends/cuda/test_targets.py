@@ -1,18 +1,39 @@
-"""Compiling ahead of time. It runs beside the other tests, so this file comes last."""
+"""The kernels' machine code, for GPUs that are not here."""
 
 import importlib
 import json
+import os
 import pkgutil
 import re
+import subprocess
+import sys
 from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
 from surefoot.backends.cuda import kernels
-from tests.backends.cuda.compile_ahead import ARCHITECTURES, SHARED_BYTES
+from tests.backends.cuda import compile_ahead
+from tests.backends.cuda.support import needs_interpreter
 
-pytestmark = pytest.mark.timeout(3600)
+pytestmark = [needs_interpreter, pytest.mark.slow, pytest.mark.timeout(3600)]
+
+
+@pytest.fixture(scope="module", params=compile_ahead.SHARED_BYTES)
+def architecture(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def compiled(architecture, request):
+    extent = "all" if request.config.getoption("--thorough") else "some"
+    if architecture not in compile_ahead.ARCHITECTURES[extent]:
+        pytest.skip("needs --thorough")
+    command = [sys.executable, compile_ahead.__file__, extent, str(architecture)]
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-5000:]
+    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
 
 
 def all_kernels():
@@ -23,27 +44,46 @@ def all_kernels():
     return functions - set(re.findall(r"(?:overlap\.|(?<!def )(?<![.\w]))(\w+)\(", source))
 
 
-def test_every_kernel_compiles_for_every_gpu_within_its_shared_memory(compiler):
-    process, log, extent = compiler
-    assert process.wait() == 0, log.read_text()[-5000:]
-    results = [json.loads(line) for line in log.read_text().splitlines() if line.startswith("{")]
+def test_every_kernel_compiles_within_the_shared_memory(compiled, architecture):
+    limit = compile_ahead.SHARED_BYTES[architecture]
+    assert {each["kernel"] for each in compiled} == all_kernels()
+    assert [each for each in compiled if each["shared"] > limit or not each["bytes"]] == []
 
-    for architecture in ARCHITECTURES[extent]:
-        limit = SHARED_BYTES[architecture]
-        compiled = [each for each in results if each["architecture"] == architecture]
-        assert {each["kernel"] for each in compiled} == all_kernels()
-        assert [each for each in compiled if each["shared"] > limit or not each["bytes"]] == []
+    # Hopper starts a kernel early. Until it has waited it may read only the plan, like `scan`.
+    early = {(each["kernel"], access) for each in compiled for access in each["early"]}
+    assert architecture < 90 or early == {("scan", "ld")}
 
-        # Hopper starts a kernel early. Until it has waited it may read only the plan, like `scan`.
-        early = {(each["kernel"], access) for each in compiled for access in each["early"]}
-        assert architecture < 90 or early == {("scan", "ld")}
 
-        # A tile must not change the order of a sum: neither by another instruction of the tensor
-        # cores, nor by dealing columns to threads in runs of another width.
-        ways = defaultdict(set)
-        for each in compiled:
-            if each["kernel"] in ("multiply", "scan") and each["precision"] != "torch.float32":
-                assert each["instructions"] == ["wgmma.mma" if architecture == 90 else "mma.sync"]
-                ways[each.get("KIND", "attention")].add(tuple(each["widths"]))
-        assert ways.keys() == {"float", "int4", "int8", "fp8", "attention"}
-        assert all(len(widths) == 1 for widths in ways.values()), ways
+def on_tensor_cores(compiled):
+    return [
+        each
+        for each in compiled
+        if each["kernel"] in ("multiply", "scan") and each["precision"] != "torch.float32"
+    ]
+
+
+def test_no_tile_changes_the_order_of_a_sum(compiled, architecture):
+    """Neither by another instruction, nor by dealing columns to threads in other runs."""
+    ways = defaultdict(set)
+    for each in on_tensor_cores(compiled):
+        assert each["instructions"] == ["wgmma.mma" if architecture == 90 else "mma.sync"]
+        ways[each.get("KIND", "attention")].add(tuple(each["widths"]))
+    assert ways.keys() == {"float", "int4", "int8", "fp8", "attention"}
+    assert all(len(widths) == 1 for widths in ways.values()), ways
+
+
+def test_a_decode_dequantizes_in_pairs_and_in_registers(compiled):
+    most = {"int4": 4.5, "int8": 6.5, "fp8": 6}  # Instructions per weight, with the loop's own.
+    decodes = [e for e in on_tensor_cores(compiled) if e.get("KIND") in most and e["ROWS"] == 16]
+    assert {each["KIND"] for each in decodes} == most.keys()
+    for each in decodes:
+        weights = each["OUTPUTS"] * each["BLOCK"] / (32 * each["num_warps"])
+        assert 0 < sum(each["loop"].values()) <= most[each["KIND"]] * weights, each
+        assert not {"F2FP", "STS", "STL", "LDL"} & each["loop"].keys(), each
+
+
+def test_attention_spills_nothing_in_its_loop_over_the_kv(compiled):
+    scans = [each for each in on_tensor_cores(compiled) if each.get("PATHS") is False]
+    assert scans
+    for each in scans:
+        assert each["loop"] and not {"STL", "LDL"} & each["loop"].keys(), each
