@@ -73,6 +73,19 @@ MAPPING = (
     + _END
 )
 
+# As Qwen3.5's: one system message leads, and thinking shows only after the user's last message.
+RECENT_THINKING = (
+    """{{ tools | tojson if tools }}
+{%- for m in messages %}<{{ m.role }}>
+    {%- if m.role == 'system' and not loop.first %}{{ raise_exception('Late') }}{% endif %}
+    {%- if 'user' not in messages[loop.index:] | map(attribute='role') %}{{ m.reasoning }}
+    {%- endif %}{{ m.content }}
+    {%- for c in m.tool_calls %}"""
+    + _CALL
+    + "{% endfor %}{% endfor %}"
+    + _END
+)
+
 # As DeepSeek's: only the last system message shows, at the top, and arguments are text.
 HOISTING = (
     """
@@ -90,6 +103,7 @@ ALL = {
     "short-ids": SHORT_IDS,
     "one-call": ONE_CALL,
     "mapping": MAPPING,
+    "recent-thinking": RECENT_THINKING,
     "hoisting": HOISTING,
     "lenient": tiny.CHAT_TEMPLATE,
 }

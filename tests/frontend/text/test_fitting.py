@@ -83,6 +83,27 @@ def test_any_conversation_reaches_the_prompt_and_its_start_never_changes(templat
         check_conversation(template, seed, is_stable=template != templates.SHORT_IDS)
 
 
+def check_tool_loop(template, seed):
+    """As an agent works: it thinks and calls, and its client adds reminders to the results."""
+    rng = random.Random(seed)
+    messages = [say("system", "Help"), say("developer", "Be brief"), say("user", "Go")]
+    messages.append(say("system", "w0w"))
+    for step in range(1, 5):
+        earlier, last_text = render(template, messages, TOOLS), messages[-1]["content"]
+        ids = [f"call_{step}{index}" for index in range(rng.randint(1, 2))]
+        messages.append(calls(*((id, '{"key": "a"}') for id in ids)) | {"reasoning": f"Hm {step}"})
+        messages += [result(id, f"w{id}w") for id in ids]
+        messages += [say("system", f"w{step}w")] * rng.randint(0, 1)
+        kept = earlier[: earlier.index(last_text) + len(last_text)]
+        assert render(template, messages, TOOLS).startswith(kept)
+
+
+@each_template
+def test_a_loop_of_calls_only_adds_to_the_prompt(template):
+    for seed in range(8):
+        check_tool_loop(template, seed)
+
+
 @pytest.mark.parametrize("name", ["silent", "short-ids", "one-call", "mapping", "lenient"])
 def test_what_a_template_takes_is_rendered_as_transformers_renders_it(name):
     messages = [say("system", "Be brief"), say("user", "Hi"), say("assistant", "Yes?")]

@@ -163,13 +163,12 @@ def _result_as_text(result: Message, name: str | None) -> Message:
 
 
 def _fit_system(messages: list[Message], template: TemplateProbe, has_tools: bool) -> list[Message]:
-    """A late one becomes a user's message: moving it up would change the earlier prompt."""
     system = _leading_system(messages)
     rest = messages[len(system) :]
     has_more = len(system) > 1 or any(message["role"] == "system" for message in rest)
     if has_more and not template.takes_more_systems:
         system = [_merged(system)] if system else []
-        rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
+        rest = _without_system_role(rest)
     if not (rest and rest[0]["role"] == "user") and not template.takes_any_start:
         rest = [_message("user"), *rest]
     ends_with_user = not has_tools and bool(rest) and rest[-1]["role"] == "user"
@@ -177,6 +176,23 @@ def _fit_system(messages: list[Message], template: TemplateProbe, has_tools: boo
         return system + rest
     opening = rest[:1] if rest and rest[0]["role"] == "user" else []
     return [_merged(system + opening) | {"role": "user"}, *rest[len(opening) :]]
+
+
+def _without_system_role(messages: list[Message]) -> list[Message]:
+    """A late system message keeps its place, since moving it up would change the earlier prompt.
+
+    After a tool's result it joins that result. As a user's message it would start a new turn, on
+    which some templates drop the earlier thinking and others move the list of tools.
+    """
+    fitted: list[Message] = []
+    for is_system, group in groupby(messages, lambda message: message["role"] == "system"):
+        if not is_system:
+            fitted += group
+        elif fitted and fitted[-1]["role"] == "tool":
+            fitted[-1] = fitted[-1] | {"content": _merged([fitted[-1], *group])["content"]}
+        else:
+            fitted += (message | {"role": "user"} for message in group)
+    return fitted
 
 
 def _fit_turns(messages: list[Message], template: TemplateProbe) -> list[Message]:

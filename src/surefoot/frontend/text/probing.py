@@ -47,7 +47,7 @@ class TemplateProbe:
 
     @cached_property
     def takes_more_systems(self) -> bool:
-        return self._takes("SSUSASU")
+        return self._takes("SSUSASU") and self._takes("UASSU")
 
     @cached_property
     def takes_any_start(self) -> bool:
