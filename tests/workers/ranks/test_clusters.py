@@ -4,15 +4,25 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from surefoot import LLM, ConfigError
-from tests.workers.ranks.helpers import PAIR, RAY, cluster_environment, ray_node
+from surefoot.checkpoints import open_checkpoint
+from tests.servers import wait_until
+from tests.workers.ranks.helpers import PAIR, RAY, cluster_environment, descendants, ray_node
 from tests.workers.ranks.two_nodes import HOSTS, MODEL
 
+pytestmark = pytest.mark.slow
+
 DRIVER = """
-import sys, time, ray, surefoot
+import sys, time, psutil, ray, surefoot
+
+def actors():
+    return [p for p in psutil.Process(int(sys.argv[3])).children(recursive=True)
+            if p.name().startswith("ray::Rank") and p.status() != "zombie"]
+
 ray.init(sys.argv[1], log_to_driver=False)
 model, settings = sys.argv[2], {settings}
 for kind in ("inline", "async", "inline"):
@@ -22,26 +32,45 @@ for kind in ("inline", "async", "inline"):
         args = surefoot.AsyncEngineArgs(model, **settings)
         engine = surefoot.AsyncLLMEngine.from_engine_args(args)
     with engine:
-        assert "ALIVE" in [actor["State"] for actor in ray._private.state.actors().values()]
+        assert actors()
 
 def states():
-    groups = [group["state"] for group in ray.util.placement_group_table().values()]
-    return groups, [actor["State"] for actor in ray._private.state.actors().values()]
+    return {{group["state"] for group in ray.util.placement_group_table().values()}}
 
 deadline = time.monotonic() + 60
-while set(states()[0]) != {{"REMOVED"}} or states()[1] != ["DEAD"] * 3:
-    assert time.monotonic() < deadline, states()
+while states() != {{"REMOVED"}} or actors():
+    assert time.monotonic() < deadline, (states(), actors())
     time.sleep(0.1)
 """
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def watched(tmp_path_factory):
+    return tmp_path_factory.mktemp("watched")
+
+
+@pytest.fixture(scope="module")
+def head(watched):
+    guard = {"PYTHONPATH": Path(__file__).parent / "loopback_only", "LOOPBACK_ONLY": watched}
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in cluster_environment().items():
-            patch.setenv(name, value)
-        with ray_node("127.0.0.1", cpus=2) as (_, address):
-            yield address
+        for name, value in (cluster_environment() | guard).items():
+            patch.setenv(name, str(value))
+        with ray_node("127.0.0.1", cpus=2) as started:
+            yield started
+
+
+@pytest.fixture
+def cluster(head):
+    return head[1]
+
+
+def test_a_node_of_ours_contacts_no_other_host(head, watched):
+    """Ray's dashboard process looks for a cloud just before it logs that reports are off."""
+    [dashboard] = [p for p in descendants(head[0]) if "dashboard.py" in " ".join(p.cmdline())]
+    log = Path(dashboard.environ()["RAY_TMPDIR"], "ray/session_latest/logs/dashboard.log")
+    wait_until(lambda: "Usage reporting is disabled" in log.read_text(), "Ray has started")
+    assert (watched / f"watching {dashboard.pid}").exists()
+    assert [path.name for path in watched.glob("refused *")] == []
 
 
 def test_a_cluster_that_is_too_small_says_what_is_missing(cluster, tiny_llama, monkeypatch):
@@ -51,16 +80,14 @@ def test_a_cluster_that_is_too_small_says_what_is_missing(cluster, tiny_llama, m
 
 
 @pytest.mark.thorough
-def test_engines_in_a_users_driver_leave_no_actor_or_placement_group(cluster, tiny_llama):
+def test_engines_in_a_users_driver_leave_no_actor_or_placement_group(head, tiny_llama):
     script = DRIVER.format(settings=PAIR | RAY)
-    subprocess.run([sys.executable, "-c", script, cluster, tiny_llama], check=True)
+    subprocess.run([sys.executable, "-c", script, head[1], tiny_llama, str(head[0])], check=True)
 
 
 @pytest.mark.thorough
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
 def test_two_nodes_serve_a_real_model_and_survive_the_loss_of_a_rank():
-    from surefoot.checkpoints import open_checkpoint
-
     checkpoint = open_checkpoint(MODEL)  # The nodes reach nothing but each other.
     checkpoint.weight_files(), checkpoint.tokenizer_folder()
     spaces = [f"surefoot-{os.getpid()}-{side}" for side in "ab"]
@@ -78,6 +105,7 @@ def test_two_nodes_serve_a_real_model_and_survive_the_loss_of_a_rank():
             ip(f"-n {space} link set lo up")
         inner = [sys.executable, "-m", "tests.workers.ranks.two_nodes", spaces[1]]
         env = os.environ | cluster_environment() | {"HF_HUB_OFFLINE": "1"}
+        env.pop("PYTHONPATH", None)  # These nodes are not on loopback.
         subprocess.run(["ip", "netns", "exec", spaces[0], *inner], env=env, check=True)
     finally:
         for space in spaces:

@@ -90,14 +90,17 @@ def test_an_actor_follows_only_the_connection_that_has_the_key():
 
 
 def test_a_shortage_is_counted_in_whole_ranks():
-    from surefoot.workers.ranks.ray.messages import Order
+    from surefoot.workers.ranks.ray.messages import PlacementRequest
     from surefoot.workers.ranks.ray.placement import shortage
 
-    order = Order("head:1", ranks=3, resources={"CPU": 2, "GPU": 1}, patience=0)
+    request = PlacementRequest("head:1", ranks=3, resources={"CPU": 2, "GPU": 1}, timeout=0)
     here, there = ("a", {"CPU": 3, "GPU": 4}), ("b", {"CPU": 64, "GPU": 1})
-    assert shortage(order, "a", [here, there, ("dead", {})]) == (
+    free = {"CPU": 67, "GPU": 5}
+    assert shortage(request, "a", [here, there], free) == (
         "The Ray cluster has room for 2 of the 3 ranks. Each rank needs 2 CPU and 1 GPU. "
-        "Free: 3 CPU and 4 GPU on a; 64 CPU and 1 GPU on b."
+        "It has 3 CPU and 4 GPU on a; 64 CPU and 1 GPU on b. Free: 67 CPU and 5 GPU."
     )
-    assert shortage(order, "a", [here, there, there]) is None
-    assert "no room on this node, a" in shortage(order, "a", [("a", {"CPU": 8}), *[there] * 3])
+    assert shortage(request, "a", [here, there, there], free) is None
+    assert "room for 0 of" in shortage(request, "a", [here, there, there], {"CPU": 67})
+    no_gpu = ("a", {"CPU": 8})
+    assert "no room on this node, a" in shortage(request, "a", [no_gpu, *[there] * 3], free)

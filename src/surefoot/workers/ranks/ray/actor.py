@@ -2,6 +2,7 @@
 
 import contextlib
 import hmac
+import os
 import socket
 
 import ray
@@ -12,7 +13,7 @@ _KEY_SECONDS = 5
 
 
 class Rank:
-    """Rank 0's only holds its place, since rank 0 is the engine's own process."""
+    """Runs a follower. Rank 0 is the engine's own process, so its actor only reserves a GPU."""
 
     def gpus(self) -> list[str]:
         return [str(gpu) for gpu in ray.get_gpu_ids()]
@@ -23,14 +24,14 @@ class Rank:
         self._listener = socket.create_server((host, 0), family=family)
         return host, self._listener.getsockname()[1]
 
-    def follow(self, key: bytes) -> None:
+    def follow(self, key: bytes, environment: dict[str, str]) -> None:
+        os.environ.update(environment)  # Before the imports below, which read it.
         with self._listener:
             connection = accept(self._listener, key)
         try:
-            from surefoot.workers.ranks.follower import (
-                follow,  # Needs torch, which the driver does not.
-            )
-        except Exception as error:  # A node may lack what another has.
+            # Imported late, so that the driver, which imports this module, needs no torch.
+            from surefoot.workers.ranks.follower import follow
+        except Exception as error:  # This node may lack a package.
             connection.sendall(frame(Failure.of(error)))
             raise
         follow(connection)

@@ -11,7 +11,7 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError, EngineUnavailable
 from surefoot.system.channel import Channel, Failure, Log
 from surefoot.system.children import cause_of_death, spawn
-from surefoot.workers.ranks.ray.messages import FromDriver, Order, Placed
+from surefoot.workers.ranks.ray.messages import FromDriver, Placement, PlacementRequest
 
 _CONNECT_SECONDS = 30
 _LEAVE_SECONDS = 15
@@ -24,14 +24,16 @@ class RayExecutor:
                 "--distributed-executor-backend ray needs Ray. Install the extra `surefoot[ray]`."
             )
         resources = {"CPU": 1.0, "GPU": 1.0} if gpus else {"CPU": float(config.threads or 1)}
-        order = Order(_address(), config.tensor_parallel_size, resources, config.watchdog_timeout)
+        request = PlacementRequest(
+            _address(), config.tensor_parallel_size, resources, config.watchdog_timeout
+        )
         self.sockets: list[socket.socket] = []
         ours, theirs = socket.socketpair()
         with theirs:
             self._driver = spawn("surefoot.workers.ranks.ray.driver", [theirs.fileno()])
         self._channel = Channel(ours, FromDriver)
         try:
-            self._channel.send(order)
+            self._channel.send(request)
             placed = self._await_placement()
             self.locations = placed.locations
             for rank, port in enumerate(placed.ports, 1):
@@ -53,7 +55,7 @@ class RayExecutor:
         self._driver.kill()
         self._driver.wait()
 
-    def _await_placement(self) -> Placed:
+    def _await_placement(self) -> Placement:
         try:
             while isinstance(message := self._channel.receive(), Log):
                 message.write()
@@ -61,7 +63,7 @@ class RayExecutor:
             raise EngineUnavailable(f"Ray's driver {cause_of_death(self._driver)}.") from None
         if isinstance(message, Failure):
             raise message.error("", "Ray could not start the ranks: ")
-        assert isinstance(message, Placed)
+        assert isinstance(message, Placement)
         return message
 
     def _connect(self, rank: int, port: int, key: bytes) -> None:

@@ -6,17 +6,17 @@ from surefoot.system.channel import Failure, Log
 from surefoot.workers.ranks.executor import RankLocation
 
 
-class Order(Struct, tag=True):
+class PlacementRequest(Struct, tag=True):
     address: str | None  # Of the cluster. Without one, the driver starts its own.
     ranks: int
     resources: dict[str, float]  # Of each rank.
-    patience: float  # Seconds to wait for resources that are missing.
+    timeout: float  # Seconds to wait for resources that are missing.
 
 
-class Placed(Struct, tag=True):
+class Placement(Struct, tag=True):
     locations: list[RankLocation]
-    ports: list[int]  # Where ranks 1 and up wait for a connection
-    key: bytes  # that begins with this.
+    ports: list[int]  # Where ranks 1 and up listen.
+    key: bytes  # A secret that rank 0 sends first on each connection.
 
 
-FromDriver = Placed | Log | Failure
+FromDriver = Placement | Log | Failure

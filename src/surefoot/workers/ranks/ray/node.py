@@ -1,35 +1,30 @@
-"""A Ray node that talks to nobody but its cluster.
+"""Starts a one-node Ray cluster that talks to nobody else."""
 
-`ray.init` and `ray start` always run the dashboard's process, even without a dashboard, and that
-asks the clouds' metadata services where it is, even with usage reports off. No setting stops it.
-"""
-
+import os
+import site
+from pathlib import Path
 from typing import Any
-
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-from ray._private.resource_isolation_config import ResourceIsolationConfig
 
 _OBJECT_STORE_BYTES = 80 << 20  # About the least that Ray takes. The ranks put nothing there.
 
 
-class QuietNode(Node):
-    """Its processes end with the thread that makes it. Without `head`, it is the head itself."""
+def start_node(cpus: int, folder: str, **settings: Any) -> str:
+    """Calls `ray.init` with `settings`, and returns the cluster's address.
 
-    def __init__(self, host: str, cpus: int, folder: str, head: str | None = None) -> None:
-        settings = RayParams(
-            node_ip_address=host,
-            gcs_address=head,
-            num_cpus=cpus,
-            resources={"TPU": 0},  # Where it finds one, Ray asks Google's metadata service.
-            object_store_memory=_OBJECT_STORE_BYTES,
-            temp_dir=folder,
-            include_dashboard=False,
-            include_log_monitor=False,  # type: ignore[arg-type]
-            no_monitor=True,
-            resource_isolation_config=ResourceIsolationConfig(),
-        )
-        super().__init__(settings, head=head is None, shutdown_at_exit=False)
+    Ray's files go into `folder`, which also becomes `HOME` for this process and for the cluster's.
+    Even with usage reports off, Ray asks the clouds' metadata services where it runs, unless its
+    home holds the config that its cluster launcher would have left.
+    """
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.update(HOME=folder, RAY_TMPDIR=folder, PYTHONUSERBASE=site.getuserbase())
+    import ray
 
-    def start_api_server(self, **settings: Any) -> None:
-        pass
+    ray.init(
+        "local",
+        num_cpus=cpus,
+        resources={"TPU": 0},  # Where it finds one, Ray asks Google's metadata service too.
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        **settings,
+    )
+    return str(ray.get_runtime_context().gcs_address)

@@ -4,53 +4,55 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from surefoot.core.errors import ConfigError, EngineUnavailable
+from surefoot.core.errors import ConfigError
 from surefoot.workers.ranks.executor import RankLocation
 from surefoot.workers.ranks.ray.actor import Rank
-from surefoot.workers.ranks.ray.messages import Order, Placed
+from surefoot.workers.ranks.ray.messages import Placement, PlacementRequest
 
 logger = logging.getLogger(__name__)
 
+_PLACE_SECONDS = 60  # For Ray to reserve resources that seem to be free.
 _START_SECONDS = 300  # For Ray to start actors on resources that it has.
 
 Resources = Mapping[str, float]
 
 
-def place(order: Order, cleanup: ExitStack) -> Placed:
+def place(request: PlacementRequest, environment: dict[str, str], cleanup: ExitStack) -> Placement:
+    """`environment` holds variables that each follower sets for itself."""
     host = ray.util.get_node_ip_address()
-    bundles = [dict(order.resources) for _ in range(order.ranks)]
+    bundles = [dict(request.resources) for _ in range(request.ranks)]
     bundles[0][f"node:{host}"] = 0.001
     # GPUs want the fast links within a node. CPUs want the memory bandwidth of many nodes.
-    group = ray.util.placement_group(bundles, "PACK" if "GPU" in order.resources else "SPREAD")
+    group = ray.util.placement_group(bundles, "PACK" if "GPU" in request.resources else "SPREAD")
     cleanup.callback(ray.util.remove_placement_group, group)
-    _await_resources(group, order, host)
+    _await_resources(group, request, host)
 
     def start(rank: int) -> Any:
         actor = ray.remote(Rank).options(
-            num_cpus=order.resources["CPU"],
-            num_gpus=order.resources.get("GPU", 0),
+            num_cpus=request.resources["CPU"],
+            num_gpus=request.resources.get("GPU", 0),
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
         )
         handle: Any = actor.remote()
         cleanup.callback(ray.kill, handle)
         return handle
 
-    followers = [start(rank) for rank in range(1, order.ranks)]
-    gpu = _own_gpu(start(0)) if "GPU" in order.resources else 0
+    followers = [start(rank) for rank in range(1, request.ranks)]
+    gpu = _own_gpu(start(0)) if "GPU" in request.resources else 0
     addresses = ray.get([actor.listen.remote() for actor in followers], timeout=_START_SECONDS)
     key = secrets.token_bytes(32)
     for actor in followers:
-        actor.follow.remote(key)
+        actor.follow.remote(key, environment)
     # An actor sees only the GPU that it was given.
     locations = [RankLocation(host, gpu), *(RankLocation(address, 0) for address, _ in addresses)]
-    return Placed(locations, [port for _, port in addresses], key)
+    return Placement(locations, [port for _, port in addresses], key)
 
 
 def _own_gpu(placeholder: Any) -> int:
@@ -65,39 +67,49 @@ def _own_gpu(placeholder: Any) -> int:
     return visible.split(",").index(given)
 
 
-def _await_resources(group: Any, order: Order, host: str) -> None:
+def _await_resources(group: Any, request: PlacementRequest, host: str) -> None:
     """A cluster may be growing, or freeing the resources of a group that we replace."""
     began, warned = time.monotonic(), False
     while not group.wait(1):
         waited = time.monotonic() - began
-        free = ray._private.state.available_resources_per_node()
-        nodes = [(node["NodeManagerAddress"], free.get(node["NodeID"], {})) for node in ray.nodes()]
-        if problem := shortage(order, host, nodes):
-            if order.address is None or waited > order.patience:
+        alive = [node for node in ray.nodes() if node["Alive"]]
+        nodes = [(node["NodeManagerAddress"], node["Resources"]) for node in alive]
+        if problem := shortage(request, host, nodes, ray.available_resources()):
+            if request.address is None or waited > request.timeout:
                 raise ConfigError(problem)
             if not warned:
-                logger.warning("%s Waiting %g s for more.", problem, order.patience)
+                logger.warning("%s Waiting %g s for more.", problem, request.timeout)
                 warned = True
-        elif waited > _START_SECONDS:
-            raise EngineUnavailable(f"Ray has not placed the ranks within {_START_SECONDS} s.")
+        elif waited > max(request.timeout, _PLACE_SECONDS):
+            # Ray's public API does not say which node the free resources are on.
+            raise ConfigError(
+                f"Ray has not placed the ranks within {waited:.0f} s. Each needs "
+                f"{_describe(request, request.resources)} free on one node, and rank 0 needs "
+                f"them on this one, {host}. See `ray status -v`."
+            )
 
 
-def shortage(order: Order, host: str, nodes: Iterable[tuple[str, Resources]]) -> str | None:
-    """What is missing, given each node's address and free resources."""
-    nodes = [(address, free) for address, free in nodes if free]  # A dead node has none.
+def shortage(
+    request: PlacementRequest, host: str, nodes: Sequence[tuple[str, Resources]], free: Resources
+) -> str | None:
+    """What is missing, given each node's address and resources, and what is free on all of them."""
 
-    def seats(free: Resources) -> int:
-        return min(int(free.get(name, 0) // amount) for name, amount in order.resources.items())
+    def capacity(resources: Resources) -> int:
+        return min(int(resources.get(name, 0) // each) for name, each in request.resources.items())
 
-    def spell(resources: Resources) -> str:
-        return " and ".join(f"{resources.get(name, 0):g} {name}" for name in order.resources)
-
-    room = sum(seats(free) for _, free in nodes)
-    if room < order.ranks:
-        lack = f"has room for {room} of the {order.ranks} ranks"
-    elif not any(seats(free) for address, free in nodes if address == host):
+    room = min(capacity(free), sum(capacity(resources) for _, resources in nodes))
+    if room < request.ranks:
+        lack = f"has room for {room} of the {request.ranks} ranks"
+    elif not any(capacity(resources) for address, resources in nodes if address == host):
         lack = f"has no room on this node, {host}, where rank 0 must run"
     else:
         return None
-    listed = "; ".join(f"{spell(free)} on {address}" for address, free in nodes) or "nothing"
-    return f"The Ray cluster {lack}. Each rank needs {spell(order.resources)}. Free: {listed}."
+    listed = "; ".join(f"{_describe(request, has)} on {address}" for address, has in nodes)
+    return (
+        f"The Ray cluster {lack}. Each rank needs {_describe(request, request.resources)}. "
+        f"It has {listed}. Free: {_describe(request, free)}."
+    )
+
+
+def _describe(request: PlacementRequest, resources: Resources) -> str:
+    return " and ".join(f"{resources.get(name, 0):g} {name}" for name in request.resources)
