@@ -1,4 +1,4 @@
-"""Where a container's limits are written."""
+"""Finds the cgroup files that hold a container's limits."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,16 +9,22 @@ def cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
 
     Some may not exist, since a container sees only part of the hierarchy.
     """
+    top = root / "sys/fs/cgroup"
     for line in read_setting(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            for level in (group, *group.parents):
-                yield root / "sys/fs/cgroup" / controllers / level
+        if not controllers:  # Version 2 has a single hierarchy.
+            mounts = [top]
+        elif controller in controllers.split(","):
+            # A mount's name may list the controllers in another order, or only one of them.
+            mounts = [mount for mount in top.glob("*") if controller in mount.name.split(",")]
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        yield from (mount / level for mount in mounts for level in (group, *group.parents))
 
 
 def read_setting(path: Path) -> str:
-    """A file of /proc or /sys, or nothing where this system has none."""
+    """The contents of a file of /proc or /sys, or "" if this system does not have it."""
     try:
         return path.read_text().strip()
     except OSError:
