@@ -87,14 +87,16 @@ def awq(weight, group_size=64):
     return tensors | {"scales": rounded.scales.T}, rounded.dense
 
 
-def packed_integers(weight, bits=4, symmetric=True, shuffle=None, **options):
+def packed_integers(weight, bits=4, symmetric=True, shuffle=None, pack_zeros=True, **options):
     rounded = round_to_integers(weight, bits, symmetric=symmetric, shuffle=shuffle, **options)
     tensors = {
         "weight_packed": pack_rows(rounded.values, bits),
         "weight_scale": rounded.scales,
         "weight_shape": torch.tensor(weight.shape),
     }
-    if not symmetric:
+    if not symmetric and not pack_zeros:
+        tensors["weight_zero_point"] = (rounded.zeros - 2 ** (bits - 1)).to(torch.int8)
+    elif not symmetric:
         tensors["weight_zero_point"] = pack_rows(rounded.zeros.T, bits).T
     if shuffle is not None:
         tensors["weight_g_idx"] = rounded.groups.int()

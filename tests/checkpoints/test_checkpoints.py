@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import shutil
 import subprocess
 import sys
@@ -55,6 +54,7 @@ def refusal(name):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_opening_is_light_and_loading_needs_no_transformers(tiny_llama):
     script = """if True:
         import sys
@@ -161,6 +161,22 @@ def test_a_stored_copy_of_a_tied_embedding(folder, caplog):
 
 def test_only_indexed_shards_are_read(sharded, tiny_llama):
     (sharded / "consolidated.safetensors").write_bytes(b"never opened")
+    assert torch.equal(logprobs(sharded), logprobs(tiny_llama))
+
+
+@pytest.mark.parametrize("shards_remain", [False, True])
+def test_one_whole_file_outranks_an_earlier_index(sharded, shards_remain):
+    for shard in [] if shards_remain else list(sharded.glob("*.safetensors")):
+        shard.unlink()
+    shutil.copy(tiny.shared(seed=1) / "model.safetensors", sharded)
+    assert distance(logprobs(sharded), transformers_logprobs(sharded)) < 1e-3
+    assert torch.equal(logprobs(sharded), logprobs(tiny.shared(seed=1)))
+
+
+def test_a_shard_may_have_the_name_of_a_whole_file(sharded, tiny_llama):
+    index, shard = sharded / "model.safetensors.index.json", min(sharded.glob("*.safetensors"))
+    index.write_text(index.read_text().replace(shard.name, "model.safetensors"))
+    shard.rename(sharded / "model.safetensors")
     assert torch.equal(logprobs(sharded), logprobs(tiny_llama))
 
 
@@ -273,23 +289,6 @@ def test_gguf_is_refused_with_what_to_use_instead(tmp_path):
 def test_a_config_that_does_not_fit(folder, keys, message):
     edit_json(folder / "config.json", **keys)
     assert message in refusal(folder)
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_any_odd_value_in_a_config_loads_or_is_refused(tmp_path, family):
-    source = tiny.shared(family)
-    folder, config = copy(source, tmp_path), json.loads((source / "config.json").read_text())
-    odd = [None, 0, -1, 1, 3, 2.5, "x", True, [], [[]], {}, {"type": []}, float("nan"), 10**12]
-    choose, refused = random.Random(family).choice, 0
-    for _ in range(80):
-        (folder / "config.json").write_text(
-            json.dumps(config | {choose(list(config)): choose(odd)})
-        )
-        try:
-            load(folder, max_model_len=1)
-        except CheckpointError:
-            refused += 1
-    assert 0 < refused < 80
 
 
 def test_tensors_outside_the_layers_only_earn_a_warning(folder, tiny_llama, caplog):

@@ -8,8 +8,10 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AwqConfig, FineGrainedFP8Config, GPTQConfig
 
 from surefoot.checkpoints import open_checkpoint
+from surefoot.checkpoints.formats import declared_format
 from surefoot.checkpoints.formats.module import assemble
 from surefoot.checkpoints.fusing import fuse
 from surefoot.checkpoints.weights import StoredWeights
@@ -44,6 +46,34 @@ def gptq_with_a_blank_g_idx(weight):
     tensors, matrix = gptq(weight)
     return tensors | {"g_idx": tensors["g_idx"] * 0}, matrix
 
+
+def fp8_by_row(weight, divides=False):
+    """The scales are powers of two, so that dividing and multiplying give the same bits."""
+    scales = 2 ** (weight.abs().amax(1) / 448).log2().ceil()
+    values = (weight / scales[:, None]).to(torch.float8_e4m3fn)
+    stored = {"weight_scale_inv": 1 / scales} if divides else {"weight_scale": scales}
+    return stored | {"weight": values}, values.float() * scales[:, None]
+
+
+def modelopt_blocks(weight):
+    tensors, matrix = packers.fp8(weight, block=(128, 128))
+    return tensors | {"weight_scale": tensors["weight_scale"][:, None, :, None]}, matrix
+
+
+def modelopt_settings(algorithm):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]}
+
+
+GPTQMODEL_FP8 = {
+    "quant_method": "fp8",
+    "method": "fp8",
+    "format": "float8_e4m3fn",
+    "bits": 8,
+    "group_size": -1,
+    "pack_dtype": "int32",
+    "weight_scale_method": "row",
+    "weight_scale_semantics": "inverse",
+}
 
 VARIANTS = packers.FORMATS | {
     "gptq-blank-g_idx": (gptq_settings(), gptq_with_a_blank_g_idx),
@@ -85,6 +115,18 @@ VARIANTS = packers.FORMATS | {
         compressed_settings("float-quantized", type="float", block_structure=[48, 96]),
         partial(packers.fp8, block=(48, 96)),
     ),
+    "compressed-old-zero-points": (
+        compressed_settings("pack-quantized", num_bits=4, group_size=32, symmetric=False),
+        partial(packers.packed_integers, symmetric=False, pack_zeros=False),
+    ),
+    "compressed-old-zero-points-int8": (
+        compressed_settings("pack-quantized", num_bits=8, symmetric=False),
+        partial(packers.packed_integers, bits=8, group_size=-1, symmetric=False, pack_zeros=False),
+    ),
+    "fp8-scales-that-divide": (GPTQMODEL_FP8, partial(fp8_by_row, divides=True)),
+    "modelopt": (modelopt_settings("FP8"), packers.fp8),
+    "modelopt-rows": (modelopt_settings("FP8_PER_CHANNEL_PER_TOKEN"), fp8_by_row),
+    "modelopt-blocks": (modelopt_settings("fp8_pb_wo"), modelopt_blocks),
     "fp8-one-scale": ({"quant_method": "fp8"}, packers.fp8),
 }
 
@@ -234,9 +276,17 @@ def test_parts_in_the_same_act_order_share_their_columns():
         ("gptq-int4", "quantize_config.json", {"bits": 4, "group_size": 128}),
         ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 64, "zero_point": True}),
         ("marlin", "quantize_config.json", {"bits": 4, "is_marlin_format": True}),
+        (
+            "compressed-fp8",
+            "hf_quant_config.json",
+            {
+                "producer": {"name": "modelopt"},
+                "quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"},
+            },
+        ),
     ],
 )
-def test_old_exports_keep_their_settings_in_another_file(tmp_path, format, file, settings):
+def test_some_exports_keep_their_settings_in_another_file(tmp_path, format, file, settings):
     source = tiny.shared_quantized(format)
     folder = copy(source, tmp_path, drop=["quantization_config"])
     (folder / "model.safetensors").rename(folder / "model-4bit-128g.safetensors")
@@ -271,6 +321,13 @@ def test_a_bias_that_the_config_lacks_must_be_zero(tmp_path):
         (compressed_settings("pack-quantized", num_bits=3), "not int3"),
         (compressed_settings("dense") | {"sparsity_config": {"format": "sparse-24"}}, "sparse-24"),
         (compressed_settings("dense") | {"transform_config": {"config_groups": {}}}, "rotations"),
+        (gptq_settings(rotation="hadamard"), "need the 'hadamard' rotation"),
+        (gptq_settings(pack_dtype="int16"), "pack_dtype"),
+        (GPTQMODEL_FP8 | {"weight_scale_semantics": "log"}, "weight_scale_semantics"),
+        (modelopt_settings("NVFP4"), "quant_algo is 'NVFP4'"),
+        (modelopt_settings("FP8") | {"pre_quant_scale": True}, "'pre_quant_scale' is unknown"),
+        (compressed_settings("dense", sub_block_structure=[1, 8]), "'sub_block_structure' is unk"),
+        *((settings | {"twist": 3}, "'twist' is unknown") for settings, _ in VARIANTS.values()),
     ],
 )
 def test_unsupported_settings_are_refused_before_weights_are_needed(
@@ -280,6 +337,21 @@ def test_unsupported_settings_are_refused_before_weights_are_needed(
     (folder / "model.safetensors").unlink()
     with pytest.raises(CheckpointError, match=rf"config\.json: .*{message}"):
         load(folder)
+
+
+def test_every_key_that_transformers_writes_is_known(tiny_llama):
+    for settings in (GPTQConfig(4, dataset="c4"), AwqConfig(), FineGrainedFP8Config()):
+        written = json.loads(settings.to_json_string(use_diff=False))
+        assert declared_format(
+            open_checkpoint(tiny_llama, overrides={"quantization_config": written})
+        )
+
+
+def test_an_unknown_key_can_be_turned_off(tmp_path):
+    settings = gptq_settings(group_size=128, twist=3)
+    folder = copy(tiny.shared_quantized("gptq-int4"), tmp_path, quantization_config=settings)
+    checkpoint = open_checkpoint(folder, overrides={"quantization_config": {"twist": None}})
+    assert declared_format(checkpoint).bits == 4
 
 
 @pytest.mark.parametrize("format", tiny.FORMATS)
@@ -317,5 +389,6 @@ def test_act_order_needs_a_sound_g_idx(tmp_path):
 
 def test_bytes_are_not_taken_for_floats(tmp_path):
     folder = copy(tiny.shared_quantized("compressed-int8"), tmp_path, drop=["quantization_config"])
+    edit_tensors(folder, lambda t: {name: t[name] for name in t if "_scale" not in name})
     with pytest.raises(CheckpointError, match=r"q_proj\.weight is of type torch\.int8"):
         load(folder)

@@ -4,12 +4,14 @@ import hashlib
 import json
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import constants
 
+from surefoot.checkpoints import hub as hub_module
 from surefoot.checkpoints import open_checkpoint, open_tokenizer_folder
 from surefoot.core.errors import CheckpointError
 from tests import tiny
@@ -24,7 +26,13 @@ class Handler(BaseHTTPRequestHandler):
         revision, _, file = rest.partition("/")
         commit = {"main": MAIN, "v1": OLD, "refs/pr/1": OLD}.get(unquote(revision), revision)
         self.server.asked.append(file)
+        self.server.authorization = self.headers["Authorization"]
         path = self.server.folder / file
+        if planned := self.server.planned.get(file):
+            self.server.planned[file] = planned[1:]
+            if isinstance(planned[0], tuple):
+                return self.answer(*planned[0])
+            time.sleep(planned[0])
         if self.server.failure:
             return self.answer(*self.server.failure)
         if name != "owner/model" or commit not in (MAIN, OLD) or not path.is_file():
@@ -51,6 +59,7 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder = copy(tiny.shared(max_shard_size="200KB"), tmp_path / "repository")
         server.asked, server.failure = [], None
+        server.planned = {}  # For a file, its next answers: each a failure, or a delay.
         url = f"http://127.0.0.1:{server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -117,6 +126,48 @@ def test_a_model_that_another_tool_cached_starts_while_the_hub_is_down(hub, capl
     assert fetch_everything() == folder
     assert len(hub.asked) == 1, "no retries"
     assert "Using the cached files" in caplog.text
+
+
+UNAUTHORIZED = (401, {"X-Error-Code": "RepoNotFound"})
+
+
+@pytest.mark.parametrize("trouble", [0.3, UNAUTHORIZED, (401, {"X-Error-Code": "GatedRepo"})])
+@pytest.mark.parametrize("file", ["chat_template.jinja", "generation_config.json", "config.json"])
+def test_a_first_download_outlasts_passing_trouble(hub, monkeypatch, file, trouble):
+    monkeypatch.setattr(hub_module, "QUICK_TIMEOUT_SECONDS", 0.1)
+    hub.planned[file] = [trouble]
+    assert (fetch_everything() / file).is_file()
+
+
+@pytest.mark.parametrize("failure", [UNAUTHORIZED, (404, {"X-Error-Code": "RepoNotFound"})])
+def test_a_file_that_the_hub_withholds_is_not_marked_as_absent(hub, failure):
+    hub.planned["chat_template.jinja"] = [failure] * 2
+    with pytest.raises(CheckpointError, match=r"Cannot download chat_template\.jinja"):
+        fetch_everything()
+    hub.planned.clear()
+    assert (fetch_everything() / "chat_template.jinja").is_file()
+
+
+def test_a_stale_index_on_the_hub(hub, tiny_llama):
+    for shard in hub.folder.glob("*.safetensors"):
+        shard.unlink()
+    shutil.copy(tiny_llama / "model.safetensors", hub.folder)
+    assert load("owner/model")[1].layers == 2
+    hub.asked.clear()
+    assert open_checkpoint("owner/model").weight_files() and not hub.asked
+
+
+def test_the_token_is_sent_and_never_shown(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    hub.failure = (403, {})
+    with pytest.raises(CheckpointError) as caught:
+        open_checkpoint("owner/model")
+    assert hub.authorization == "Bearer hf_secret" and "hf_secret" not in str(caught.value)
+
+
+def test_overrides_change_the_identity(hub):
+    overrides = [{}, {"rms_norm_eps": 0.1}, {"rms_norm_eps": 0.2}]
+    assert len({open_checkpoint("owner/model", overrides=o).identity for o in overrides}) == 3
 
 
 @pytest.mark.parametrize(

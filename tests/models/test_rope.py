@@ -1,3 +1,5 @@
+import math
+
 import psutil
 import pytest
 import torch
@@ -50,6 +52,32 @@ def test_scaling_that_is_added_to_a_newer_config_keeps_its_theta(tmp_path, tiny_
     added = copy(tiny_llama, tmp_path / "added", rope_parameters=newer, rope_scaling=yarn)
     merged = copy(tiny_llama, tmp_path / "merged", rope_parameters=newer | yarn)
     assert torch.equal(logprobs(added), logprobs(merged))
+
+
+@pytest.mark.parametrize(
+    ("for_vllm", "for_transformers"),
+    [
+        ({"attn_factor": 0.8}, {"attention_factor": 0.8 * (1 + 0.1 * math.log(4))}),
+        ({"attn_factor": 0.8, "apply_yarn_scaling": False}, {"attention_factor": 0.8}),
+        ({"extrapolation_factor": 0, "apply_yarn_scaling": False}, {"rope_type": "linear"}),
+    ],
+)
+def test_the_keys_that_only_vllm_reads(tmp_path, tiny_llama, for_vllm, for_transformers):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}
+    ours = copy(tiny_llama, tmp_path / "ours", rope_parameters=yarn | for_vllm)
+    theirs = copy(tiny_llama, tmp_path / "theirs", rope_parameters=yarn | for_transformers)
+    assert distance(logprobs(ours), transformers_logprobs(theirs)) < 1e-3
+
+
+def test_the_log_says_when_short_prompts_get_long_frequencies(tmp_path, tiny_llama, caplog):
+    dynamic = copy(tiny_llama, tmp_path, rope_scaling={"rope_type": "dynamic", "factor": 2.0})
+    for folder, short in ((tiny.shared("phi3"), 32), (dynamic, 512)):
+        caplog.clear()
+        load(folder, max_model_len=short)
+        assert not caplog.records
+        load(folder)
+        [record] = caplog.records
+        assert f"--max-model-len {short}." in record.message
 
 
 def test_a_long_context_takes_no_memory_until_it_is_reached(tiny_llama):

@@ -1,4 +1,4 @@
-"""From what a user types to a model's config and the names of its files."""
+"""Opens a model by its folder or hub name: reads its config, and finds its other files."""
 
 import hashlib
 import json
@@ -12,12 +12,14 @@ from urllib.parse import unquote
 from surefoot.checkpoints.files import (
     Files,
     Folder,
+    check_file_type,
+    gguf_error,
+    printable,
     read_json,
-    refuse_gguf,
-    refuse_impostor,
     unreadable,
 )
-from surefoot.core.config import Precision
+from surefoot.checkpoints.overrides import apply_overrides
+from surefoot.core.config import EngineConfig, Precision
 from surefoot.core.errors import CheckpointError
 
 _WEIGHTS = (
@@ -27,7 +29,7 @@ _WEIGHTS = (
     "pytorch_model.bin",
 )
 _GPTQ_SETTINGS = "quantize_config.json"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _TOKENIZER_EXTRAS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -42,12 +44,15 @@ _PAGE_URL = re.compile(
 
 
 class Checkpoint:
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: Files, overrides: dict[str, Any]) -> None:
         self.files = files
         self.name = files.name
         self.revision = files.revision
         self.config_path = _config_path(files)
         self.config = read_json(self.config_path)
+        self._overrides = overrides
+        if overrides:
+            self.config = apply_overrides(self.config, overrides)
 
         generation = files.optional("generation_config.json")
         self.generation_config = read_json(generation) if generation else {}
@@ -76,13 +81,14 @@ class Checkpoint:
 
     @cached_property
     def identity(self) -> str:
-        """The same for a copy of a checkpoint, and different for other weights."""
-        if self.revision is not None:
-            return f"{self.name}@{self.revision}"
+        """The same for a copy of a checkpoint, and different for other weights or overrides."""
         digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
+        if self.revision is not None:
+            commit = f"{self.name}@{self.revision}"
+            return f"{commit}+{digest.hexdigest()}" if self._overrides else commit
         if self._weights_entry() is not None:  # With random weights, a config is enough.
             for path in self.weight_files():
-                digest.update(_sample(path))
+                digest.update(_sampled_hash(path))
         return digest.hexdigest()
 
     def tokenizer_folder(self) -> Path:
@@ -94,15 +100,31 @@ class Checkpoint:
         if entry is None:
             _refuse_gguf_folder(self.files.folder)
             raise CheckpointError(f"{self.name} has no weights: none of {', '.join(_WEIGHTS)}.")
-        if entry.suffix != ".json":
-            return [entry]
-        return [self._shard(name, entry) for name in _shard_names(entry)]
+        return self._indexed_files(entry) if entry.suffix == ".json" else [entry]
+
+    def _indexed_files(self, index: Path) -> list[Path]:
+        """Saving a model as one file leaves an earlier index behind, so that file comes first."""
+        whole, names = index.name.removesuffix(".index.json"), _shard_names(index)
+        if whole not in names and os.path.isfile(index.with_name(whole)):
+            return [index.with_name(whole)]
+        shards = []
+        for name in names:
+            if path := self.files.first(name):
+                shards.append(path)
+            elif whole not in names and (path := self.files.first(whole)):  # Only on the hub.
+                return [path]
+            else:
+                raise CheckpointError(
+                    f"{index} names {printable(name)}, which is missing. Download or copy it again."
+                )
+        return shards
 
     def _weights_entry(self) -> Path | None:
-        # Quantizers used to name their one file after their settings: gptq_model-4bit-128g.
-        # If those are at hand, so may the file be, and then the hub need not be asked.
-        at_hand = os.path.isfile(self.files.folder / _GPTQ_SETTINGS)
-        entry = self.files.first(*_WEIGHTS, *(self._gptq_file_names() if at_hand else ()))
+        """The file of the weights, or their index."""
+        # AutoGPTQ named its file after its settings, as in gptq_model-4bit-128g. If the settings
+        # are cached, look for that name at once, so that a cached model asks the hub nothing.
+        cached = os.path.isfile(self.files.folder / _GPTQ_SETTINGS)
+        entry = self.files.first(*_WEIGHTS, *(self._gptq_file_names() if cached else ()))
         if entry := entry or self.files.first(*self._gptq_file_names()):
             return entry
         others = list(self.files.folder.glob("*.safetensors"))
@@ -116,41 +138,45 @@ class Checkpoint:
             return []
         settings = read_json(path)
         usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
-        stems = [str(stem) for stem in (settings.get("model_file_base_name"), usual) if stem]
-        stems = [stem for stem in stems if re.fullmatch(r"[\w.-]+", stem)]
-        return [stem + suffix for suffix in (".safetensors", ".bin") for stem in stems]
-
-    def _shard(self, name: str, index: Path) -> Path:
-        if path := self.files.first(name):
-            return path
-        raise CheckpointError(f"{index} names {name}, which is missing. Download or copy it again.")
+        bases = [str(base) for base in (settings.get("model_file_base_name"), usual) if base]
+        bases = [base for base in bases if re.fullmatch(r"[\w.-]+", base)]
+        return [base + suffix for suffix in (".safetensors", ".bin") for base in bases]
 
 
 def open_checkpoint(
-    name: str, revision: str | None = None, download_dir: str | None = None
+    name: str,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    overrides: dict[str, Any] | None = None,
 ) -> Checkpoint:
     """Open a folder, a hub name or the URL of a model's page. Only small files are fetched."""
-    return Checkpoint(_open_files(name, revision, download_dir, anchors=("config.json",)))
+    files = _open_files(name, revision, download_dir, required=("config.json",))
+    return Checkpoint(files, overrides or {})
+
+
+def open_target(config: EngineConfig) -> Checkpoint:
+    """The checkpoint of the model to be served, with `--hf-overrides` applied."""
+    return open_checkpoint(config.model, config.revision, config.download_dir, config.hf_overrides)
 
 
 def open_tokenizer_folder(
     name: str, revision: str | None = None, download_dir: str | None = None
 ) -> Path:
     """Like `open_checkpoint(...).tokenizer_folder()`, but there need be no model."""
-    return _fetch_tokenizer(_open_files(name, revision, download_dir, anchors=_VOCABULARIES))
+    return _fetch_tokenizer(_open_files(name, revision, download_dir, required=_VOCABULARIES))
 
 
 def _open_files(
-    name: str, revision: str | None, download_dir: str | None, anchors: tuple[str, ...]
+    name: str, revision: str | None, download_dir: str | None, required: tuple[str, ...]
 ) -> Files:
     name = os.fspath(name)
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
         return Folder(path.absolute())
     if re.search(r"\.gguf(\?.*)?$|-gguf:\w+$", name, re.IGNORECASE):
-        raise refuse_gguf(name)
+        raise gguf_error(name)
     if os.path.isfile(path):
-        refuse_impostor(path)
+        check_file_type(path)
         raise CheckpointError(f"{name} is a file. Give its folder, {path.absolute().parent}.")
     if name.startswith(("/", ".", "~")):
         raise CheckpointError(f"The folder {name} does not exist.")
@@ -160,7 +186,7 @@ def _open_files(
 
     from surefoot.checkpoints.hub import Repository  # A folder need not wait for this import.
 
-    return Repository(name, revision, download_dir, anchors)
+    return Repository(name, revision, download_dir, required)
 
 
 def _config_path(files: Files) -> Path:
@@ -176,7 +202,7 @@ def _config_path(files: Files) -> Path:
 
 def _refuse_gguf_folder(folder: Path) -> None:
     if path := min(folder.glob("*.gguf"), default=None):
-        raise refuse_gguf(str(path))
+        raise gguf_error(str(path))
 
 
 def _fetch_tokenizer(files: Files) -> Path:
@@ -189,7 +215,7 @@ def _fetch_tokenizer(files: Files) -> Path:
     if vocabulary.name == "vocab.json" and files.first("merges.txt") is None:
         raise CheckpointError(f"{files.name} has vocab.json, but no merges.txt.")
     for path in filter(None, [vocabulary, *map(files.optional, _TOKENIZER_EXTRAS)]):
-        refuse_impostor(path)
+        check_file_type(path)
     return files.folder
 
 
@@ -213,7 +239,7 @@ def _shard_names(index: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def _sample(path: Path, blocks: int = 1024, block_size: int = 16384) -> bytes:
+def _sampled_hash(path: Path, blocks: int = 1024, block_size: int = 16384) -> bytes:
     """A hash of evenly spread blocks: all of a small file, and a bounded cost for a large one."""
     try:
         size = path.stat().st_size

@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the hub, and the small ones' contents."""
+"""Access to a model's files, whether they are in a folder or on the hub."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ class Files(Protocol):
     revision: str | None
 
     def first(self, *names: str) -> Path | None:
-        """One of some alternatives, of which a model needs one. Earlier names are preferred."""
+        """The first of these alternatives that exists. A cached file precedes a download."""
 
     def optional(self, name: str) -> Path | None:
         """A file that a model can do without."""
@@ -40,19 +40,24 @@ class Folder:
             raise unreadable(path, error) from error
 
 
+def printable(value: object) -> str:
+    """Text from a model's files, with line breaks and other control characters escaped."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
+
+
 def unreadable(path: Path, error: OSError) -> CheckpointError:
     return CheckpointError(f"Cannot read {path}: {error.strerror or error}.")
 
 
-def refuse_gguf(name: str) -> CheckpointError:
+def gguf_error(name: str) -> CheckpointError:
     return CheckpointError(
         f"{name} is in GGUF format, which is not supported. Use the model's original repository, "
         "with --quantization int8 or int4 to make it as small, or a GPTQ or AWQ version of it."
     )
 
 
-def refuse_impostor(path: Path) -> None:
-    """Name the things that a failed download or a wrong copy leaves in place of a file."""
+def check_file_type(path: Path) -> None:
+    """Refuse what a failed download or a wrong copy leaves in place of a model's file."""
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -67,11 +72,11 @@ def refuse_impostor(path: Path) -> None:
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
         raise CheckpointError(f"{path} is a web page, not the file itself. Download it again.")
     if start.startswith(b"GGUF"):
-        raise refuse_gguf(str(path))
+        raise gguf_error(str(path))
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    refuse_impostor(path)
+    check_file_type(path)
     try:
         value = json.loads(path.read_bytes())  # Given bytes, it honours a BOM and UTF-16.
     except (ValueError, RecursionError) as error:

@@ -18,20 +18,23 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from surefoot.checkpoints.files import refuse_gguf
+from surefoot.checkpoints.files import gguf_error
 from surefoot.core.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
-# How long a cached model waits to hear about an optional file that the cache knows nothing of.
-_PATIENCE_SECONDS = 2
+# How long a cached model waits to hear about an optional file that is not in the cache.
+QUICK_TIMEOUT_SECONDS = 2
+_WEIGHT_PATTERNS = ("*.safetensors", "*.bin")
+# The hub also gives these for a private repository, so they say nothing about a file.
+_UNKNOWN = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
 
 
 class Repository:
     def __init__(
-        self, name: str, revision: str | None, cache: str | None, anchors: tuple[str, ...]
+        self, name: str, revision: str | None, cache: str | None, required: tuple[str, ...]
     ) -> None:
-        """`anchors` are files of which the repository must have one; it tells the commit."""
+        """The repository must have one of the `required` files. That file's commit is pinned."""
         try:
             validate_repo_id(name)
         except errors.HFValidationError as error:
@@ -42,17 +45,22 @@ class Repository:
         self.revision = revision
         self._cache = Path(cache).expanduser() if cache else None
         self._reachable = not constants.HF_HUB_OFFLINE
-        anchor = self.first(*anchors)
-        if anchor is None:
+        self._pinned = self._has_downloaded = False
+        path = self.first(*required)
+        if path is None:
             if "gguf" in name.lower():
-                raise refuse_gguf(name)
+                raise gguf_error(name)
             at = f" at revision {revision!r}" if revision else ""
             raise CheckpointError(
-                f"{name} is not a folder, and the hub has no {anchors[0]} for it{at}. Check the "
+                f"{name} is not a folder, and the hub has no {required[0]} for it{at}. Check the "
                 "name; for a private model, set HF_TOKEN."
             )
-        self.folder = anchor.parent
-        self.revision = self.folder.name
+        self.folder = path.parent
+        self.revision, self._pinned = self.folder.name, True
+        # Decided now, since another process of the engine may be downloading the weights.
+        self._was_cached = path.name != "config.json" or any(
+            any(self.folder.glob(pattern)) for pattern in _WEIGHT_PATTERNS
+        )
 
     def first(self, *names: str) -> Path | None:
         for get in (self._cached, self._download):
@@ -82,14 +90,13 @@ class Repository:
 
     def _may_exist(self, name: str) -> bool:
         """Spare a model that is already cached the timeouts and retries of a download."""
-        patterns = ("*.safetensors", "*.bin", "tokenizer.json")
-        if not any(any(self.folder.glob(pattern)) for pattern in patterns):
+        if self._has_downloaded or not self._was_cached:
             return True
         try:
             url = hf_hub_url(self.name, name, revision=self.revision)
-            get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS)
+            get_hf_file_metadata(url, timeout=QUICK_TIMEOUT_SECONDS)
         except Exception as error:  # The client passes on whatever its HTTP library raises.
-            if _status(error) == 404:
+            if _says_file_is_absent(error):
                 return False
             raise _NoAnswer(f"the hub cannot be asked for {name} ({_reason(error)})") from error
         return True
@@ -98,27 +105,33 @@ class Repository:
         path = try_to_load_from_cache(self.name, name, self._cache, self.revision)
         return Path(path) if isinstance(path, str) else None
 
-    def _download(self, name: str) -> Path | None:
+    def _download(self, name: str, retry: bool = True) -> Path | None:
+        """None only if the hub says that there is no such file."""
         try:
-            return Path(
-                hf_hub_download(self.name, name, revision=self.revision, cache_dir=self._cache)
-            )
-        except errors.GatedRepoError as error:
-            raise CheckpointError(
-                f"{self.name} is gated. Accept its terms at {constants.ENDPOINT}/{self.name}, and "
-                "set HF_TOKEN to a token of that account."
-            ) from error
+            path = hf_hub_download(self.name, name, revision=self.revision, cache_dir=self._cache)
         except Exception as error:
-            # The hub answers 401 for a repository that does not exist, as for a private one.
-            if isinstance(error, errors.RepositoryNotFoundError) or _status(error) == 404:
+            if retry and _status(error) == 401:  # The client retries other passing failures.
+                return self._download(name, retry=False)
+            if isinstance(error, errors.GatedRepoError):
+                raise CheckpointError(
+                    f"{self.name} is gated. Accept its terms at {constants.ENDPOINT}/{self.name}, "
+                    "and set HF_TOKEN to a token of that account."
+                ) from error
+            if _says_file_is_absent(error) or (isinstance(error, _UNKNOWN) and not self._pinned):
                 return None
             raise CheckpointError(
                 f"Cannot download {name} of {self.name}, and it is not cached: {_reason(error)}."
             ) from error
+        self._has_downloaded = True
+        return Path(path)
 
 
 class _NoAnswer(Exception):
     pass
+
+
+def _says_file_is_absent(error: BaseException) -> bool:
+    return _status(error) == 404 and not isinstance(error, _UNKNOWN)
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from surefoot.checkpoints.files import refuse_impostor
+from surefoot.checkpoints.files import check_file_type, printable
 from surefoot.checkpoints.window import Picks
 from surefoot.core.errors import CheckpointError
 
@@ -128,7 +128,7 @@ class Tensors:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._files: dict[str, _SafetensorsFile | _PickledFile] = {}
         for path in paths:
-            refuse_impostor(path)
+            check_file_type(path)
             file = _SafetensorsFile(path) if path.suffix == ".safetensors" else _PickledFile(path)
             self._files |= dict.fromkeys(file.names, file)
         self._whole = paths[0] if len(paths) == 1 else paths[0].parent
@@ -177,7 +177,7 @@ class Tensors:
         return tensor
 
     def error(self, name: str, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self._files[name].path}: the tensor {name} {problem}.")
+        return CheckpointError(f"{self._files[name].path}: the tensor {printable(name)} {problem}.")
 
     def close(self) -> None:
         self._bar.close()
@@ -213,8 +213,8 @@ def _damage(path: Path, error: Exception) -> str:
             header = json.loads(file.read(needed - 8))
             header.pop("__metadata__", None)
             needed += max(entry["data_offsets"][1] for entry in header.values())
-        except (ValueError, LookupError, TypeError):
-            return f"has a damaged header ({error})"
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return f"has a damaged header ({printable(error)})"
     if size < needed:
         return f"is truncated: it has {size:,} of {needed:,} bytes"
-    return f"is damaged ({error})"
+    return f"is damaged ({printable(error)})"

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.checkpoints.checkpoint import Checkpoint
-from surefoot.checkpoints.formats import declared_format, legacy_format
+from surefoot.checkpoints.formats import declared_format, undeclared_format
 from surefoot.checkpoints.formats.module import INDICES, Module, StackedModule
 from surefoot.checkpoints.tensors import Tensors
 from surefoot.checkpoints.window import Window
@@ -80,7 +80,7 @@ class StoredWeights:
         self._format = declared_format(checkpoint)  # Refuses a format before its download.
         self._tensors = Tensors(checkpoint.weight_files())
         if self._format is None:
-            self._format = legacy_format(checkpoint, self._tensors)
+            self._format = undeclared_format(checkpoint, self._tensors)
 
     def has(self, name: str) -> bool:
         endings = ("", ".weight", ".qweight", ".weight_packed", ".B")

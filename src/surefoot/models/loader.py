@@ -1,6 +1,7 @@
 """The one way from a checkpoint to a backend: each weight is read, packed, and then let go."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -21,6 +22,7 @@ from surefoot.models.shard import Shard
 logger = logging.getLogger(__name__)
 
 _GROUP_SIZE = 32  # Of `Backend.quantize`.
+_SMALLEST_SCALE = 2.0**-20  # Its scales are float16, which below this has fewer than 5 bits.
 
 
 class Loader:
@@ -89,7 +91,8 @@ class Loader:
             # Rounded one by one, so that no float copy of the whole is ever made.
             own = rows[(start <= rows) & (rows < start + size)] - start
             read = partial(self._weights.matrix, name, size, inputs, transposed)
-            rounded.append(self._read(read, compact(own), compact(columns), self._quantization))
+            window = Window(compact(own), compact(columns))
+            rounded.append(self._read(name, read, window, self._quantization))
             start += size
         weight = fuse(rounded, len(columns))
         if isinstance(weight, Tensor) and any(isinstance(part, Quantized) for part in rounded):
@@ -119,10 +122,10 @@ class Loader:
         """The matrices of one tensor `[count, outputs, inputs]`, which is read one at a time."""
         count, outputs, inputs = shape
         columns = torch.arange(inputs) if columns is None else columns
-        window = compact(_rows(rows, outputs, gated)), compact(columns)
+        window = Window(compact(_rows(rows, outputs, gated)), compact(columns))
         reads = (partial(self._weights.stacked, name, shape, index) for index in range(count))
         return [
-            self._pack(self._read(read, *window, self._quantization), None, activation, gated)
+            self._pack(self._read(name, read, window, self._quantization), None, activation, gated)
             for read in reads
         ]
 
@@ -164,23 +167,43 @@ class Loader:
 
     def _tokens(self, module: str, shape: tuple[int, int], kind: Quantization | None) -> Weight:
         read = partial(self._weights.matrix, module, *shape, False)
-        return self._read(read, self.shard.span(shape[0]), slice(0, shape[1]), kind)
+        return self._read(module, read, Window(self.shard.span(shape[0]), slice(0, shape[1])), kind)
 
     def _read(
         self,
+        name: str,
         read: Callable[[Window], Weight],
-        rows: Picks,
-        columns: Picks,
+        window: Window,
         kind: Quantization | None,
     ) -> Weight:
-        """A float weight is rounded just as it would be in the whole matrix."""
-        weight = read(Window(rows, columns))
-        if kind is None or isinstance(weight, Quantized):
+        """Read a window of a matrix, and quantize it to `kind` if it is stored as floats."""
+        weight = read(window)
+        if isinstance(weight, Quantized):
             return weight
-        if self.shard.size == 1 or _in_whole_groups(columns):
+        if kind:
+            quantized = self._quantize(weight, read, window, kind)
+            if _scales_are_usable(quantized, weight):
+                return quantized
+            logger.warning(
+                "%s stays in %s: its weights, of up to %g, are beyond the range of %s scales.",
+                *(name, self.backend.precision, _largest(weight), kind),
+            )
+        narrowed = self.backend.precision == "float16" and weight.dtype != torch.float16
+        if narrowed and (largest := _largest(weight)) > torch.finfo(torch.float16).max:
+            raise CheckpointError(
+                f"{name} has weights of up to {largest:g}, which float16 cannot hold. "
+                "Use --dtype bfloat16."
+            )
+        return weight
+
+    def _quantize(
+        self, weight: Tensor, read: Callable[[Window], Weight], window: Window, kind: Quantization
+    ) -> Quantized:
+        """A rank's `weight` gets the values and scales that it would have in the whole matrix."""
+        if self.shard.size == 1 or _in_whole_groups(window.columns):
             return self.backend.quantize(weight, kind)
-        groups, own = tiles(columns, _GROUP_SIZE, stored_size=_GROUP_SIZE)
-        wider = read(Window(rows, groups))
+        groups, own = tiles(window.columns, _GROUP_SIZE, stored_size=_GROUP_SIZE)
+        wider = read(Window(window.rows, groups))
         assert isinstance(wider, Tensor)
         rounded = self.backend.quantize(wider, kind)
         group = torch.arange(rounded.shape[1]) // _GROUP_SIZE
@@ -207,6 +230,18 @@ def _rows(picked: Tensor | None, outputs: int, gated: bool) -> Tensor:
     if picked is None:
         return torch.arange(outputs)
     return torch.cat([picked, picked + outputs // 2]) if gated else picked
+
+
+def _largest(values: Tensor) -> float:
+    """The largest magnitude, or NaN if there is one. It makes no copy."""
+    low, high = values.aminmax()
+    return float(torch.maximum(-low, high))
+
+
+def _scales_are_usable(quantized: Quantized, weight: Tensor) -> bool:
+    """False if a scale has overflowed, or if all of them have underflowed."""
+    scale = _largest(quantized.scales)
+    return math.isfinite(scale) and (scale >= _SMALLEST_SCALE or not weight.any())
 
 
 def _in_whole_groups(columns: Picks) -> bool:

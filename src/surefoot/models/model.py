@@ -2,21 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
+import msgspec
 from msgspec import Meta, Struct
 from torch import Tensor
 
 from surefoot.backends.ops import Activation, Backend, KVCache, Matrix, Pass, Rows
+from surefoot.checkpoints import Checkpoint
 from surefoot.core.batch import Batch
 from surefoot.core.config import Quantization
+from surefoot.core.errors import CheckpointError
 from surefoot.models.layers.blocks import Block, Norm
 from surefoot.models.loader import Loader
 from surefoot.models.shard import WHOLE, Shard
 
-Size = Annotated[int, Meta(gt=0, lt=2**31)]
-Depth = Annotated[int, Meta(gt=0, le=4096)]
-Positive = Annotated[float, Meta(gt=0)]
+# The bounds lie far above any real model. They keep a typo from allocating gigabytes of indices
+# before the first tensor's shape is checked.
+MAX_COUNT, MAX_LENGTH = 4096, 2**31 - 1
+Count = Annotated[int, Meta(gt=0, le=MAX_COUNT)]  # Of layers or heads.
+Size = Annotated[int, Meta(gt=0, le=2**22)]  # Of one side of a matrix.
+Length = Annotated[int, Meta(gt=0, le=MAX_LENGTH)]  # In tokens.
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+
+T = TypeVar("T")
 
 # A tap names a state of a row: i is the residual stream that enters layer i (or, for the number of
 # layers, leaves the last), and FINAL is the state after the final norm.
@@ -36,6 +45,14 @@ def activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise ValueError(f"the activation {name!r} is not one of {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
+
+
+def parse_config(checkpoint: Checkpoint, settings: dict[str, Any], config_type: type[T]) -> T:
+    try:
+        # Not strict, so that 4096.0 and "1e-5" pass for the numbers that they spell.
+        return msgspec.convert(settings, config_type, strict=False)
+    except ValueError as error:
+        raise CheckpointError(f"{checkpoint.config_path}: {error}.") from error
 
 
 class Config(Struct, kw_only=True):

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-import msgspec
-
 from surefoot.backends.ops import Backend, Matrix
 from surefoot.backends.ranks import Group
 from surefoot.checkpoints import Checkpoint
+from surefoot.checkpoints.files import printable
 from surefoot.checkpoints.formats import declared_format
 from surefoot.checkpoints.weights import RandomWeights, StoredWeights, Weights
 from surefoot.core.config import Quantization
@@ -22,7 +21,7 @@ from surefoot.models.families.qwen2 import Qwen2
 from surefoot.models.families.qwen3 import Qwen3
 from surefoot.models.families.qwen3_moe import Qwen3Moe
 from surefoot.models.loader import Loader
-from surefoot.models.model import Config, Model
+from surefoot.models.model import Config, Model, parse_config
 
 FAMILIES: tuple[type[Model], ...] = (
     Llama,
@@ -102,13 +101,7 @@ def _loader(
 
 
 def read_config(checkpoint: Checkpoint) -> Config:
-    try:
-        # Not strict, so that 4096.0 and "1e-5" pass for the numbers that they spell.
-        return msgspec.convert(
-            checkpoint.text_config, _family(checkpoint).config_type, strict=False
-        )
-    except msgspec.ValidationError as error:
-        raise CheckpointError(f"{checkpoint.config_path}: {error}.") from error
+    return parse_config(checkpoint, checkpoint.text_config, _family(checkpoint).config_type)
 
 
 def _family(checkpoint: Checkpoint) -> type[Model]:
@@ -120,7 +113,7 @@ def _family(checkpoint: Checkpoint) -> type[Model]:
         if known & set(map(str.lower, names)) or (not names and model_type in each.model_types):
             return each
     if names or model_type:
-        problem = f"the architecture {', '.join(names) or model_type} is not supported"
+        problem = f"the architecture {printable(', '.join(names) or model_type)} is not supported"
     else:
         problem = "neither `architectures` nor `model_type` is given"
     supported = ", ".join(name for each in FAMILIES for name in each.architectures)

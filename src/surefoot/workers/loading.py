@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from surefoot.backends.ops import Backend
 from surefoot.backends.ranks import Group
-from surefoot.checkpoints import Checkpoint, open_checkpoint
+from surefoot.checkpoints import Checkpoint, open_checkpoint, open_target
 from surefoot.core.config import EngineConfig, Quantization
 from surefoot.models import Model, check_ranks, context_length, load_model
 from surefoot.models.heads import Head, is_head, load_head
@@ -37,7 +37,7 @@ def shards_draft(config: EngineConfig) -> bool:
 
 def open_sources(config: EngineConfig, rank: int) -> Sources:
     """The checkpoints that this rank has a part in. Only their small files are read."""
-    target = open_checkpoint(config.model, config.revision, config.download_dir)
+    target = open_target(config)
     name = config.speculative_model
     if not (config.speculation and name and (rank == 0 or shards_draft(config))):
         return Sources(target)

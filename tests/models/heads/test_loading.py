@@ -54,6 +54,17 @@ def test_other_spellings(kind, edit, tiny_llama, tmp_path):
     assert_same_head(tiny_llama, edited(head, tmp_path, **edit), head)
 
 
+@pytest.mark.parametrize(
+    ("flag", "nested"),
+    [("norm_before_fc", "norm_before_fc"), ("norm_output", "return_hidden_post_norm")],
+)
+def test_nvidia_nests_the_flags_of_an_eagle3(flag, nested, tiny_llama, tmp_path):
+    head = tiny_heads.build(tmp_path / "head", "eagle3", tiny_llama, steps=0, **{flag: True})
+    eagle_config = {nested: True, "use_last_layernorm": True, "parallel_draft_step": None}
+    copy = edited(head, tmp_path, without={flag}, eagle_config=eagle_config)
+    assert_same_head(tiny_llama, copy, head)
+
+
 def test_an_eagle3_that_only_its_tensors_tell_from_a_llama(tiny_llama, tmp_path):
     size = {"draft_vocab_size": tiny.VOCAB_SIZE}
     head = tiny_heads.build(tmp_path / "head", "eagle3", tiny_llama, steps=0, **size)
@@ -101,6 +112,11 @@ def test_a_head_for_another_model_is_refused_with_the_sizes(kind, tiny_llama):
         ("eagle3", {"hidden_size": 96, "target_hidden_size": 64}, "hidden size of 96, not 64"),
         ("eagle3", {"norm_before_fc": True}, "no tensor input_norm.weight"),
         ("eagle3", {"speculators_model_type": "dflash"}, "kind that is not supported"),
+        ("eagle3", {"architectures": ["PEagleDraftModel"]}, "kind that is not supported"),
+        ("eagle3", {"architectures": ["DSparkDraftModel"]}, "kind that is not supported"),
+        ("eagle3", {"ptd_token_id": 7}, "kind that is not supported"),
+        ("eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, "state cannot be false"),
+        ("eagle3", {"eagle_config": {"eh_proj_before_attn": True}}, "attn cannot be true"),
         ("eagle", {"architectures": ["MedusaModel"]}, "kind that is not supported"),
         ("eagle", {"num_attention_heads": "many"}, "num_attention_heads"),
         ("mlp", {"n_predict": 4}, "no tensor emb.3.weight"),

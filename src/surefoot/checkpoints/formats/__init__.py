@@ -6,12 +6,13 @@ from typing import Any, Protocol
 
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints.checkpoint import Checkpoint
-from surefoot.checkpoints.files import read_json
+from surefoot.checkpoints.files import printable, read_json
 from surefoot.checkpoints.formats.awq import Awq
 from surefoot.checkpoints.formats.compressed_tensors import CompressedTensors
 from surefoot.checkpoints.formats.fp8 import Fp8
 from surefoot.checkpoints.formats.gptq import Gptq
 from surefoot.checkpoints.formats.marlin import Marlin
+from surefoot.checkpoints.formats.modelopt import ModelOpt
 from surefoot.checkpoints.formats.module import Module
 from surefoot.checkpoints.tensors import Tensors
 from surefoot.core.errors import CheckpointError
@@ -33,29 +34,39 @@ _FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
+    "modelopt": ModelOpt,
+}
+
+# Where exporters keep their settings if not in config.json, and the method that each file implies.
+_SETTINGS_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
 }
 
 
 def declared_format(checkpoint: Checkpoint) -> Format | None:
+    """The format that config.json names, which is known before any weight is downloaded."""
     for config in (checkpoint.config, checkpoint.text_config):
         if settings := config.get("quantization_config") or config.get("compression_config"):
             return _open(settings, checkpoint.config_path)
     return None
 
 
-def legacy_format(checkpoint: Checkpoint, tensors: Tensors) -> Format | None:
-    """Old exports keep their settings in a file of their own."""
-    packed = min((n for n in tensors.unread if n.endswith((".qweight", ".B"))), default=None)
-    if packed is None:
+def undeclared_format(checkpoint: Checkpoint, tensors: Tensors) -> Format | None:
+    """The format of quantized tensors whose settings are in a file of their own."""
+    endings = (".qweight", ".B", ".weight_scale")
+    quantized = min((name for name in tensors.unread if name.endswith(endings)), default=None)
+    if quantized is None:
         return None
-    path = checkpoint.files.first("quantize_config.json", "quant_config.json")
+    path = checkpoint.files.first(*_SETTINGS_FILES)
     if path is None:
         raise tensors.error(
-            packed,
+            quantized,
             "is quantized, but there is no quantization_config in config.json, "
-            "nor a quantize_config.json or quant_config.json",
+            f"and none of {', '.join(_SETTINGS_FILES)}",
         )
-    return _open(read_json(path), path, "gptq" if path.name == "quantize_config.json" else "awq")
+    return _open(read_json(path), path, _SETTINGS_FILES[path.name])
 
 
 def _open(settings: Any, path: Path, usual_method: str | None = None) -> Format:
@@ -75,7 +86,9 @@ def _open(settings: Any, path: Path, usual_method: str | None = None) -> Format:
     try:
         return _FORMATS[method](settings)
     except ValueError as error:
-        raise CheckpointError(f"{path}: unsupported {method} settings: {error}.") from error
+        raise CheckpointError(
+            f"{path}: unsupported {method} settings: {printable(error)}."
+        ) from error
 
 
 def _method(settings: dict[str, Any]) -> str | None:
@@ -83,6 +96,8 @@ def _method(settings: dict[str, Any]) -> str | None:
     method = str(settings.get("quant_method") or "").lower()
     if method in ("", "gptq") and (layout == "marlin" or settings.get("is_marlin_format")):
         return "marlin"
+    if method.startswith("modelopt") or (not method and "quant_algo" in settings):
+        return "modelopt"
     if method:
         return method
     if "w_bit" in settings or "zero_point" in settings:

@@ -1,12 +1,13 @@
 """AWQ in its GEMM layout: values and zeros are packed along the outputs, even ones first."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from torch import Tensor
 
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints.formats.module import Module, fields, word_count
+from surefoot.checkpoints.formats.settings import read_settings
 from surefoot.checkpoints.window import tiles
 
 
@@ -15,6 +16,7 @@ class _Settings(msgspec.Struct):
     group_size: int = 128
     version: str | None = None
     format: str | None = None
+    pack_dtype: Literal["int32"] | None = None
     w_bit: int | None = None  # AutoAWQ's own names for the first two.
     q_group_size: int | None = None
 
@@ -23,7 +25,7 @@ class Awq:
     bits = 4
 
     def __init__(self, raw: dict[str, Any]) -> None:
-        settings = msgspec.convert(raw, _Settings)
+        settings = read_settings(raw, _Settings)
         if (bits := settings.w_bit or settings.bits) != 4:
             raise ValueError(f"weights must have 4 bits, not {bits}")
         if (version := settings.version or settings.format or "gemm").lower() != "gemm":

@@ -10,13 +10,20 @@ from surefoot.checkpoints.formats.module import Module
 
 
 def unpack_bytes(
-    module: Module, scale_part: str, block_sizes: Sequence[Sequence[int]]
+    module: Module, scale_part: str, block_sizes: Sequence[Sequence[int]], divides: bool = False
 ) -> Quantized:
-    """One scale may serve the whole matrix, a row, or a block of `[outputs, inputs]`."""
+    """One scale may serve the whole matrix, a row, or a block of `[outputs, inputs]`.
+
+    The stored scales multiply the values, unless `divides`.
+    """
     outputs, inputs = module.outputs, module.inputs
     types = torch.float8_e4m3fn, torch.int8
     weight = module.read("weight", [outputs, inputs], types, only=module.window)
     scales = module.read(scale_part, None)
+    if divides:
+        scales = scales.float().reciprocal()
+    if scales.ndim == 4 and scales.shape[1] == scales.shape[3] == 1:  # ModelOpt's blocks.
+        scales = scales[:, 0, :, 0]
     if scales.ndim > 2 or not scales.numel():
         raise module.error(scale_part, f"has shape {list(scales.shape)}, but must be a matrix")
     if scales.ndim < 2:
@@ -42,5 +49,5 @@ def unpack_bytes(
 
 
 def _unsigned(values: Tensor) -> Tensor:
-    """Add 128."""
+    """Map -128..127 to 0..255."""
     return values.view(torch.uint8) ^ 128

@@ -4,10 +4,12 @@ from typing import Any
 
 import msgspec
 import torch
+from torch import Tensor
 
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints.formats.bytewise import unpack_bytes
 from surefoot.checkpoints.formats.module import Module, fields, integer_kind, word_count
+from surefoot.checkpoints.formats.settings import read_settings
 from surefoot.checkpoints.window import tiles
 
 _LAYOUTS = (
@@ -28,22 +30,22 @@ class _Scheme(msgspec.Struct):
 
 
 class _Group(msgspec.Struct):
-    weights: _Scheme | None = None
+    weights: dict[str, Any] | None = None
     format: str | None = None
 
 
 class _Settings(msgspec.Struct):
     format: str = "dense"
-    config_groups: dict[str, _Group] | None = None
+    config_groups: dict[str, dict[str, Any]] | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
 
 
 class CompressedTensors:
     def __init__(self, raw: dict[str, Any]) -> None:
-        settings = msgspec.convert(raw, _Settings)
-        groups = list((settings.config_groups or {}).values())
-        schemes = [group.weights for group in groups if group.weights]
+        settings = read_settings(raw, _Settings)
+        groups = [read_settings(group, _Group) for group in (settings.config_groups or {}).values()]
+        schemes = [read_settings(group.weights, _Scheme) for group in groups if group.weights]
         sparsity = (settings.sparsity_config or {}).get("format")
         for layout in filter(None, [settings.format, sparsity, *(g.format for g in groups)]):
             if layout not in _LAYOUTS:
@@ -85,12 +87,25 @@ class CompressedTensors:
             raise module.error("weight_scale", f"must have a row for each of {outputs} outputs")
         count = scales.shape[1]
 
-        zeros = None
-        if module.has("weight_zero_point"):
-            words = module.words("weight_zero_point", word_count(outputs, bits), count)
-            zeros = fields(words.T, bits).T[:outputs]
+        zeros = _zeros(module, bits, count) if module.has("weight_zero_point") else None
         if module.has("weight_g_idx"):
             groups = module.stored_groups("weight_g_idx", count)
         else:
             groups = module.groups("weight_scale", inputs, count, (s[1] for s in self._block_sizes))
         return module.assemble(integer_kind(bits), values, scales, zeros, groups)
+
+
+def _zeros(module: Module, bits: int, count: int) -> Tensor:
+    """The zero points, unsigned, as `[outputs, count]`."""
+    part, outputs, middle = "weight_zero_point", module.outputs, 2 ** (bits - 1)
+    stored = module.read(part, None, [torch.int32, torch.int8])
+    if stored.dtype == torch.int32:
+        return fields(module.words(part, word_count(outputs, bits), count).T, bits).T[:outputs]
+    # They are signed and unpacked up to version 0.9.3, and since then if the matrix has only one.
+    if stored.numel() == count == 1:
+        signed = stored.reshape(1, 1).expand(outputs, 1).int()
+    else:
+        signed = module.read(part, [outputs, count], [torch.int8]).int()
+    if signed.min() < -middle or signed.max() >= middle:
+        raise module.error(part, f"has values that do not fit {bits} bits")
+    return (signed + middle).to(torch.uint8)

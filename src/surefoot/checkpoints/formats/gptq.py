@@ -13,6 +13,7 @@ from surefoot.checkpoints.formats.module import (
     integer_kind,
     word_count,
 )
+from surefoot.checkpoints.formats.settings import read_settings
 from surefoot.checkpoints.window import tiles
 
 
@@ -28,15 +29,20 @@ class _Settings(msgspec.Struct):
     format: Literal["gptq", "gptq_v2"] | None = None  # A later name for the same.
     dynamic: dict[str, _Override | bool] | None = None
     meta: dict[str, Any] | None = None
+    pack_dtype: Literal["int32"] | None = None
+    data_type: Literal["int"] | None = None  # AutoRound's.
+    rotation: str | None = None
 
 
 class Gptq:
     def __init__(self, raw: dict[str, Any]) -> None:
-        settings = msgspec.convert(raw, _Settings)
+        settings = read_settings(raw, _Settings)
         if settings.bits not in (4, 8):
             raise ValueError(f"weights must have 4 or 8 bits, not {settings.bits}")
+        if settings.rotation:
+            raise ValueError(f"the weights need the {settings.rotation!r} rotation at run time")
         self.bits = settings.bits
-        self._shuffled = settings.desc_act
+        self._act_order = settings.desc_act
         self._v2 = (settings.checkpoint_format or settings.format) == "gptq_v2"
         self._by_gptqmodel = "gptqmodel" in str((settings.meta or {}).get("quantizer"))
         overrides = [o for o in (settings.dynamic or {}).values() if isinstance(o, _Override)]
@@ -52,7 +58,7 @@ class Gptq:
         values = fields(words.T, bits)[:, columns]
         zeros = self._zeros(module.words("qzeros", count, word_count(outputs, bits)), bits)
         scales = module.read("scales", [count, outputs])
-        if (self._shuffled and count > 1) or _has_g_idx(module):
+        if (self._act_order and count > 1) or _has_g_idx(module):
             groups = module.stored_groups("g_idx", count)
         else:
             groups = module.groups("scales", inputs, count, self._group_sizes)

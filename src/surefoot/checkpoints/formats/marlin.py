@@ -1,24 +1,26 @@
 """GPTQ that was saved in the tile order of the Marlin GPU kernel: 4 bits, symmetric."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints.formats.module import Module, fields
+from surefoot.checkpoints.formats.settings import read_settings
 from surefoot.checkpoints.window import Window, tiles
 
 
 class _Settings(msgspec.Struct):
     bits: int = 4
     group_size: int = 128
+    pack_dtype: Literal["int32"] | None = None
 
 
 class Marlin:
     bits = 4
 
     def __init__(self, raw: dict[str, Any]) -> None:
-        settings = msgspec.convert(raw, _Settings)
+        settings = read_settings(raw, _Settings)
         if settings.bits != 4:
             raise ValueError(f"weights must have 4 bits, not {settings.bits}")
         self._group_size = settings.group_size

@@ -79,7 +79,7 @@ class Module:
         """The group of each of `length` items, by the declared size that makes `count` groups."""
         for size in (*sizes, length):
             if size > 0 and math.ceil(length / size) == count:
-                return torch.arange(length) // size
+                return torch.arange(length) // min(size, length)
         raise self.error(
             part, f"has {count} groups for {length} values, which does not fit the group size"
         )

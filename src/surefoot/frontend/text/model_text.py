@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from surefoot.checkpoints import Checkpoint, open_checkpoint, open_tokenizer_folder
+from surefoot.checkpoints import Checkpoint, open_checkpoint, open_target, open_tokenizer_folder
 from surefoot.checkpoints.files import read_json
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import CheckpointError, ConfigError, InvalidRequest
@@ -37,7 +37,7 @@ class ModelTexts:
 
 def load_texts(config: EngineConfig) -> ModelTexts:
     template = read_template(config.chat_template) if config.chat_template else None
-    checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
+    checkpoint = open_target(config)
     defaults = _sampling_defaults(config, checkpoint)
 
     name = config.tokenizer or config.model

@@ -128,4 +128,11 @@ def _from_pretrained(folder: Path) -> Any:
         hf = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         if hf.eos_token and "ByteLevel" in _decoder_types(hf.backend_tokenizer):
             return hf
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # A bare tokenizer.model or tekken.json does not say that prompts start with BOS, as they must.
+    settings: dict[str, Any] = {}
+    described = ("tokenizer.json", "tokenizer_config.json", "vocab.json")
+    if not any((folder / name).is_file() for name in described):
+        settings["add_bos_token"] = True
+        if (folder / "tekken.json").is_file():
+            settings |= {"bos_token": "<s>", "eos_token": "</s>"}
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **settings)

@@ -10,20 +10,20 @@ from surefoot.backends.ops import Backend, Rows
 from surefoot.models.families.llama import Llama, WindowedConfig
 from surefoot.models.layers.blocks import Block, Norm
 from surefoot.models.loader import Loader
-from surefoot.models.model import Depth, Positive, Size
+from surefoot.models.model import Count, Length, Positive, Size
 
 
 class Gemma3Config(WindowedConfig, kw_only=True):
     vocab_size: Size = 262208
     hidden_size: Size = 2304
     intermediate_size: Size = 9216
-    num_hidden_layers: Depth = 26
-    num_attention_heads: Size = 8
-    num_key_value_heads: Size | None = 4
+    num_hidden_layers: Count = 26
+    num_attention_heads: Count = 8
+    num_key_value_heads: Count | None = 4
     head_dim: Size | None = 256
     hidden_activation: str = "gelu_pytorch_tanh"
     tie_word_embeddings: bool = True
-    max_position_embeddings: Size = 131072
+    max_position_embeddings: Length = 131072
     rope_theta: Positive = 1_000_000.0
     rope_local_base_freq: Positive = 10_000.0
     query_pre_attn_scalar: Positive = 256

@@ -8,15 +8,15 @@ from surefoot.backends.ops import Attention, Matrix, Rows
 from surefoot.core.errors import ConfigError
 from surefoot.models.layers.blocks import Block, Mlp, Norm, SelfAttention
 from surefoot.models.loader import Loader
-from surefoot.models.model import Config, Depth, Model, Positive, Size, activation
+from surefoot.models.model import Config, Count, Length, Model, Positive, Size, activation
 
 
 class Gpt2Config(Config, kw_only=True):
     vocab_size: Size = 50257
-    n_positions: Size = 1024
+    n_positions: Length = 1024
     n_embd: Size = 768
-    n_layer: Depth = 12
-    n_head: Size = 12
+    n_layer: Count = 12
+    n_head: Count = 12
     n_inner: Size | None = None
     activation_function: str = "gelu_new"
     layer_norm_epsilon: Positive = 1e-5

@@ -9,9 +9,18 @@ from torch import Tensor
 from surefoot.backends.ops import Attention, Matrix, Rows
 from surefoot.core.batch import Batch
 from surefoot.models.layers.blocks import Block, Mixture, Mlp, Norm, SelfAttention
-from surefoot.models.layers.rope import Rope, RopeTables
+from surefoot.models.layers.rope import Rope, RopeTables, warn_of_long_frequencies
 from surefoot.models.loader import Loader
-from surefoot.models.model import Config, Depth, Model, Positive, Size, activation
+from surefoot.models.model import (
+    MAX_COUNT,
+    Config,
+    Count,
+    Length,
+    Model,
+    Positive,
+    Size,
+    activation,
+)
 from surefoot.models.shard import Heads
 
 
@@ -19,9 +28,9 @@ class LlamaConfig(Config, kw_only=True):
     vocab_size: Size = 32000
     hidden_size: Size = 4096
     intermediate_size: Size = 11008
-    num_hidden_layers: Depth = 32
-    num_attention_heads: Size = 32
-    num_key_value_heads: Size | None = None
+    num_hidden_layers: Count = 32
+    num_attention_heads: Count = 32
+    num_key_value_heads: Count | None = None
     head_dim: Size | None = None
     hidden_act: str = "silu"
     rms_norm_eps: Positive = 1e-6
@@ -29,8 +38,8 @@ class LlamaConfig(Config, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    max_position_embeddings: Size = 2048
-    original_max_position_embeddings: Size | None = None
+    max_position_embeddings: Length = 2048
+    original_max_position_embeddings: Length | None = None
     partial_rotary_factor: Positive | None = None
     rope_theta: Positive = 10_000.0
     rope_scaling: dict[str, Any] | None = None
@@ -39,6 +48,8 @@ class LlamaConfig(Config, kw_only=True):
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+        if self.head_size > MAX_COUNT:
+            raise ValueError(f"head_dim cannot be {self.head_size}")
         activation(self.hidden_act)
         self.ropes()
 
@@ -111,7 +122,7 @@ class LlamaConfig(Config, kw_only=True):
 class WindowedConfig(LlamaConfig, kw_only=True):
     """For families in which some or all layers attend to a sliding window."""
 
-    sliding_window: Size | None = 4096
+    sliding_window: Length | None = 4096
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def __post_init__(self) -> None:
@@ -145,6 +156,8 @@ class Llama(Model):
         self.layers, self.head_dim = config.num_hidden_layers, config.head_size
         self.shard, self.kv_heads = load.shard, self.own_heads(load).kv
         self.rotations = RopeTables(config.ropes(), max_model_len, self.ops.device)
+        if load.shard.rank == 0:
+            warn_of_long_frequencies(self.rotations, max_model_len)
 
         self.embedding, self.head = self.load_tables(config, load)
         root = load.prefix("norm", *self.prefixes)

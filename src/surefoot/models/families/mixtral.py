@@ -5,13 +5,13 @@ from surefoot.models.families.mistral import MistralConfig
 from surefoot.models.layers.blocks import Mixture
 from surefoot.models.layers.experts import load_mixture
 from surefoot.models.loader import Loader
-from surefoot.models.model import Positive, Size
+from surefoot.models.model import Length, Positive, Size
 
 
 class MixtralConfig(MistralConfig, kw_only=True):
     rms_norm_eps: Positive = 1e-5
     rope_theta: Positive = 1_000_000.0
-    sliding_window: Size | None = None
+    sliding_window: Length | None = None
     num_local_experts: Size = 8
     num_experts_per_tok: Size = 2
 

@@ -6,7 +6,7 @@ from surefoot.backends.ops import Matrix
 from surefoot.models.families.llama import Llama, WindowedConfig, load_gated_mlp
 from surefoot.models.layers.blocks import Mlp
 from surefoot.models.loader import Loader
-from surefoot.models.model import Positive, Size
+from surefoot.models.model import Length, Positive, Size
 
 
 class Phi3Config(WindowedConfig, kw_only=True):
@@ -14,9 +14,9 @@ class Phi3Config(WindowedConfig, kw_only=True):
     hidden_size: Size = 3072
     intermediate_size: Size = 8192
     rms_norm_eps: Positive = 1e-5
-    max_position_embeddings: Size = 4096
-    original_max_position_embeddings: Size | None = 4096
-    sliding_window: Size | None = None
+    max_position_embeddings: Length = 4096
+    original_max_position_embeddings: Length | None = 4096
+    sliding_window: Length | None = None
 
     def rope_settings(self, layer: int) -> dict[str, Any]:
         settings = super().rope_settings(layer)

@@ -5,14 +5,14 @@ from surefoot.models.families.qwen2 import Qwen2Config
 from surefoot.models.layers.blocks import Mixture, Mlp
 from surefoot.models.layers.experts import load_mixture
 from surefoot.models.loader import Loader
-from surefoot.models.model import Depth, Size
+from surefoot.models.model import Count, Size
 
 
 class Qwen3MoeConfig(Qwen2Config, kw_only=True):
     hidden_size: Size = 2048
     intermediate_size: Size = 6144
-    num_hidden_layers: Depth = 24
-    num_key_value_heads: Size | None = 4
+    num_hidden_layers: Count = 24
+    num_key_value_heads: Count | None = 4
     num_experts: Size = 128
     num_local_experts: Size | None = None  # A later name for the same.
     num_experts_per_tok: Size = 8

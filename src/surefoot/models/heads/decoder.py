@@ -9,12 +9,12 @@ from surefoot.models.heads.head import Head, Target
 from surefoot.models.layers.blocks import Block, Mlp, Norm, SelfAttention
 from surefoot.models.layers.rope import RopeTables
 from surefoot.models.loader import Loader
-from surefoot.models.model import Depth, Size
+from surefoot.models.model import Count, Length
 
 
 class DecoderConfig(WindowedConfig, kw_only=True):
-    num_hidden_layers: Depth = 1
-    sliding_window: Size | None = None
+    num_hidden_layers: Count = 1
+    sliding_window: Length | None = None
 
     def slides_by_default(self, layer: int) -> bool:
         return False

@@ -1,7 +1,10 @@
 """EAGLE-3, in the original layout and in that of `speculators`. It fuses several layers' states."""
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
+import msgspec
 import torch
 from msgspec import Struct
 from torch import Tensor
@@ -12,33 +15,51 @@ from surefoot.models.heads.head import Misfit, Target
 from surefoot.models.loader import Loader
 from surefoot.models.model import Size
 
+# Keys of `eagle_config` that would change the layers, each with the one value that is supported.
+_FIXED = {
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+    "eh_proj_before_attn": False,
+    "parallel_draft_step": 1,
+}
 
-class _Nested(Struct):
+
+class _NvidiaConfig(Struct):
+    """`eagle_config`, as ModelOpt and TensorRT-LLM write it."""
+
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
-    use_aux_hidden_state: bool = True
+    norm_before_fc: bool | None = None
+    return_hidden_post_norm: bool | None = None
 
 
 class Eagle3Config(DecoderConfig, kw_only=True):
     draft_vocab_size: Size | None = None
     target_hidden_size: Size | None = None
     eagle_aux_hidden_state_layer_ids: list[int] | None = None
-    eagle_config: _Nested | None = None
+    eagle_config: dict[str, Any] | None = None
     norm_before_residual: bool = False
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
 
     def __post_init__(self) -> None:
-        if self.eagle_config and not self.eagle_config.use_aux_hidden_state:
-            raise ValueError("use_aux_hidden_state cannot be false")
+        nested = self.eagle_config or {}
+        for key, supported in _FIXED.items():
+            if nested.get(key) not in (None, supported):
+                raise ValueError(f"eagle_config.{key} cannot be {json.dumps(nested[key])}")
+        nvidia = msgspec.convert(nested, _NvidiaConfig, strict=False)
+        self.norm_before_fc |= bool(nvidia.norm_before_fc)
+        self.norm_output |= bool(nvidia.return_hidden_post_norm)
+        if not self.eagle_aux_hidden_state_layer_ids:
+            # A nested id names the layer that a state leaves, and a top-level id the one it enters.
+            left = nvidia.eagle_aux_hidden_state_layer_ids or []
+            self.eagle_aux_hidden_state_layer_ids = [layer + 1 for layer in left]
         super().__post_init__()
 
     def taps(self, layers: int) -> list[int]:
-        if self.eagle_aux_hidden_state_layer_ids:
-            return self.eagle_aux_hidden_state_layer_ids
-        if self.eagle_config and (nested := self.eagle_config.eagle_aux_hidden_state_layer_ids):
-            return [layer + 1 for layer in nested]  # These name the layers that the states leave.
-        return [2, layers // 2, layers - 3]
+        return self.eagle_aux_hidden_state_layer_ids or [2, layers // 2, layers - 3]
 
 
 class Eagle3(Decoder):

@@ -1,9 +1,8 @@
 """Tells a head's kind from its checkpoint, and builds it."""
 
 import functools
+import re
 from contextlib import closing
-
-import msgspec
 
 from surefoot.backends.ops import Matrix
 from surefoot.checkpoints import Checkpoint
@@ -15,7 +14,7 @@ from surefoot.models.heads.eagle3 import Eagle3
 from surefoot.models.heads.head import Head, Misfit, Target
 from surefoot.models.heads.mlp import MlpSpeculator
 from surefoot.models.loader import Loader
-from surefoot.models.model import Model
+from surefoot.models.model import Model, parse_config
 from surefoot.models.registry import load_vocabulary
 
 # `surefoot train-draft` writes this into config.json. Later releases must still read it.
@@ -42,10 +41,7 @@ def load_head(
     # `speculators` nests the layers' settings, and the original has them beside the head's own.
     nested = checkpoint.config.get("transformer_layer_config")
     settings = checkpoint.config | (nested if isinstance(nested, dict) else {})
-    try:
-        config = msgspec.convert(settings, kind.config_type, strict=False)
-    except msgspec.ValidationError as error:
-        raise CheckpointError(f"{checkpoint.config_path}: {error}.") from error
+    config = parse_config(checkpoint, settings, kind.config_type)
 
     target = _target(model, target_checkpoint, quantization, dummy)
     with closing(_weights(checkpoint, dummy)) as weights:
@@ -72,7 +68,9 @@ def _kind(checkpoint: Checkpoint, dummy: bool) -> type[Head] | None:
         )
     method = config.get("speculators_model_type")
     names = f"{config.get('architectures')} {config.get('model_type')}".lower()
-    if method not in (None, "eagle3") or any(name in names for name in ("medusa", "dflash")):
+    # Several kinds have EAGLE-3's keys and tensors but compute something else. P-EAGLE is one.
+    other_kind = re.search(r"medusa|dflash|peagle|(?<!eagle3)(?<!eagle)draftmodel", names)
+    if method not in (None, "eagle3") or other_kind or config.get("ptd_token_id") is not None:
         raise CheckpointError(
             f"{checkpoint.name} is a draft head of a kind that is not supported. Supported: EAGLE "
             "and EAGLE-2 in their original layout, EAGLE-3, and the MLP speculator."

@@ -12,7 +12,7 @@ from torch import Tensor
 from surefoot.backends.ops import KVCache, Rows
 from surefoot.models.heads.head import Head, Target
 from surefoot.models.loader import Loader
-from surefoot.models.model import Depth, Size
+from surefoot.models.model import Count, Size
 
 _EPS = 1e-6
 
@@ -22,8 +22,8 @@ T = TypeVar("T")
 class MlpSpeculatorConfig(Struct, kw_only=True):
     vocab_size: Size = 32000
     emb_dim: Size = 4096
-    inner_dim: Annotated[int, Meta(ge=0, lt=2**31)] = 0  # Zero stands for `emb_dim`.
-    n_predict: Depth = 3
+    inner_dim: Annotated[int, Meta(ge=0, le=2**22)] = 0  # Zero stands for `emb_dim`.
+    n_predict: Count = 3
     tie_weights: bool = False
     scale_input: bool = False
 

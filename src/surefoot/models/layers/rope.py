@@ -4,6 +4,7 @@ Where transformers changes the frequencies as a sequence grows, they are chosen 
 longest sequence to be served: cached keys could not follow a change.
 """
 
+import logging
 import math
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -13,8 +14,15 @@ import torch
 from torch import Tensor
 
 from surefoot.core.batch import Batch, end_position
-from surefoot.models.model import Positive
+from surefoot.core.errors import ConfigError
+from surefoot.models.model import MAX_LENGTH
 
+logger = logging.getLogger(__name__)
+
+_Factor = Annotated[float, msgspec.Meta(ge=1e-6, le=1e9)]
+_FactorOrZero = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
+
+# The settings that each type of rope needs.
 _REQUIRED = {
     "default": (),
     "linear": ("factor",),
@@ -27,22 +35,26 @@ _REQUIRED = {
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
     rope_type: str
-    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
+    rope_theta: Annotated[float, msgspec.Meta(gt=1, le=1e30)]
     head_dim: int
     max_position_embeddings: int
-    original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=1)]
-    partial_rotary_factor: Positive = 1.0
-    factor: Positive | None = None
-    attention_factor: float | None = None
-    low_freq_factor: float = 0.0
-    high_freq_factor: float = 0.0
-    beta_fast: Positive = 32.0
-    beta_slow: Positive = 1.0
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=1, le=MAX_LENGTH)]
+    partial_rotary_factor: _Factor = 1.0
+    factor: _Factor | None = None
+    attention_factor: _FactorOrZero | None = None
+    # These three are vLLM's, for YaRN. transformers ignores them.
+    attn_factor: _Factor = 1.0
+    apply_yarn_scaling: bool = True
+    extrapolation_factor: _FactorOrZero = 1.0
+    low_freq_factor: _FactorOrZero = 0.0
+    high_freq_factor: _FactorOrZero = 0.0
+    beta_fast: _Factor = 32.0
+    beta_slow: _Factor = 1.0
     truncate: bool = True
-    mscale: float = 0.0
-    mscale_all_dim: float = 0.0
-    short_factor: tuple[Positive, ...] = ()
-    long_factor: tuple[Positive, ...] = ()
+    mscale: _FactorOrZero = 0.0
+    mscale_all_dim: _FactorOrZero = 0.0
+    short_factor: tuple[_Factor, ...] = ()
+    long_factor: tuple[_Factor, ...] = ()
 
     @classmethod
     def parse(cls, *layers: dict[str, Any]) -> "Rope":
@@ -77,12 +89,12 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
 
     def context_length(self) -> int:
+        length = self.max_position_embeddings
         if self.rope_type in ("linear", "dynamic"):
-            return int(self.max_position_embeddings * self.stretch)
-        if self.rope_type == "yarn":
-            stretched = round(self.original_max_position_embeddings * self.stretch)
-            return max(self.max_position_embeddings, stretched)
-        return self.max_position_embeddings
+            length = int(length * self.stretch)
+        elif self.rope_type == "yarn":
+            length = max(length, round(self.original_max_position_embeddings * self.stretch))
+        return min(max(length, 1), MAX_LENGTH)
 
     def frequencies(self, positions: int) -> Tensor:
         d, theta, stretch = self.dimensions, self.rope_theta, self.stretch
@@ -107,13 +119,22 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
                 if self.truncate:
                     low, high = math.floor(low), math.ceil(high)
                 slowed = _ramp(torch.arange(d // 2), max(low, 0), min(high, d - 1))
+                if self.extrapolation_factor != 1:
+                    slowed = 1 - (1 - slowed) * self.extrapolation_factor
                 return plain.lerp(plain / stretch, slowed)
             case "longrope":
                 factors = self.long_factor if positions > original else self.short_factor
                 return plain / torch.tensor(factors)
         return plain
 
+    def short_context(self) -> int | None:
+        """The length past which transformers switches to other frequencies, if it ever does."""
+        if self.rope_type == "longrope":
+            return self.original_max_position_embeddings
+        return self.max_position_embeddings if self.rope_type == "dynamic" else None
+
     def amplitude(self) -> float:
+        """The factor on the cosines and sines."""
         if self.rope_type not in ("yarn", "longrope"):
             return 1.0
         if self.attention_factor is not None:
@@ -121,9 +142,12 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         growth = math.log(max(self.stretch, 1))
         if self.rope_type == "longrope":
             return math.sqrt(1 + growth / math.log(self.original_max_position_embeddings))
+        if not self.apply_yarn_scaling:
+            return self.attn_factor
         if self.mscale and self.mscale_all_dim:
-            return (1 + 0.1 * self.mscale * growth) / (1 + 0.1 * self.mscale_all_dim * growth)
-        return 1 + 0.1 * growth
+            ratio = (1 + 0.1 * self.mscale * growth) / (1 + 0.1 * self.mscale_all_dim * growth)
+            return ratio * self.attn_factor
+        return (1 + 0.1 * growth) * self.attn_factor
 
 
 class Rotations:
@@ -137,7 +161,13 @@ class Rotations:
     def __init__(self, rope: Rope, positions: int, device: torch.device) -> None:
         self._frequencies, self._amplitude = rope.frequencies(positions), rope.amplitude()
         shape = positions, 2, len(self._frequencies)
-        self.table = torch.empty(shape, dtype=torch.float32, device=device)
+        try:
+            self.table = torch.empty(shape, dtype=torch.float32, device=device)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"There is no memory for the rope table of a context of {positions:,} tokens. "
+                "Lower --max-model-len."
+            ) from error
         self._filled = 0
         self.fill(1)  # So that the first pass is as quick as any other.
 
@@ -160,6 +190,18 @@ class RopeTables(dict[Rope, Rotations]):
         end = end_position(batch)
         for rotations in self.values():
             rotations.fill(end)
+
+
+def warn_of_long_frequencies(ropes: Iterable[Rope], max_model_len: int) -> None:
+    for rope in ropes:
+        if (short := rope.short_context()) and max_model_len > short:
+            logger.warning(
+                "The context is %d tokens, so every request uses the %s rope frequencies for long "
+                "sequences. transformers uses them only past %d tokens, so its answers to shorter "
+                "prompts differ. To match those, give --max-model-len %d.",
+                *(max_model_len, rope.rope_type, short, short),
+            )
+            return
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:

@@ -1,0 +1,31 @@
+"""Weights that the chosen number format cannot hold are kept as floats, or refused."""
+
+import pytest
+
+from surefoot.core.errors import CheckpointError
+from tests.models.helpers import DEVICES, copy, divergence, edit_tensors, load, logprobs
+
+UP, DOWN = (f"model.layers.0.mlp.{name}_proj" for name in ("up", "down"))
+
+
+def rescaled(source, folder, factor):
+    """The same function, from one matrix of huge weights and one of tiny weights."""
+    factors = {f"{UP}.weight": factor, f"{DOWN}.weight": 1 / factor}
+    return edit_tensors(
+        copy(source, folder), lambda tensors: {n: t * factors.get(n, 1) for n, t in tensors.items()}
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("kind", "tolerance"), [("int8", 0.01), ("int4", 0.5)])
+def test_weights_beyond_the_range_of_scales_stay_floats(
+    tmp_path, tiny_llama, caplog, device, kind, tolerance
+):
+    folder = rescaled(tiny_llama, tmp_path, 2.0**27)
+    assert divergence(logprobs(folder, device, quantization=kind), logprobs(tiny_llama)) < tolerance
+    assert f"{UP} stays in float32" in caplog.text and f"{DOWN} stays in float32" in caplog.text
+
+
+def test_weights_beyond_the_range_of_float16_are_refused(tmp_path, tiny_llama):
+    with pytest.raises(CheckpointError, match=rf"{UP} has weights of up to .*--dtype bfloat16"):
+        load(rescaled(tiny_llama, tmp_path, 2.0**27), precision="float16")
