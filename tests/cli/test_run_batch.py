@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import subprocess
 from contextlib import closing
 
@@ -55,6 +57,32 @@ def test_a_bad_line_fails_alone(tmp_path, line, problem):
     assert bad.problem.startswith(f"Line 3 {problem}")
 
 
+@pytest.mark.parametrize("as_array", [False, True])
+def test_a_typo_in_an_indented_file_is_named_by_its_line(tmp_path, as_array):
+    record = json.loads(request("a", prompt="Hi"))
+    text = json.dumps([record] if as_array else record, indent=2).replace('"POST"', "POST")
+    (path := tmp_path / "in.jsonl").write_text(text)
+    with pytest.raises(ConfigError, match=f"line {3 + as_array}, is not valid JSON"):
+        read_jobs(path, "m")
+
+
+def test_a_run_advances_on_a_disk_without_room_for_a_copy(tmp_path, monkeypatch, caplog):
+    def full(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path = tmp_path / "out.jsonl"
+    answer(path, jobs_of(tmp_path, "a"))
+    jobs = jobs_of(tmp_path, "a", "b", "c")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)  # Only a copy is synced.
+        assert answer(path, jobs) == ["b", "c"]
+    assert [line["custom_id"] for line in read_lines(path)] == ["a", "c", "b"]
+    assert "no room to sort" in caplog.text
+    assert answer(path, jobs) == []
+    assert [line["custom_id"] for line in read_lines(path)] == ["a", "b", "c"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
+
+
 def test_a_run_cut_at_any_byte_resumes_to_the_same_file(tmp_path):
     jobs, path = jobs_of(tmp_path, "a", "b"), tmp_path / "out.jsonl"
     answer(path, jobs)
@@ -103,6 +131,7 @@ def test_two_runs_cannot_share_an_output(tmp_path):
         Results(path, jobs)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_and_answers_each_line_once(tmp_path, tiny_llama):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     lines = [request(n, prompt=[5, 6 + n], max_tokens=32, ignore_eos=True) for n in range(60)]

@@ -20,11 +20,11 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.errors import SurefootError
 from surefoot.engine.engine import Engine
 from surefoot.frontend.text.model_text import load_texts
+from surefoot.system.prompt_files import Prompt, user
 from surefoot.training import clock, run
 from surefoot.training.answers import Answerer
 from surefoot.training.files import replacing
 from surefoot.training.folder import Folder, Record
-from surefoot.training.prompts import Prompt, user
 from surefoot.training.samples import Samples
 from surefoot.training.trainer import Trainer
 from tests import tiny

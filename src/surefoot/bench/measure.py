@@ -24,14 +24,14 @@ def measure(
 
     brief = replace(workload, output_tokens=min(workload.output_tokens, _WARMUP_TOKENS))
     for _ in range(workload.warmup):
-        conversations = prompts.deal(workload, tokenizer, warmup=True)
+        conversations = prompts.next_round(workload, tokenizer, warmup=True)
         for server in servers:
             _take_turn(server, conversations, brief, watch_memory=True)
             advance()
 
     rounds: dict[str, list[Round]] = {server.client.name: [] for server in servers}
     for number in range(workload.rounds):
-        conversations = prompts.deal(workload, tokenizer)
+        conversations = prompts.next_round(workload, tokenizer)
         # Alternating the order cancels a drift in the machine's speed.
         for server in reversed(servers) if number % 2 else servers:
             rounds[server.client.name].append(_take_turn(server, conversations, workload))

@@ -1,14 +1,15 @@
-"""Prompts, from a file or generated. None is handed out twice, so no cache can help."""
+"""The benchmark's prompts. None is used twice, so a prefix cache cannot skew the figures."""
 
 import itertools
-import re
+import logging
 from collections import defaultdict, deque
-from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple, Protocol
 
-from surefoot.bench.workload import BenchError, Conversation, Workload
-from surefoot.system.textfiles import json_records, read_text
+from surefoot.bench.workload import Conversation, Workload
+from surefoot.system.prompt_files import Prompt
+
+logger = logging.getLogger(__name__)
 
 GENERATED = "generated"
 _UNSORTED = "uncategorized"
@@ -29,9 +30,12 @@ _PLACES = "harbour market desert library station forest village factory museum i
 _FOLLOW_UP = "Now say the same in other words, and add an example."
 
 
-class Prompt(NamedTuple):
+class _Script(NamedTuple):
+    """The client's side of a conversation."""
+
     category: str
     turns: tuple[str, ...]
+    system: str = ""
 
 
 class Tokenizer(Protocol):
@@ -39,37 +43,31 @@ class Tokenizer(Protocol):
     def detokenize(self, tokens: list[int]) -> str: ...
 
 
-def read_prompts(path: Path) -> list[Prompt]:
-    """The prompts of a JSON Lines file, or of a text file that has one on each line."""
-    text = read_text(path)
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'[\s\[]*\{\s*"', text):
-        prompts = [_prompt(record, f"{path}, line {n},") for n, record in json_records(text)]
-    else:
-        lines = filter(None, map(str.strip, text.split("\n")))
-        prompts = [Prompt(_UNSORTED, (line,)) for line in lines]
-    if not prompts:
-        raise BenchError(f"{path} holds no prompts.")
-    return prompts
+def _script(prompt: Prompt) -> _Script:
+    """The server writes the answers, so those that a file's conversation holds are left out."""
+
+    def texts(*roles: str) -> list[str]:
+        return [_text(m.get("content")) for m in prompt.messages if m["role"] in roles]
+
+    system = "\n\n".join(texts("system", "developer"))
+    return _Script(prompt.category or _UNSORTED, (*texts("user"), *prompt.later_turns), system)
 
 
-def _prompt(record: Any, where: str) -> Prompt:
-    if isinstance(record, ValueError):
-        raise BenchError(f"{where} is {record}.")
-    fields = record if isinstance(record, dict) else {"prompt": record}
-    turns = fields.get("turns") or fields.get("prompt") or fields.get("text")
-    turns = turns if isinstance(turns, list) else [turns]
-    if not all(isinstance(turn, str) and turn.strip() for turn in turns):
-        raise BenchError(f'{where} needs "prompt" (text) or "turns" (a list of texts).')
-    return Prompt(str(fields.get("category") or _UNSORTED), tuple(turns))
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        return "\n".join(str(p.get("text", "") if isinstance(p, dict) else p) for p in content)
+    return str(content or "")
 
 
 class PromptSource:
-    """Deals a file's prompts, one category after another, and then generated ones."""
+    """Hands out a file's prompts, taking its categories in turn, and then generated ones."""
 
     def __init__(self, prompts: list[Prompt], seed: int) -> None:
         self._random = Random(seed)
         self._serial = itertools.count(self._random.randrange(10**6))
-        unique = list({prompt.turns[0]: prompt for prompt in prompts}.values())
+        if any(prompt.tools for prompt in prompts):
+            logger.warning("The benchmark sends the prompts without their tools.")
+        unique = list({(s.system, s.turns[0]): s for s in map(_script, prompts)}.values())
         self._random.shuffle(unique)
         by_category = defaultdict(list)
         for prompt in unique:
@@ -77,17 +75,20 @@ class PromptSource:
         in_turn = itertools.chain(*itertools.zip_longest(*by_category.values()))
         self._unused = deque(filter(None, in_turn))
 
-    def deal(
+    def next_round(
         self, workload: Workload, tokenizer: Tokenizer, *, warmup: bool = False
     ) -> list[Conversation]:
-        """One round's conversations. A warm-up spends none of the file's prompts."""
-        system = None
+        """One round's conversations. A warm-up uses none of the file's prompts."""
+        shared = ""
         if workload.system_tokens:
-            system = tokenizer.detokenize(self._filler(workload.system_tokens, tokenizer))
+            shared = tokenizer.detokenize(self._filler(workload.system_tokens, tokenizer))
         conversations = []
         for _ in range(workload.conversations):
             prompt = self._unused.popleft() if self._unused and not warmup else self._generate()
             turns = [*prompt.turns, *[_FOLLOW_UP] * workload.turns][: workload.turns]
+            system = "\n\n".join(filter(None, (shared, prompt.system))) or None
+            if system and not workload.is_chat:  # A completion has no place of its own for it.
+                turns[0], system = f"{system}\n\n{turns[0]}", None
             ids = self._fit(turns[0], workload, tokenizer)
             if ids is not None:
                 turns[0] = tokenizer.detokenize(ids)
@@ -115,9 +116,9 @@ class PromptSource:
             ids += tokenizer.tokenize(f"{self._label()} {events}")
         return ids[:length]
 
-    def _generate(self) -> Prompt:
+    def _generate(self) -> _Script:
         task = self._random.choice(_TASKS)
-        return Prompt(GENERATED, (f"{self._label()} {task} {self._event()}.",))
+        return _Script(GENERATED, (f"{self._label()} {task} {self._event()}.",))
 
     def _label(self) -> str:
         # The fastest-changing digit comes first, so that no two texts share a long prefix.

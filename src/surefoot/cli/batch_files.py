@@ -1,18 +1,24 @@
 """OpenAI's batch files. The output is also the record of progress, from which a run resumes."""
 
+import errno
 import fcntl
 import hashlib
 import json
+import logging
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from surefoot.core.errors import ConfigError, SurefootError
-from surefoot.system.textfiles import json_records, read_text
+from surefoot.system.json_records import json_records
+from surefoot.system.textfiles import read_text
+
+logger = logging.getLogger(__name__)
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 _ID_PREFIX = "surefoot-"
@@ -28,32 +34,33 @@ class Job(NamedTuple):
 
 
 def read_jobs(path: Path, model: str) -> list[Job]:
-    records = list(json_records(read_text(path, strict=False)))
-    if not any(isinstance(record, dict) for _, record in records):
+    # Bytes that are not UTF-8 are let through, so that only their own line fails.
+    records = json_records(read_text(path, errors="surrogateescape"))
+    if not any(isinstance(record.value, dict) for record in records):
+        if bad := next((record for record in records if record.problem), None):
+            raise ConfigError(f"{path}, {bad.place}, {bad.problem}.")
         raise ConfigError(f"{path} holds no requests. Each line must be a JSON object.")
     jobs: list[Job] = []
-    lines: dict[Any, int] = {}  # Where each custom_id was first used.
-    for line, record in records:
+    places: dict[Any, str] = {}  # Where each custom_id was first used.
+    for place, record, unreadable in records:
         custom_id = record.get("custom_id") if isinstance(record, dict) else None
-        if problem := _problem(record, lines):
-            problem = f"Line {line} {problem}."
+        if problem := unreadable or _problem(record, places):
+            problem = f"{place.capitalize()} {problem}."
             jobs.append(Job(_id(len(jobs), problem), custom_id, problem=problem))
         else:
-            lines[custom_id] = line
+            places[custom_id] = place
             url, body = record["url"], record["body"]
             jobs.append(Job(_id(model, custom_id, url, body), custom_id, url, json.dumps(body)))
     return jobs
 
 
-def _problem(record: Any, lines: dict[Any, int]) -> str | None:
-    if isinstance(record, ValueError):
-        return f"is {record}"
+def _problem(record: Any, places: dict[Any, str]) -> str | None:
     if not isinstance(record, dict):
         return "is not a JSON object"
     if not isinstance(record.get("custom_id"), str | int):
         return 'needs a "custom_id"'
-    if record["custom_id"] in lines:
-        return f'repeats the "custom_id" of line {lines[record["custom_id"]]}'
+    if record["custom_id"] in places:
+        return f'repeats the "custom_id" of {places[record["custom_id"]]}'
     if str(record.get("method") or "POST").upper() != "POST":
         return 'has a "method" other than POST'
     if record.get("url") not in ROUTES:
@@ -70,7 +77,10 @@ def _id(*parts: Any) -> str:
 
 
 class Results:
-    """The output file. Opening it keeps earlier answers, and drops failures to try them again."""
+    """The output file. Earlier answers are kept, and earlier failures are tried again.
+
+    Results are only appended until `sort`, so a run advances as long as the disk holds one copy.
+    """
 
     def __init__(self, path: Path, jobs: list[Job]) -> None:
         self._jobs = jobs
@@ -82,8 +92,7 @@ class Results:
             self._file: BinaryIO = self._path.open("a+b")
             try:
                 self._lock()
-                self._lines = self._earlier_answers()
-                self._rewrite()
+                self._lines = self._resume()
             except BaseException:
                 self.close()
                 raise
@@ -107,9 +116,23 @@ class Results:
         self._append(job, None, {"code": "invalid_line", "message": job.problem})
 
     def sort(self) -> None:
-        """Put the results into the order of the requests."""
+        """Put the results into the order of the requests, and drop failures of earlier runs."""
+        lines = [self._lines[job.id] for job in self._jobs if job.id in self._lines]
         with self._reporting():
-            self._rewrite()
+            self._file.seek(0)
+            if all(stored == line for stored, line in zip_longest(self._file, lines)):
+                return
+            try:
+                self._replace_contents(lines)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                logger.warning(
+                    "%s has every result, but the disk has no room to sort them. Where a "
+                    "custom_id has several, the last one counts. To sort them, free %s bytes and "
+                    "run the same command.",
+                    *(self._path, f"{sum(map(len, lines)):,}"),
+                )
 
     def _append(self, job: Job, response: Any, error: Any) -> None:
         result = {"id": job.id, "custom_id": job.custom_id, "response": response, "error": error}
@@ -130,9 +153,10 @@ class Results:
         if not is_ours:
             raise ConfigError(f"Another run is writing {self._path}.")
 
-    def _earlier_answers(self) -> dict[str, bytes]:
+    def _resume(self) -> dict[str, bytes]:
+        """Returns the answers of earlier runs, and cuts off whatever follows the last of them."""
         ids = {job.id for job in self._jobs}
-        answers = {}
+        answers, end, last = {}, 0, b"\n"
         self._file.seek(0)
         for number, line in enumerate(self._file, 1):
             looks_ours = line.startswith(_LINE_START) or _LINE_START.startswith(line)
@@ -148,6 +172,11 @@ class Results:
                 if result["id"] not in ids:
                     raise self._not_ours(number, "answers another request or model")
                 answers[result["id"]] = line.rstrip() + b"\n"
+                end, last = self._file.tell(), line
+        self._file.truncate(end)
+        if not last.endswith(b"\n"):
+            self._file.write(b"\n")
+            self._file.flush()
         return answers
 
     def _not_ours(self, line: int, reason: str) -> ConfigError:
@@ -156,13 +185,13 @@ class Results:
             "Choose another file, or delete this one."
         )
 
-    def _rewrite(self) -> None:
+    def _replace_contents(self, lines: list[bytes]) -> None:
         """Replace the file in one step, so that a kill leaves either the old or the new."""
         handle, name = tempfile.mkstemp(dir=self._path.parent, prefix=".surefoot-")
-        new: BinaryIO = os.fdopen(handle, "wb")
+        new: BinaryIO = os.fdopen(handle, "w+b")
         try:
             fcntl.flock(new, fcntl.LOCK_EX)
-            new.writelines(self._lines.get(job.id, b"") for job in self._jobs)
+            new.writelines(lines)
             new.flush()
             os.fsync(handle)
             shutil.copymode(self._path, name)

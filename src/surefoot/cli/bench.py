@@ -12,7 +12,7 @@ import msgspec
 from tqdm import tqdm
 
 from surefoot.bench.measure import measure
-from surefoot.bench.prompts import PromptSource, read_prompts
+from surefoot.bench.prompts import PromptSource
 from surefoot.bench.report import (
     Report,
     Result,
@@ -27,6 +27,7 @@ from surefoot.cli.command import Command, defaults
 from surefoot.core.errors import ConfigError
 from surefoot.options.option import Option, with_fields
 from surefoot.options.values import did_you_mean, parse
+from surefoot.system.prompt_files import read_prompts
 
 _DESCRIPTION = """\
 Measure OpenAI-compatible servers, and compare the first with each of the others.

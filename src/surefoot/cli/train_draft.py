@@ -8,7 +8,7 @@ from pathlib import Path
 from surefoot.cli.command import defaults, model_command, read_settings
 from surefoot.core.errors import ConfigError
 from surefoot.options.option import Option
-from surefoot.training.prompts import read_prompts
+from surefoot.system.prompt_files import read_prompts
 
 # fmt: off
 _OPTIONS = [

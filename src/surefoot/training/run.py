@@ -15,15 +15,15 @@ from msgspec.structs import replace
 
 from surefoot.backends import uses_gpu
 from surefoot.backends.cpu.threads import default_threads
-from surefoot.checkpoints import Checkpoint, open_checkpoint
+from surefoot.checkpoints import Checkpoint, open_target
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
 from surefoot.frontend.text.model_text import ModelTexts, load_texts
+from surefoot.system.prompt_files import Prompt
 from surefoot.training.answers import Answerer, encode
 from surefoot.training.clock import Clock
 from surefoot.training.folder import Folder, Point, Record
 from surefoot.training.progress import Progress
-from surefoot.training.prompts import Prompt
 from surefoot.training.publish import publish
 from surefoot.training.samples import Sample
 from surefoot.training.target import Target, choose_taps, read_target
@@ -51,9 +51,9 @@ def train_draft(
         raise ConfigError("A head learns from the model's real weights. Drop --load-format dummy.")
     if config.speculative_model:
         logger.warning("--speculative-model has no effect: a full batch has no rows for drafts.")
-    config = replace(config, speculation=False)
+    config, prompts = replace(config, speculation=False), _distinct(prompts)
     with closing(Clock()) as clock:
-        checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
+        checkpoint = open_target(config)
         texts = load_texts(config)
         for prompt in prompts:  # A bad one must not wait for its turn.
             encode(texts.tokenizer, prompt)
@@ -188,6 +188,16 @@ class _Run:
             return torch.device("cuda")
         torch.set_num_threads(self.config.threads or default_threads())  # The engine leaves one.
         return torch.device("cpu")
+
+
+def _distinct(prompts: list[Prompt]) -> list[Prompt]:
+    distinct = {json.dumps((p.messages, p.tools), sort_keys=True): p for p in prompts}
+    if len(distinct) == 1:
+        raise ConfigError(
+            "--prompts holds only one prompt. Training needs at least two, and gains from "
+            "thousands. Without --prompts, the model writes its own."
+        )
+    return list(distinct.values())
 
 
 def _digest(prompts: list[Prompt]) -> str:

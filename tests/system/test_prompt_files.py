@@ -1,9 +1,12 @@
+import csv
+import gzip
+import io
 import json
 
 import pytest
 
 from surefoot.core.errors import ConfigError
-from surefoot.training.prompts import read_prompts
+from surefoot.system.prompt_files import read_prompts
 
 TEXTS = ["Où est le café?", 'Say "hi", then stop.']
 
@@ -43,7 +46,7 @@ def test_every_shape_of_record_gives_the_same_prompts(tmp_path, shape, as_array)
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_plain_text_has_a_prompt_on_each_line(tmp_path, encoding, ending):
-    content = ending.join([TEXTS[0], "", f"  {TEXTS[1]} ", TEXTS[0], ""])
+    content = ending.join([TEXTS[0], "", f"\ufeff  {TEXTS[1]} ", ""])
     assert read(tmp_path, content, "prompts.txt", encoding) == [[user(text)] for text in TEXTS]
 
 
@@ -58,12 +61,13 @@ def test_a_conversation_keeps_all_but_its_last_answer(tmp_path):
     ("content", "message"),
     [
         ("", "no prompts"),
-        ('"Hi"\n"Hi"', "one prompt"),
         ('[\n  {"prompt": "Hi"},\n  {"prompt": Ho}\n]', "line 3, is not valid JSON"),
         ('{"prompt": "Hi"}\n{"prompt": ', "line 2, is not valid JSON"),
         ('{"prompt": "Hi"}\n\n{"title": "Hi"}', 'line 3, needs "prompt"'),
         ('{"prompt": "Hi"}\n{"prompt": [1, 2]}', 'line 2, needs "prompt"'),
         ('{"messages": [{"role": "assistant", "content": "Hi"}]}', "line 1, has no message"),
+        ('{"input": [{"type": "function_call"}]}', 'line 1, has a message without a "role"'),
+        ('[{"prompt": "Hi"}, {"title": "Hi"}]', 'item 2, needs "prompt"'),
     ],
 )
 def test_a_bad_file_is_refused_by_its_line(tmp_path, content, message):
@@ -77,6 +81,54 @@ def test_empty_prompts_are_skipped_with_a_warning(tmp_path, caplog):
     assert "Skipping 3 empty prompts" in caplog.text
 
 
-def test_a_table_is_not_taken_for_lines_of_text(tmp_path):
-    with pytest.raises(ConfigError, match="is a table"):
-        read(tmp_path, "id,prompt\n1,Hi\n", "prompts.csv")
+@pytest.mark.parametrize("system", ["system", "system_prompt", "instructions"])
+@pytest.mark.parametrize("key", ["instruction", "prompt", "question"])
+def test_a_system_prompt_and_an_input_reach_the_messages(tmp_path, caplog, system, key):
+    record = {system: "Be brief.", key: "Sort.", "input": "b a", "output": "a b", "id": "x"}
+    expected = [{"role": "system", "content": "Be brief."}, user("Sort.\n\nb a")]
+    assert read(tmp_path, json.dumps(record)) == [expected]
+    assert not caplog.records
+
+
+def test_fields_that_are_left_out_are_named_once(tmp_path, caplog):
+    read(tmp_path, json.dumps([{"prompt": "Hi", "history": [["a", "b"]], "score": 3}] * 2))
+    [record] = caplog.records
+    assert "fields ['history'] of" in record.message
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_table_has_a_prompt_in_each_row(tmp_path, delimiter, encoding):
+    texts = [*TEXTS, "Two;\nlines"]
+    rows = [("ID", " Prompt"), *enumerate(texts), ("", "")]
+    csv.writer(table := io.StringIO(), delimiter=delimiter).writerows(rows)
+    assert read(tmp_path, table.getvalue(), "a.csv", encoding) == [[user(text)] for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("Hi\nHo\n", 'first line must name a column "prompt"'),
+        ("prompt\nHi\nWell, well\n", "line 3, has more cells than the header"),
+        ('prompt\n"Hi\n', "line 2, is not a valid row"),
+    ],
+)
+def test_a_bad_table_is_refused(tmp_path, content, message):
+    with pytest.raises(ConfigError, match=message):
+        read(tmp_path, content, "prompts.csv")
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("a\né".encode("latin-1"), "line 2, is not UTF-8. Save the file as UTF-8"),
+        ("a".encode("utf-16-le"), "Save the file as UTF-8"),
+        ("a".encode("utf-32"), "Save the file as UTF-8"),
+        (gzip.compress(b"a"), "unpack it"),
+    ],
+    ids=range(4),
+)
+def test_other_encodings_are_refused_with_the_cure(tmp_path, data, message):
+    (path := tmp_path / "prompts.txt").write_bytes(data)
+    with pytest.raises(ConfigError, match=message):
+        read_prompts(path)
