@@ -1,11 +1,8 @@
-"""Draws the results that `surefoot bench --json` has saved. Needs matplotlib.
+"""Draws the first server's speed over the best other's, from `surefoot bench --json` files.
 
-    python scripts/chart.py load CHART.svg TITLE results.json
-    python scripts/chart.py peers CHART.svg TITLE PANEL/SERIES=results.json ...
+    python scripts/chart.py CHART.svg TITLE PANEL/SERIES=results.json ...
 
-`load` draws throughput against streams, from the greedy workloads that have no set prompt length.
-`peers` draws the first server's speed over the best other's, a row for each workload. Several files
-may share a series.
+Each workload gets a row, and several files may share a series. Needs matplotlib.
 """
 
 import json
@@ -14,31 +11,6 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
-
-
-def results_of(source: str) -> list[dict]:
-    return json.loads(Path(source).read_text())["results"]
-
-
-def draw_load(source: str) -> Figure:
-    results = [
-        result
-        for result in results_of(source)
-        if not (result["workload"]["temperature"] or result["workload"]["prompt_tokens"])
-    ]
-    streams = [result["workload"]["streams"] for result in results]
-    figure, axes = plt.subplots(figsize=(6.4, 3.8), layout="constrained")
-    for server in results[0]["overall"]["servers"]:
-        rates = [r["overall"]["servers"][server]["total_tokens_per_second"] for r in results]
-        median, low, high = ([rate[key] for rate in rates] for key in ("median", "low", "high"))
-        axes.plot(streams, median, marker="o", markersize=4, label=server)
-        axes.fill_between(streams, low, high, alpha=0.12)
-    axes.set(xscale="log", xlabel="Streams", ylabel="Output tokens per second")
-    axes.set_xticks(streams, map(str, streams))
-    axes.set_ylim(bottom=0)
-    axes.minorticks_off()
-    axes.legend(frameon=False)
-    return figure
 
 
 def leads(result: dict) -> dict[str, float]:
@@ -63,7 +35,7 @@ def draw_peers(*sources: str) -> Figure:
         label, _, path = source.partition("=")
         panel, _, series = label.partition("/")
         own = panels.setdefault(panel, {}).setdefault(series, {})
-        for result in results_of(path):
+        for result in json.loads(Path(path).read_text())["results"]:
             for row, lead in leads(result).items():
                 own[row] = min(lead, own.get(row, lead))
     rows = list(dict.fromkeys(r for panel in panels.values() for s in panel.values() for r in s))
@@ -84,13 +56,12 @@ def draw_peers(*sources: str) -> Figure:
 
 
 if __name__ == "__main__":
-    charts = {"load": draw_load, "peers": draw_peers}
-    if len(sys.argv) < 5 or sys.argv[1] not in charts:
+    if len(sys.argv) < 4:
         sys.exit(__doc__)
-    kind, target, title, *sources = sys.argv[1:]
+    target, title, *sources = sys.argv[1:]
     plt.rcParams.update(
         {"svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
     )
-    chart = charts[kind](*sources)
+    chart = draw_peers(*sources)
     chart.suptitle(title)
     chart.savefig(target)
