@@ -49,6 +49,22 @@ class Logits {
       data[v] = change(data[v], tokens);
   }
 
+  // The token whose value(values, tokens, best) is largest. `best` is the largest so far, and
+  // `value` need not be exact for results that do not exceed it.
+  template <class Value>
+  INLINE int argmax(const Value& value) const {
+    Candidate best{-kInfinity, 0};
+    Ints tokens = lane_numbers();
+    for (int v = 0; v < vectors_; ++v, tokens += kLanes) {
+      Floats values = value(data_[v], tokens, best.value);
+      if (!any(values > best.value)) continue;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (values[lane] > best.value) best = {values[lane], v * kLanes + lane};
+      }
+    }
+    return best.token;
+  }
+
   float largest() const {
     Floats even = data_[vectors_ - 1], odd = even;
     for (int v = 0; v + 1 < vectors_; v += 2) {

@@ -12,15 +12,27 @@ class Noise {
   // The noise lies between -2.9 and 22.9, so a token this far behind the best can never win.
   static constexpr float kReach = 26;
 
-  INLINE Floats operator()(Ints tokens) const {
+  INLINE Floats operator()(Ints tokens) const { return gumbel(uniform(tokens)); }
+
+  // In (0, 1). The smaller it is, the larger the noise.
+  INLINE Floats uniform(Ints tokens) const {
     Words bits = mix(mix((Words)tokens ^ uint32_t(key_)) + uint32_t(key_ >> 32));
     Floats v = to_floats((Ints)(bits >> 16)) * 0x1p-16f +
                (to_floats((Ints)(bits & 0xffff)) + 0.5f) * 0x1p-32f;
-    v = v < 1.0f ? v : splat(1 - 0x1p-24f);
+    return v < 1.0f ? v : splat(1 - 0x1p-24f);
+  }
+
+  INLINE static Floats gumbel(Floats v) {
     // The largest noise comes from the smallest v, whose digits 1 - v would lose.
     Floats series = splat(1.0f / 5);
     UNROLL for (float c : {1.0f / 4, 1.0f / 3, 0.5f, 1.0f}) series = fma(series, v, splat(c));
     return -log(v < 0x1p-4f ? series * v : -log(1.0f - v));
+  }
+
+  // Cheap, and above gumbel(v): that is below -log(v), and a float's bits underestimate its log2.
+  INLINE static Floats upper_bound(Floats v) {
+    constexpr float kLog2 = 0.6931472f, kRounding = 0.01f;
+    return fma(to_floats((Ints)v), splat(-kLog2 * 0x1p-23f), splat(127 * kLog2 + kRounding));
   }
 
  private:

@@ -91,6 +91,17 @@ void add_noise(Logits& logits, const Draw& rules) {
   });
 }
 
+// The best token after `add_noise`. The logarithms are taken only for tokens that might win.
+int best_with_noise(const Logits& logits, const Draw& rules) {
+  Noise noise(rules.seed, rules.position);
+  return logits.argmax([&](Floats values, Ints tokens, float best) __attribute__((always_inline)) {
+    Floats lost = splat(-kInfinity);
+    if (!any(values > -Noise::kReach)) return lost;
+    Floats v = noise.uniform(tokens);
+    return any(values + Noise::upper_bound(v) > best) ? values + Noise::gumbel(v) : lost;
+  });
+}
+
 // `offset` is what was taken from every logit.
 Score describe(const Logits& logits, int token, const Report& report, float offset = 0) {
   float peak = report.normalized ? logits.largest() : -offset;
@@ -119,8 +130,8 @@ Score draw(std::span<const float> row, const Draw& rules) {
   std::optional<Logits> reported;
   if (processed) row = {&logits[0], row.size()};
   if (rules.report) reported.emplace(row, reported_row);
-  if (sampling) add_noise(logits, rules);
-  int token = logits.best(1)[0].token;
+  int token = sampling ? best_with_noise(logits, rules)
+                       : logits.argmax([](Floats values, Ints, float) { return values; });
   if (!reported) return {token};
   return describe(*reported, token, *rules.report,
                   processed && sampling ? peak / rules.temperature : 0);

@@ -51,7 +51,9 @@ class StateStore:
         self.write(targets, self.read(sources))
 
     def index(self, numbers: Sequence[int]) -> Tensor:
-        return torch.tensor(numbers, dtype=torch.int64).to(self._device, non_blocking=True)
+        # A copy from pageable memory may wait for the GPU.
+        index = torch.tensor(numbers, dtype=torch.int64, pin_memory=self._device.type == "cuda")
+        return index.to(self._device, non_blocking=True)
 
 
 def slots_of(pages: Sequence[int], start: int, end: int) -> list[int]:

@@ -14,7 +14,7 @@ from tests import tiny
 from tests.servers import free_port
 from tests.workers.ranks.helpers import PAIR, RAY
 
-CONFIG = EngineConfig(model="none")
+CONFIG = EngineConfig(model="none", max_num_seqs=128)
 
 
 @pytest.mark.parametrize("case", range(20))
