@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import load_file
 
 from surefoot.checkpoints import open_checkpoint
+from surefoot.checkpoints.region import Window
 from surefoot.checkpoints.tensors import Tensors
 from surefoot.checkpoints.weights import StoredWeights
-from surefoot.checkpoints.window import Window
 from surefoot.core.errors import ConfigError
 from surefoot.models import check_ranks
 from surefoot.models.shard import Shard

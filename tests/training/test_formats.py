@@ -16,11 +16,11 @@ from safetensors.torch import load_file
 from surefoot.checkpoints import open_checkpoint
 from surefoot.cli.main import main
 from surefoot.core.errors import CheckpointError
-from surefoot.training import network
-from surefoot.training.folder import Folder
-from surefoot.training.network import Network
+from surefoot.training.eagle3 import network
+from surefoot.training.eagle3.network import Network
+from surefoot.training.eagle3.trainer import Trainer
+from surefoot.training.run_folder import Folder
 from surefoot.training.target import Target, choose_taps
-from surefoot.training.trainer import Trainer
 from tests import tiny, tiny_heads
 from tests.models.heads.support import serve, start, worst_error
 from tests.models.heads.test_logits import REQUESTS

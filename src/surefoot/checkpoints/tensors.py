@@ -17,7 +17,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from surefoot.checkpoints.files import check_file_type, printable
-from surefoot.checkpoints.window import Picks
+from surefoot.checkpoints.region import Picks
 from surefoot.core.errors import CheckpointError
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

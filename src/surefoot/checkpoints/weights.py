@@ -11,8 +11,8 @@ from surefoot.backends.weights import Quantized, Weight
 from surefoot.checkpoints.checkpoint import Checkpoint
 from surefoot.checkpoints.formats import declared_format, undeclared_format
 from surefoot.checkpoints.formats.module import INDICES, Module, StackedModule
+from surefoot.checkpoints.region import Window
 from surefoot.checkpoints.tensors import Tensors
-from surefoot.checkpoints.window import Window
 
 logger = logging.getLogger(__name__)
 

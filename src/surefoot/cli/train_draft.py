@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
     prompts = read_prompts(Path(given["prompts"]).expanduser()) if given["prompts"] else []
 
     from surefoot.training.progress import describe
-    from surefoot.training.run import train_draft
+    from surefoot.training.train import train_draft
 
     try:
         record = train_draft(

@@ -13,8 +13,8 @@ from surefoot.backends.ranks import Group
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.checkpoints.formats.module import assemble
 from surefoot.checkpoints.fusing import fuse
+from surefoot.checkpoints.region import Picks, Window, compact, tiles
 from surefoot.checkpoints.weights import Weights
-from surefoot.checkpoints.window import Picks, Window, compact, tiles
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError
 from surefoot.models.shard import Shard

@@ -4,8 +4,8 @@ import sys
 
 from tqdm import tqdm
 
-from surefoot.training.acceptance import NODES
-from surefoot.training.folder import Point
+from surefoot.training.eagle3.acceptance import NODES
+from surefoot.training.run_folder import Point
 
 _SECONDS_PER_LINE = 60.0
 

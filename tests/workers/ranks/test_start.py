@@ -90,7 +90,7 @@ def test_an_actor_follows_only_the_connection_that_has_the_key():
 
 
 def test_a_shortage_is_counted_in_whole_ranks():
-    from surefoot.workers.ranks.ray.messages import PlacementRequest
+    from surefoot.workers.ranks.ray.driver_messages import PlacementRequest
     from surefoot.workers.ranks.ray.placement import shortage
 
     request = PlacementRequest("head:1", ranks=3, resources={"CPU": 2, "GPU": 1}, timeout=0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints.formats.module import Module, fields, word_count
 from surefoot.checkpoints.formats.settings import read_settings
-from surefoot.checkpoints.window import tiles
+from surefoot.checkpoints.region import tiles
 
 
 class _Settings(msgspec.Struct):

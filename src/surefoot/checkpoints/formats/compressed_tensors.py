@@ -10,7 +10,7 @@ from surefoot.backends.weights import Quantized
 from surefoot.checkpoints.formats.bytewise import unpack_bytes
 from surefoot.checkpoints.formats.module import Module, fields, integer_kind, word_count
 from surefoot.checkpoints.formats.settings import read_settings
-from surefoot.checkpoints.window import tiles
+from surefoot.checkpoints.region import tiles
 
 _LAYOUTS = (
     "pack-quantized",

@@ -14,7 +14,7 @@ from surefoot.checkpoints.formats.module import (
     word_count,
 )
 from surefoot.checkpoints.formats.settings import read_settings
-from surefoot.checkpoints.window import tiles
+from surefoot.checkpoints.region import tiles
 
 
 class _Override(msgspec.Struct):

@@ -7,7 +7,7 @@ import msgspec
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints.formats.module import Module, fields
 from surefoot.checkpoints.formats.settings import read_settings
-from surefoot.checkpoints.window import Window, tiles
+from surefoot.checkpoints.region import Window, tiles
 
 
 class _Settings(msgspec.Struct):

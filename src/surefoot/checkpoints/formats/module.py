@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.weights import Quantized
+from surefoot.checkpoints.region import Window
 from surefoot.checkpoints.tensors import FLOATS, Part, Tensors
-from surefoot.checkpoints.window import Window
 from surefoot.core.errors import CheckpointError
 
 Kind = Literal["int4", "int8", "fp8"]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from surefoot.backends.ops import Matrix
 from surefoot.core.batch import Batch
 from surefoot.models.families.llama import WindowedConfig, load_gated_mlp
-from surefoot.models.heads.head import Head, Target
+from surefoot.models.heads.base import Head, Target
 from surefoot.models.layers.blocks import Block, Mlp, Norm, SelfAttention
 from surefoot.models.layers.rope import RopeTables
 from surefoot.models.loader import Loader

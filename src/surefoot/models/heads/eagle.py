@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from surefoot.backends.ops import KVCache, Rows
+from surefoot.models.heads.base import Target
 from surefoot.models.heads.decoder import Decoder, DecoderConfig
-from surefoot.models.heads.head import Target
 from surefoot.models.loader import Loader
 
 

@@ -10,8 +10,8 @@ from msgspec import Struct
 from torch import Tensor
 
 from surefoot.backends.ops import KVCache, Rows
+from surefoot.models.heads.base import Misfit, Target
 from surefoot.models.heads.decoder import Decoder, DecoderConfig
-from surefoot.models.heads.head import Misfit, Target
 from surefoot.models.loader import Loader
 from surefoot.models.model import Size
 

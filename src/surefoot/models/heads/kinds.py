@@ -9,9 +9,9 @@ from surefoot.checkpoints import Checkpoint
 from surefoot.checkpoints.weights import RandomWeights, StoredWeights, Weights
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError, ConfigError
+from surefoot.models.heads.base import Head, Misfit, Target
 from surefoot.models.heads.eagle import Eagle
 from surefoot.models.heads.eagle3 import Eagle3
-from surefoot.models.heads.head import Head, Misfit, Target
 from surefoot.models.heads.mlp import MlpSpeculator
 from surefoot.models.loader import Loader
 from surefoot.models.model import Model, parse_config

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from surefoot.backends.ops import KVCache, Rows
-from surefoot.models.heads.head import Head, Target
+from surefoot.models.heads.base import Head, Target
 from surefoot.models.loader import Loader
 from surefoot.models.model import Count, Size
 

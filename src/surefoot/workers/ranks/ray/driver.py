@@ -20,7 +20,7 @@ import psutil
 from surefoot.core.errors import ConfigError
 from surefoot.system.channel import Channel, Failure, forward_log
 from surefoot.system.children import ignore_shutdown_signals
-from surefoot.workers.ranks.ray.messages import PlacementRequest
+from surefoot.workers.ranks.ray.driver_messages import PlacementRequest
 from surefoot.workers.ranks.ray.node import start_node
 
 # Ray reads these as it is imported.

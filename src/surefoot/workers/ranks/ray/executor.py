@@ -11,7 +11,7 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError, EngineUnavailable
 from surefoot.system.channel import Channel, Failure, Log
 from surefoot.system.children import cause_of_death, spawn
-from surefoot.workers.ranks.ray.messages import FromDriver, Placement, PlacementRequest
+from surefoot.workers.ranks.ray.driver_messages import FromDriver, Placement, PlacementRequest
 
 _CONNECT_SECONDS = 30
 _LEAVE_SECONDS = 15

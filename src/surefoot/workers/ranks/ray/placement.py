@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from surefoot.core.errors import ConfigError
 from surefoot.workers.ranks.executor import RankLocation
 from surefoot.workers.ranks.ray.actor import Rank
-from surefoot.workers.ranks.ray.messages import Placement, PlacementRequest
+from surefoot.workers.ranks.ray.driver_messages import Placement, PlacementRequest
 
 logger = logging.getLogger(__name__)
 

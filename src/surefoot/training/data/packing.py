@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot.training.samples import Sample
+from surefoot.training.data.samples import Sample
 
 
 class Rows(NamedTuple):

@@ -17,7 +17,7 @@ from surefoot.frontend.text.template import Chat
 from surefoot.frontend.text.tokenizer import Tokenizer
 from surefoot.models.model import FINAL
 from surefoot.system.prompt_files import Prompt, user
-from surefoot.training.samples import Sample
+from surefoot.training.data.samples import Sample
 from surefoot.workers.head_states import slots_of
 from surefoot.workers.start import open_worker
 

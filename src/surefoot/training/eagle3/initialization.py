@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from surefoot.training.network import Network, normed
-from surefoot.training.rows import Rows
+from surefoot.training.data.packing import Rows
+from surefoot.training.eagle3.network import Network, normed
 
 _SKIP = 0.5
 _SKIP_OF_NAMES = 1 / 16  # The next row's names are others. At zero, attention could not read them.

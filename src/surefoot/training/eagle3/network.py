@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, silu
 
-from surefoot.training.rows import Rows
+from surefoot.training.data.packing import Rows
 from surefoot.training.target import Target
 
 NORM_EPS = 1e-6

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from surefoot.core.errors import SurefootError
-from surefoot.training.acceptance import Acceptance, measure
-from surefoot.training.loss import draft_loss
-from surefoot.training.network import Network
-from surefoot.training.optimizer import Shampoo
-from surefoot.training.rows import Rows
-from surefoot.training.samples import Sample
-from surefoot.training.start import start
+from surefoot.training.data.packing import Rows
+from surefoot.training.data.samples import Sample
+from surefoot.training.eagle3.acceptance import Acceptance, measure
+from surefoot.training.eagle3.initialization import start
+from surefoot.training.eagle3.loss import draft_loss
+from surefoot.training.eagle3.network import Network
+from surefoot.training.eagle3.optimizer import Shampoo
 from surefoot.training.target import Target
 
 _RATE = 0.002  # More would wreck what the start has built.

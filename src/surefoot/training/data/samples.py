@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from surefoot.core.errors import SurefootError
-from surefoot.training.files import replacing
+from surefoot.training.atomic_write import replacing
 
 
 class Sample(NamedTuple):

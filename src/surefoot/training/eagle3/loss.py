@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, cross_entropy, linear
 
-from surefoot.training.network import Network, Unrolling
-from surefoot.training.rows import Rows
+from surefoot.training.data.packing import Rows
+from surefoot.training.eagle3.network import Network, Unrolling
 
 _PROMPT_SHARE = 0.6  # Of the prompts' rows. They come free, but are less like what is drafted.
 _DEEPER_SHARES = (0.4, 0.2, 0.1)  # Of the first depth's rows, at each further depth.

@@ -13,9 +13,9 @@ import torch
 from msgspec import Struct
 
 from surefoot.core.errors import ConfigError
-from surefoot.training.files import replacing
-from surefoot.training.samples import Samples
-from surefoot.training.trainer import Trainer
+from surefoot.training.atomic_write import replacing
+from surefoot.training.data.samples import Samples
+from surefoot.training.eagle3.trainer import Trainer
 
 _RECORD = "training.json"
 # Of the record and of all that is in `unfinished`. Later releases must still resume it.

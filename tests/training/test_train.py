@@ -21,12 +21,12 @@ from surefoot.core.errors import SurefootError
 from surefoot.engine.engine import Engine
 from surefoot.frontend.text.model_text import load_texts
 from surefoot.system.prompt_files import Prompt, user
-from surefoot.training import clock, run
-from surefoot.training.answers import Answerer
-from surefoot.training.files import replacing
-from surefoot.training.folder import Folder, Record
-from surefoot.training.samples import Samples
-from surefoot.training.trainer import Trainer
+from surefoot.training import clock, train
+from surefoot.training.atomic_write import replacing
+from surefoot.training.data.generation import Answerer
+from surefoot.training.data.samples import Samples
+from surefoot.training.eagle3.trainer import Trainer
+from surefoot.training.run_folder import Folder, Record
 from tests import tiny
 
 HEAD_FILES = ["config.json", "model.safetensors", "training.json"]
@@ -72,7 +72,7 @@ def work_clock(monkeypatch):
 
         return timed
 
-    monkeypatch.setattr(run, "Clock", WorkClock)
+    monkeypatch.setattr(train, "Clock", WorkClock)
     monkeypatch.setattr(Answerer, "step", taking(0.005, Answerer.step))
     monkeypatch.setattr(Trainer, "step", taking(0.1, Trainer.step))
     torch.manual_seed(0)
@@ -167,7 +167,7 @@ def test_the_disk_holds_no_more_states_than_allowed(tiny_llama, prompts, tmp_pat
 
 def test_a_killed_run_goes_on_with_the_time_that_is_left(tiny_llama, prompts, tmp_path):
     script = (
-        "import sys, surefoot.training.run as run; from surefoot.cli.main import main;"
+        "import sys, surefoot.training.train as run; from surefoot.cli.main import main;"
         "run._SECONDS_PER_CHECKPOINT = 0.05; run._GENERATING_SHARE = 0.001; main(sys.argv[1:])"
     )
     first = command(tiny_llama, tmp_path, 600, "--prompts", prompts)

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from surefoot.checkpoints import open_checkpoint
-from surefoot.training import network
-from surefoot.training.publish import publish
-from surefoot.training.samples import Sample
+from surefoot.training.data.samples import Sample
+from surefoot.training.eagle3 import network
+from surefoot.training.eagle3.export import publish
+from surefoot.training.eagle3.trainer import Trainer
 from surefoot.training.target import read_target
-from surefoot.training.trainer import Trainer
 from tests import tiny
 
 PYTHON = os.environ.get("SUREFOOT_SPECULATORS_PYTHON")

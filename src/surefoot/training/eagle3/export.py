@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 from surefoot.models.heads.kinds import FORMAT, FORMAT_KEY
-from surefoot.training.files import replacing
-from surefoot.training.network import NORM_EPS, ROPE_THETA, Network
+from surefoot.training.atomic_write import replacing
+from surefoot.training.eagle3.network import NORM_EPS, ROPE_THETA, Network
 from surefoot.training.target import Target
 
 

@@ -5,12 +5,12 @@ import json
 import torch
 from safetensors.torch import load_file
 
-from surefoot.training import acceptance, network
-from surefoot.training.network import Unrolling
-from surefoot.training.publish import publish
-from surefoot.training.samples import Sample
+from surefoot.training.data.samples import Sample
+from surefoot.training.eagle3 import acceptance, network
+from surefoot.training.eagle3.export import publish
+from surefoot.training.eagle3.network import Unrolling
+from surefoot.training.eagle3.trainer import Trainer
 from surefoot.training.target import Target
-from surefoot.training.trainer import Trainer
 
 TOKENS, HIDDEN = 300, 128
 CPU = torch.device("cpu")
@@ -111,8 +111,8 @@ def test_an_untrained_head_copies_from_far_back():
 
 def test_training_learns_a_rule_at_every_depth_and_survives_a_restart(monkeypatch):
     for rate in ("_RATE", "_MLP_RATE"):  # For so few steps.
-        monkeypatch.setattr(f"surefoot.training.trainer.{rate}", 0.02)
-    monkeypatch.setattr("surefoot.training.start._COPY_LOGIT", 5.0)  # These texts rarely repeat.
+        monkeypatch.setattr(f"surefoot.training.eagle3.trainer.{rate}", 0.02)
+    monkeypatch.setattr("surefoot.training.eagle3.initialization._COPY_LOGIT", 5.0)  # These texts rarely repeat.
     target = toy_target()
     successor = torch.randperm(TOKENS)
 

@@ -20,14 +20,14 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
 from surefoot.frontend.text.model_text import ModelTexts, load_texts
 from surefoot.system.prompt_files import Prompt
-from surefoot.training.answers import Answerer, encode
 from surefoot.training.clock import Clock
-from surefoot.training.folder import Folder, Point, Record
+from surefoot.training.data.generation import Answerer, encode
+from surefoot.training.data.samples import Sample
+from surefoot.training.eagle3.export import publish
+from surefoot.training.eagle3.trainer import Trainer
 from surefoot.training.progress import Progress
-from surefoot.training.publish import publish
-from surefoot.training.samples import Sample
+from surefoot.training.run_folder import Folder, Point, Record
 from surefoot.training.target import Target, choose_taps, read_target
-from surefoot.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import torch
 from msgspec import Struct
 from torch.nn.functional import linear
 
-from surefoot.training.network import Network, Unrolling
-from surefoot.training.rows import Rows
+from surefoot.training.data.packing import Rows
+from surefoot.training.eagle3.network import Network, Unrolling
 
 NODES = 16  # The root included.
 _CHANCES = (0.5, 0.12, 0.06, 0.035, 0.025, 0.018)  # Of a typical head's first choice, second, ...

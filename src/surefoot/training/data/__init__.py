@@ -1,0 +1,1 @@
+"""The training data: the target's answers, with its hidden states."""
