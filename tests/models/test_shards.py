@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from surefoot.checkpoints import open_checkpoint
-from surefoot.checkpoints.region import Window
+from surefoot.checkpoints.region import Region
 from surefoot.checkpoints.tensors import Tensors
 from surefoot.checkpoints.weights import StoredWeights
 from surefoot.core.errors import ConfigError
@@ -126,7 +126,7 @@ def test_pickled_and_random_weights(tmp_path, tiny_gpt2):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_any_window_of_any_format_is_exact_and_stays_quantized(tmp_path, variant):
+def test_any_region_of_any_format_is_exact_and_stays_quantized(tmp_path, variant):
     folder, twin, name = tmp_path / "quantized", tmp_path / "twin", "model.layers.0.mlp.down_proj"
     packers.quantize_checkpoint(tiny.shared_wide(), folder, *VARIANTS[variant], twin)
     matrix, chance = load_file(twin / "model.safetensors")[f"{name}.weight"], random.Random(0)
@@ -138,10 +138,10 @@ def test_any_window_of_any_format_is_exact_and_stays_quantized(tmp_path, variant
 
     with closing(StoredWeights(open_checkpoint(folder))) as weights:
         for _ in range(20):
-            window = Window(*map(picks, matrix.shape))
-            expected = window.of(matrix)
-            unpacked = weights.matrix(name, *matrix.shape, window=window)
-            assert torch.equal(dense(unpacked, expected.shape[1]), expected), window
+            region = Region(*map(picks, matrix.shape))
+            expected = region.of(matrix)
+            unpacked = weights.matrix(name, *matrix.shape, region=region)
+            assert torch.equal(dense(unpacked, expected.shape[1]), expected), region
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

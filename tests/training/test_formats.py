@@ -19,7 +19,7 @@ from surefoot.core.errors import CheckpointError
 from surefoot.training.eagle3 import network
 from surefoot.training.eagle3.network import Network
 from surefoot.training.eagle3.trainer import Trainer
-from surefoot.training.run_folder import Folder
+from surefoot.training.run_folder import RunFolder
 from surefoot.training.target import Target, choose_taps
 from tests import tiny, tiny_heads
 from tests.models.heads.support import serve, start, worst_error
@@ -32,7 +32,7 @@ STORED = Path(__file__).with_name("format_1")
 @pytest.fixture
 def train(tmp_path, monkeypatch):
     """Runs the command that made the stored run. Its time is up after one step."""
-    monkeypatch.setattr(network, "_MAX_VOCABULARY", 300)  # Of 400, so that the head has a d2t.
+    monkeypatch.setattr(network, "MAX_VOCABULARY", 300)  # Of 400, so that the head has a d2t.
     target = shutil.copytree(STORED / "target", tmp_path / "target")
     tiny.tokenizer().save_pretrained(target)
     flags = ["--prompts", STORED / "prompts.jsonl", "--minutes", 1e-4, "--threads", 1]
@@ -89,7 +89,7 @@ def test_a_new_run_is_stored_in_the_same_way(train, tmp_path, monkeypatch):
         }
         return config, files["record"]["format"], outline(files)
 
-    monkeypatch.setattr(Folder, "finish", lambda self: None)
+    monkeypatch.setattr(RunFolder, "finish", lambda self: None)
     assert train(tmp_path / "new") == 0
     assert contents(tmp_path / "new") == contents(STORED / "run")
 

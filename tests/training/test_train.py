@@ -22,11 +22,11 @@ from surefoot.engine.engine import Engine
 from surefoot.frontend.text.model_text import load_texts
 from surefoot.system.prompt_files import Prompt, user
 from surefoot.training import clock, train
-from surefoot.training.atomic_write import replacing
-from surefoot.training.data.generation import Answerer
-from surefoot.training.data.samples import Samples
+from surefoot.training.atomic_write import atomic_write
+from surefoot.training.data.generation import SampleGenerator
+from surefoot.training.data.samples import SampleStore
 from surefoot.training.eagle3.trainer import Trainer
-from surefoot.training.run_folder import Folder, Record
+from surefoot.training.run_folder import RunFolder, RunRecord
 from tests import tiny
 
 HEAD_FILES = ["config.json", "model.safetensors", "training.json"]
@@ -73,7 +73,7 @@ def work_clock(monkeypatch):
         return timed
 
     monkeypatch.setattr(train, "Clock", WorkClock)
-    monkeypatch.setattr(Answerer, "step", taking(0.005, Answerer.step))
+    monkeypatch.setattr(SampleGenerator, "step", taking(0.005, SampleGenerator.step))
     monkeypatch.setattr(Trainer, "step", taking(0.1, Trainer.step))
     torch.manual_seed(0)
 
@@ -134,11 +134,13 @@ def test_answers_hold_the_targets_states_even_under_preemption(tiny_llama, ranks
         return result
 
     monkeypatch.setattr(Engine, "step", watched)
-    with closing(Answerer(config, load_texts(config), (0, 1), kept.__setitem__)) as answerer:
+    with closing(
+        SampleGenerator(config, load_texts(config), (0, 1), kept.__setitem__)
+    ) as generator:
         for number, text in enumerate([*sentences(3), tiny.CORPUS]):
-            answerer.ask(number, Prompt([user(text)]), 0.0)
+            generator.ask(number, Prompt([user(text)]), 0.0)
         while len(kept) < 4:
-            answerer.step()
+            generator.step()
 
     assert preempted
     model = AutoModelForCausalLM.from_pretrained(tiny_llama)
@@ -151,13 +153,13 @@ def test_answers_hold_the_targets_states_even_under_preemption(tiny_llama, ranks
 
 
 def test_the_disk_holds_no_more_states_than_allowed(tiny_llama, prompts, tmp_path, monkeypatch):
-    sizes, add = [], Samples.add
+    sizes, add = [], SampleStore.add
 
     def watched(self, number, sample):
         add(self, number, sample)
         sizes.append(sum(p.stat().st_size for p in tmp_path.glob("unfinished/samples/*")))
 
-    monkeypatch.setattr(Samples, "add", watched)
+    monkeypatch.setattr(SampleStore, "add", watched)
     limit = ["--max-disk-bytes", "1M", "--prompts", prompts]
     assert main(command(tiny_llama, tmp_path, 4, *limit)) == 0
     assert 2**19 < max(sizes) <= 2**20
@@ -168,7 +170,7 @@ def test_the_disk_holds_no_more_states_than_allowed(tiny_llama, prompts, tmp_pat
 def test_a_killed_run_goes_on_with_the_time_that_is_left(tiny_llama, prompts, tmp_path):
     script = (
         "import sys, surefoot.training.train as run; from surefoot.cli.main import main;"
-        "run._SECONDS_PER_CHECKPOINT = 0.05; run._GENERATING_SHARE = 0.001; main(sys.argv[1:])"
+        "run.SECONDS_PER_CHECKPOINT = 0.05; run.GENERATING_SHARE = 0.001; main(sys.argv[1:])"
     )
     first = command(tiny_llama, tmp_path, 600, "--prompts", prompts)
     with subprocess.Popen([sys.executable, "-c", script, *first]) as process:
@@ -190,7 +192,7 @@ def test_a_killed_run_goes_on_with_the_time_that_is_left(tiny_llama, prompts, tm
 
 
 def test_an_interrupted_run_keeps_its_answers(tiny_llama, prompts, tmp_path, monkeypatch):
-    asked, ask, step = [], Answerer.ask, Answerer.step
+    asked, ask, step = [], SampleGenerator.ask, SampleGenerator.step
 
     def interrupt(self):
         if len(list(tmp_path.glob("unfinished/samples/*"))) >= 3:
@@ -198,13 +200,15 @@ def test_an_interrupted_run_keeps_its_answers(tiny_llama, prompts, tmp_path, mon
         step(self)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Answerer, "step", interrupt)
+        patch.setattr(SampleGenerator, "step", interrupt)
         assert main(command(tiny_llama, tmp_path, 600, "--prompts", prompts)) == 130
     kept = {int(path.stem) for path in tmp_path.glob("unfinished/*/*.safetensors")}
     assert record(tmp_path)["seconds"] > 0
     (tmp_path / "unfinished/samples/._00000009.safetensors").touch()  # As macOS leaves in a copy.
 
-    monkeypatch.setattr(Answerer, "ask", lambda *given: (asked.append(given[1]), ask(*given)))
+    monkeypatch.setattr(
+        SampleGenerator, "ask", lambda *given: (asked.append(given[1]), ask(*given))
+    )
     seconds = 2 * record(tmp_path)["seconds"] + 1
     assert main(command(tiny_llama, tmp_path, seconds, "--prompts", prompts)) == 0
     assert asked
@@ -212,9 +216,9 @@ def test_an_interrupted_run_keeps_its_answers(tiny_llama, prompts, tmp_path, mon
 
 
 def test_without_its_checkpoint_a_run_gets_its_training_time_back(tmp_path):
-    earlier = Record("model", "", "", seconds=50.0, training_seconds=20.0)
+    earlier = RunRecord("model", "", "", seconds=50.0, training_seconds=20.0)
     (tmp_path / "training.json").write_bytes(msgspec.json.encode(earlier))
-    with closing(Folder(tmp_path, Record("model", "", ""))) as folder:
+    with closing(RunFolder(tmp_path, RunRecord("model", "", ""))) as folder:
         assert (folder.record.seconds, folder.record.training_seconds) == (30, 0)
         (tmp_path / "unfinished/checkpoint.pt").write_bytes(b"PK")
         with pytest.raises(SurefootError, match="copy the present head first"):
@@ -228,7 +232,7 @@ def test_a_folder_of_something_else_is_left_alone(tiny_llama, tiny_gpt2, prompts
 
     assert "holds other files" in refusal(tiny_llama, tiny_llama)
     assert "as a folder" in refusal(tiny_llama, prompts)
-    with closing(Folder(tmp_path / "held", Record("model", "", ""))):
+    with closing(RunFolder(tmp_path / "held", RunRecord("model", "", ""))):
         assert "Another run" in refusal(tiny_llama, tmp_path / "held")
     assert main(command(tiny_llama, tmp_path / "head", 0.01, "--prompts", prompts)) == 0
     assert "another model" in refusal(tiny_gpt2, tmp_path / "head", "--prompts", prompts)
@@ -239,7 +243,7 @@ def test_a_folder_of_something_else_is_left_alone(tiny_llama, tiny_gpt2, prompts
 def test_a_failed_write_leaves_the_old_file(tmp_path):
     path = tmp_path / "file"
     path.write_bytes(b"old")
-    with pytest.raises(SurefootError, match="No space left"), replacing(path) as file:
+    with pytest.raises(SurefootError, match="No space left"), atomic_write(path) as file:
         file.write(b"ne")
         raise OSError(28, "No space left on device")
     assert os.listdir(tmp_path) == ["file"]

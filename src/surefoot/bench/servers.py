@@ -51,7 +51,7 @@ class Server:
         if self.process is None:
             return
         total = 0
-        for process in _family(self.process):
+        for process in _process_tree(self.process):
             with suppress(psutil.Error):
                 memory = process.memory_full_info()
                 total += getattr(memory, "pss", memory.rss)  # Only Linux has PSS.
@@ -78,11 +78,9 @@ def open_server(
         while not _is_ready(server.client, model):
             if process.poll() is not None:
                 problem = f"exited with status {process.returncode}"
-                raise BenchError(f"{target.name} {problem}. {_last_words(log)}")
+                raise BenchError(f"{target.name} {problem}. {_log_tail(log)}")
             if time.monotonic() - start > timeout:
-                raise BenchError(
-                    f"{target.name} was not ready in {timeout:g} s. {_last_words(log)}"
-                )
+                raise BenchError(f"{target.name} was not ready in {timeout:g} s. {_log_tail(log)}")
             server.sample_memory()
             time.sleep(0.2)
         server.ready_seconds = time.monotonic() - start
@@ -108,20 +106,20 @@ def _is_ready(client: Client, model: str | None) -> bool:
 
 
 def _stop(root: psutil.Popen) -> None:
-    family = _family(root)
-    for process in family:
+    tree = _process_tree(root)
+    for process in tree:
         with suppress(psutil.Error):
             process.terminate()
     try:
-        psutil.wait_procs(family, timeout=_SECONDS_TO_STOP)
+        psutil.wait_procs(tree, timeout=_SECONDS_TO_STOP)
     finally:
-        for process in family:
+        for process in tree:
             with suppress(psutil.Error):
                 process.kill()
         root.wait()
 
 
-def _family(root: psutil.Process) -> list[psutil.Process]:
+def _process_tree(root: psutil.Process) -> list[psutil.Process]:
     try:
         return [root, *root.children(recursive=True)]
     except psutil.Error:
@@ -133,6 +131,6 @@ def _free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def _last_words(log: Path) -> str:
+def _log_tail(log: Path) -> str:
     lines = log.read_text(errors="replace").strip().splitlines()
     return "Its last output: " + " | ".join(lines[-3:]) if lines else "It printed nothing."

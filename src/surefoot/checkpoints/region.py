@@ -6,28 +6,28 @@ import torch
 from torch import Tensor
 
 # Places along one axis: a slice with both of its ends, or int64 indices in any order.
-Picks = slice | Tensor
+Selection = slice | Tensor
 
 
-class Window(NamedTuple):
-    rows: Picks  # Outputs,
-    columns: Picks  # and inputs.
+class Region(NamedTuple):
+    rows: Selection  # Outputs,
+    columns: Selection  # and inputs.
 
     @classmethod
-    def whole(cls, outputs: int, inputs: int) -> "Window":
+    def whole(cls, outputs: int, inputs: int) -> "Region":
         return cls(slice(0, outputs), slice(0, inputs))
 
     def of(self, matrix: Tensor) -> Tensor:
         return matrix[self.rows][:, self.columns]
 
 
-def compact(indices: Tensor) -> Picks:
+def compact(indices: Tensor) -> Selection:
     """A slice if one will do, since indices take an element at a time."""
     start, stop = int(indices[0]), int(indices[0]) + len(indices)
     return slice(start, stop) if torch.equal(indices, torch.arange(start, stop)) else indices
 
 
-def tiles(picks: Picks, size: int, stored_size: int = 1) -> tuple[Picks, Picks]:
+def tiles(picks: Selection, size: int, stored_size: int = 1) -> tuple[Selection, Selection]:
     """For an axis on which each `size` values are packed into `stored_size` elements.
 
     Returns the elements that hold the picks, and the picks' places among their unpacked values.

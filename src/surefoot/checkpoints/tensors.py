@@ -17,7 +17,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from surefoot.checkpoints.files import check_file_type, printable
-from surefoot.checkpoints.region import Picks
+from surefoot.checkpoints.region import Selection
 from surefoot.core.errors import CheckpointError
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -34,7 +34,7 @@ _TYPES = {
 }
 
 # For each of a tensor's first axes, the places to read. Leading numbers take one entry each.
-Part = Sequence[int | Picks]
+Part = Sequence[int | Selection]
 
 # Memory that reading has left behind is given back after this many bytes.
 _RELEASE_INTERVAL = 128 << 20

@@ -11,7 +11,7 @@ from surefoot.backends.weights import Quantized, Weight
 from surefoot.checkpoints.checkpoint import Checkpoint
 from surefoot.checkpoints.formats import declared_format, undeclared_format
 from surefoot.checkpoints.formats.module import INDICES, Module, StackedModule
-from surefoot.checkpoints.region import Window
+from surefoot.checkpoints.region import Region
 from surefoot.checkpoints.tensors import Tensors
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Weights(Protocol):
     def integers(self, name: str, size: int) -> Tensor:
         """A vector of integers or flags, as int64."""
 
-    def stacked(self, name: str, shape: tuple[int, int, int], index: int, window: Window) -> Weight:
+    def stacked(self, name: str, shape: tuple[int, int, int], index: int, region: Region) -> Weight:
         """One matrix of a tensor `[count, outputs, inputs]`."""
 
     def matrix(
@@ -59,7 +59,7 @@ class Weights(Protocol):
         outputs: int,
         inputs: int,
         transposed: bool = False,
-        window: Window | None = None,
+        region: Region | None = None,
     ) -> Weight:
         """A module's matrix. If `transposed`, a float one is stored as `[inputs, outputs]`."""
 
@@ -92,10 +92,10 @@ class StoredWeights:
     def integers(self, name: str, size: int) -> Tensor:
         return self._tensors.read(name, [size], (torch.int64, torch.int32, torch.bool)).long()
 
-    def stacked(self, name: str, shape: tuple[int, int, int], index: int, window: Window) -> Weight:
+    def stacked(self, name: str, shape: tuple[int, int, int], index: int, region: Region) -> Weight:
         count, outputs, inputs = shape
-        module = StackedModule(self._tensors, name, outputs, inputs, window, count, index)
-        return self._unpack(module) or module.read("weight", [outputs, inputs], only=window)
+        module = StackedModule(self._tensors, name, outputs, inputs, region, count, index)
+        return self._unpack(module) or module.read("weight", [outputs, inputs], only=region)
 
     def matrix(
         self,
@@ -103,15 +103,15 @@ class StoredWeights:
         outputs: int,
         inputs: int,
         transposed: bool = False,
-        window: Window | None = None,
+        region: Region | None = None,
     ) -> Weight:
-        window = window or Window.whole(outputs, inputs)
-        stored = Module(self._tensors, module, outputs, inputs, window)
+        region = region or Region.whole(outputs, inputs)
+        stored = Module(self._tensors, module, outputs, inputs, region)
         if quantized := self._unpack(stored):
             return quantized
         if transposed:
-            return stored.read("weight", [inputs, outputs], only=window[::-1]).T.contiguous()
-        return stored.read("weight", [outputs, inputs], only=window)
+            return stored.read("weight", [inputs, outputs], only=region[::-1]).T.contiguous()
+        return stored.read("weight", [outputs, inputs], only=region)
 
     def inputs_by_group(self, module: str, inputs: int) -> Tensor:
         for name in (f"{module}.g_idx", f"{module}.weight_g_idx"):
@@ -164,8 +164,8 @@ class RandomWeights:
     def integers(self, name: str, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.int64)
 
-    def stacked(self, name: str, shape: tuple[int, int, int], index: int, window: Window) -> Weight:
-        return self.matrix(f"{name}.{index}", *shape[1:], window=window)
+    def stacked(self, name: str, shape: tuple[int, int, int], index: int, region: Region) -> Weight:
+        return self.matrix(f"{name}.{index}", *shape[1:], region=region)
 
     def matrix(
         self,
@@ -173,10 +173,10 @@ class RandomWeights:
         outputs: int,
         inputs: int,
         transposed: bool = False,
-        window: Window | None = None,
+        region: Region | None = None,
     ) -> Weight:
         whole = self.tensor(f"{module}.weight", outputs, inputs)
-        return window.of(whole).contiguous() if window else whole
+        return region.of(whole).contiguous() if region else whole
 
     def inputs_by_group(self, module: str, inputs: int) -> Tensor:
         return torch.arange(inputs)

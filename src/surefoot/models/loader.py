@@ -13,7 +13,7 @@ from surefoot.backends.ranks import Group
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.checkpoints.formats.module import assemble
 from surefoot.checkpoints.fusing import fuse
-from surefoot.checkpoints.region import Picks, Window, compact, tiles
+from surefoot.checkpoints.region import Region, Selection, compact, tiles
 from surefoot.checkpoints.weights import Weights
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError
@@ -59,14 +59,14 @@ class Loader:
     def integers(self, name: str, size: int) -> Tensor:
         return self._weights.integers(name, size)
 
-    def inner(self, down: str, width: int) -> Tensor:
+    def mlp_indices(self, down: str, width: int) -> Tensor:
         """The inner values of an MLP that this rank computes, given its second matrix.
 
         Any will do, so in act-order it takes whole groups, and not a few inputs of every group.
         """
         if self.shard.size == 1:
             return torch.arange(width)
-        return self._weights.inputs_by_group(down, width)[self.shard.span(width)]
+        return self._weights.inputs_by_group(down, width)[self.shard.own_slice(width)]
 
     def linear(
         self,
@@ -91,8 +91,8 @@ class Loader:
             # Rounded one by one, so that no float copy of the whole is ever made.
             own = rows[(start <= rows) & (rows < start + size)] - start
             read = partial(self._weights.matrix, name, size, inputs, transposed)
-            window = Window(compact(own), compact(columns))
-            rounded.append(self._read(name, read, window, self._quantization))
+            region = Region(compact(own), compact(columns))
+            rounded.append(self._read(name, read, region, self._quantization))
             start += size
         weight = fuse(rounded, len(columns))
         if isinstance(weight, Tensor) and any(isinstance(part, Quantized) for part in rounded):
@@ -106,7 +106,7 @@ class Loader:
         added = torch.cat(biases)[rows] if bias else None
         partial_sum = len(columns) < inputs
         return self._pack(
-            weight, self.shard.once(added) if partial_sum else added, activation, gated
+            weight, self.shard.on_rank_0(added) if partial_sum else added, activation, gated
         )
 
     def stacked_linears(
@@ -122,14 +122,14 @@ class Loader:
         """The matrices of one tensor `[count, outputs, inputs]`, which is read one at a time."""
         count, outputs, inputs = shape
         columns = torch.arange(inputs) if columns is None else columns
-        window = Window(compact(_rows(rows, outputs, gated)), compact(columns))
+        region = Region(compact(_rows(rows, outputs, gated)), compact(columns))
         reads = (partial(self._weights.stacked, name, shape, index) for index in range(count))
         return [
-            self._pack(self._read(name, read, window, self._quantization), None, activation, gated)
+            self._pack(self._read(name, read, region, self._quantization), None, activation, gated)
             for read in reads
         ]
 
-    def sensitive(self, module: str, outputs: int, inputs: int) -> Matrix:
+    def unquantized(self, module: str, outputs: int, inputs: int) -> Matrix:
         """A small matrix that is never quantized at load: a router, or learned positions."""
         return self._pack(self._weights.matrix(module, outputs, inputs))
 
@@ -167,21 +167,23 @@ class Loader:
 
     def _tokens(self, module: str, shape: tuple[int, int], kind: Quantization | None) -> Weight:
         read = partial(self._weights.matrix, module, *shape, False)
-        return self._read(module, read, Window(self.shard.span(shape[0]), slice(0, shape[1])), kind)
+        return self._read(
+            module, read, Region(self.shard.own_slice(shape[0]), slice(0, shape[1])), kind
+        )
 
     def _read(
         self,
         name: str,
-        read: Callable[[Window], Weight],
-        window: Window,
+        read: Callable[[Region], Weight],
+        region: Region,
         kind: Quantization | None,
     ) -> Weight:
-        """Read a window of a matrix, and quantize it to `kind` if it is stored as floats."""
-        weight = read(window)
+        """Read a region of a matrix, and quantize it to `kind` if it is stored as floats."""
+        weight = read(region)
         if isinstance(weight, Quantized):
             return weight
         if kind:
-            quantized = self._quantize(weight, read, window, kind)
+            quantized = self._quantize(weight, read, region, kind)
             if _scales_are_usable(quantized, weight):
                 return quantized
             logger.warning(
@@ -197,13 +199,13 @@ class Loader:
         return weight
 
     def _quantize(
-        self, weight: Tensor, read: Callable[[Window], Weight], window: Window, kind: Quantization
+        self, weight: Tensor, read: Callable[[Region], Weight], region: Region, kind: Quantization
     ) -> Quantized:
         """A rank's `weight` gets the values and scales that it would have in the whole matrix."""
-        if self.shard.size == 1 or _in_whole_groups(window.columns):
+        if self.shard.size == 1 or _in_whole_groups(region.columns):
             return self.backend.quantize(weight, kind)
-        groups, own = tiles(window.columns, _GROUP_SIZE, stored_size=_GROUP_SIZE)
-        wider = read(Window(window.rows, groups))
+        groups, own = tiles(region.columns, _GROUP_SIZE, stored_size=_GROUP_SIZE)
+        wider = read(Region(region.rows, groups))
         assert isinstance(wider, Tensor)
         rounded = self.backend.quantize(wider, kind)
         group = torch.arange(rounded.shape[1]) // _GROUP_SIZE
@@ -244,7 +246,7 @@ def _scales_are_usable(quantized: Quantized, weight: Tensor) -> bool:
     return math.isfinite(scale) and (scale >= _SMALLEST_SCALE or not weight.any())
 
 
-def _in_whole_groups(columns: Picks) -> bool:
+def _in_whole_groups(columns: Selection) -> bool:
     return isinstance(columns, slice) and not (
         columns.start % _GROUP_SIZE or columns.stop % _GROUP_SIZE
     )

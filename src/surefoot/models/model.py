@@ -64,7 +64,7 @@ class Config(Struct, kw_only=True):
     def context_length(self) -> int:
         raise NotImplementedError
 
-    def most_ranks(self) -> int:
+    def max_ranks(self) -> int:
         """Every rank needs a query head, an inner value of each MLP, and a token."""
         return 1
 

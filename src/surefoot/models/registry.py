@@ -43,7 +43,7 @@ def context_length(checkpoint: Checkpoint) -> int:
 
 def check_ranks(checkpoint: Checkpoint, size: int) -> None:
     """Refuse a number of ranks that the model cannot be cut into. No weights are read."""
-    most = read_config(checkpoint).most_ranks()
+    most = read_config(checkpoint).max_ranks()
     if size > most:
         sizes = f"any size from 1 to {most}" if most > 1 else "size 1"
         raise ConfigError(

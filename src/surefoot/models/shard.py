@@ -38,9 +38,9 @@ class Shard:
     def size(self) -> int:
         return self.group.size if self.group else 1
 
-    def span(self, width: int) -> slice:
+    def own_slice(self, width: int) -> slice:
         """This rank's stretch of an inner layer or of the vocabulary."""
-        return _span(width, self.rank, self.size)
+        return _rank_slice(width, self.rank, self.size)
 
     def heads(self, heads: int, kv_heads: int, head_dim: int) -> Heads:
         """A rank has whole KV heads with all of their queries, or shares one with other ranks."""
@@ -58,11 +58,11 @@ class Shard:
         rows = torch.cat([queries, keys, keys + kv_heads * head_dim])
         return Heads(count, len(kv), rows, queries)
 
-    def once(self, term: Tensor | None) -> Tensor | None:
+    def on_rank_0(self, term: Tensor | None) -> Tensor | None:
         """For a term that the ranks' total must count once: a residual, or a bias."""
         return term if self.rank == 0 else None
 
-    def total(self, ops: Backend, part: Tensor) -> Tensor:
+    def all_reduce(self, ops: Backend, part: Tensor) -> Tensor:
         return ops.sum_ranks(part, self.group) if self.group else part
 
     def embed(
@@ -70,7 +70,7 @@ class Shard:
     ) -> Tensor:
         if self.group is None:
             return ops.embed(table, rows, scale)
-        return self.total(ops, ops.embed(table, rows, scale, self.span(vocab_size).start))
+        return self.all_reduce(ops, ops.embed(table, rows, scale, self.own_slice(vocab_size).start))
 
     def logits(
         self, ops: Backend, head: Matrix, vocab_size: int, states: Tensor, rows: Sequence[int]
@@ -78,7 +78,7 @@ class Shard:
         part = ops.logits(states, rows, head)
         if self.group is None:
             return part
-        spans = (_span(vocab_size, rank, self.size) for rank in range(self.size))
+        spans = (_rank_slice(vocab_size, rank, self.size) for rank in range(self.size))
         return self.group.gather(part, [span.stop - span.start for span in spans])
 
 
@@ -90,7 +90,7 @@ def _share(count: int, index: int, shares: int) -> range:
     return range(index * count // shares, (index + 1) * count // shares)
 
 
-def _span(width: int, rank: int, ranks: int) -> slice:
+def _rank_slice(width: int, rank: int, ranks: int) -> slice:
     unit = _BLOCK if width >= _BLOCK * ranks else 1
     units = _share(-(-width // unit), rank, ranks)
     return slice(units.start * unit, min(units.stop * unit, width))

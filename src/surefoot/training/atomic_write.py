@@ -10,7 +10,7 @@ from surefoot.core.errors import SurefootError
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole."""
     partial = path.with_name(f".{path.name}.partial")
     try:

@@ -3,8 +3,8 @@
 import threading
 import time
 
-_BEAT = 0.25
-_LONGEST_GAP = 5.0
+_TICK_SECONDS = 0.25
+_MAX_GAP_SECONDS = 5.0
 
 
 class Clock:
@@ -16,12 +16,12 @@ class Clock:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         # Only regular readings can tell a suspension from a long step.
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._tick, daemon=True).start()
 
     def __call__(self) -> float:
         with self._lock:
             now = time.monotonic()
-            self._seconds += min(now - self._read_at, _LONGEST_GAP)
+            self._seconds += min(now - self._read_at, _MAX_GAP_SECONDS)
             self._read_at = now
             return self._seconds
 
@@ -32,6 +32,6 @@ class Clock:
     def close(self) -> None:
         self._closed.set()
 
-    def _beat(self) -> None:
-        while not self._closed.wait(_BEAT):
+    def _tick(self) -> None:
+        while not self._closed.wait(_TICK_SECONDS):
             self()

@@ -5,7 +5,7 @@ import sys
 from tqdm import tqdm
 
 from surefoot.training.eagle3.acceptance import NODES
-from surefoot.training.run_folder import Point
+from surefoot.training.run_folder import Evaluation
 
 _SECONDS_PER_LINE = 60.0
 
@@ -27,8 +27,10 @@ class Progress:
             self._phase, self._written_at = phase, seconds
             print(line, file=sys.stderr)
 
-    def report(self, point: Point) -> None:
-        tqdm.write(f"{self._time(point.seconds)} Held out: {describe(point)}", file=sys.stderr)
+    def report(self, evaluation: Evaluation) -> None:
+        tqdm.write(
+            f"{self._time(evaluation.seconds)} Held out: {describe(evaluation)}", file=sys.stderr
+        )
 
     def close(self) -> None:
         self._bar.close()
@@ -37,8 +39,8 @@ class Progress:
         return f"{tqdm.format_interval(seconds)} of {tqdm.format_interval(self._total)}"
 
 
-def describe(point: Point) -> str:
+def describe(evaluation: Evaluation) -> str:
     return (
-        f"{point.first_token:.1%} of first guesses are right, "
-        f"{point.tokens_per_step:.2f} tokens per step with {NODES} nodes"
+        f"{evaluation.first_token:.1%} of first guesses are right, "
+        f"{evaluation.tokens_per_step:.2f} tokens per step with {NODES} nodes"
     )

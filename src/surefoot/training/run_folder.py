@@ -13,8 +13,8 @@ import torch
 from msgspec import Struct
 
 from surefoot.core.errors import ConfigError
-from surefoot.training.atomic_write import replacing
-from surefoot.training.data.samples import Samples
+from surefoot.training.atomic_write import atomic_write
+from surefoot.training.data.samples import SampleStore
 from surefoot.training.eagle3.trainer import Trainer
 
 _RECORD = "training.json"
@@ -22,7 +22,7 @@ _RECORD = "training.json"
 _FORMAT = 1
 
 
-class Point(Struct):
+class Evaluation(Struct):
     """The head's acceptance on the held-out answers, at one time."""
 
     seconds: float  # Since the run began.
@@ -32,7 +32,7 @@ class Point(Struct):
     tokens_per_step: float
 
 
-class Record(Struct):
+class RunRecord(Struct):
     model: str
     model_identity: str
     prompts_digest: str
@@ -41,7 +41,7 @@ class Record(Struct):
     answers: int = 0
     tokens: int = 0  # Of the answers and their prompts.
     round_start: int | None = 0  # The round's first sample while it generates; None as it trains.
-    curve: list[Point] = []
+    curve: list[Evaluation] = []
     finished: bool = False
     format: int = _FORMAT
 
@@ -51,10 +51,10 @@ class Record(Struct):
         self.training_seconds, self.curve = 0.0, []
 
 
-class Folder:
+class RunFolder:
     """Holds `path` against other runs. `record` is that of an earlier start, or else `fresh`."""
 
-    def __init__(self, path: Path, fresh: Record, disk: float = math.inf) -> None:
+    def __init__(self, path: Path, fresh: RunRecord, disk: float = math.inf) -> None:
         self.path = path
         self._work = path / "unfinished"
         self._checkpoint = self._work / "checkpoint.pt"
@@ -69,8 +69,8 @@ class Folder:
             if not (self.record.finished or self._checkpoint.exists()):
                 self.record.forget_training()
             self.save_record(self.record.seconds)
-            self.samples = Samples(self._work / "samples", disk)
-            self.held_out = Samples(self._work / "held-out")
+            self.samples = SampleStore(self._work / "samples", disk)
+            self.held_out = SampleStore(self._work / "held-out")
         except BaseException as error:
             self.close()
             if isinstance(error, BlockingIOError):
@@ -79,13 +79,13 @@ class Folder:
 
     def save_record(self, seconds: float) -> None:
         self.record.seconds = seconds
-        with replacing(self.path / _RECORD) as file:
+        with atomic_write(self.path / _RECORD) as file:
             file.write(msgspec.json.format(msgspec.json.encode(self.record)) + b"\n")
 
     def save_checkpoint(self, trainer: Trainer, seconds: float) -> None:
         data = io.BytesIO()  # torch would hide the cause if a write to the file failed.
         torch.save(trainer.state(), data)
-        with replacing(self._checkpoint) as file:
+        with atomic_write(self._checkpoint) as file:
             file.write(data.getbuffer())
         self.save_record(seconds)
 
@@ -115,7 +115,7 @@ class Folder:
     def close(self) -> None:
         os.close(self._lock)
 
-    def _earlier(self, fresh: Record) -> Record | None:
+    def _earlier(self, fresh: RunRecord) -> RunRecord | None:
         path = self.path / _RECORD
         if not path.exists():
             if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
@@ -131,12 +131,12 @@ class Folder:
         raise ConfigError(f"{self.path} holds a run with {other}. Give --out a new folder.")
 
 
-def _read_record(path: Path) -> Record:
+def _read_record(path: Path) -> RunRecord:
     try:
         fields = msgspec.json.decode(path.read_bytes(), type=dict)
         found = fields["format"]  # First, since another format may have other fields.
         if found == _FORMAT:
-            return msgspec.convert(fields, Record)
+            return msgspec.convert(fields, RunRecord)
     except (OSError, ValueError, KeyError, msgspec.DecodeError):
         raise ConfigError(f"{path} is no record of a run. Give --out a new folder.") from None
     raise ConfigError(

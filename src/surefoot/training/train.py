@@ -21,27 +21,27 @@ from surefoot.core.errors import ConfigError
 from surefoot.frontend.text.model_text import ModelTexts, load_texts
 from surefoot.system.prompt_files import Prompt
 from surefoot.training.clock import Clock
-from surefoot.training.data.generation import Answerer, encode
+from surefoot.training.data.generation import SampleGenerator, encode
 from surefoot.training.data.samples import Sample
-from surefoot.training.eagle3.export import publish
+from surefoot.training.eagle3.export import export_head
 from surefoot.training.eagle3.trainer import Trainer
 from surefoot.training.progress import Progress
-from surefoot.training.run_folder import Folder, Point, Record
+from surefoot.training.run_folder import Evaluation, RunFolder, RunRecord
 from surefoot.training.target import Target, choose_taps, read_target
 
 logger = logging.getLogger(__name__)
 
-_GENERATING_SHARE = 0.5  # Of the time.
+GENERATING_SHARE = 0.5  # Of the time.
 _TEMPERATURE = 0.5  # Greedy answers repeat themselves, and so teach less.
 _HELD_OUT = 32
 _MEASUREMENTS = 8
 _SECONDS_PER_RECORD = 10.0
-_SECONDS_PER_CHECKPOINT = 120.0
+SECONDS_PER_CHECKPOINT = 120.0
 
 
 def train_draft(
     config: EngineConfig, prompts: list[Prompt], out: Path, seconds: float, disk: int
-) -> Record:
+) -> RunRecord:
     """Train a head into `out`, or go on with the run that is there.
 
     Without prompts, the target writes its own. `seconds` covers all starts of the run, and `disk`
@@ -57,9 +57,9 @@ def train_draft(
         texts = load_texts(config)
         for prompt in prompts:  # A bad one must not wait for its turn.
             encode(texts.tokenizer, prompt)
-        fresh = Record(checkpoint.name, checkpoint.identity, _digest(prompts))
+        fresh = RunRecord(checkpoint.name, checkpoint.identity, _digest(prompts))
         prompts = Random(0).sample(prompts, len(prompts))
-        with closing(Folder(out, fresh, disk)) as folder, closing(Progress(seconds)) as progress:
+        with closing(RunFolder(out, fresh, disk)) as folder, closing(Progress(seconds)) as progress:
             if not folder.record.finished:
                 clock.add(folder.record.seconds)
                 _Run(
@@ -75,7 +75,7 @@ class _Run:
     checkpoint: Checkpoint
     texts: ModelTexts
     prompts: list[Prompt]
-    folder: Folder
+    folder: RunFolder
     seconds: float
     clock: Clock
     progress: Progress
@@ -97,7 +97,7 @@ class _Run:
 
     def _generate(self, round_start: int) -> None:
         record, samples, held_out = self.folder.record, self.folder.samples, self.folder.held_out
-        deadline = record.training_seconds + _GENERATING_SHARE * self.seconds
+        deadline = record.training_seconds + GENERATING_SHARE * self.seconds
         stored = sum(size for number, size in samples.sizes.items() if number >= round_start)
         held = min(_HELD_OUT, max(len(self.prompts) // 10, 1)) if self.prompts else _HELD_OUT
 
@@ -112,7 +112,7 @@ class _Run:
             """Once all prompts are answered they come again, and get other answers."""
             pool = self.prompts[:held] if number < held else self.prompts[held:]
             prompt = pool[(number - held) % len(pool)] if pool else None
-            answerer.ask(number, prompt, 0.0 if number < held else _TEMPERATURE)
+            generator.ask(number, prompt, 0.0 if number < held else _TEMPERATURE)
 
         def is_over() -> bool:
             return self.clock() >= deadline or stored >= samples.capacity
@@ -122,28 +122,28 @@ class _Run:
             itertools.count(max(samples.sizes, default=held - 1) + 1),
         )
         taps = choose_taps(self.checkpoint)
-        with closing(Answerer(self.config, self.texts, taps, keep)) as answerer:
+        with closing(SampleGenerator(self.config, self.texts, taps, keep)) as generator:
             while not (samples and held_out and is_over()):
-                while answerer.has_room:
+                while generator.has_room:
                     ask(next(numbers))
-                answerer.step()
+                generator.step()
                 status = f"{record.answers:,} answers, {record.tokens:,} tokens"
                 self.progress.show(self.clock(), "Generating", status)
                 if self.clock() > record.seconds + _SECONDS_PER_RECORD:
                     self.folder.save_record(self.clock())
-            answerer.cut_short()
+            generator.abort_running()
 
     def _train(self) -> None:
         record, clock = self.folder.record, self.clock
         generated = clock() - record.training_seconds  # Whatever was not training.
-        deadline = min(generated / _GENERATING_SHARE, self.seconds)
+        deadline = min(generated / GENERATING_SHARE, self.seconds)
         # Of this round and all others, since the learning rate falls only once.
-        total = max(self.seconds - max(generated, _GENERATING_SHARE * self.seconds), 1e-9)
+        total = max(self.seconds - max(generated, GENERATING_SHARE * self.seconds), 1e-9)
 
         target = read_target(self.checkpoint)
         trainer = Trainer(target, self._device())
         if not self.folder.restore(trainer):
-            trainer.start(self._shuffled())
+            trainer.initialize(self._shuffled())
             self._measure(trainer, target, generated)
 
         saved_at = clock()
@@ -156,7 +156,7 @@ class _Run:
             measured_at = record.curve[-1].training_seconds if record.curve else 0.0
             if is_over or record.training_seconds >= measured_at + total / _MEASUREMENTS:
                 self._measure(trainer, target, generated)
-            if is_over or clock() >= saved_at + _SECONDS_PER_CHECKPOINT:
+            if is_over or clock() >= saved_at + SECONDS_PER_CHECKPOINT:
                 saved_at = clock()
                 self.folder.save_checkpoint(trainer, saved_at)
             if is_over:
@@ -170,17 +170,17 @@ class _Run:
     def _measure(self, trainer: Trainer, target: Target, generated: float) -> None:
         record, held_out = self.folder.record, self.folder.held_out
         found = trainer.measure(held_out[number] for number in held_out.numbers())
-        publish(trainer.network, target, self.folder.path)
+        export_head(trainer.network, target, self.folder.path)
         record.training_seconds = self.clock() - generated
-        point = Point(
+        evaluation = Evaluation(
             round(self.clock(), 1),
             round(record.training_seconds, 1),
             trainer.steps,
             round(found.first_token, 4),
             round(found.tokens_per_step, 3),
         )
-        record.curve.append(point)
-        self.progress.report(point)
+        record.curve.append(evaluation)
+        self.progress.report(evaluation)
 
     def _device(self) -> torch.device:
         if uses_gpu(self.config):

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from surefoot.training.data.samples import Sample
 from surefoot.training.eagle3 import acceptance, network
-from surefoot.training.eagle3.export import publish
+from surefoot.training.eagle3.export import export_head
 from surefoot.training.eagle3.network import Unrolling
 from surefoot.training.eagle3.trainer import Trainer
 from surefoot.training.target import Target
@@ -36,7 +36,7 @@ def random_samples(target, count, length=40):
 
 def started(target, samples):
     trainer = Trainer(target, CPU)
-    trainer.start(samples)
+    trainer.initialize(samples)
     return trainer
 
 
@@ -70,16 +70,16 @@ def plain_logits(weights, config, embedding, sample, origin, depth):
 
 @torch.no_grad()
 def test_the_saved_head_computes_what_was_trained(tmp_path, monkeypatch):
-    monkeypatch.setattr(network, "_MAX_VOCABULARY", 200)
+    monkeypatch.setattr(network, "MAX_VOCABULARY", 200)
     target = toy_target()
     samples = random_samples(target, 12)
     trainer = started(target, samples)
     head = trainer.network
     for weight in head.parameters():
         weight += 0.03 * torch.randn_like(weight)
-    publish(head, target, tmp_path)
+    export_head(head, target, tmp_path)
 
-    saved, exact = load_file(tmp_path / "model.safetensors"), head.published()
+    saved, exact = load_file(tmp_path / "model.safetensors"), head.exported()
     assert all(torch.equal(saved[name], exact[name].bfloat16()) for name in exact)
     assert torch.equal(saved["d2t"] + torch.arange(200), head.vocabulary)
     assert torch.equal(saved["t2d"].nonzero()[:, 0], head.vocabulary)
@@ -110,9 +110,11 @@ def test_an_untrained_head_copies_from_far_back():
 
 
 def test_training_learns_a_rule_at_every_depth_and_survives_a_restart(monkeypatch):
-    for rate in ("_RATE", "_MLP_RATE"):  # For so few steps.
+    for rate in ("LEARNING_RATE", "MLP_LEARNING_RATE"):  # For so few steps.
         monkeypatch.setattr(f"surefoot.training.eagle3.trainer.{rate}", 0.02)
-    monkeypatch.setattr("surefoot.training.eagle3.initialization._COPY_LOGIT", 5.0)  # These texts rarely repeat.
+    monkeypatch.setattr(
+        "surefoot.training.eagle3.initialization.COPY_LOGIT", 5.0
+    )  # These texts rarely repeat.
     target = toy_target()
     successor = torch.randperm(TOKENS)
 
@@ -133,6 +135,6 @@ def test_training_learns_a_rule_at_every_depth_and_survives_a_restart(monkeypatc
 
     assert trainer.steps == 40
     assert after.first_token > 0.95
-    deepest = max(map(len, acceptance._TREE))
+    deepest = max(map(len, acceptance.TREE))
     assert deepest < after.tokens_per_step <= deepest + 1
     assert after.tokens_per_step > before.tokens_per_step + 0.5

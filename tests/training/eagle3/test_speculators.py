@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from surefoot.checkpoints import open_checkpoint
 from surefoot.training.data.samples import Sample
 from surefoot.training.eagle3 import network
-from surefoot.training.eagle3.export import publish
+from surefoot.training.eagle3.export import export_head
 from surefoot.training.eagle3.trainer import Trainer
 from surefoot.training.target import read_target
 from tests import tiny
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(not PYTHON, reason="SUREFOOT_SPECULATORS_PYTHON 
 
 @pytest.mark.parametrize("vocabulary", [150, tiny.VOCAB_SIZE])
 def test_it_computes_the_logits_that_were_trained(vocabulary, tmp_path, monkeypatch):
-    monkeypatch.setattr(network, "_MAX_VOCABULARY", vocabulary)
+    monkeypatch.setattr(network, "MAX_VOCABULARY", vocabulary)
     torch.manual_seed(0)
     target = read_target(open_checkpoint(str(tiny.shared("llama", num_hidden_layers=8))))
     samples = [
@@ -30,11 +30,11 @@ def test_it_computes_the_logits_that_were_trained(vocabulary, tmp_path, monkeypa
         for _ in range(20)
     ]
     trainer = Trainer(target, torch.device("cpu"))
-    trainer.start(samples)
+    trainer.initialize(samples)
     for rows in trainer.batches(samples * 2, 200):
         trainer.step(rows, 0)
     head = trainer.network
-    publish(head, target, tmp_path)
+    export_head(head, target, tmp_path)
 
     sample, out = tmp_path / "sample", tmp_path / "logits"
     save_file({"tokens": samples[0].tokens, "states": samples[0].states}, sample)

@@ -36,7 +36,7 @@ class Awq:
         if not module.has("qweight"):
             return None
         outputs, inputs, count = module.outputs, module.inputs, module.shape("scales")[0]
-        (stored, rows), columns = tiles(module.window.rows, 8), module.window.columns
+        (stored, rows), columns = tiles(module.region.rows, 8), module.region.columns
         words = module.words("qweight", inputs, word_count(outputs, 4), only=(columns, stored))
         zeros = _by_output(module.words("qzeros", count, word_count(outputs, 4)))
         scales = module.read("scales", [count, outputs]).T

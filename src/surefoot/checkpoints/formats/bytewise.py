@@ -18,7 +18,7 @@ def unpack_bytes(
     """
     outputs, inputs = module.outputs, module.inputs
     types = torch.float8_e4m3fn, torch.int8
-    weight = module.read("weight", [outputs, inputs], types, only=module.window)
+    weight = module.read("weight", [outputs, inputs], types, only=module.region)
     scales = module.read(scale_part, None)
     if divides:
         scales = scales.float().reciprocal()

@@ -76,7 +76,7 @@ class CompressedTensors:
                     "weight_shape", f"is {shape}, but config.json implies {[outputs, inputs]}"
                 )
         bits = module.bits("weight_packed", axis=1)
-        rows, (stored, columns) = module.window.rows, tiles(module.window.columns, 32 // bits)
+        rows, (stored, columns) = module.region.rows, tiles(module.region.columns, 32 // bits)
         size = outputs, word_count(inputs, bits)
         values = fields(module.words("weight_packed", *size, only=(rows, stored)), bits)[:, columns]
 

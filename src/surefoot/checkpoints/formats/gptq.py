@@ -53,7 +53,7 @@ class Gptq:
             return None
         outputs, inputs = module.outputs, module.inputs
         bits, count = module.bits("qweight", axis=0), module.shape("scales")[0]
-        rows, (stored, columns) = module.window.rows, tiles(module.window.columns, 32 // bits)
+        rows, (stored, columns) = module.region.rows, tiles(module.region.columns, 32 // bits)
         words = module.words("qweight", word_count(inputs, bits), outputs, only=(stored, rows))
         values = fields(words.T, bits)[:, columns]
         zeros = self._zeros(module.words("qzeros", count, word_count(outputs, bits)), bits)

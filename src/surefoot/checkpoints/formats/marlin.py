@@ -7,7 +7,7 @@ import msgspec
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints.formats.module import Module, fields
 from surefoot.checkpoints.formats.settings import read_settings
-from surefoot.checkpoints.region import Window, tiles
+from surefoot.checkpoints.region import Region, tiles
 
 
 class _Settings(msgspec.Struct):
@@ -35,12 +35,12 @@ class Marlin:
             )
 
         # A tile is 16 inputs by 64 outputs. Its 1,024 nibbles interleave the digits of both.
-        across, rows = tiles(module.window.rows, 64, stored_size=128)
-        down, columns = tiles(module.window.columns, 16)
+        across, rows = tiles(module.region.rows, 64, stored_size=128)
+        down, columns = tiles(module.region.columns, 16)
         nibbles = fields(module.words("B", inputs // 16, 2 * outputs, only=(down, across)), 4)
         digits = nibbles.reshape(len(nibbles), -1, 8, 4, 4, 2, 2, 2)
         values = digits.permute(1, 4, 6, 2, 0, 7, 3, 5).reshape(-1, 16 * len(nibbles))
-        values = Window(rows, columns).of(values)
+        values = Region(rows, columns).of(values)
 
         count = module.shape("s")[0]
         run = (8, 8, 1) if count > 1 else (4, 4, 2)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.weights import Quantized
-from surefoot.checkpoints.region import Window
+from surefoot.checkpoints.region import Region
 from surefoot.checkpoints.tensors import FLOATS, Part, Tensors
 from surefoot.core.errors import CheckpointError
 
@@ -20,13 +20,13 @@ _MIDDLES = {"int4": 8, "int8": 128, "fp8": 0}  # The value that stands for zero,
 
 @dataclass(frozen=True)
 class Module:
-    """A format reads the values in `window` alone. Scales, zeros and groups it reads whole."""
+    """A format reads the values in `region` alone. Scales, zeros and groups it reads whole."""
 
     tensors: Tensors
     name: str
     outputs: int
     inputs: int
-    window: Window
+    region: Region
 
     def stored_name(self, part: str) -> str:
         return f"{self.name}.{part}"
@@ -49,8 +49,8 @@ class Module:
     def assemble(
         self, kind: Kind, values: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor
     ) -> Quantized:
-        """From the window's `values`, and the whole matrix's scales, zeros and groups."""
-        rows, columns = self.window
+        """From the region's `values`, and the whole matrix's scales, zeros and groups."""
+        rows, columns = self.region
         zeros = None if zeros is None else zeros[rows]
         return assemble(kind, values, scales[rows], zeros, groups[columns])
 

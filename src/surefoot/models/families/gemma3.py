@@ -75,7 +75,7 @@ class Gemma3(Llama):
     model_types = ("gemma3_text", "gemma3")
     config_type = Gemma3Config
     prefixes = ("model.", "language_model.model.", "model.language_model.", "")
-    normed_heads = True
+    qk_norm = True
 
     def __init__(self, config: Gemma3Config, load: Loader, max_model_len: int) -> None:
         super().__init__(config, load, max_model_len)

@@ -32,7 +32,7 @@ class Gpt2Config(Config, kw_only=True):
     def context_length(self) -> int:
         return self.n_positions
 
-    def most_ranks(self) -> int:
+    def max_ranks(self) -> int:
         return min(self.n_head, self.n_inner or self.n_embd, self.vocab_size)
 
 
@@ -55,7 +55,7 @@ class Gpt2(Model):
 
         self.embedding, self.head = self.load_tables(config, load)
         root = _root(load)
-        self.positions = load.sensitive(f"{root}wpe", config.n_positions, self.hidden_size)
+        self.positions = load.unquantized(f"{root}wpe", config.n_positions, self.hidden_size)
         self.blocks = [self._load_block(load, f"{root}h.{i}", i) for i in range(self.layers)]
         self.norm = self._load_norm(load, f"{root}ln_f")
 
@@ -75,7 +75,7 @@ class Gpt2(Model):
 
         config, hidden, heads = self.config, self.hidden_size, self._heads
         width, then = config.n_inner or 4 * hidden, activation(config.activation_function)
-        inner = load.inner(f"{name}.mlp.c_proj", width)
+        inner = load.mlp_indices(f"{name}.mlp.c_proj", width)
         scale = self.head_dim**-0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             scale /= layer + 1

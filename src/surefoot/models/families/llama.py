@@ -64,7 +64,7 @@ class LlamaConfig(Config, kw_only=True):
     def context_length(self) -> int:
         return self.rope(0).context_length()
 
-    def most_ranks(self) -> int:
+    def max_ranks(self) -> int:
         return min(self.num_attention_heads, self.intermediate_size, self.vocab_size)
 
     def attention(
@@ -148,7 +148,7 @@ class Llama(Model):
     config_type: ClassVar[type[Config]] = LlamaConfig
 
     prefixes: ClassVar[tuple[str, ...]] = ("model.", "")
-    normed_heads: ClassVar[bool] = False
+    qk_norm: ClassVar[bool] = False
 
     def __init__(self, config: LlamaConfig, load: Loader, max_model_len: int) -> None:
         self.config, self.ops = config, load.backend
@@ -195,9 +195,7 @@ class Llama(Model):
         config, heads = self.config, self.own_heads(load)
         queries, keys = config.num_attention_heads * self.head_dim, config.kv_heads * self.head_dim
         q_norm, k_norm = (
-            config.load_norm(load, f"{name}.{norm}", self.head_dim).weight
-            if self.normed_heads
-            else None
+            config.load_norm(load, f"{name}.{norm}", self.head_dim).weight if self.qk_norm else None
             for norm in ("q_norm", "k_norm")
         )
         whole = config.attention(layer, self.rotations, q_norm, k_norm)
@@ -230,7 +228,7 @@ def load_gated_mlp(
     """`ups` names the gate and the up projection, or one module that holds both."""
     hidden, bias = config.hidden_size, config.mlp_bias
     parts = {f"{name}.{up}": 2 * width // len(ups) for up in ups}
-    inner, then = load.inner(f"{name}.{down}", width), activation(config.hidden_act)
+    inner, then = load.mlp_indices(f"{name}.{down}", width), activation(config.hidden_act)
     return Mlp(
         load.linear(parts, hidden, bias=bias, activation=then, gated=True, rows=inner),
         load.linear({f"{name}.{down}": hidden}, width, bias=bias, columns=inner),

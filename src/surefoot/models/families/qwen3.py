@@ -13,4 +13,4 @@ class Qwen3(Llama):
     architectures = ("Qwen3ForCausalLM",)
     model_types = ("qwen3",)
     config_type = Qwen3Config
-    normed_heads = True
+    qk_norm = True

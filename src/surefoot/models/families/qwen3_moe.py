@@ -27,8 +27,8 @@ class Qwen3MoeConfig(Qwen2Config, kw_only=True):
             raise ValueError("num_experts_per_tok is more than the number of experts")
         super().__post_init__()
 
-    def most_ranks(self) -> int:
-        return min(super().most_ranks(), self.moe_intermediate_size)
+    def max_ranks(self) -> int:
+        return min(super().max_ranks(), self.moe_intermediate_size)
 
     def slides_by_default(self, layer: int) -> bool:
         return True
@@ -39,7 +39,7 @@ class Qwen3Moe(Llama):
     model_types = ("qwen3_moe",)
     config_type = Qwen3MoeConfig
     config: Qwen3MoeConfig
-    normed_heads = True
+    qk_norm = True
 
     def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp | Mixture:
         config = self.config

@@ -14,7 +14,7 @@ from surefoot.models.loader import Loader
 from surefoot.models.model import FINAL
 
 
-class Misfit(Exception):
+class TargetMismatch(Exception):
     """The head was made for another target."""
 
 
@@ -34,7 +34,7 @@ class Target:
             "vocabulary size": (vocab_size, self.vocab_size),
         }
         if wrong := [f"a {name} of {a}, not {b}" for name, (a, b) in sizes.items() if a != b]:
-            raise Misfit(f"it expects {', and '.join(wrong)}")
+            raise TargetMismatch(f"it expects {', and '.join(wrong)}")
 
 
 class Head(ABC):

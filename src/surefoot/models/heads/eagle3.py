@@ -10,7 +10,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from surefoot.backends.ops import KVCache, Rows
-from surefoot.models.heads.base import Misfit, Target
+from surefoot.models.heads.base import Target, TargetMismatch
 from surefoot.models.heads.decoder import Decoder, DecoderConfig
 from surefoot.models.loader import Loader
 from surefoot.models.model import Size
@@ -72,7 +72,7 @@ class Eagle3(Decoder):
         target.check(config.target_hidden_size or config.hidden_size, config.vocab_size)
         self.taps = config.taps(target.layers)
         if not all(0 <= tap <= target.layers for tap in self.taps):
-            raise Misfit(f"it reads layers {self.taps}, but there are {target.layers}")
+            raise TargetMismatch(f"it reads layers {self.taps}, but there are {target.layers}")
         super().__init__(config, load, target, max_model_len)
         root, fused = self.root, len(self.taps) * target.hidden_size
 
@@ -104,7 +104,7 @@ class Eagle3(Decoder):
         if size != self.vocab_size or load.has("d2t"):
             ids = torch.arange(size) + load.integers("d2t", size)
             if ids.min() < 0 or ids.max() >= self.vocab_size:
-                raise Misfit(
+                raise TargetMismatch(
                     f"its d2t leads to token ids from {ids.min()} to {ids.max()}, but the "
                     f"vocabulary has {self.vocab_size}"
                 )

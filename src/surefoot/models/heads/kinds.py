@@ -9,7 +9,7 @@ from surefoot.checkpoints import Checkpoint
 from surefoot.checkpoints.weights import RandomWeights, StoredWeights, Weights
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError, ConfigError
-from surefoot.models.heads.base import Head, Misfit, Target
+from surefoot.models.heads.base import Head, Target, TargetMismatch
 from surefoot.models.heads.eagle import Eagle
 from surefoot.models.heads.eagle3 import Eagle3
 from surefoot.models.heads.mlp import MlpSpeculator
@@ -48,7 +48,7 @@ def load_head(
         try:
             load = Loader(weights, model.ops, quantization)
             head = kind(config, load, target, max_model_len)
-        except Misfit as error:
+        except TargetMismatch as error:
             raise ConfigError(
                 f"The draft head {checkpoint.name} does not fit {target_checkpoint.name}: {error}. "
                 "Use a head that was trained for this model, or make one with "

@@ -41,7 +41,9 @@ class SelfAttention:
         return ops.attention(ops.linear(x, self.qkv), rows, cache, self.attention)
 
     def project(self, ops: Backend, attended: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.shard.total(ops, ops.linear(attended, self.out, self.shard.once(residual)))
+        return self.shard.all_reduce(
+            ops, ops.linear(attended, self.out, self.shard.on_rank_0(residual))
+        )
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,8 @@ class Mlp:
     shard: Shard = WHOLE
 
     def __call__(self, ops: Backend, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        part = ops.linear(ops.linear(x, self.up), self.down, self.shard.once(residual))
-        return self.shard.total(ops, part)
+        part = ops.linear(ops.linear(x, self.up), self.down, self.shard.on_rank_0(residual))
+        return self.shard.all_reduce(ops, part)
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,10 @@ class Mixture:
     shard: Shard = WHOLE
 
     def __call__(self, ops: Backend, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        part = ops.experts(x, ops.linear(x, self.router), self.experts, self.shard.once(residual))
-        return self.shard.total(ops, part)
+        part = ops.experts(
+            x, ops.linear(x, self.router), self.experts, self.shard.on_rank_0(residual)
+        )
+        return self.shard.all_reduce(ops, part)
 
 
 @dataclass(frozen=True)

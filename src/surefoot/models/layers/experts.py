@@ -18,9 +18,9 @@ def load_mixture(
     renormalize: bool,
 ) -> Mixture:
     hidden, experts = config.hidden_size, f"{name}.experts"
-    router = load.sensitive(f"{name}.gate", count, hidden)
+    router = load.unquantized(f"{name}.gate", count, hidden)
     if load.has(f"{experts}.gate_up_proj"):
-        inner = load.inner(f"{experts}.down_proj", width)
+        inner = load.mlp_indices(f"{experts}.down_proj", width)
         gate_ups = load.stacked_linears(
             f"{experts}.gate_up_proj",
             (count, 2 * width, hidden),

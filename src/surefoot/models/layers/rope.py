@@ -85,32 +85,32 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         return int(self.head_dim * self.partial_rotary_factor)
 
     @property
-    def stretch(self) -> float:
+    def scaling_factor(self) -> float:
         return self.factor or self.max_position_embeddings / self.original_max_position_embeddings
 
     def context_length(self) -> int:
         length = self.max_position_embeddings
         if self.rope_type in ("linear", "dynamic"):
-            length = int(length * self.stretch)
+            length = int(length * self.scaling_factor)
         elif self.rope_type == "yarn":
-            length = max(length, round(self.original_max_position_embeddings * self.stretch))
+            length = max(length, round(self.original_max_position_embeddings * self.scaling_factor))
         return min(max(length, 1), MAX_LENGTH)
 
     def frequencies(self, positions: int) -> Tensor:
-        d, theta, stretch = self.dimensions, self.rope_theta, self.stretch
+        d, theta, factor = self.dimensions, self.rope_theta, self.scaling_factor
         original = self.original_max_position_embeddings
         if self.rope_type == "dynamic" and positions > self.max_position_embeddings:
-            excess = stretch * positions / self.max_position_embeddings - stretch + 1
+            excess = factor * positions / self.max_position_embeddings - factor + 1
             theta *= excess ** (d / (d - 2))
         plain = (theta ** -(torch.arange(0, d, 2, dtype=torch.float64) / d)).float()
 
         match self.rope_type:
             case "linear":
-                return plain / stretch
+                return plain / factor
             case "llama3":
                 turns = original * plain / (2 * math.pi)
                 slowed = 1 - _ramp(turns, self.low_freq_factor, self.high_freq_factor)
-                return plain.lerp(plain / stretch, slowed)
+                return plain.lerp(plain / factor, slowed)
             case "yarn":
                 low, high = (
                     d * math.log(original / (2 * math.pi * turns)) / (2 * math.log(theta))
@@ -121,7 +121,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
                 slowed = _ramp(torch.arange(d // 2), max(low, 0), min(high, d - 1))
                 if self.extrapolation_factor != 1:
                     slowed = 1 - (1 - slowed) * self.extrapolation_factor
-                return plain.lerp(plain / stretch, slowed)
+                return plain.lerp(plain / factor, slowed)
             case "longrope":
                 factors = self.long_factor if positions > original else self.short_factor
                 return plain / torch.tensor(factors)
@@ -139,7 +139,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
             return 1.0
         if self.attention_factor is not None:
             return self.attention_factor
-        growth = math.log(max(self.stretch, 1))
+        growth = math.log(max(self.scaling_factor, 1))
         if self.rope_type == "longrope":
             return math.sqrt(1 + growth / math.log(self.original_max_position_embeddings))
         if not self.apply_yarn_scaling:
@@ -150,7 +150,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         return (1 + 0.1 * growth) * self.attn_factor
 
 
-class Rotations:
+class RopeTable:
     """A table of cosines and sines, `[positions, 2, dimensions / 2]`, filled as far as it is used.
 
     For a long context it would take hundreds of MB, but memory that is never written costs nothing.
@@ -180,11 +180,11 @@ class Rotations:
             self._filled += len(part)
 
 
-class RopeTables(dict[Rope, Rotations]):
+class RopeTables(dict[Rope, RopeTable]):
     """Those of one model. Layers with the same rope share a table."""
 
     def __init__(self, ropes: Iterable[Rope], positions: int, device: torch.device) -> None:
-        super().__init__({rope: Rotations(rope, positions, device) for rope in set(ropes)})
+        super().__init__({rope: RopeTable(rope, positions, device) for rope in set(ropes)})
 
     def fill(self, batch: Batch) -> None:
         end = end_position(batch)

@@ -41,7 +41,7 @@ def encode(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
         raise ConfigError(f"{prompt.origin}: {error}") from None
 
 
-class Answerer:
+class SampleGenerator:
     """Gives each answer to `keep`, under the number that it was asked with."""
 
     def __init__(
@@ -93,7 +93,7 @@ class Answerer:
                     text = self._tokenizer.decode(tokens, skip_special_tokens=True).strip()
                     self.ask(update.id, Prompt([user(text or "Hello")]), temperature)
 
-    def cut_short(self) -> None:
+    def abort_running(self) -> None:
         """End the running answers where they are. They are kept too."""
         self._engine.handle(Abort(sorted(self._running)))
         self._running.clear()

@@ -9,7 +9,7 @@ from torch import Tensor
 from surefoot.training.data.samples import Sample
 
 
-class Rows(NamedTuple):
+class PackedRows(NamedTuple):
     """One row per token. A head reads row t's taps and token t + 1, and guesses token t + 2."""
 
     tokens: Tensor
@@ -21,7 +21,7 @@ class Rows(NamedTuple):
     lengths: list[int]
 
     @classmethod
-    def pack(cls, samples: Sequence[Sample], device: torch.device) -> "Rows":
+    def pack(cls, samples: Sequence[Sample], device: torch.device) -> "PackedRows":
         positions = [torch.arange(len(sample.tokens)) for sample in samples]
         answered = [p + 1 >= s.prompt_length for p, s in zip(positions, samples, strict=True)]
         states = torch.cat([sample.states for sample in samples]).to(device).float()

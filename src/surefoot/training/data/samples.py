@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from surefoot.core.errors import SurefootError
-from surefoot.training.atomic_write import replacing
+from surefoot.training.atomic_write import atomic_write
 
 
 class Sample(NamedTuple):
@@ -19,7 +19,7 @@ class Sample(NamedTuple):
     states: Tensor
 
 
-class Samples:
+class SampleStore:
     """Numbered samples. Past `capacity` bytes, those with the lowest numbers are dropped."""
 
     def __init__(self, folder: Path, capacity: float = float("inf")) -> None:
@@ -54,7 +54,7 @@ class Samples:
             oldest = min(self.sizes)
             self._path(oldest).unlink()
             del self.sizes[oldest]
-        with replacing(self._path(number)) as file:
+        with atomic_write(self._path(number)) as file:
             file.write(data)
         self.sizes[number] = len(data)
 

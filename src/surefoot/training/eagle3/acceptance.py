@@ -8,14 +8,25 @@ import torch
 from msgspec import Struct
 from torch.nn.functional import linear
 
-from surefoot.training.data.packing import Rows
+from surefoot.training.data.packing import PackedRows
 from surefoot.training.eagle3.network import Network, Unrolling
 
 NODES = 16  # The root included.
-_CHANCES = (0.5, 0.12, 0.06, 0.035, 0.025, 0.018)  # Of a typical head's first choice, second, ...
-_PATHS = [path for depth in range(1, 6) for path in product(range(len(_CHANCES)), repeat=depth)]
+_RANK_PROBABILITIES = (
+    0.5,
+    0.12,
+    0.06,
+    0.035,
+    0.025,
+    0.018,
+)  # Of a typical head's first choice, second, ...
+_PATHS = [
+    path for depth in range(1, 6) for path in product(range(len(_RANK_PROBABILITIES)), repeat=depth)
+]
 # A node is the ranks of the choices that lead to it. The engine shapes each tree anew.
-_TREE = set(sorted(_PATHS, key=lambda path: -prod(_CHANCES[rank] for rank in path))[: NODES - 1])
+TREE = set(
+    sorted(_PATHS, key=lambda path: -prod(_RANK_PROBABILITIES[rank] for rank in path))[: NODES - 1]
+)
 
 
 class Acceptance(Struct, frozen=True):
@@ -24,7 +35,7 @@ class Acceptance(Struct, frozen=True):
 
 
 @torch.no_grad()
-def measure(network: Network, batches: Iterable[Rows]) -> Acceptance:
+def measure(network: Network, batches: Iterable[PackedRows]) -> Acceptance:
     right = guesses = tokens = steps = 0
     for rows in batches:
         paths = _accepted_paths(network, rows)
@@ -38,23 +49,25 @@ def measure(network: Network, batches: Iterable[Rows]) -> Acceptance:
     return Acceptance(right / guesses, tokens / steps)
 
 
-def _accepted_paths(network: Network, rows: Rows) -> dict[int, tuple[int, ...]]:
+def _accepted_paths(network: Network, rows: PackedRows) -> dict[int, tuple[int, ...]]:
     """For each row that a step could start from, the deepest node that would be accepted."""
     unrolling = Unrolling(network, rows, (rows.answered & (rows.following > 1)).nonzero()[:, 0])
     paths: dict[int, tuple[int, ...]] = dict.fromkeys(unrolling.origins.tolist(), ())
     readout = network.readout[network.vocabulary]
     while len(unrolling.origins):
         parts = unrolling.advance().split(256)
-        best = torch.cat([linear(part, readout).topk(len(_CHANCES)).indices for part in parts])
+        best = torch.cat(
+            [linear(part, readout).topk(len(_RANK_PROBABILITIES)).indices for part in parts]
+        )
         reached = unrolling.reached
         hits = network.vocabulary[best] == rows.tokens[reached + 1, None]
         origins, following = unrolling.origins.tolist(), rows.following[reached].tolist()
         alive = []
         for index, rank in hits.nonzero().tolist():
             path = (*paths[origins[index]], rank)
-            if path in _TREE:
+            if path in TREE:
                 paths[origins[index]] = path
-                if (*path, 0) in _TREE and following[index] > 1:
+                if (*path, 0) in TREE and following[index] > 1:
                     alive.append(index)
         unrolling.keep(reached.new_tensor(alive))
     return paths

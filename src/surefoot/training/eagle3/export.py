@@ -8,22 +8,22 @@ import safetensors.torch
 import torch
 
 from surefoot.models.heads.kinds import FORMAT, FORMAT_KEY
-from surefoot.training.atomic_write import replacing
+from surefoot.training.atomic_write import atomic_write
 from surefoot.training.eagle3.network import NORM_EPS, ROPE_THETA, Network
 from surefoot.training.target import Target
 
 
-def publish(network: Network, target: Target, folder: Path) -> None:
+def export_head(network: Network, target: Target, folder: Path) -> None:
     """The config comes last and never changes in a run, so the folder is whole once it has one."""
-    weights = network.published().items()
+    weights = network.exported().items()
     tensors = {name: weight.to("cpu", torch.bfloat16, copy=True) for name, weight in weights}
     vocabulary, size = network.vocabulary.cpu(), len(target.embedding)
     if len(vocabulary) < size:
         tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))
         tensors["t2d"] = torch.zeros(size, dtype=torch.bool).index_fill(0, vocabulary, True)
-    with replacing(folder / "model.safetensors") as file:
+    with atomic_write(folder / "model.safetensors") as file:
         file.write(safetensors.torch.save(tensors, {"format": "pt"}))
-    with replacing(folder / "config.json") as file:
+    with atomic_write(folder / "config.json") as file:
         file.write(json.dumps(_config(network, target), indent=2).encode() + b"\n")
 
 

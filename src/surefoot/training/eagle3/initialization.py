@@ -1,6 +1,6 @@
 """Gives a head, in closed form, what gradient descent would take most of a short run to find.
 
-A row's features name its token and the token before, and hold the target's final state. Most
+A row's features code its token and the token before, and hold the target's final state. Most
 attention heads look at their own row, and carry the best linear guess at the next row's features.
 The others look for earlier places where the last two tokens stood, and favour what followed there.
 """
@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from surefoot.training.data.packing import Rows
-from surefoot.training.eagle3.network import Network, normed
+from surefoot.training.data.packing import PackedRows
+from surefoot.training.eagle3.network import Network, rms_normalize
 
 _SKIP = 0.5
-_SKIP_OF_NAMES = 1 / 16  # The next row's names are others. At zero, attention could not read them.
+_CODE_SKIP = 1 / 16  # The next row's codes are others. At zero, attention could not read them.
 _SELF_SCORE = 16.0  # The attention score of a row with itself,
 _TOKEN_SCORE = 9.0  # with a place where its token stood,
 _PAIR_SCORE = 6.0  # and what it adds if the token before surely matches too.
-_COPY_LOGIT = 16.0  # What a token gains by having followed there.
+COPY_LOGIT = 16.0  # What a token gains by having followed there.
 _FREQUENCY_ROWS = 2048
 
 
 @torch.no_grad()
-def start(network: Network, rows: Rows, output: Tensor) -> None:
+def initialize(network: Network, rows: PackedRows, output: Tensor) -> None:
     """`output` is the target's output layer."""
     network.template_length.fill_(_template_length(rows))
     # The first rows, and a few others, are attention sinks whose states dwarf the rest.
@@ -33,31 +33,31 @@ def start(network: Network, rows: Rows, output: Tensor) -> None:
     _whiten(network, rows, at, output)
 
     hidden, size = len(network.skip), network.head_dim
-    name, earlier_name = size // 2, size // 4
-    names = name + earlier_name
-    naming = torch.linalg.qr(torch.randn_like(network.guess))[0][:, :name]
-    tokens, taps = network.white_tokens(rows.tokens), network.white_taps(rows.taps)
-    named = tokens @ naming
-    finals = rows.finals[at] @ network.final_whitener[:, : hidden - names]
-    wanted = torch.cat([named[at], named[at - 1, :earlier_name], finals], dim=1)
+    code_size, previous_size = size // 2, size // 4
+    code_dims = code_size + previous_size
+    encoder = torch.linalg.qr(torch.randn_like(network.guess))[0][:, :code_size]
+    tokens, taps = network.whitened_tokens(rows.tokens), network.whitened_taps(rows.taps)
+    coded = tokens @ encoder
+    finals = rows.finals[at] @ network.final_whitener[:, : hidden - code_dims]
+    wanted = torch.cat([coded[at], coded[at - 1, :previous_size], finals], dim=1)
     network.fc.copy_(_regress(taps[at], wanted))
-    network.skip.fill_(_SKIP)[:names] = _SKIP_OF_NAMES
+    network.skip.fill_(_SKIP)[:code_dims] = _CODE_SKIP
 
-    copying = min(max(network.heads // 3, 1), 4) * size
-    states = normed(linear(taps, network.fc))
+    induction_dims = min(max(network.heads // 3, 1), 4) * size
+    states = rms_normalize(linear(taps, network.fc))
     inputs = torch.cat([tokens[at + 1], states[at]], dim=1)
     carried = states[at] * network.skip
-    _look_at_self(network, slice(copying, None), inputs, states[at + 1] - carried)
+    _build_self_heads(network, slice(induction_dims, None), inputs, states[at + 1] - carried)
     guessed = carried + linear(linear(inputs, network.value), network.out)
     scale = guessed.square().mean().sqrt()
-    network.guess[: hidden - names, names:].fill_diagonal_(float(scale))
-    _look_for_repeats(network, copying, naming, earlier_name)
+    network.guess[: hidden - code_dims, code_dims:].fill_diagonal_(float(scale))
+    _build_induction_heads(network, induction_dims, encoder, previous_size)
 
     for weight in (network.gate, network.up):
         weight.normal_(std=hidden**-0.5)
 
 
-def _template_length(rows: Rows) -> int:
+def _template_length(rows: PackedRows) -> int:
     shortest = min(rows.lengths)
     openings = torch.stack([tokens[:shortest] for tokens in rows.tokens.split(rows.lengths)])
     shared = (openings == openings[0]).all(0) & ~rows.answered[:shortest]
@@ -73,21 +73,23 @@ def _choose_vocabulary(network: Network, tokens: Tensor, finals: Tensor, output:
     network.vocabulary.copy_(network.frequencies.topk(len(network.vocabulary)).indices.sort()[0])
 
 
-def _whiten(network: Network, rows: Rows, at: Tensor, output: Tensor) -> None:
+def _whiten(network: Network, rows: PackedRows, at: Tensor, output: Tensor) -> None:
     for tap, whitener in enumerate(network.tap_whiteners):
         whitener.copy_(_whitener(rows.taps[at, tap]))
-    network.token_whitener.copy_(_whitener(normed(network.embedding[_typical_tokens(network)])))
+    network.token_whitener.copy_(
+        _whitener(rms_normalize(network.embedding[_typical_tokens(network)]))
+    )
 
     whitener = _whitener(rows.finals[at])
     # Softmax ignores what all logits share.
     readout = (output - network.frequencies @ output) @ torch.linalg.inv(whitener).T
-    # The directions that move the logits least come last, and make room for the names.
+    # The directions that move the logits least come last, and make room for the codes.
     order = _principal_axes(readout[_typical_tokens(network)])
     network.final_whitener.copy_(whitener @ order)
     network.readout.copy_(readout @ order)
 
 
-def _look_at_self(network: Network, part: slice, inputs: Tensor, wanted: Tensor) -> None:
+def _build_self_heads(network: Network, part: slice, inputs: Tensor, wanted: Tensor) -> None:
     """A query that equals its key prefers its own row."""
     width = len(network.value[part])
     best = _regress(inputs, wanted)
@@ -97,30 +99,32 @@ def _look_at_self(network: Network, part: slice, inputs: Tensor, wanted: Tensor)
     network.key[part] = network.query[part]
 
 
-def _look_for_repeats(network: Network, width: int, naming: Tensor, earlier_name: int) -> None:
-    hidden, name = naming.shape
+def _build_induction_heads(
+    network: Network, width: int, encoder: Tensor, previous_size: int
+) -> None:
+    hidden, code_size = encoder.shape
     size = network.head_dim
-    still = torch.arange(size).view(2, -1)[:, size // 8 :].T.flatten().flip(0)  # Slowest first.
+    slow = torch.arange(size).view(2, -1)[:, size // 8 :].T.flatten().flip(0)  # Slowest first.
     query, key = network.query.new_zeros(2, size, 2 * hidden)
-    features = torch.eye(2 * hidden, device=naming.device)[hidden:]
-    token = (_TOKEN_SCORE * size**0.5 / name) ** 0.5
-    pair = (_PAIR_SCORE * size**0.5 / earlier_name) ** 0.5
-    query[still[:name], :hidden] = token * naming.T
-    key[still[:name]] = token * features[:name]
-    query[still[name:]] = pair * features[:earlier_name]
-    key[still[name:]] = pair * features[name : name + earlier_name]
+    features = torch.eye(2 * hidden, device=encoder.device)[hidden:]
+    token = (_TOKEN_SCORE * size**0.5 / code_size) ** 0.5
+    pair = (_PAIR_SCORE * size**0.5 / previous_size) ** 0.5
+    query[slow[:code_size], :hidden] = token * encoder.T
+    key[slow[:code_size]] = token * features[:code_size]
+    query[slow[code_size:]] = pair * features[:previous_size]
+    key[slow[code_size:]] = pair * features[code_size : code_size + previous_size]
     network.query[:width] = query.repeat(width // size, 1)
     network.key[:width] = key.repeat(width // size, 1)
 
     # The change of features that raises a token's logit and disturbs the others' least.
     typical = _typical_tokens(network)
-    tokens, effects = network.white_tokens(typical), network.readout[typical] @ network.guess
+    tokens, effects = network.whitened_tokens(typical), network.readout[typical] @ network.guess
     whitener = _whitener(effects)
     axes = _principal_axes(effects @ whitener)[:, :width]
     values = _regress(tokens, effects @ whitener @ axes)
     out = whitener @ axes
     gain = (linear(linear(tokens, values), out) * effects).sum(1).mean()
-    out *= _COPY_LOGIT / gain
+    out *= COPY_LOGIT / gain
     _factor(network, slice(width), out, torch.cat([values, torch.zeros_like(values)], dim=1))
 
 

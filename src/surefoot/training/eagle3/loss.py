@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, cross_entropy, linear
 
-from surefoot.training.data.packing import Rows
+from surefoot.training.data.packing import PackedRows
 from surefoot.training.eagle3.network import Network, Unrolling
 
 _PROMPT_SHARE = 0.6  # Of the prompts' rows. They come free, but are less like what is drafted.
@@ -15,7 +15,7 @@ _COMMON_TOKENS = 1536
 _RARE_TOKENS = 768
 
 
-def draft_loss(network: Network, rows: Rows) -> Tensor:
+def draft_loss(network: Network, rows: PackedRows) -> Tensor:
     drawn = torch.rand(len(rows.tokens), device=rows.tokens.device) < _PROMPT_SHARE
     origins = (network.informative(rows) & (rows.answered | drawn)).nonzero()[:, 0]
     candidates, columns = _candidates(network, rows.tokens)
@@ -24,7 +24,7 @@ def draft_loss(network: Network, rows: Rows) -> Tensor:
     wanted = (linear(finals, readout) / _TEMPERATURE).softmax(-1)
 
     unrolling = Unrolling(network, rows, origins)
-    total, chances = finals.new_zeros(()), finals.new_ones(len(origins))
+    total, acceptance = finals.new_zeros(()), finals.new_ones(len(origins))
     for share in (*_DEEPER_SHARES, 0):
         guesses = unrolling.advance()
         reached = unrolling.reached
@@ -34,14 +34,14 @@ def draft_loss(network: Network, rows: Rows) -> Tensor:
 
         # A deeper draft only counts if those before it were right, so the likely ones go on.
         true = columns.roll(-1)[reached, None]
-        chances = chances * logits.detach().softmax(-1).gather(1, true)[:, 0].sqrt()
-        chances = chances * (rows.following[reached] > 0)
-        count = min(int(share * len(origins)), int(chances.count_nonzero()))
+        acceptance = acceptance * logits.detach().softmax(-1).gather(1, true)[:, 0].sqrt()
+        acceptance = acceptance * (rows.following[reached] > 0)
+        count = min(int(share * len(origins)), int(acceptance.count_nonzero()))
         if not count:
             break
-        chosen = torch.multinomial(chances, count).sort()[0]
+        chosen = torch.multinomial(acceptance, count).sort()[0]
         unrolling.keep(chosen)
-        chances = chances[chosen].sqrt()
+        acceptance = acceptance[chosen].sqrt()
     return total / len(origins)
 
 

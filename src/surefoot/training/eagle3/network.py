@@ -1,7 +1,7 @@
 """An EAGLE-3 head in the form in which it is trained.
 
 Its inputs and its output are whitened by fixed matrices, without which the target's few huge
-dimensions would set the pace of learning. `published` folds those into the weights.
+dimensions would set the pace of learning. `exported` folds those into the weights.
 """
 
 from itertools import accumulate
@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, rms_norm, silu
 
-from surefoot.training.data.packing import Rows
+from surefoot.training.data.packing import PackedRows
 from surefoot.training.target import Target
 
 NORM_EPS = 1e-6
 # So large that three quarters of a head's dimensions barely turn, and match at any distance.
 ROPE_THETA = 1e12
-_MAX_VOCABULARY = 32000
+MAX_VOCABULARY = 32000
 
 
-def normed(x: Tensor) -> Tensor:
+def rms_normalize(x: Tensor) -> Tensor:
     return rms_norm(x, x.shape[-1:], eps=NORM_EPS)
 
 
@@ -54,7 +54,7 @@ class Network(nn.Module):
 
         self.register_buffer("embedding", target.embedding, persistent=False)
         fixed = {
-            "vocabulary": torch.zeros(min(tokens, _MAX_VOCABULARY), dtype=torch.int64),
+            "vocabulary": torch.zeros(min(tokens, MAX_VOCABULARY), dtype=torch.int64),
             "frequencies": torch.zeros(tokens),
             "tap_whiteners": torch.zeros(3, hidden, hidden),
             "token_whitener": torch.zeros(hidden, hidden),
@@ -66,18 +66,18 @@ class Network(nn.Module):
         for name, tensor in fixed.items():
             self.register_buffer(name, tensor)
 
-    def white_taps(self, taps: Tensor) -> Tensor:
+    def whitened_taps(self, taps: Tensor) -> Tensor:
         return (taps.transpose(0, 1) @ self.tap_whiteners).transpose(0, 1).flatten(1)
 
-    def white_tokens(self, tokens: Tensor) -> Tensor:
-        return normed(self.embedding[tokens]) @ self.token_whitener
+    def whitened_tokens(self, tokens: Tensor) -> Tensor:
+        return rms_normalize(self.embedding[tokens]) @ self.token_whitener
 
-    def informative(self, rows: Rows) -> Tensor:
+    def informative(self, rows: PackedRows) -> Tensor:
         """Which rows have a next state, and are no repetition of the template."""
         return (rows.following > 0) & (rows.answered | (rows.positions >= self.template_length))
 
     @torch.no_grad()
-    def published(self) -> dict[str, Tensor]:
+    def exported(self) -> dict[str, Tensor]:
         """The same function, as the tensors of the `speculators` layout."""
 
         def projection(weight: Tensor) -> Tensor:
@@ -112,12 +112,12 @@ class Unrolling:
     As when it drafts, a row sees the context up to itself, and then its own earlier drafts.
     """
 
-    def __init__(self, network: Network, rows: Rows, origins: Tensor) -> None:
+    def __init__(self, network: Network, rows: PackedRows, origins: Tensor) -> None:
         self.origins = origins  # The rows that still draft, in rising order.
         self.depth = 0
         self._network, self._rows = network, rows
-        self._tokens = network.white_tokens(rows.tokens)
-        states = normed(linear(network.white_taps(rows.taps), network.fc))
+        self._tokens = network.whitened_tokens(rows.tokens)
+        states = rms_normalize(linear(network.whitened_taps(rows.taps), network.fc))
         inputs = torch.cat([self._tokens.roll(-1, 0), states], dim=1)
         self._keys = _rotate(self._heads(inputs, network.key), rows.positions)
         self._values = self._heads(inputs, network.value)
@@ -144,9 +144,9 @@ class Unrolling:
             self._drafts.append((key, self._heads(inputs, network.value)))
         attended = self._attend(_rotate(self._heads(inputs, network.query), positions))
         x = self._states * network.skip + linear(attended.flatten(1), network.out)
-        y = normed(x)
+        y = rms_normalize(x)
         x = x + linear(silu(linear(y, network.gate)) * linear(y, network.up), network.down)
-        self._states = normed(x)
+        self._states = rms_normalize(x)
         self.depth += 1
         return linear(self._states, network.guess)
 

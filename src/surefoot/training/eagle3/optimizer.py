@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 _MOMENTUM = 0.9
-_MEMORY = 0.9  # Of the gradients' second moments, at each measurement.
+_MOMENT_DECAY = 0.9  # Of the gradients' second moments, at each measurement.
 _MEASURE_EVERY = 3
 _REFRESH_EVERY = 24
 _DAMPING = 0.01
-_DECAY = 0.1
+_WEIGHT_DECAY = 0.1
 
 
 class Shampoo(torch.optim.Optimizer):
@@ -24,7 +24,7 @@ class Shampoo(torch.optim.Optimizer):
         self._rates = rates
 
     @torch.no_grad()
-    def descend(self, share: float) -> None:
+    def update(self, share: float) -> None:
         """Take a step at this share of the rates, and clear the gradients."""
         for matrix, full_rate in self._rates.items():
             weight, gradient, rate = matrix, matrix.grad, share * full_rate
@@ -33,7 +33,7 @@ class Shampoo(torch.optim.Optimizer):
                 weight, gradient = weight.T, gradient.T
             direction = self._direction(self.state[matrix], gradient)
             length = direction.norm().clamp(min=1e-20) / len(matrix) ** 0.5
-            weight.mul_(1 - rate * _DECAY).addcdiv_(direction, length, value=-rate)
+            weight.mul_(1 - rate * _WEIGHT_DECAY).addcdiv_(direction, length, value=-rate)
         self.zero_grad()
 
     def _direction(self, state: dict[str, Tensor], gradient: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ class Shampoo(torch.optim.Optimizer):
         # The gradients change fastest at first.
         refresh = step % _REFRESH_EVERY == 0 or step in (1, 3, 6, 12)
         if refresh or step % _MEASURE_EVERY == 0:
-            state["moments"].addmm_(gradient, gradient.T, beta=_MEMORY)
+            state["moments"].addmm_(gradient, gradient.T, beta=_MOMENT_DECAY)
         if refresh:
             variances, axes = torch.linalg.eigh(state["moments"])
             variances = variances.clamp(min=0) / variances.mean().clamp(min=1e-30)

@@ -6,19 +6,19 @@ from typing import Any
 import torch
 
 from surefoot.core.errors import SurefootError
-from surefoot.training.data.packing import Rows
+from surefoot.training.data.packing import PackedRows
 from surefoot.training.data.samples import Sample
 from surefoot.training.eagle3.acceptance import Acceptance, measure
-from surefoot.training.eagle3.initialization import start
+from surefoot.training.eagle3.initialization import initialize
 from surefoot.training.eagle3.loss import draft_loss
 from surefoot.training.eagle3.network import Network
 from surefoot.training.eagle3.optimizer import Shampoo
 from surefoot.training.target import Target
 
-_RATE = 0.002  # More would wreck what the start has built.
-_MLP_RATE = 0.005  # The MLP starts from nothing.
-_WARM_STEPS = 10
-_START_ROWS = 32768
+LEARNING_RATE = 0.002  # More would wreck what the start has built.
+MLP_LEARNING_RATE = 0.005  # The MLP starts from nothing.
+_WARMUP_STEPS = 10
+_INITIALIZATION_ROWS = 32768
 
 
 class Trainer:
@@ -29,26 +29,26 @@ class Trainer:
         self._target, self._device = target, device
         self._optimizer = Shampoo(
             {
-                matrix: _MLP_RATE if name in ("gate", "up", "down") else _RATE
+                matrix: MLP_LEARNING_RATE if name in ("gate", "up", "down") else LEARNING_RATE
                 for name, matrix in self.network.named_parameters()
             }
         )
 
-    def start(self, samples: Iterable[Sample]) -> None:
-        rows = next(self.batches(samples, _START_ROWS))
-        start(self.network, rows, self._target.output.to(self._device))
+    def initialize(self, samples: Iterable[Sample]) -> None:
+        rows = next(self.batches(samples, _INITIALIZATION_ROWS))
+        initialize(self.network, rows, self._target.output.to(self._device))
 
-    def batches(self, samples: Iterable[Sample], size: int | None = None) -> Iterator[Rows]:
+    def batches(self, samples: Iterable[Sample], size: int | None = None) -> Iterator[PackedRows]:
         batch: list[Sample] = []
         for sample in samples:
             batch.append(sample)
             if sum(len(sample.tokens) for sample in batch) >= (size or self.batch_rows):
-                yield Rows.pack(batch, self._device)
+                yield PackedRows.pack(batch, self._device)
                 batch = []
         if batch:
-            yield Rows.pack(batch, self._device)
+            yield PackedRows.pack(batch, self._device)
 
-    def step(self, rows: Rows, done: float) -> float:
+    def step(self, rows: PackedRows, done: float) -> float:
         """`done` is the share of the training that is over. Returns the loss."""
         loss = draft_loss(self.network, rows)
         if not loss.isfinite():
@@ -57,7 +57,7 @@ class Trainer:
             )
         loss.backward()
         self.steps += 1
-        self._optimizer.descend(min(self.steps / _WARM_STEPS, max(1 - done, 0)))
+        self._optimizer.update(min(self.steps / _WARMUP_STEPS, max(1 - done, 0)))
         return loss.item()
 
     def measure(self, samples: Iterable[Sample]) -> Acceptance:
