@@ -1,4 +1,4 @@
-"""From rounds to figures: medians, and medians of paired ratios, each with its interval."""
+"""The statistics: medians, and medians of paired ratios, each with a confidence interval."""
 
 from collections.abc import Iterable
 from math import comb
@@ -40,7 +40,9 @@ def estimate(values: Iterable[float]) -> Estimate:
     """
     ordered = sorted(values)
     n = len(ordered)
-    trimmed, misses = 0, 2  # Of 2**n equally likely ways to fall around the true median.
+    # The values can fall on either side of the true median in 2**n equally likely ways. `misses`
+    # counts those in which the interval, less `trimmed` values at each end, excludes it.
+    trimmed, misses = 0, 2
     while (misses + 2 * comb(n, trimmed + 1)) * 20 <= 2**n:
         trimmed += 1
         misses += 2 * comb(n, trimmed)

@@ -17,7 +17,7 @@ _MEMORY_INTERVAL = 0.5
 def measure(
     servers: list[Server], workload: Workload, prompts: PromptSource, advance: Callable[[], object]
 ) -> dict[str, list[Round]]:
-    """Each server's rounds. `advance` is called after every turn, those of the warm-up too."""
+    """Each server's rounds. `advance` is called whenever a server ends one, warm-ups included."""
     tokenizer = servers[0].client
     if not workload.is_chat and (workload.prompt_tokens or workload.max_prompt_tokens):
         _check_one_tokenizer(servers)

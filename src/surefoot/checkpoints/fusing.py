@@ -65,7 +65,7 @@ def _regroup(part: Quantized, size: int) -> Quantized:
 
 
 def _side_by_side(parts: Sequence[Quantized]) -> list[Quantized]:
-    """Give each part columns of its own, with a scale of zero in the columns of the others."""
+    """For parts in different act-orders: lay them out block-diagonally, with zeros between."""
     size = _common_group_size(parts) or 32
     parts = [_regroup(part, size) for part in parts]
     # A short last group is filled up with its last input, at a weight of zero.

@@ -72,7 +72,7 @@ class Repository:
     def optional(self, name: str) -> Path | None:
         if path := self._cached(name):
             return path
-        # The hub's client leaves the same mark, but only if the server names the commit.
+        # huggingface_hub caches a missing file in the same way, but only if the 404 names a commit.
         absent = self.folder.parents[1] / ".no_exist" / self.folder.name / name
         if absent.exists() or not self._reachable:
             return None
@@ -110,7 +110,7 @@ class Repository:
         try:
             path = hf_hub_download(self.name, name, revision=self.revision, cache_dir=self._cache)
         except Exception as error:
-            if retry and _status(error) == 401:  # The client retries other passing failures.
+            if retry and _status(error) == 401:  # The client retries other transient errors.
                 return self._download(name, retry=False)
             if isinstance(error, errors.GatedRepoError):
                 raise CheckpointError(

@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Places along one axis: a slice with both of its ends, or int64 indices in any order.
+# Positions along one axis: a slice with an explicit start and stop, or int64 indices in any order.
 Selection = slice | Tensor
 
 
 class Region(NamedTuple):
-    rows: Selection  # Outputs,
-    columns: Selection  # and inputs.
+    rows: Selection  # Output features.
+    columns: Selection  # Input features.
 
     @classmethod
     def whole(cls, outputs: int, inputs: int) -> "Region":
@@ -22,20 +22,20 @@ class Region(NamedTuple):
 
 
 def compact(indices: Tensor) -> Selection:
-    """A slice if one will do, since indices take an element at a time."""
+    """Turn consecutive indices into a slice, which is much faster to read."""
     start, stop = int(indices[0]), int(indices[0]) + len(indices)
     return slice(start, stop) if torch.equal(indices, torch.arange(start, stop)) else indices
 
 
-def tiles(picks: Selection, size: int, stored_size: int = 1) -> tuple[Selection, Selection]:
-    """For an axis on which each `size` values are packed into `stored_size` elements.
+def tiles(selection: Selection, size: int, stored_size: int = 1) -> tuple[Selection, Selection]:
+    """Locate values on an axis where each `size` of them are packed into `stored_size` elements.
 
-    Returns the elements that hold the picks, and the picks' places among their unpacked values.
+    Returns the stored elements to read, and where the wanted values lie once those are unpacked.
     """
-    if isinstance(picks, slice):
-        first, end = picks.start // size, -(-picks.stop // size)
-        places = slice(picks.start - first * size, picks.stop - first * size)
+    if isinstance(selection, slice):
+        first, end = selection.start // size, -(-selection.stop // size)
+        places = slice(selection.start - first * size, selection.stop - first * size)
         return slice(first * stored_size, end * stored_size), places
-    needed, tile = (picks // size).unique(return_inverse=True)
+    needed, tile = (selection // size).unique(return_inverse=True)
     stored = needed[:, None] * stored_size + torch.arange(stored_size)
-    return compact(stored.flatten()), tile * size + picks % size
+    return compact(stored.flatten()), tile * size + selection % size

@@ -33,10 +33,10 @@ _TYPES = {
     "I8": torch.int8,
 }
 
-# For each of a tensor's first axes, the places to read. Leading numbers take one entry each.
+# An index into a tensor, one entry per leading axis. An integer drops its axis.
 Part = Sequence[int | Selection]
 
-# Memory that reading has left behind is given back after this many bytes.
+# Freed memory is returned to the system each time that this many bytes have been read.
 _RELEASE_INTERVAL = 128 << 20
 
 
@@ -60,7 +60,7 @@ class _SafetensorsFile:
             raise CheckpointError(f"Cannot read {name} from {self.path}: {error}.") from error
 
     def _read_part(self, name: str, part: Part) -> Tensor:
-        """To slice, the library reads the whole tensor, or maps a file that may exceed memory."""
+        """Not safetensors' slices, which read the whole tensor or map the whole file."""
         data_start, entries = self._header
         entry = entries[name]
         if entry["dtype"] not in _TYPES:
@@ -161,7 +161,9 @@ class Tensors:
         if shape is not None and stored != list(shape):
             raise self.error(name, f"has shape {stored}, but config.json implies {list(shape)}")
         axes = zip(part, stored, strict=False)
-        whole = all(isinstance(picks, slice) and picks == slice(0, size) for picks, size in axes)
+        whole = all(
+            isinstance(selection, slice) and selection == slice(0, size) for selection, size in axes
+        )
         tensor = self._files[name].read(name, () if whole else part)
         if tensor.dtype not in dtypes:
             raise self.error(
@@ -186,16 +188,16 @@ class Tensors:
 
 
 def _pick(array: Any, part: Sequence[Any]) -> Any:
-    """One axis at a time, since two lists of indices would pair up."""
+    """Index one axis at a time, since `array[rows, columns]` would zip two lists of indices."""
     axes: tuple[slice, ...] = ()
-    for picks in part:
-        array = array[(*axes, picks)]
-        axes += () if isinstance(picks, int) else (slice(None),)
+    for selection in part:
+        array = array[(*axes, selection)]
+        axes += () if isinstance(selection, int) else (slice(None),)
     return array
 
 
 def _release_freed_memory() -> None:
-    """glibc keeps the holes that passing tensors leave between lasting ones: hundreds of MB."""
+    """Temporary tensors fragment the heap, and glibc would keep hundreds of MB of the holes."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

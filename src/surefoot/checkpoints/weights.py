@@ -64,7 +64,7 @@ class Weights(Protocol):
         """A module's matrix. If `transposed`, a float one is stored as `[inputs, outputs]`."""
 
     def inputs_by_group(self, module: str, inputs: int) -> Tensor:
-        """A module's inputs, so ordered that those that share their scales are together."""
+        """A module's input indices, sorted by quantization group. Only act-order reorders them."""
 
     def ignore(self, *names: str) -> None:
         """Count these tensors as used."""

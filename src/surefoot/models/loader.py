@@ -1,4 +1,4 @@
-"""The one way from a checkpoint to a backend: each weight is read, packed, and then let go."""
+"""Loads weights into a backend one at a time: read this rank's part, quantize, fuse and pack."""
 
 import logging
 import math
@@ -60,9 +60,9 @@ class Loader:
         return self._weights.integers(name, size)
 
     def mlp_indices(self, down: str, width: int) -> Tensor:
-        """The inner values of an MLP that this rank computes, given its second matrix.
+        """This rank's indices in an MLP's intermediate dimension. `down` names its down projection.
 
-        Any will do, so in act-order it takes whole groups, and not a few inputs of every group.
+        Any partition is correct, so in act-order a rank takes whole quantization groups.
         """
         if self.shard.size == 1:
             return torch.arange(width)
@@ -88,7 +88,7 @@ class Loader:
         columns = torch.arange(inputs) if columns is None else columns
         rounded, start = [], 0
         for name, size in parts.items():
-            # Rounded one by one, so that no float copy of the whole is ever made.
+            # Quantized part by part, so that no float copy of the fused matrix is ever made.
             own = rows[(start <= rows) & (rows < start + size)] - start
             read = partial(self._weights.matrix, name, size, inputs, transposed)
             region = Region(compact(own), compact(columns))
@@ -136,7 +136,7 @@ class Loader:
     def embedding_and_head(
         self, embedding: str, head: str, shape: tuple[int, int], tied: bool
     ) -> tuple[Matrix, Matrix]:
-        """Load these first: they are the largest, so their passing copies would set the peak."""
+        """Load these first: they are the largest, so their temporary copies set the peak memory."""
         if tied and self.has(head) and not self.has(embedding):
             embedding = head
         elif tied and self.has(head):
@@ -151,7 +151,7 @@ class Loader:
         return table, table if tied else self._table(head, shape, looked_up=False)
 
     def _table(self, module: str, shape: tuple[int, int], looked_up: bool) -> Matrix:
-        """This rank's tokens of the embedding or the output layer: eight bits in either mode."""
+        """This rank's slice of the embedding or the LM head. Even in int4 mode, these are int8."""
         kind: Quantization | None = "int8" if self._quantization else None
         weight = self._tokens(module, shape, kind)
         if looked_up and isinstance(weight, Quantized) and weight.order is not None:
@@ -228,7 +228,7 @@ class Loader:
 
 
 def _rows(picked: Tensor | None, outputs: int, gated: bool) -> Tensor:
-    """The rows of a matrix that give the `picked` results. A gated result takes two."""
+    """The matrix rows for the `picked` outputs. A gated output needs a gate row and an up row."""
     if picked is None:
         return torch.arange(outputs)
     return torch.cat([picked, picked + outputs // 2]) if gated else picked

@@ -27,8 +27,8 @@ Positive = Annotated[float, Meta(gt=0, le=1e30)]
 
 T = TypeVar("T")
 
-# A tap names a state of a row: i is the residual stream that enters layer i (or, for the number of
-# layers, leaves the last), and FINAL is the state after the final norm.
+# A "tap" selects a hidden state for a draft head (vLLM's aux hidden states). Tap i is the input of
+# layer i, tap `layers` is the last layer's output, and FINAL is the state after the final norm.
 FINAL = -1
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -65,7 +65,7 @@ class Config(Struct, kw_only=True):
         raise NotImplementedError
 
     def max_ranks(self) -> int:
-        """Every rank needs a query head, an inner value of each MLP, and a token."""
+        """The largest tensor-parallel size: a rank needs a query head, an MLP unit and a token."""
         return 1
 
 
@@ -78,7 +78,7 @@ class Model(ABC):
     vocab_size: int
     hidden_size: int
     layers: int
-    shard: Shard = WHOLE  # The KV heads, the two tables and the bytes are this rank's alone.
+    shard: Shard = WHOLE  # `kv_heads`, `embedding`, `head` and `weight_bytes` are per rank.
     kv_heads: int
     head_dim: int
     blocks: Sequence[Block]
@@ -101,9 +101,9 @@ class Model(ABC):
         """The residual stream that enters the first layer."""
 
     def forward(self, rows: Rows, caches: Sequence[KVCache], taps: Sequence[int] = ()) -> Tensor:
-        """Each row's state after the final norm, and beside it the state at each tap.
+        """Each row's hidden state after the final norm, concatenated with its state at each tap.
 
-        It calls ops alone, so it can be recorded.
+        It may call only the backend's ops, because the pass is recorded once and then replayed.
         """
         x, tapped = self.embed(rows), {}
         for layer, (block, cache) in enumerate(zip(self.blocks, caches, strict=True)):
@@ -117,11 +117,14 @@ class Model(ABC):
     def compile(
         self, caches: Sequence[KVCache], max_rows: int, eager: bool, taps: Sequence[int] = ()
     ) -> Pass:
-        """The way to run `forward`. A result lasts until the next call."""
+        """Record `forward` as a function of a batch. Each call overwrites the previous result."""
         return self._compile(lambda rows: self.forward(rows, caches, taps), max_rows, eager)
 
     def compile_unfinished(self, caches: Sequence[KVCache], max_rows: int, eager: bool) -> Pass:
-        """Like `compile`, but a pass stops once the last layer has attended: the KV is complete."""
+        """Like `compile`, but the pass stops after the last layer's attention.
+
+        The KV is complete by then, so `finish` need run only on the rows that need logits.
+        """
 
         def forward(rows: Rows) -> Tensor:
             x, (*earlier, last) = self.embed(rows), self.blocks
@@ -132,17 +135,17 @@ class Model(ABC):
         return self._compile(forward, max_rows, eager)
 
     def finish(self, unfinished: Tensor, rows: Sequence[int]) -> Tensor:
-        """The final states of some rows of such a pass, with the bits that `forward` gives them."""
+        """Complete some rows of a `compile_unfinished` pass, bit for bit as `forward` would."""
         picked, hidden = unfinished[list(rows)], self.hidden_size
         x, attended = picked[:, :hidden].contiguous(), picked[:, hidden:].contiguous()
         return self.norm(self.ops, self.blocks[-1].finish(self.ops, x, attended))
 
     def logits(self, states: Tensor, rows: Sequence[int]) -> Tensor:
-        """Every rank must call it, and rank 0 gets them. They last until any model's next call."""
+        """A collective whose result is on rank 0. The next call, on any model, overwrites it."""
         return self.shard.logits(self.ops, self.head, self.vocab_size, states, rows)
 
     def prepare(self, batch: Batch) -> None:  # noqa: B027
-        """Whatever must precede a pass and cannot be recorded."""
+        """Runs before each pass, for work that cannot be recorded, as on the rope table."""
 
     def _compile(self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool) -> Pass:
         run = self.ops.compile(forward, max_rows, eager)

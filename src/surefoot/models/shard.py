@@ -1,7 +1,8 @@
 """Which part of a model one rank holds, and how the ranks' results are joined.
 
-Attention is cut by heads, an MLP or an expert by its inner values, and the embedding and the output
-layer by tokens. Each gives a partial sum, or a stretch of the logits. All else is on every rank.
+Attention is split by heads, an MLP or an expert by its intermediate dimension, and the embedding
+and the LM head by vocabulary. The ranks' outputs are summed, except that logits are gathered.
+Everything else is replicated.
 """
 
 from collections.abc import Sequence
@@ -22,8 +23,8 @@ class Heads:
 
     queries: int
     kv: int
-    qkv_rows: Tensor  # Among all queries, keys and values.
-    out_columns: Tensor
+    qkv_rows: Tensor  # Its rows of the fused QKV matrix.
+    out_columns: Tensor  # Its columns of the output projection.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Shard:
         return self.group.size if self.group else 1
 
     def own_slice(self, width: int) -> slice:
-        """This rank's stretch of an inner layer or of the vocabulary."""
+        """This rank's slice of an MLP's intermediate dimension, or of the vocabulary."""
         return _rank_slice(width, self.rank, self.size)
 
     def heads(self, heads: int, kv_heads: int, head_dim: int) -> Heads:
@@ -49,9 +50,9 @@ class Shard:
             kv = _share(kv_heads, self.rank, self.size)
             first, count = kv.start * per_kv, len(kv) * per_kv
         else:
-            teams = [_share(self.size, head, kv_heads) for head in range(kv_heads)]
-            head, team = next((h, team) for h, team in enumerate(teams) if self.rank in team)
-            own = _share(per_kv, team.index(self.rank), len(team))
+            replicas = [_share(self.size, head, kv_heads) for head in range(kv_heads)]
+            head, ranks = next((h, ranks) for h, ranks in enumerate(replicas) if self.rank in ranks)
+            own = _share(per_kv, ranks.index(self.rank), len(ranks))
             kv, first, count = range(head, head + 1), head * per_kv + own.start, len(own)
         queries = torch.arange(first * head_dim, (first + count) * head_dim)
         keys = torch.arange(kv.start * head_dim, kv.stop * head_dim) + heads * head_dim
@@ -59,7 +60,7 @@ class Shard:
         return Heads(count, len(kv), rows, queries)
 
     def on_rank_0(self, term: Tensor | None) -> Tensor | None:
-        """For a term that the ranks' total must count once: a residual, or a bias."""
+        """Only rank 0 adds a residual or a bias, so that the all-reduce counts it once."""
         return term if self.rank == 0 else None
 
     def all_reduce(self, ops: Backend, part: Tensor) -> Tensor:
@@ -86,7 +87,7 @@ WHOLE = Shard()
 
 
 def _share(count: int, index: int, shares: int) -> range:
-    """The first share is never a larger one: rank 0 has other work too."""
+    """Split `count` items evenly. Share 0 is among the smallest, since rank 0 also schedules."""
     return range(index * count // shares, (index + 1) * count // shares)
 
 

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 Child = subprocess.Popen[bytes]
 
-LOADING_PATIENCE = 10  # Times the watchdog's: loading a library can hold the GIL for long.
+# The watchdog's timeout is multiplied by this during loading, when an import may hold the GIL.
+LOADING_PATIENCE = 10
 _PR_SET_PDEATHSIG = 1
 
 
@@ -31,7 +32,7 @@ def spawn(module: str, fds: Sequence[int], cwd: str | None = None, **env: str) -
 
 
 def cause_of_death(child: Child) -> str:
-    """Of a child whose socket has ended, as in "exited with status 1"."""
+    """Describe why a child's socket has closed, as in "exited with status 1"."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(5)
     status = child.returncode
@@ -52,9 +53,9 @@ def ignore_shutdown_signals() -> None:
 
 
 def live_as_long_as(parent: int) -> None:
-    """On Linux, to be exact, as long as the parent's thread that started this process."""
+    """Have this process killed when its parent dies: on Linux, the thread that spawned it."""
     ignore_shutdown_signals()
-    # A socket's end tells of the parent's death too, but only a process that can still run.
+    # A closed socket also shows that the parent has died, but a hung process would not notice.
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:

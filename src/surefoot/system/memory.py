@@ -39,6 +39,6 @@ def _cgroup_limits(root: Path) -> Iterator[Memory]:
             if limit.isdecimal():  # Else it is "max", or this is the other version.
                 usage = int(read_setting(folder / usage_file) or 0)
                 stats = dict(map(str.split, read_setting(folder / "memory.stat").splitlines()))
-                # The page cache, which holds the checkpoint just read, gives way when asked.
+                # The page cache, which holds the checkpoint just read, can be reclaimed.
                 cache = sum(int(stats.get(prefix + k, 0)) for k in ("active_file", "inactive_file"))
                 yield Memory(int(limit), int(limit) - usage + cache)

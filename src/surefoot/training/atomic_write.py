@@ -11,7 +11,7 @@ from surefoot.core.errors import SurefootError
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole."""
+    """A temporary file that is renamed to `path` if the block succeeds."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:

@@ -1,4 +1,4 @@
-"""The time that a run has had."""
+"""A run's elapsed time, not counting time in which the process was suspended."""
 
 import threading
 import time
@@ -15,7 +15,7 @@ class Clock:
         self._read_at = time.monotonic()
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        # Only regular readings can tell a suspension from a long step.
+        # A thread reads the clock often, so a long gap means a suspension and not a long step.
         threading.Thread(target=self._tick, daemon=True).start()
 
     def __call__(self) -> float:

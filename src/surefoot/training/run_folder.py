@@ -18,7 +18,7 @@ from surefoot.training.data.samples import SampleStore
 from surefoot.training.eagle3.trainer import Trainer
 
 _RECORD = "training.json"
-# Of the record and of all that is in `unfinished`. Later releases must still resume it.
+# The version of training.json and of the folder `unfinished`. Later releases must still resume it.
 _FORMAT = 1
 
 
@@ -36,23 +36,23 @@ class RunRecord(Struct):
     model: str
     model_identity: str
     prompts_digest: str
-    seconds: float = 0.0  # All that the run has had, over all its starts.
+    seconds: float = 0.0  # Elapsed time, summed over resumptions.
     training_seconds: float = 0.0
     answers: int = 0
     tokens: int = 0  # Of the answers and their prompts.
-    round_start: int | None = 0  # The round's first sample while it generates; None as it trains.
+    round_start: int | None = 0  # While generating, the number of the round's first sample.
     curve: list[Evaluation] = []
     finished: bool = False
     format: int = _FORMAT
 
     def forget_training(self) -> None:
-        """Give its time back, for a head that starts anew."""
+        """Without a checkpoint, training starts again, so its earlier time must not count."""
         self.seconds -= self.training_seconds
         self.training_seconds, self.curve = 0.0, []
 
 
 class RunFolder:
-    """Holds `path` against other runs. `record` is that of an earlier start, or else `fresh`."""
+    """Locks `path` against other runs. `record` is the one stored there, or else `fresh`."""
 
     def __init__(self, path: Path, fresh: RunRecord, disk: float = math.inf) -> None:
         self.path = path

@@ -24,15 +24,15 @@ class Target:
     architectures: list[str]
     context: int
     taps: tuple[int, ...]
-    embedding: Tensor  # float32 [vocabulary, hidden],
-    output: Tensor  # as is the output layer, which may be the same tensor.
+    embedding: Tensor  # float32 [vocabulary, hidden].
+    output: Tensor  # The LM head, of the same shape. If they are tied, it is the same tensor.
 
 
 def choose_taps(checkpoint: Checkpoint) -> tuple[int, ...]:
     """The layers whose inputs the head reads.
 
-    The embedding names a row's token, rare ones too, which lets the head copy from the context.
-    The others lie later than in published heads, since late states need less data to be understood.
+    Layer 0's input, the embedding, identifies even a rare token, so the head can learn to copy it.
+    The others lie later than in published heads, since late states take less data to learn from.
     """
     layers = _sizes(checkpoint)[0]
     last = layers - 1 if layers > 2 else layers

@@ -1,4 +1,4 @@
-"""A run: generate, then train, in rounds of as many answers as the disk may hold."""
+"""A training run. Each round generates as many samples as the disk may hold, and trains on them."""
 
 import hashlib
 import itertools
@@ -31,7 +31,7 @@ from surefoot.training.target import Target, choose_taps, read_target
 
 logger = logging.getLogger(__name__)
 
-GENERATING_SHARE = 0.5  # Of the time.
+GENERATING_SHARE = 0.5  # The share of the run's time that goes to generating samples.
 _TEMPERATURE = 0.5  # Greedy answers repeat themselves, and so teach less.
 _HELD_OUT = 32
 _MEASUREMENTS = 8
@@ -55,7 +55,7 @@ def train_draft(
     with closing(Clock()) as clock:
         checkpoint = open_target(config)
         texts = load_texts(config)
-        for prompt in prompts:  # A bad one must not wait for its turn.
+        for prompt in prompts:  # Refuse a bad prompt now, not an hour into the run.
             encode(texts.tokenizer, prompt)
         fresh = RunRecord(checkpoint.name, checkpoint.identity, _digest(prompts))
         prompts = Random(0).sample(prompts, len(prompts))
@@ -109,7 +109,7 @@ class _Run:
             record.tokens += len(sample.tokens)
 
         def ask(number: int) -> None:
-            """Once all prompts are answered they come again, and get other answers."""
+            """Cycles through the prompts. `number` is the seed, so a repeat gets a new answer."""
             pool = self.prompts[:held] if number < held else self.prompts[held:]
             prompt = pool[(number - held) % len(pool)] if pool else None
             generator.ask(number, prompt, 0.0 if number < held else _TEMPERATURE)
@@ -137,7 +137,7 @@ class _Run:
         record, clock = self.folder.record, self.clock
         generated = clock() - record.training_seconds  # Whatever was not training.
         deadline = min(generated / GENERATING_SHARE, self.seconds)
-        # Of this round and all others, since the learning rate falls only once.
+        # The training time of all rounds, over which the learning rate decays once.
         total = max(self.seconds - max(generated, GENERATING_SHARE * self.seconds), 1e-9)
 
         target = read_target(self.checkpoint)
@@ -186,7 +186,7 @@ class _Run:
         if uses_gpu(self.config):
             torch.set_float32_matmul_precision("high")
             return torch.device("cuda")
-        torch.set_num_threads(self.config.threads or default_threads())  # The engine leaves one.
+        torch.set_num_threads(self.config.threads or default_threads())  # The engine set it to 1.
         return torch.device("cpu")
 
 

@@ -101,7 +101,7 @@ def load_models(
 
 def _draft_quantization(config: EngineConfig, draft: Checkpoint) -> Quantization | None:
     if config.speculative_quantization == "auto":
-        # A draft's pass is bound by memory, and its rounding cannot change the text. int8 guesses
-        # as well as floats do. int4, even in the output layer alone, loses about what it saves.
+        # A draft's pass is bound by memory bandwidth, and quantizing it cannot change the output.
+        # int8 keeps the acceptance rate. int4 loses about as much acceptance as it saves time.
         return None if "quantization_config" in draft.config else "int8"
     return None if config.speculative_quantization == "none" else config.speculative_quantization

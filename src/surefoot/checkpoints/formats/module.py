@@ -20,7 +20,7 @@ _MIDDLES = {"int4": 8, "int8": 128, "fp8": 0}  # The value that stands for zero,
 
 @dataclass(frozen=True)
 class Module:
-    """A format reads the values in `region` alone. Scales, zeros and groups it reads whole."""
+    """One linear layer's tensors. A format reads only `region` of the weights, but all scales."""
 
     tensors: Tensors
     name: str
@@ -55,7 +55,7 @@ class Module:
         return assemble(kind, values, scales[rows], zeros, groups[columns])
 
     def shape(self, part: str) -> list[int]:
-        """Of a matrix."""
+        """The shape of a part that must be a matrix."""
         shape = self.tensors.shape(self.stored_name(part))
         if len(shape) != 2 or 0 in shape:
             raise self.error(part, f"has shape {shape}, but must be a matrix")

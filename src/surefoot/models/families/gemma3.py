@@ -41,7 +41,7 @@ class Gemma3Config(WindowedConfig, kw_only=True):
         super().__post_init__()
 
     def context_length(self) -> int:
-        return self.max_position_embeddings  # It already counts the rope's stretch.
+        return self.max_position_embeddings  # It already includes the rope scaling.
 
     def attention_scale(self) -> float:
         return float(self.query_pre_attn_scalar**-0.5)

@@ -23,7 +23,7 @@ class Target:
     hidden_size: int
     vocab_size: int
     layers: int
-    # Whole, on this rank. Either may have to be read again, so ask only for what is needed.
+    # The target's unsharded embedding and LM head. A call may load a copy, so call only if needed.
     embedding: Callable[[], Matrix]
     output: Callable[[], Matrix]
 
@@ -40,7 +40,8 @@ class Target:
 class Head(ABC):
     """A row pairs a token with the state of the row before it, and predicts the next token.
 
-    In stage 0 that state is the target's. In later ones, it is the head's own.
+    A stage is the pass for one depth of the draft. In stage 0 that state is the target's hidden
+    state. In later stages it is the head's own output.
     """
 
     config_type: ClassVar[type[Struct]]
@@ -50,12 +51,10 @@ class Head(ABC):
     hidden_size: int  # Of its own states.
     weight_bytes: int
     outputs: list[Matrix]  # The output layer of each stage.
-    taps: Sequence[int] = (FINAL,)  # The target's states that it reads.
-    depth: int | None = (
-        None  # The most tokens that it guesses ahead. If None, its last stage repeats.
-    )
+    taps: Sequence[int] = (FINAL,)  # The target's hidden states that it reads; see `FINAL`.
+    depth: int | None = None  # The most tokens that it drafts. If None, its last stage repeats.
     token_ids: Tensor | None = None  # The token of each logit, if it has fewer than the target.
-    layers = kv_heads = head_dim = 0  # Of its KV.
+    layers = kv_heads = head_dim = 0  # The shape of its KV cache, if it has one.
 
     @abstractmethod
     def __init__(self, config: Any, load: Loader, target: Target, max_model_len: int) -> None: ...
@@ -64,11 +63,11 @@ class Head(ABC):
     def forward(
         self, stage: int, states: Sequence[Tensor], rows: Rows, caches: Sequence[KVCache]
     ) -> Tensor:
-        """`states` has one part for each tap in stage 0, and else only one. It calls ops alone.
+        """`states` has a tensor for each tap in stage 0, and else one. It may call only ops.
 
         A row of the result starts with the output layer's input, and ends with the row's state.
         Where those are the same, it holds them once.
         """
 
     def prepare(self, batch: Batch) -> None:  # noqa: B027
-        """Whatever must precede a pass and cannot be recorded."""
+        """Runs before each pass, for work that cannot be recorded, as on the rope table."""

@@ -23,8 +23,9 @@ class DecoderConfig(WindowedConfig, kw_only=True):
 class Decoder(Head):
     """The row of token i, which reads state i - 1, lies at position i.
 
-    Heads are trained with it at i - 1, but rope sees only distances, and this way a page of the KV
-    depends on no token of the next. Position 0 has no state to read, so attention skips it.
+    Heads are trained with that row at position i - 1, but rope depends only on distances. Shifted
+    by one, a KV page depends on no token of the next page, as prefix caching requires. Position 0
+    has no state to read, so attention skips it.
     """
 
     def __init__(

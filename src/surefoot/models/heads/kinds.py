@@ -96,17 +96,17 @@ def _weights(checkpoint: Checkpoint, dummy: bool) -> Weights:
 def _target(
     model: Model, checkpoint: Checkpoint, quantization: Quantization | None, dummy: bool
 ) -> Target:
-    """A head shares the target's two tables, unless they are in shards or a copy is faster."""
+    """A head shares the target's embedding and LM head, unless it needs a whole or int8 copy."""
 
     @functools.cache
     def copies() -> tuple[Matrix, Matrix]:
         return load_vocabulary(checkpoint, model.ops, quantization=quantization, dummy=dummy)
 
-    whole, fast = model.shard.size == 1, model.quantization or not quantization
+    whole, quantized_enough = model.shard.size == 1, model.quantization or not quantization
     return Target(
         model.hidden_size,
         model.vocab_size,
         model.layers,
         embedding=lambda: model.embedding if whole else copies()[0],
-        output=lambda: model.head if whole and fast else copies()[1],
+        output=lambda: model.head if whole and quantized_enough else copies()[1],
     )

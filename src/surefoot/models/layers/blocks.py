@@ -84,6 +84,6 @@ class Block:
         return self.attention.attend(ops, self.attention_norm(ops, x), rows, cache)
 
     def finish(self, ops: Backend, x: Tensor, attended: Tensor) -> Tensor:
-        """The part that treats each row by itself."""
+        """Everything after attention. It needs no KV, so it can run on a subset of the rows."""
         x = self.attention.project(ops, attended, residual=x)
         return self.mlp(ops, self.mlp_norm(ops, x), residual=x)

@@ -153,10 +153,10 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
 class RopeTable:
     """A table of cosines and sines, `[positions, 2, dimensions / 2]`, filled as far as it is used.
 
-    For a long context it would take hundreds of MB, but memory that is never written costs nothing.
+    For a long context it takes hundreds of MB, but on a CPU unwritten memory costs nothing.
     """
 
-    _RUN = 1024  # Positions are always computed in these same runs, and so to the same bits.
+    _CHUNK = 1024  # Fixed chunks give the same bits, however far the table is filled at a time.
 
     def __init__(self, rope: Rope, positions: int, device: torch.device) -> None:
         self._frequencies, self._amplitude = rope.frequencies(positions), rope.amplitude()
@@ -169,11 +169,12 @@ class RopeTable:
                 "Lower --max-model-len."
             ) from error
         self._filled = 0
-        self.fill(1)  # So that the first pass is as quick as any other.
+        # A GPU commits the memory anyway, and a later copy to it would stall the steps in flight.
+        self.fill(1 if device.type == "cpu" else positions)
 
     def fill(self, positions: int) -> None:
         while self._filled < min(positions, len(self.table)):
-            part = self.table[self._filled : self._filled + self._RUN]
+            part = self.table[self._filled : self._filled + self._CHUNK]
             rows = torch.arange(self._filled, self._filled + len(part))
             angles = (rows[:, None] * self._frequencies).double()  # In float32, as in training.
             part[:, 0], part[:, 1] = angles.cos() * self._amplitude, angles.sin() * self._amplitude
@@ -181,7 +182,7 @@ class RopeTable:
 
 
 class RopeTables(dict[Rope, RopeTable]):
-    """Those of one model. Layers with the same rope share a table."""
+    """A model's rope tables. Layers with the same settings share one."""
 
     def __init__(self, ropes: Iterable[Rope], positions: int, device: torch.device) -> None:
         super().__init__({rope: RopeTable(rope, positions, device) for rope in set(ropes)})

@@ -1,4 +1,4 @@
-"""Has the engine answer prompts, and keeps the target's states as it goes."""
+"""Generates samples: the engine answers prompts, and the target's hidden states are read out."""
 
 from collections.abc import Callable, Sequence
 
@@ -42,7 +42,7 @@ def encode(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
 
 
 class SampleGenerator:
-    """Gives each answer to `keep`, under the number that it was asked with."""
+    """Calls `keep(number, sample)` for each finished answer, with the number given to `ask`."""
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class SampleGenerator:
                     self.ask(update.id, Prompt([user(text or "Hello")]), temperature)
 
     def abort_running(self) -> None:
-        """End the running answers where they are. They are kept too."""
+        """Abort the running requests. Their partial answers become samples too."""
         self._engine.handle(Abort(sorted(self._running)))
         self._running.clear()
 
@@ -106,7 +106,7 @@ class SampleGenerator:
         limit = min(limit, context // 2)
         half = min(_MAX_PROMPT_TOKENS, context - limit) // 2
         if len(tokens) > 2 * half:
-            tokens = tokens[:half] + tokens[-half:]  # The template is at both ends.
+            tokens = tokens[:half] + tokens[-half:]  # The chat template's tokens are at both ends.
         self._running.add(number)
         self._engine.handle(
             Submit(

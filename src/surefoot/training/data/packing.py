@@ -13,11 +13,11 @@ class PackedRows(NamedTuple):
     """One row per token. A head reads row t's taps and token t + 1, and guesses token t + 2."""
 
     tokens: Tensor
-    taps: Tensor  # [rows, 3, hidden]
-    finals: Tensor  # [rows, hidden]
+    taps: Tensor  # [rows, 3, hidden]: the target's hidden states at three layers.
+    finals: Tensor  # [rows, hidden]: its hidden state after the final norm.
     positions: Tensor
     following: Tensor  # How many rows of its sample come after a row.
-    answered: Tensor  # Whether the next token is the target's own.
+    answered: Tensor  # Whether the target generated the next token, or the prompt holds it.
     lengths: list[int]
 
     @classmethod

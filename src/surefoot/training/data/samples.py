@@ -1,4 +1,4 @@
-"""The target's answers with its states, on disk: a file each, within a bound on their size."""
+"""Stores each answer of the target, with its hidden states, in a file. The total size is capped."""
 
 from pathlib import Path
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""How much of the target's greedy answers a head would have drafted."""
+"""Measures a head's acceptance rate on the target's greedy answers, without an engine."""
 
 from collections.abc import Iterable
 from itertools import product
@@ -12,21 +12,11 @@ from surefoot.training.data.packing import PackedRows
 from surefoot.training.eagle3.network import Network, Unrolling
 
 NODES = 16  # The root included.
-_RANK_PROBABILITIES = (
-    0.5,
-    0.12,
-    0.06,
-    0.035,
-    0.025,
-    0.018,
-)  # Of a typical head's first choice, second, ...
-_PATHS = [
-    path for depth in range(1, 6) for path in product(range(len(_RANK_PROBABILITIES)), repeat=depth)
-]
-# A node is the ranks of the choices that lead to it. The engine shapes each tree anew.
-TREE = set(
-    sorted(_PATHS, key=lambda path: -prod(_RANK_PROBABILITIES[rank] for rank in path))[: NODES - 1]
-)
+# How often a typical head's first choice is right, its second, and so on.
+_RATES = (0.5, 0.12, 0.06, 0.035, 0.025, 0.018)
+_PATHS = [path for depth in range(1, 6) for path in product(range(len(_RATES)), repeat=depth)]
+# A fixed draft tree of the likeliest nodes. Node (0, 2) is the third choice after the first choice.
+TREE = set(sorted(_PATHS, key=lambda path: -prod(_RATES[rank] for rank in path))[: NODES - 1])
 
 
 class Acceptance(Struct, frozen=True):
@@ -56,9 +46,7 @@ def _accepted_paths(network: Network, rows: PackedRows) -> dict[int, tuple[int, 
     readout = network.readout[network.vocabulary]
     while len(unrolling.origins):
         parts = unrolling.advance().split(256)
-        best = torch.cat(
-            [linear(part, readout).topk(len(_RANK_PROBABILITIES)).indices for part in parts]
-        )
+        best = torch.cat([linear(part, readout).topk(len(_RATES)).indices for part in parts])
         reached = unrolling.reached
         hits = network.vocabulary[best] == rows.tokens[reached + 1, None]
         origins, following = unrolling.origins.tolist(), rows.following[reached].tolist()

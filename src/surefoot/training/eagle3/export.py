@@ -14,7 +14,7 @@ from surefoot.training.target import Target
 
 
 def export_head(network: Network, target: Target, folder: Path) -> None:
-    """The config comes last and never changes in a run, so the folder is whole once it has one."""
+    """Writes the config last, and it never changes in a run, so a folder that has one can load."""
     weights = network.exported().items()
     tensors = {name: weight.to("cpu", torch.bfloat16, copy=True) for name, weight in weights}
     vocabulary, size = network.vocabulary.cpu(), len(target.embedding)

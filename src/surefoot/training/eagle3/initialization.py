@@ -1,8 +1,10 @@
-"""Gives a head, in closed form, what gradient descent would take most of a short run to find.
+"""Initializes a head by linear regression, which saves most of the steps of a short run.
 
-A row's features code its token and the token before, and hold the target's final state. Most
-attention heads look at their own row, and carry the best linear guess at the next row's features.
-The others look for earlier places where the last two tokens stood, and favour what followed there.
+After `fc`, a row's state has three parts: a short random projection ("code") of its token, a code
+of the previous token, and an estimate of the target's final hidden state. Most attention heads
+attend to their own row, and so apply the best linear prediction of the next row's state. The others
+are induction heads: they find earlier occurrences of the last two tokens, and raise the logit of
+the token that followed.
 """
 
 import torch
@@ -12,13 +14,15 @@ from torch.nn.functional import linear
 from surefoot.training.data.packing import PackedRows
 from surefoot.training.eagle3.network import Network, rms_normalize
 
-_SKIP = 0.5
-_CODE_SKIP = 1 / 16  # The next row's codes are others. At zero, attention could not read them.
-_SELF_SCORE = 16.0  # The attention score of a row with itself,
-_TOKEN_SCORE = 9.0  # with a place where its token stood,
-_PAIR_SCORE = 6.0  # and what it adds if the token before surely matches too.
-COPY_LOGIT = 16.0  # What a token gains by having followed there.
-_FREQUENCY_ROWS = 2048
+_SKIP = 0.5  # The share of a state that the residual connection passes on.
+# The same for the codes, which the next row does not need. It cannot be zero, since it is exported
+# as the weight of the norm through which attention reads the state.
+_CODE_SKIP = 1 / 16
+_SELF_SCORE = 16.0  # The attention score of a row with itself.
+_TOKEN_SCORE = 9.0  # An induction head's score for an earlier occurrence of the token.
+_PAIR_SCORE = 6.0  # Added to that if the previous token matches too.
+COPY_LOGIT = 16.0  # Added to the logit of the token that followed that occurrence.
+_FREQUENCY_ROWS = 2048  # Rows whose distributions estimate the tokens' frequencies.
 
 
 @torch.no_grad()
@@ -58,6 +62,7 @@ def initialize(network: Network, rows: PackedRows, output: Tensor) -> None:
 
 
 def _template_length(rows: PackedRows) -> int:
+    """The number of leading tokens that all prompts share."""
     shortest = min(rows.lengths)
     openings = torch.stack([tokens[:shortest] for tokens in rows.tokens.split(rows.lengths)])
     shared = (openings == openings[0]).all(0) & ~rows.answered[:shortest]
@@ -65,7 +70,7 @@ def _template_length(rows: PackedRows) -> int:
 
 
 def _choose_vocabulary(network: Network, tokens: Tensor, finals: Tensor, output: Tensor) -> None:
-    """The target's probabilities also rank the many tokens that the samples happen to lack."""
+    """Keep the likeliest tokens. The target's probabilities rank those that no sample contains."""
     some = finals[torch.randperm(len(finals))[:_FREQUENCY_ROWS]]
     expected = sum(linear(part, output).softmax(-1).sum(0) for part in some.split(128))
     seen = torch.bincount(tokens, minlength=len(output))
@@ -90,7 +95,7 @@ def _whiten(network: Network, rows: PackedRows, at: Tensor, output: Tensor) -> N
 
 
 def _build_self_heads(network: Network, part: slice, inputs: Tensor, wanted: Tensor) -> None:
-    """A query that equals its key prefers its own row."""
+    """Heads that map `inputs` to `wanted`. With query equal to key, a row attends to itself."""
     width = len(network.value[part])
     best = _regress(inputs, wanted)
     axes = _principal_axes(linear(inputs, best))[:, :width]
@@ -104,7 +109,8 @@ def _build_induction_heads(
 ) -> None:
     hidden, code_size = encoder.shape
     size = network.head_dim
-    slow = torch.arange(size).view(2, -1)[:, size // 8 :].T.flatten().flip(0)  # Slowest first.
+    # The dimensions that rope rotates least, slowest first. They match at any distance.
+    slow = torch.arange(size).view(2, -1)[:, size // 8 :].T.flatten().flip(0)
     query, key = network.query.new_zeros(2, size, 2 * hidden)
     features = torch.eye(2 * hidden, device=encoder.device)[hidden:]
     token = (_TOKEN_SCORE * size**0.5 / code_size) ** 0.5
@@ -116,7 +122,7 @@ def _build_induction_heads(
     network.query[:width] = query.repeat(width // size, 1)
     network.key[:width] = key.repeat(width // size, 1)
 
-    # The change of features that raises a token's logit and disturbs the others' least.
+    # Find the change of state that raises one token's logit and disturbs the others least.
     typical = _typical_tokens(network)
     tokens, effects = network.whitened_tokens(typical), network.readout[typical] @ network.guess
     whitener = _whitener(effects)
@@ -136,7 +142,7 @@ def _factor(network: Network, part: slice, out: Tensor, value: Tensor) -> None:
 
 
 def _typical_tokens(network: Network) -> Tensor:
-    """A sample in which rare tokens count for more than they do in a text."""
+    """Tokens drawn by the square root of their frequency, so that rare ones are represented."""
     count = 16 * len(network.skip)
     return torch.multinomial(network.frequencies.sqrt(), count, replacement=True)
 

@@ -1,4 +1,4 @@
-"""What a head is trained to do: give the target's distribution, several tokens deep."""
+"""The distillation loss: match the target's distribution and final state, several tokens deep."""
 
 import torch
 from torch import Tensor
@@ -7,9 +7,10 @@ from torch.nn.functional import cosine_similarity, cross_entropy, linear
 from surefoot.training.data.packing import PackedRows
 from surefoot.training.eagle3.network import Network, Unrolling
 
-_PROMPT_SHARE = 0.6  # Of the prompts' rows. They come free, but are less like what is drafted.
-_DEEPER_SHARES = (0.4, 0.2, 0.1)  # Of the first depth's rows, at each further depth.
-_TEMPERATURE = 0.6  # The target's likeliest tokens matter most.
+# The share of prompt rows to train on. They cost no generation, but are less like drafted text.
+_PROMPT_SHARE = 0.6
+_DEEPER_SHARES = (0.4, 0.2, 0.1)  # The share of the rows that is unrolled to depths 2, 3 and 4.
+_TEMPERATURE = 0.6  # Sharpens the target's distribution, whose likeliest tokens matter most.
 _STATE_WEIGHT = 2.0
 _COMMON_TOKENS = 1536
 _RARE_TOKENS = 768
@@ -32,7 +33,7 @@ def draft_loss(network: Network, rows: PackedRows) -> Tensor:
         total = total + cross_entropy(logits, wanted[reached], reduction="sum")
         total = total - _STATE_WEIGHT * cosine_similarity(guesses, finals[reached]).sum()
 
-        # A deeper draft only counts if those before it were right, so the likely ones go on.
+        # A deeper token matters only if those before it are accepted, so unroll the likeliest rows.
         true = columns.roll(-1)[reached, None]
         acceptance = acceptance * logits.detach().softmax(-1).gather(1, true)[:, 0].sqrt()
         acceptance = acceptance * (rows.following[reached] > 0)
@@ -46,9 +47,9 @@ def draft_loss(network: Network, rows: PackedRows) -> Tensor:
 
 
 def _candidates(network: Network, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """The tokens that this batch's softmax is over, and where among them each of `tokens` is.
+    """A sample of the vocabulary for this batch's softmax, and each of `tokens`' index in it.
 
-    The target's softmax is over the same ones, so the best logits are those for the full one.
+    The target's softmax uses the same sample, so the optimum is that of the full softmax.
     """
     ranked = network.frequencies.argsort(descending=True)[: len(network.vocabulary)]
     common, rare = ranked[:_COMMON_TOKENS], ranked[_COMMON_TOKENS:]

@@ -1,7 +1,7 @@
 """An EAGLE-3 head in the form in which it is trained.
 
-Its inputs and its output are whitened by fixed matrices, without which the target's few huge
-dimensions would set the pace of learning. `exported` folds those into the weights.
+Fixed matrices whiten its inputs and its output, or else the target's few outlier dimensions would
+dominate the gradients. `exported` folds those matrices into the weights.
 """
 
 from itertools import accumulate
@@ -14,7 +14,7 @@ from surefoot.training.data.packing import PackedRows
 from surefoot.training.target import Target
 
 NORM_EPS = 1e-6
-# So large that three quarters of a head's dimensions barely turn, and match at any distance.
+# So large that rope barely rotates most of a head's dimensions, which induction heads use.
 ROPE_THETA = 1e12
 MAX_VOCABULARY = 32000
 
@@ -50,7 +50,7 @@ class Network(nn.Module):
         self.out = matrix(hidden, width)
         self.gate, self.up = matrix(inner, hidden), matrix(inner, hidden)
         self.down = matrix(hidden, inner)
-        self.guess = matrix(hidden, hidden)  # To the target's next final state, whitened.
+        self.guess = matrix(hidden, hidden)  # Predicts the target's next final state, whitened.
 
         self.register_buffer("embedding", target.embedding, persistent=False)
         fixed = {
@@ -61,7 +61,7 @@ class Network(nn.Module):
             "final_whitener": torch.zeros(hidden, hidden),
             "readout": torch.zeros(tokens, hidden),  # The target's output layer, whitened.
             "skip": torch.zeros(hidden),  # How much of each feature the residual carries.
-            "template_length": torch.tensor(0),  # Of the opening that all samples share.
+            "template_length": torch.tensor(0),  # Leading tokens that all samples share.
         }
         for name, tensor in fixed.items():
             self.register_buffer(name, tensor)
@@ -73,7 +73,7 @@ class Network(nn.Module):
         return rms_normalize(self.embedding[tokens]) @ self.token_whitener
 
     def informative(self, rows: PackedRows) -> Tensor:
-        """Which rows have a next state, and are no repetition of the template."""
+        """A mask of the rows to learn from: not a sample's last, nor in the shared prefix."""
         return (rows.following > 0) & (rows.answered | (rows.positions >= self.template_length))
 
     @torch.no_grad()
@@ -107,9 +107,9 @@ class Network(nn.Module):
 
 
 class Unrolling:
-    """Drafts from many rows at once, one token deeper with each `advance`, along the true text.
+    """Drafts from many rows at once, one token deeper with each `advance`, with teacher forcing.
 
-    As when it drafts, a row sees the context up to itself, and then its own earlier drafts.
+    As at inference, a draft attends to the context up to its origin, and to its own earlier steps.
     """
 
     def __init__(self, network: Network, rows: PackedRows, origins: Tensor) -> None:
@@ -126,16 +126,16 @@ class Unrolling:
 
     @property
     def reached(self) -> Tensor:
-        """The rows whose final states were last guessed."""
+        """The rows whose final states the last `advance` predicted."""
         return self.origins + self.depth
 
     def keep(self, chosen: Tensor) -> None:
-        """Go on with these of the origins alone."""
+        """Drop all origins but those at these indices."""
         self.origins, self._states = self.origins[chosen], self._states[chosen]
         self._drafts = [(key[chosen], value[chosen]) for key, value in self._drafts]
 
     def advance(self) -> Tensor:
-        """Guess the target's whitened final state, one row further on."""
+        """Predict the target's whitened final state for the next row of each draft."""
         network = self._network
         positions = self._rows.positions[self.origins] + self.depth
         inputs = torch.cat([self._tokens[self.reached + 1], self._states], dim=1)

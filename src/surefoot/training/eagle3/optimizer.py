@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 _MOMENTUM = 0.9
-_MOMENT_DECAY = 0.9  # Of the gradients' second moments, at each measurement.
-_MEASURE_EVERY = 3
-_REFRESH_EVERY = 24
+_MOMENT_DECAY = 0.9
+_MEASURE_EVERY = 3  # Steps between updates of the gradients' second moments.
+_REFRESH_EVERY = 24  # Steps between updates of the preconditioner.
 _DAMPING = 0.01
 _WEIGHT_DECAY = 0.1
 
 
 class Shampoo(torch.optim.Optimizer):
     def __init__(self, rates: Mapping[Tensor, float]) -> None:
-        """A matrix's rate is how far a step moves each of its rows, on average."""
+        """`rates` gives each matrix's learning rate: the RMS distance that a step moves a row."""
         super().__init__([{"params": matrix} for matrix in rates], {})
         self._rates = rates
 
     @torch.no_grad()
     def update(self, share: float) -> None:
-        """Take a step at this share of the rates, and clear the gradients."""
+        """Take a step with the learning rates scaled by `share`, and clear the gradients."""
         for matrix, full_rate in self._rates.items():
             weight, gradient, rate = matrix, matrix.grad, share * full_rate
             assert gradient is not None

@@ -1,4 +1,4 @@
-"""A head with its optimizer: started from samples, improved step by step, saved and restored."""
+"""A head with its optimizer: initialization, training steps, evaluation, and checkpoint state."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,8 +15,8 @@ from surefoot.training.eagle3.network import Network
 from surefoot.training.eagle3.optimizer import Shampoo
 from surefoot.training.target import Target
 
-LEARNING_RATE = 0.002  # More would wreck what the start has built.
-MLP_LEARNING_RATE = 0.005  # The MLP starts from nothing.
+LEARNING_RATE = 0.002  # A higher one would undo the initialization.
+MLP_LEARNING_RATE = 0.005  # The MLP has no such initialization to protect.
 _WARMUP_STEPS = 10
 _INITIALIZATION_ROWS = 32768
 
