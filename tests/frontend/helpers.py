@@ -66,8 +66,9 @@ def processor(tokenizer=None, **config):
     return InputProcessor(ModelTexts(tokenizer, frozenset([2]), {}), info)
 
 
-def state_of(prompt="The sky", tokenizer=None, **params):
-    return processor(tokenizer).process([Request(prompt, SamplingParams(**params))], 0)[0]
+def state_of(prompt="The sky", tokenizer=None, reasoning=None, **params):
+    request = Request(prompt, SamplingParams(**params), reasoning=reasoning)
+    return processor(tokenizer).process([request], 0)[0]
 
 
 def essence(output):

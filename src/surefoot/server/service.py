@@ -101,7 +101,9 @@ class Service:
                 params, structured_outputs=plan.constraint, keep_token_ids=plan.keep_token_ids
             )
             request = Request(text, planned, id, add_special_tokens, cache_salt, priority)
-            request = replace(request, thinking_budget=plan.thinking_budget)
+            request = replace(
+                request, thinking_budget=plan.thinking_budget, reasoning=plan.reasoning
+            )
             return self.engine.process([request], self.config.stream_interval), plan
 
         group, plan = await self.engine.prepare(prepare)

@@ -68,7 +68,7 @@ class FakeEngine:
 
 
 def simulate(groups, random, crashes_at=(), poisoned=lambda path: False):
-    dispatcher = Dispatcher()
+    dispatcher = Dispatcher(defers_slow_stops=bool(crashes_at))
     groups = [
         RequestGroup(processor().process(requests, 0), engine_info(max_num_seqs=2))
         for requests in groups
@@ -77,6 +77,9 @@ def simulate(groups, random, crashes_at=(), poisoned=lambda path: False):
         dispatcher.admit(group)
     engine = FakeEngine(random, poisoned)
     for step in range(10_000):
+        while random.random() < 0.6 and (sequence := dispatcher.next_unmatched()):
+            sequence[1].find_stop(sequence[1].unmatched[0])
+            dispatcher.apply_matched(*sequence)
         for command in dispatcher.take_commands():
             engine.handle(command)
         if not dispatcher.groups:
@@ -103,6 +106,7 @@ def random_groups(random):
             seed=random.randrange(99),
             max_tokens=random.randint(1, 20),
             stop=random.choice([None, "a", ["P", "Q"]]),
+            stop_regex=random.choice([None, "[R-T][a-z]"]),
             logprobs=random.choice([None, 0]),
             prompt_logprobs=random.choice([None, 0]),
             use_beam_search=random.random() < 0.2,

@@ -18,6 +18,7 @@ from surefoot.frontend.parsers.tools import Tool
 from surefoot.frontend.structured import limits
 from surefoot.frontend.structured.builder import GrammarBuilder
 from surefoot.frontend.structured.params import Compiled, StructuredOutputsParams
+from surefoot.frontend.text.stops import ReasoningMarkers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -33,6 +34,7 @@ class ReplyPlan:
     keep_token_ids: list[int]  # Markers that the parser must see, though they may be special.
     parser: Callable[[], ReplyParser]  # Each choice needs its own.
     thinking_budget: ThinkingBudget | None
+    reasoning: ReasoningMarkers | None  # For stop strings, which apply to the answer alone.
 
 
 class ReplyFormat:
@@ -102,6 +104,7 @@ class ReplyFormat:
                 {tool.name: tool for tool in tools},
             ),
             self._budget(thinking, effort, thinking_tokens),
+            thinking and ReasoningMarkers(thinking.opening, thinking.closing, thinking.begun),
         )
 
     def _budget(

@@ -3,6 +3,7 @@
 It does no I/O and takes no lock. `LLM` drives it inline, and `SupervisedEngine` from a thread.
 """
 
+import copy
 import itertools
 import logging
 import time
@@ -32,6 +33,7 @@ from surefoot.frontend.supervision.recovery import CrashNote, CrashTracker
 logger = logging.getLogger(__name__)
 
 NEAR_END = 16  # Tokens that a few quick steps can give.
+MAX_UNMATCHED = 2**17  # Updates of one group that wait to be searched for a stop.
 
 _ids = itertools.count()
 
@@ -61,7 +63,8 @@ class RequestGroup:
 
 
 class Dispatcher:
-    def __init__(self) -> None:
+    def __init__(self, defers_slow_stops: bool = False) -> None:
+        """If it defers them, a `StopMatcher` must take them from `next_unmatched`."""
         self.stats = Stats()
         self.groups: dict[RequestGroup, None] = {}  # The unfinished, oldest first.
         self.sequences = 0  # Unfinished.
@@ -72,6 +75,9 @@ class Dispatcher:
         self._crashes: CrashTracker[tuple[RequestState, Sample]] = CrashTracker()
         self._may_send: dict[RequestGroup, None] = {}
         self._with_output: dict[RequestGroup, None] = {}
+        self._defers_slow_stops = defers_slow_stops
+        # One entry for each update in a sample's `unmatched`. The group whose turn it is is first.
+        self._unmatched: dict[RequestGroup, deque[tuple[RequestState, Sample]]] = {}
         self._to_abort: list[int] = []
         self._to_release: list[int] = []
         self._flush = False
@@ -80,6 +86,14 @@ class Dispatcher:
     @property
     def expects_results(self) -> bool:
         return bool(self._in_engine)
+
+    @property
+    def has_commands(self) -> bool:
+        return bool(self._to_abort or self._to_release or self._may_send or self._flush)
+
+    @property
+    def has_unmatched(self) -> bool:
+        return bool(self._unmatched)
 
     def all_in_mid_answer(self) -> bool:
         """Whether no sequence's first token, and no sequence's last, is known to be due."""
@@ -147,13 +161,36 @@ class Dispatcher:
                 request, sample = sequence
                 try:
                     self._update(request, sample, update, now)
-                except SurefootError as error:
-                    self.abort([request], error)
-                except Exception as error:  # Say, a tokenizer that cannot decode some token.
-                    logger.exception("A request's output could not be handled.")
-                    self.abort([request], RequestFailed(f"Internal error: {error!r}"))
+                except Exception as error:
+                    self.fail(request, error)
         if tokens := stats.prompt_tokens + stats.generation_tokens - tokens_before:
             stats.iteration_tokens_total.observe(tokens)
+
+    def fail(self, request: RequestState, error: Exception) -> None:
+        """Ends a request whose output could not be handled."""
+        if not isinstance(error, SurefootError):  # Say, a tokenizer cannot decode some token.
+            logger.error("A request's output could not be handled.", exc_info=error)
+            error = RequestFailed(f"Internal error: {error!r}")
+        # A copy has no traceback, which would keep the answer alive in a cycle.
+        self.abort([request], copy.copy(error))
+
+    def next_unmatched(self) -> tuple[RequestState, Sample] | None:
+        """A sample whose oldest unmatched update is due for `find_stop`. Groups take turns."""
+        while self._unmatched:
+            group = next(iter(self._unmatched))
+            queue = self._unmatched.pop(group)
+            request, sample = queue.popleft()
+            if queue:
+                self._unmatched[group] = queue
+            if not sample.finish_reason:
+                return request, sample
+            sample.unmatched.clear()
+        return None
+
+    def apply_matched(self, request: RequestState, sample: Sample) -> None:
+        update = sample.unmatched.pop(0)
+        if not sample.finish_reason:
+            self._extend(self._group_of[request], request, sample, update, time.time())
 
     def recover(self, note: CrashNote | None) -> bool:
         """Prepares for a new engine after a crash. Returns whether a request was the cause."""
@@ -223,7 +260,30 @@ class Dispatcher:
             return self._update_beam(request, sample, update, now)
         if group.size_limit:
             group.size_limit.add(request, len(update.tokens))
+        if request.stops:
+            if request.stops.is_slow and self._defers_slow_stops:
+                return self._defer(group, request, sample, update)
+            sample.find_stop(update)
+        self._extend(group, request, sample, update, now)
 
+    def _defer(
+        self, group: RequestGroup, request: RequestState, sample: Sample, update: Update
+    ) -> None:
+        queue = self._unmatched.setdefault(group, deque())
+        queue.append((request, sample))
+        sample.unmatched.append(update)
+        if update.tokens or update.finish:
+            self._crashes.clear((request, sample))
+        if update.finish:
+            self._withdraw(request, sample, tell_engine=False)
+        if len(queue) > MAX_UNMATCHED:
+            param = "stop_regex" if request.params.stop_regex else "stop"
+            raise InvalidRequest(f"{param} takes too long to match for so many samples.", param)
+
+    def _extend(
+        self, group: RequestGroup, request: RequestState, sample: Sample, update: Update, now: float
+    ) -> None:
+        stats = self.stats
         if kept := sample.extend(update):
             request.generated_tokens += kept
             stats.generation_tokens += kept
@@ -286,6 +346,7 @@ class Dispatcher:
             group.unfinished -= 1
             if not group.unfinished:
                 del self.groups[group]
+                self._unmatched.pop(group, None)
                 if group.sent_constraints:
                     self._to_release.append(group.id)
 

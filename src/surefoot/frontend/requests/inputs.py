@@ -7,6 +7,7 @@ from typing import Any, NotRequired, TypedDict
 from surefoot.core.errors import InvalidRequest
 from surefoot.core.messages import ThinkingBudget
 from surefoot.frontend.requests.params import SamplingParams
+from surefoot.frontend.text.stops import ReasoningMarkers
 from surefoot.frontend.text.template import Chat
 
 
@@ -33,6 +34,7 @@ class Request:
     cache_salt: str | None = None
     priority: int = 0  # Lower is admitted first.
     thinking_budget: ThinkingBudget | None = None
+    reasoning: ReasoningMarkers | None = None  # Stop strings and patterns pass over it.
 
 
 def request_for(

@@ -155,6 +155,8 @@ def integer(param: str, value: Any, low: int | None = None, high: int | None = N
 
 
 def _number(param: str, value: Any, low: float, high: float) -> float:
+    if type(value) is float and low <= value <= high:  # The checks below are slow.
+        return value
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         with contextlib.suppress(OverflowError):
             if low <= float(value) <= high:  # False for NaN.
@@ -174,7 +176,10 @@ def _list(param: str, values: Any, limit: int) -> list[Any]:
 
 
 def _ids(param: str, values: Any, limit: int) -> list[int]:
-    return [integer(param, value, 0) for value in _list(param, values, limit)]
+    ids = _list(param, values, limit)
+    if set(map(type, ids)) <= {int} and min(ids, default=0) >= 0:  # Twenty times as fast.
+        return ids
+    return [integer(param, value, 0) for value in ids]
 
 
 def _strings(param: str, values: Any, limit: int) -> list[str]:
@@ -189,13 +194,12 @@ def _strings(param: str, values: Any, limit: int) -> list[str]:
 def _biases(biases: Any) -> dict[int, float]:
     if not isinstance(biases, Mapping):
         raise _invalid("logit_bias", "a map from token ids to numbers", biases)
-    result = {}
-    for key in _list("logit_bias", biases.keys(), MAX_TOKEN_LIST):
-        is_numeral = isinstance(key, str) and key.isdecimal() and len(key) < 20
-        token = integer("logit_bias", int(key) if is_numeral else key, 0)
-        bias = _number("logit_bias", biases[key], -math.inf, math.inf)
-        result[token] = min(100.0, max(-100.0, bias))
-    return result
+    keys, values = _list("logit_bias", biases.keys(), MAX_TOKEN_LIST), list(biases.values())
+    ids = [int(k) if isinstance(k, str) and k.isdecimal() and len(k) < 20 else k for k in keys]
+    if set(map(type, values)) != {float} or not all(-100 <= value <= 100 for value in values):
+        checked = (_number("logit_bias", value, -math.inf, math.inf) for value in values)
+        values = [min(100.0, max(-100.0, value)) for value in checked]
+    return dict(zip(_ids("logit_bias", ids, MAX_TOKEN_LIST), values, strict=True))
 
 
 def require_ids(param: str, ids: Collection[int], vocab_size: int) -> None:

@@ -1,25 +1,52 @@
 """Checks requests against the model and tokenizes them. Nothing invalid gets further."""
 
+import dataclasses
 import hashlib
 import operator
 import secrets
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from surefoot.core.draws import Report, Sampling
 from surefoot.core.errors import InvalidRequest, PromptTooLong
 from surefoot.core.messages import Constraints, EngineInfo, Submit, Vocabulary
+from surefoot.frontend.requests.cancellation import check_cancelled
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.params import SamplingParams, integer, require_ids, require_unicode
+from surefoot.frontend.requests.size_limit import PATTERN_CHARACTER_SIZE, InputLimit
 from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.text.model_text import ModelTexts
+from surefoot.frontend.text.stop_patterns import compile_pattern, pattern_size
 from surefoot.frontend.text.stops import Stops
 from surefoot.frontend.text.template import Chat
 
 GREEDY_BELOW = 1e-5
 MAX_SALT_LENGTH = 1024
-TOKENIZE_LIMIT = 1_000_000  # Characters that `tokenize` takes even if no context could hold them.
+# The tokenizer takes over 100 bytes of memory for each byte of text, which these limits bound.
+MAX_TEXT = 2**20  # Characters of a prompt, or bytes for `tokenize`. A long context may have more:
+MAX_CHARACTERS_PER_TOKEN = 16  # four times what ordinary text has.
+_LIKELY_BYTES_PER_TOKEN = 6  # A text with more bytes than a context of these is counted first,
+_PIECE = 2**15  # this many characters at a time.
+_CUT_TOKENS = 64  # More than a cut through a text adds to its tokens.
+
+# The parameters that can be large. Prompts that have the same objects there share what is built.
+_LARGE = (
+    *("logit_bias", "allowed_token_ids", "bad_words", "structured_outputs"),
+    *("stop", "stop_regex", "stop_token_ids"),
+    "detokenize",  # Not large, but checked together with the stops.
+)
+_DEFAULTS = SamplingParams()
+
+_Count = Callable[[int, str], None]  # As `InputLimit.add`.
+
+
+class _Shared(NamedTuple):
+    """The large parameters, checked, and what is built from them."""
+
+    params: SamplingParams
+    constraints: Constraints | None
+    stops: Stops | None
 
 
 class InputProcessor:
@@ -31,24 +58,32 @@ class InputProcessor:
         self._context = info.context_limit
         self._vocab_size = min(texts.tokenizer.size, info.vocab_size)
         self._eos = sorted(id for id in texts.eos_token_ids if 0 <= id < self._vocab_size)
-        # No longer text can fit the context, whatever its tokens are.
-        self._max_characters = self._context * self._tokenizer.longest_token
+        longest = self._context * self._tokenizer.longest_token
+        allowed = max(MAX_TEXT, self._context * MAX_CHARACTERS_PER_TOKEN)
+        self._max_characters = min(longest, allowed)
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self._vocab_size, self._eos, self._tokenizer.to_json())
 
-    def process(self, requests: Sequence[Request], first_arrival: int) -> list[RequestState]:
+    def process(
+        self, requests: Sequence[Request], first_arrival: int, limit: InputLimit | None = None
+    ) -> list[RequestState]:
         """`first_arrival` counts the prompts that the engine was given before these."""
         now = time.time()
-        # Prompts mostly share their parameters, whose grammar is slow to compile.
+        count = limit.add if limit else _no_limit
+        built: dict[tuple[int, ...], _Shared] = {}
         checked: dict[int, tuple[SamplingParams, dict[str, Any], Stops | None]] = {}
         states = []
         for index, request in enumerate(requests):
-            if id(request.params) not in checked:
-                checked[id(request.params)] = self._check(request.params, index)
-            params, fields, stops = checked[id(request.params)]
+            check_cancelled()
+            if id(given := request.params) not in checked:
+                if (key := _large_objects(given)) not in built:
+                    built[key] = self._build(given, index, count)
+                checked[id(given)] = self._check(given, built[key])
+            params, fields, stops = checked[id(given)]
             try:
                 text, ids = self._prompt(request, params)
+                count(len(ids), _param(request.prompt))
             except InvalidRequest as error:
                 if len(requests) == 1:
                     raise
@@ -61,6 +96,7 @@ class InputProcessor:
                     params=params,
                     submit=self._submit(request, ids, params, fields, first_arrival + index),
                     stops=stops,
+                    reasoning=request.reasoning,
                     # A grammar ends at EOS whatever the request says.
                     eos_token_ids=()
                     if params.ignore_eos and not params.structured_outputs
@@ -73,11 +109,9 @@ class InputProcessor:
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None) -> list[int]:
         text, param = self._text(prompt), _param(prompt)
-        if len(text) > (limit := max(self._max_characters, TOKENIZE_LIMIT)):
-            raise InvalidRequest(
-                f"The text has {len(text)} characters; the limit is {limit}.", param
-            )
         require_unicode(param, text)
+        if (size := len(text.encode())) > (limit := max(self._max_characters, MAX_TEXT)):
+            raise InvalidRequest(f"The text has {size} bytes; the limit is {limit}.", param)
         if add_special_tokens is None:
             add_special_tokens = not isinstance(prompt, Chat)
         return self._tokenizer.encode(text, add_special_tokens)
@@ -99,12 +133,15 @@ class InputProcessor:
             if len(text) > self._max_characters and not keep:
                 raise self._too_long(f"{len(text)} characters", param)
             require_unicode(param, text)
+            tail = self._tail(text, min(keep or room, room))
+            if len(tail) < len(text) and (not keep or keep > room):
+                raise self._too_long(f"{len(text)} characters", param)
             special = request.add_special_tokens
-            # With room to spare, since the tokens next to a cut differ from the whole text's.
-            tail = text[-2 * self._max_characters :]
             ids = self._tokenizer.encode(
                 tail, isinstance(given, str) if special is None else special
             )
+            if keep and len(tail) < len(text) and len(ids) <= keep:
+                raise self._too_long(f"{len(text)} characters", param)
         else:
             ids = _token_ids(given)
 
@@ -117,6 +154,18 @@ class InputProcessor:
         require_ids(param, ids, self._vocab_size)
         return text, ids
 
+    def _tail(self, text: str, tokens: int) -> str:
+        """The whole text, or an end of it that has well over `tokens` tokens or is at the limit."""
+        likely_bytes = max(4 * _PIECE, self._context * _LIKELY_BYTES_PER_TOKEN)
+        if len(text) <= likely_bytes and len(text.encode()) <= likely_bytes:
+            return text
+        start, found = len(text), 0
+        while start > _PIECE and found <= tokens and len(text) - start <= self._max_characters:
+            check_cancelled()
+            start -= _PIECE
+            found += len(self._tokenizer.encode(text[start : start + _PIECE], False)) - _CUT_TOKENS
+        return text if start <= _PIECE and found <= tokens else text[start:]
+
     def _too_long(self, size: str, param: str) -> PromptTooLong:
         setting = "--max-model-len"
         if self._context < (self._config.max_model_len or 0):
@@ -128,18 +177,46 @@ class InputProcessor:
             param,
         )
 
+    def _build(self, given: SamplingParams, index: int, count: _Count) -> _Shared:
+        params = given.clone()
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            require_ids(name, getattr(params, name) or (), self._vocab_size)
+        if params.allowed_token_ids:
+            params.allowed_token_ids = sorted(set(params.allowed_token_ids))
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids"):
+            count(len(getattr(params, name) or ()), name)
+
+        grammar = _grammar(params, self._tokenizer.added_tokens)
+        count(len(grammar or "") // 4, "structured_outputs")
+        constraints = Constraints(
+            index,
+            params.logit_bias or {},  # type: ignore[arg-type]  # Keys are ints by now.
+            params.allowed_token_ids,
+            self._bad_words(params.bad_words or (), count),
+            grammar,
+        )
+        is_empty = constraints == Constraints(index)
+        return _Shared(params, None if is_empty else constraints, self._stops(params, count))
+
+    def _stops(self, params: SamplingParams, count: _Count) -> Stops | None:
+        if not (params.stop or params.stop_regex):
+            return None
+        sources, patterns = dict.fromkeys(params.stop_regex or ()), []
+        count(sum(map(pattern_size, sources)) * PATTERN_CHARACTER_SIZE, "stop_regex")
+        count(sum(map(len, params.stop or ())), "stop")
+        for source in sources:
+            check_cancelled()
+            patterns.append(compile_pattern(source))
+        return Stops(params.stop or (), patterns, self._tokenizer)
+
     def _check(
-        self, given: SamplingParams, index: int
+        self, given: SamplingParams, shared: _Shared
     ) -> tuple[SamplingParams, dict[str, Any], Stops | None]:
         """A private copy of the parameters, the fields of `Submit` that they fix, and the stops."""
-        if not isinstance(given, SamplingParams):
-            raise InvalidRequest(
-                f"sampling_params must be SamplingParams, not {type(given).__name__}.",
-                "sampling_params",
-            )
-        params = given.clone()
-        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "token_ids_logprob"):
-            require_ids(name, getattr(params, name) or (), self._vocab_size)
+        params = dataclasses.replace(given, **{name: getattr(_DEFAULTS, name) for name in _LARGE})
+        for name in _LARGE:
+            setattr(params, name, getattr(shared.params, name))
+        require_ids("token_ids_logprob", params.token_ids_logprob or (), self._vocab_size)
 
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(params, name) == -1:
@@ -156,22 +233,13 @@ class InputProcessor:
         # Nothing is sampled at a prompt's positions, so there is nothing processed to report.
         prompt_mode = "raw_logits" if mode.endswith("logits") else "raw_logprobs"
         stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos)}
-        constraints = Constraints(
-            index,
-            params.logit_bias or {},  # type: ignore[arg-type]  # Keys are ints by now.
-            params.allowed_token_ids,
-            self._bad_words(params.bad_words or ()),
-            _grammar(params, self._tokenizer.added_tokens),
-        )
         fields = {
             "stop_token_ids": sorted(stop_ids),
-            "constraints": None if constraints == Constraints(index) else constraints,
+            "constraints": shared.constraints,
             "logprobs": logprobs,
             "prompt_logprobs": self._report("prompt_logprobs", params, prompt_mode),
         }
-        has_stops = params.stop or params.stop_regex
-        stops = Stops(params.stop or (), params.stop_regex or ()) if has_stops else None
-        return params, fields, stops
+        return params, fields, shared.stops
 
     def _report(self, name: str, params: SamplingParams, mode: Any) -> Report | None:
         if (top := getattr(params, name)) is None:
@@ -198,10 +266,15 @@ class InputProcessor:
         top = min(max(2 * width, params.logprobs or 0), self._vocab_size)
         return Report(top, params.token_ids_logprob or (), "processed_logprobs")
 
-    def _bad_words(self, words: Sequence[str]) -> list[list[int]]:
+    def _bad_words(self, words: Sequence[str], count: _Count) -> list[list[int]]:
         """Each word as it is tokenized at the start of a text, and after a space."""
         spellings = {space + word.lstrip() for word in words for space in ("", " ")}
-        encoded = {tuple(self._tokenizer.encode(text, False)) for text in spellings}
+        encoded = set()
+        for text in spellings:
+            check_cancelled()
+            ids = self._tokenizer.encode(text, False)
+            count(len(ids), "bad_words")
+            encoded.add(tuple(ids))
         return sorted(list(ids) for ids in encoded if ids and max(ids) < self._vocab_size)
 
     def _submit(
@@ -250,6 +323,20 @@ class InputProcessor:
         # Hashed, since samples count up from their request's seed.
         key = f"{self._config.seed} {arrival}".encode()
         return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
+
+
+def _no_limit(size: int, param: str) -> None:
+    pass
+
+
+def _large_objects(params: SamplingParams) -> tuple[int, ...]:
+    if not isinstance(params, SamplingParams):
+        raise InvalidRequest(
+            f"sampling_params must be SamplingParams, not {type(params).__name__}.",
+            "sampling_params",
+        )
+    values = (getattr(params, name) for name in _LARGE)
+    return tuple(0 if isinstance(value, list) and not value else id(value) for value in values)
 
 
 def _param(prompt: object) -> str:

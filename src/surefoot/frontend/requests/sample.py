@@ -1,13 +1,13 @@
 """One sequence's output: its tokens, text and logprobs, and where a stop string ends it."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 
 from surefoot.core.draws import Score
 from surefoot.core.messages import Update
 from surefoot.frontend.requests.outputs import CompletionOutput, FinishReason, Logprob, Logprobs
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.text.detokenizer import Detokenizer
-from surefoot.frontend.text.stops import StopFinder, Stops
+from surefoot.frontend.text.stops import StopFinder
 from surefoot.frontend.text.tokenizer import Tokenizer
 
 # Tokens are detokenized when their text is read, or when this many have piled up. A batch costs
@@ -24,7 +24,7 @@ class Sample:
         params: SamplingParams,
         tokenizer: Tokenizer,
         text: Detokenizer,
-        stops: Stops | None,
+        new_finder: Callable[[], StopFinder] | None,
         eos_token_ids: Collection[int],
     ) -> None:
         self.index = index
@@ -37,6 +37,7 @@ class Sample:
         self.scheduled_at: float | None = None
         self.first_token_at = self.last_token_at = 0.0
         self.streamed = 0  # Tokens that `delta` has returned.
+        self.unmatched: list[Update] = []  # Received, but not yet searched for a stop.
 
         self._params = params
         self._tokenizer = tokenizer
@@ -44,7 +45,8 @@ class Sample:
         self._text = text
         self._detokenized = 0  # Tokens that `_text` has been given.
         self._text_ended = False
-        self._finder = StopFinder(stops, text) if stops else None
+        self._new_finder = new_finder
+        self._finder: StopFinder | None = None  # Only while the sample runs, to save memory.
         self._wants_logprobs = params.logprobs is not None or bool(params.token_ids_logprob)
         ranked = params.use_beam_search or (params.best_of or 0) > params.n
         self._has_scores = self._wants_logprobs or ranked
@@ -53,17 +55,37 @@ class Sample:
         self._streamed_characters = 0
         self._streamed_finish = False
 
+    def received_tokens(self) -> list[int]:
+        """All that the engine has generated, from which another engine would go on."""
+        return self.tokens + [token for update in self.unmatched for token in update.tokens]
+
+    def find_stop(self, update: Update) -> None:
+        """Precedes `extend` if the request has stops. It needs no lock: no reader sees its work."""
+        assert self._new_finder
+        finder = self._finder = self._finder or self._new_finder()
+        tokens = update.tokens[:-1] if self._omits_last_token(update) else update.tokens
+        finder.read(tokens, ends=update.finish is not None)
+
     def extend(self, update: Update) -> int:
         """Takes an update's tokens up to the first stop, and returns how many those are."""
-        before = len(self.tokens)
-        if update.scores or self._finder or update.finish == "stop":
-            self._extend_one_by_one(update)
+        before, finder = len(self.tokens), self._finder
+        if finder and (match := finder.match):
+            self._add(update.tokens[: finder.tokens - before], update.scores)
+            self._detokenize()
+            self._text.cut(match.start, match.text * self._params.include_stop_str_in_output)
+            self.finish_reason, self.stop_reason, self._text_ended = "stop", match.text, True
+        elif update.finish == "stop" and update.tokens:
+            self._add_with_stop_token(update)
+        elif update.scores:
+            self._add(update.tokens, update.scores)
         else:
             self.tokens += update.tokens
             if before - self._detokenized >= DETOKENIZE_BATCH:
                 self._detokenize()
         if update.finish and update.finish != "error":
             self.finish_reason = self.finish_reason or update.finish
+        if finder and self.finish_reason:
+            self._finder = None
         kept = len(self.tokens) - before
         self.steps += kept > 0
         if update.drafted:
@@ -83,44 +105,39 @@ class Sample:
         self._streamed_characters = end = self._safe_length()
         return self._output(self.index, token, self._text.read(start, end))
 
-    def _extend_one_by_one(self, update: Update) -> None:
-        params = self._params
-        self._detokenize()
-        for i, token in enumerate(update.tokens):
-            self.tokens.append(token)
-            if update.scores:
-                self.cumulative_logprob += update.scores[i].logprob
+    def _add(self, tokens: Sequence[int], scores: Sequence[Score]) -> None:
+        for i, token in enumerate(tokens):
+            if scores:
+                self.cumulative_logprob += scores[i].logprob
             if self._wants_logprobs:
-                self._logprobs.append(position_logprobs(update.scores[i], params, self._tokenizer))
+                self._logprobs.append(position_logprobs(scores[i], self._params, self._tokenizer))
+                self._detokenize()
                 self._offsets.append(self._text.length)
-            if update.finish == "stop" and i == len(update.tokens) - 1:
-                self._note_stop_token(token)
-            if self._detokenized < len(self.tokens):
-                self._find_stop_string(self._detokenize())
-            if self.finish_reason:
-                break
+            self.tokens.append(token)
 
-    def _note_stop_token(self, token: int) -> None:
+    def _add_with_stop_token(self, update: Update) -> None:
         """A grammar's end also stops a sequence, and its last token is then ordinary text."""
-        is_eos = token in self._eos_token_ids
-        if is_eos or token in (self._params.stop_token_ids or ()):
-            self.stop_reason = None if is_eos else token
-            if not self._params.include_stop_str_in_output:
-                self._detokenized = len(self.tokens)
+        last = update.tokens[-1]
+        self._add(update.tokens[:-1], update.scores)
+        self._detokenize()
+        self._add([last], update.scores[-1:])
+        if self._omits_last_token(update):
+            self._detokenized = len(self.tokens)
+        if last not in self._eos_token_ids and last in (self._params.stop_token_ids or ()):
+            self.stop_reason = last
 
-    def _find_stop_string(self, changed: int) -> None:
-        params = self._params
-        too_early = len(self.tokens) <= params.min_tokens
-        if self._finder and (match := self._finder.find(changed, too_early)):
-            self._text.cut(match.end if params.include_stop_str_in_output else match.start)
-            self.finish_reason, self.stop_reason, self._text_ended = "stop", match.text, True
+    def _omits_last_token(self, update: Update) -> bool:
+        """Whether the update ends with a stop token that the text leaves out."""
+        if update.finish != "stop" or not update.tokens or self._params.include_stop_str_in_output:
+            return False
+        last = update.tokens[-1]
+        return last in self._eos_token_ids or last in (self._params.stop_token_ids or ())
 
-    def _detokenize(self) -> int:
-        """Brings the text up to date. Returns the position from which it is new."""
+    def _detokenize(self) -> None:
+        """Brings the text up to date."""
         tokens, self._detokenized = self.tokens[self._detokenized :], len(self.tokens)
         if tokens and self._params.detokenize:
-            return self._text.extend(tokens)
-        return self._text.length
+            self._text.extend(tokens)
 
     def _safe_length(self) -> int:
         """The length of the text that no later token can change or cut."""
@@ -128,7 +145,9 @@ class Sample:
         if self.finish_reason and not self._text_ended:
             self._text.finish()
             self._text_ended = True
-        return self._finder.safe if self._finder and not self.finish_reason else self._text.settled
+        if self._finder and not self.finish_reason:
+            return min(self._finder.safe, self._text.settled)
+        return self._text.settled
 
     def _output(self, index: int, first_token: int, text: str) -> CompletionOutput:
         scored = self._wants_logprobs

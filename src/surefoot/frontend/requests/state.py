@@ -5,6 +5,7 @@ behind gets many tokens as one output, and costs no more memory than its finishe
 """
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -21,7 +22,7 @@ from surefoot.frontend.requests.outputs import (
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
 from surefoot.frontend.requests.sample import Sample, position_logprobs
 from surefoot.frontend.text.detokenizer import Detokenizer
-from surefoot.frontend.text.stops import Stops
+from surefoot.frontend.text.stops import ReasoningMarkers, StopFinder, Stops
 from surefoot.frontend.text.tokenizer import Tokenizer
 
 
@@ -37,6 +38,7 @@ class RequestState:
         params: SamplingParams,
         submit: Submit,
         stops: Stops | None,
+        reasoning: ReasoningMarkers | None,
         eos_token_ids: Collection[int],
         tokenizer: Tokenizer,
         arrival_time: float,
@@ -58,13 +60,16 @@ class RequestState:
         if params.keep_token_ids:
             skipped = skipped.difference(params.keep_token_ids)
         continues = not skipped.issuperset(submit.tokens)
+        new_finder = stops and partial(
+            StopFinder, stops, tokenizer, skipped, continues, params.min_tokens, reasoning
+        )
         self.samples = [
             Sample(
                 i,
                 params,
                 tokenizer,
                 Detokenizer(tokenizer, skipped, continues),
-                stops,
+                new_finder,
                 eos_token_ids,
             )
             for i in range(params.best_of or params.n)
@@ -91,6 +96,8 @@ class RequestState:
         """Whether the sample has work for the engine, and has not been sent there."""
         if sample.id is not None or sample.finish_reason:
             return False
+        if sample.unmatched and sample.unmatched[-1].finish:
+            return False
         return not self.beam_search or self.beam_search.awaits(sample.index)
 
     def submit_for(self, sample: Sample, id: int, group_id: int) -> Submit:
@@ -103,7 +110,7 @@ class RequestState:
             common,
             id=id,
             request=group_id,
-            tokens=common.tokens + sample.tokens,
+            tokens=common.tokens + sample.received_tokens(),
             sampling=replace(common.sampling, seed=(common.sampling.seed + sample.index) % 2**64),
             prompt_logprobs=common.prompt_logprobs if scores_prompt else None,
             score_from=common.score_from + len(self._prompt_logprobs) if scores_prompt else 1,

@@ -9,12 +9,13 @@ from typing import Self, TypeVar
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, Overloaded
+from surefoot.frontend.requests.cancellation import run_cancellable
 from surefoot.frontend.requests.dispatcher import RequestGroup
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
 from surefoot.frontend.requests.processor import InputProcessor
-from surefoot.frontend.requests.size_limit import SizeLimit
+from surefoot.frontend.requests.size_limit import InputLimit, OpenAnswers, SizeLimit
 from surefoot.frontend.requests.stats import Stats
 from surefoot.frontend.supervision.supervisor import Supervisor
 from surefoot.frontend.text.model_text import load_texts
@@ -45,6 +46,7 @@ class SupervisedEngine:
         self.tokenizer = texts.tokenizer
         self.default_sampling_params = texts.sampling_defaults
         self._arrivals = 0
+        self._open_answers = OpenAnswers()
         self._threads = ThreadPoolExecutor(PREPARE_THREADS, "surefoot-prepare")
 
     async def submit(self, requests: Sequence[Request], interval: int = 1) -> "OutputStream":
@@ -65,12 +67,14 @@ class SupervisedEngine:
         """
         with self._supervisor.changing() as dispatcher:
             self._require_room(len(group.unsent))
+            if group.size_limit:
+                group.size_limit.open(self._open_answers)
             dispatcher.admit(group)
         return OutputStream(self, group)
 
     async def prepare(self, work: Callable[[], T]) -> T:
-        """Runs `work` in a thread. If this is cancelled first, it never starts."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        """Runs `work` in a thread, until it is done or this is cancelled."""
+        return await run_cancellable(work, self._threads)
 
     def _arrive(self, requests: Sequence[Request]) -> int:
         """Refuses before any work is done if the queue is full. Returns the arrival number."""
@@ -80,8 +84,9 @@ class SupervisedEngine:
             return self._arrivals - len(requests)
 
     def _process(self, requests: Sequence[Request], interval: int, arrival: int) -> RequestGroup:
-        states = self._processor.process(requests, arrival)
-        return RequestGroup(states, self.info, SizeLimit(states, self.info), interval)
+        inputs = InputLimit(self.info.context_limit)
+        states = self._processor.process(requests, arrival, inputs)
+        return RequestGroup(states, self.info, SizeLimit(states, self.info, inputs.size), interval)
 
     def _require_room(self, sequences: int) -> None:
         config, dispatcher = self.info.config, self._supervisor.dispatcher
@@ -232,6 +237,7 @@ def _is_light(request: Request) -> bool:
         isinstance(params, SamplingParams)
         and _sequences(request) <= 16
         and not (params.structured_outputs or params.stop_regex or params.bad_words)
+        and len(params.stop or ()) <= 4
         and len(params.logit_bias or ()) + len(params.allowed_token_ids or ()) <= 256
         and _is_light_prompt(request.prompt)
     )

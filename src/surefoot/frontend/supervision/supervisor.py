@@ -24,6 +24,7 @@ from surefoot.frontend.requests.stats import Stats, summary
 from surefoot.frontend.supervision.process import EngineDied, EngineProcess
 from surefoot.frontend.supervision.protocol import Pong, Ready
 from surefoot.frontend.supervision.recovery import START_ATTEMPTS, Restarts
+from surefoot.frontend.supervision.stop_matcher import StopMatcher
 from surefoot.frontend.supervision.watchdog import Watchdog
 from surefoot.system.channel import Failure
 from surefoot.system.children import LOADING_PATIENCE
@@ -46,7 +47,7 @@ class Supervisor:
         self.lock = threading.Lock()  # Guards the dispatcher, its requests and the next two.
         self.waiters: dict[RequestGroup, asyncio.Future[None]] = {}
         self.error: EngineUnavailable | None = None
-        self.dispatcher = Dispatcher()
+        self.dispatcher = Dispatcher(defers_slow_stops=True)
         # Each of these two fails if the first start does.
         self.loaded: Future[EngineInfo] = Future()
         self._started: Future[None] = Future()
@@ -59,6 +60,7 @@ class Supervisor:
         self._logged: tuple[float, Stats] | None = None
         self._waker, self._wakeup = socket.socketpair()
         self._waker.setblocking(False)
+        self._stop_matcher = StopMatcher(self.dispatcher, self.lock, self._announce)
         self._thread = threading.Thread(target=self._run, name="surefoot-supervisor", daemon=True)
         self._thread.start()
 
@@ -89,8 +91,7 @@ class Supervisor:
     def abort(self, requests: Iterable[RequestState]) -> None:
         """The caller holds the lock."""
         self.dispatcher.abort(requests)
-        self._wake_readers()
-        self._wake()
+        self._announce()
 
     def stats(self) -> Stats:
         with self.lock:
@@ -98,6 +99,12 @@ class Supervisor:
             stats.running = min(stats.running, self.dispatcher.sequences)
             stats.waiting = self.dispatcher.sequences - stats.running
         return stats
+
+    def _announce(self) -> None:
+        """Passes on what another thread has changed, to the readers and to the engine."""
+        self._wake_readers()
+        if self.dispatcher.has_commands:
+            self._wake()
 
     def _wake(self) -> None:
         with contextlib.suppress(OSError):  # A wake-up is pending already, or the thread has ended.
@@ -119,6 +126,7 @@ class Supervisor:
                 self.error = EngineUnavailable(str(error))
                 self.dispatcher.abort(self.dispatcher.unfinished_requests(), self.error)
                 self._wake_readers()
+                self._stop_matcher.close()
             self._waker.close()
             self._wakeup.close()
             for stage in (self.loaded, self._started):
@@ -237,6 +245,7 @@ class Supervisor:
                 for count, result in enumerate(results, 1):
                     self.dispatcher.apply(result, began + count * seconds_per_step)
                 self._wake_readers()
+                self._stop_matcher.wake()
         raise _Closed
 
     def _sleep(self, seconds: float) -> bool:

@@ -50,9 +50,10 @@ class Detokenizer:
         self._run, self._invalid, self.settled = 0, False, self.length
         return changed
 
-    def cut(self, length: int) -> None:
-        """Ends the text at `length`, in place of `finish`."""
-        self.length = self.settled = length
+    def cut(self, length: int, ending: str) -> None:
+        """Replaces the text from `length` on with `ending`. Call it in place of `finish`."""
+        self.length = min(length, self.length)
+        self._append(ending)
 
     def _add_piece(self, token: int) -> int:
         piece = self._tokenizer.token_bytes(token)

@@ -3,20 +3,27 @@
 The text is examined after every token, so nothing depends on how tokens were grouped into steps.
 """
 
-import math
-import re
 import time
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.text.detokenizer import Detokenizer
+from surefoot.frontend.text.tokenizer import Tokenizer
 
-MAX_REPEATS = 20_000  # A pattern is compiled with its repeats written out.
+FEW_STRINGS = 16  # Searching for this many costs about as much as detokenizing.
 LOOKBEHIND = 64  # Characters that a pattern can see before its match.
-# Patterns run between all requests' steps, so each sample has a budget of CPU time for them.
+# Each sample's budget of CPU time for patterns, which may backtrack without end.
 PATTERN_SECONDS, PATTERN_SECONDS_PER_TOKEN = 0.25, 0.002
+
+
+class ReasoningMarkers(NamedTuple):
+    """Delimit the reasoning with which a reply may begin. Stops apply only to what follows it."""
+
+    opening: str
+    closing: str
+    begun: bool  # Whether the prompt ends with the opening.
 
 
 class Match(NamedTuple):
@@ -28,11 +35,16 @@ class Match(NamedTuple):
 
 
 class Stops:
-    """A request's stop conditions, shared by its samples."""
+    """A request's stop strings and compiled patterns, shared by its samples."""
 
-    def __init__(self, strings: Sequence[str], patterns: Sequence[str]) -> None:
-        self.strings = sorted(strings)
-        self.patterns = [_compile(pattern) for pattern in patterns]
+    def __init__(self, strings: Sequence[str], patterns: Sequence[Any], tokenizer: Tokenizer):
+        self.strings = sorted(set(strings))
+        self.patterns = patterns
+        self.is_slow = bool(patterns) or len(self.strings) > FEW_STRINGS
+        # The special tokens that a stop spells. They can match even if the output skips them.
+        self.special_ids: Set[int] = set()
+        for text in (*self.strings, *(each.pattern.replace("\\", "") for each in patterns)):
+            self.special_ids |= tokenizer.special_ids.intersection(tokenizer.encode(text, False))
 
     def begin_with(self, text: str) -> bool:
         """Whether some string starts with `text`."""
@@ -40,63 +52,96 @@ class Stops:
         return index < len(self.strings) and self.strings[index].startswith(text)
 
 
-def _compile(pattern: str) -> Any:
-    import regex  # type: ignore[import-untyped]  # Unlike `re`, it finds partial matches.
-
-    def refuse(why: str) -> InvalidRequest:
-        return InvalidRequest(f"The stop_regex {pattern[:80]!r} {why}.", "stop_regex")
-
-    if re.search(r"\(\?\w*[xr]", pattern):
-        raise refuse("uses the verbose or the reverse flag, which are not supported")
-    counts = [max(int(count), 1) for count in re.findall(r"\{(\d+)", pattern)]
-    if math.prod(counts) * 2 ** len(re.findall(r"\)[+{]", pattern)) > MAX_REPEATS:
-        raise refuse(f"repeats too much: its counts may multiply to {MAX_REPEATS} at most")
-    try:
-        compiled = regex.compile(pattern, cache_pattern=False)
-        if compiled.match("", timeout=PATTERN_SECONDS):
-            raise refuse("matches the empty text, so it would stop at once")
-    except InvalidRequest:
-        raise
-    except Exception as error:  # Its parser also raises KeyError, RecursionError and others.
-        raise refuse(f"is not valid: {error}") from None
-    return compiled
-
-
 class StopFinder:
-    """Follows one sample's text."""
+    """Follows one sample's tokens, with a text of its own, so that it can run in another thread.
 
-    def __init__(self, stops: Stops, text: Detokenizer) -> None:
+    `safe` and `match` are positions in the sample's text, which lacks the `skipped` tokens.
+    """
+
+    def __init__(
+        self,
+        stops: Stops,
+        tokenizer: Tokenizer,
+        skipped: Set[int],
+        continues: bool,
+        min_tokens: int,
+        reasoning: ReasoningMarkers | None,
+    ) -> None:
+        self.safe = 0  # The text before this is no part of any stop to come.
+        self.match: Match | None = None
+        self.tokens = 0  # How many have been read. None is read after a match.
+
         self._stops = stops
-        self._text = text
+        self._min_tokens = min_tokens
+        self._extra_ids = stops.special_ids & skipped  # In this text, but not in the sample's.
+        # For each of them: where it ends in this text, and where it would be in the sample's.
+        self._extras = [(0, 0)]
+        skipped = skipped - self._extra_ids if self._extra_ids else skipped
+        self._text = Detokenizer(tokenizer, skipped, continues)
+        self._reasoning = _ReasoningReader(reasoning, self._text) if reasoning else None
+        self._answer_start = 0
         # No string, and no pattern, can match from before these positions.
         self._string_from = 0
         self._pattern_from = [0] * len(stops.patterns)
-        self._passed = 0  # Matches that end by here came too early to count.
+        self._ignored_end = 0  # Matches that end by here came within `min_tokens`.
         self._seconds_left = PATTERN_SECONDS
 
-    @property
-    def safe(self) -> int:
-        """The text before this is no part of any stop to come."""
-        return min([self._text.settled, self._string_from, *self._pattern_from])
+    def read(self, tokens: Sequence[int], ends: bool) -> None:
+        """Takes the sample's next tokens, and whether they are its last."""
+        text = self._text
+        for token in tokens:
+            before, changed = text.length, text.extend([token])
+            if token in self._extra_ids:
+                self._extras.append((text.length, self._in_sample(before)))
+            self.tokens += 1
+            if self.tokens <= self._min_tokens:
+                self._ignored_end = text.length
+            if self._look(changed):
+                return
+        if ends and self._reasoning and self._reasoning.state == "undecided":
+            self._reasoning = None
+            if self._look(0):
+                return
+        if self._reasoning:
+            safe = min(text.settled, self._reasoning.at)
+        else:
+            safe = min(text.settled, self._string_from, *self._pattern_from)
+        self.safe = self._in_sample(safe) if self._extra_ids else safe
 
-    def find(self, changed: int, too_early: bool) -> Match | None:
-        """The stop, if any, that the text from `changed` on completes. Call it after each token."""
-        if too_early:
-            self._passed = self._text.length
-        self._string_from = min(self._string_from, changed)  # Unsettled text may have changed.
-        matches = self._find_strings(changed)
-        if self._stops.patterns:
-            self._pattern_from = [min(start, changed) for start in self._pattern_from]
-            matches += self._find_patterns()
-        return None if too_early else min(matches, default=None)
+    def _look(self, changed: int) -> bool:
+        """Whether the text from `changed` on completes a stop."""
+        matches: list[Match] = []
+        if reasoning := self._reasoning:
+            closing = reasoning.read()
+            if closing and closing.text in self._stops.strings:  # It asks for the reasoning alone.
+                matches.append(closing)
+            elif reasoning.state == "answer":
+                self._reasoning = None
+                changed = self._answer_start = self._string_from = reasoning.at
+                self._pattern_from = [changed] * len(self._pattern_from)
+        if not self._reasoning:
+            changed = max(changed, self._answer_start)
+            matches += self._find_strings(changed)
+            if self._stops.patterns:
+                matches += self._find_patterns(changed)
+        if not matches or self.tokens <= self._min_tokens:
+            return False
+        end, start, text = min(matches)
+        self.match = Match(self._in_sample(end), self._in_sample(start), text)
+        return True
+
+    def _in_sample(self, position: int) -> int:
+        index = bisect_left(self._extras, (position + 1,))
+        end, place = self._extras[index - 1]
+        place += position - end
+        return min(place, self._extras[index][1]) if index < len(self._extras) else place
 
     def _find_strings(self, changed: int) -> list[Match]:
-        text, start = self._text, self._string_from
-        tail = text.read(start, text.length)
+        text, start = self._text, min(self._string_from, changed)  # Unsettled text may change.
+        tail, old = text.read(start, text.length), max(changed, self._ignored_end) - start
         matches = []
         for string in self._stops.strings:
-            at = tail.find(string, max(changed - start - len(string) + 1, 0))
-            if at >= 0:
+            if string in tail and (at := tail.find(string, max(old - len(string) + 1, 0))) >= 0:
                 matches.append(Match(start + at + len(string), start + at, string))
 
         while tail and not self._stops.begin_with(tail):
@@ -104,30 +149,73 @@ class StopFinder:
         self._string_from = text.length - len(tail)
         return matches
 
-    def _find_patterns(self) -> list[Match]:
-        deadline = time.thread_time() + self._seconds_left + PATTERN_SECONDS_PER_TOKEN
+    def _find_patterns(self, changed: int) -> list[Match]:
+        starts = self._pattern_from = [min(start, changed) for start in self._pattern_from]
+        offset = max(min(starts) - LOOKBEHIND, self._answer_start)
+        window = self._text.read(offset, self._text.length)
+        seconds = self._seconds_left + PATTERN_SECONDS_PER_TOKEN
+        deadline = time.thread_time() + seconds
+        matches = []
         try:
-            found = [self._find_pattern(i, deadline) for i in range(len(self._pattern_from))]
+            for index in range(len(starts)):
+                if match := self._find_pattern(index, window, offset, deadline):
+                    matches.append(match)
         except TimeoutError:
             raise InvalidRequest("stop_regex takes too long to match.", "stop_regex") from None
         self._seconds_left = min(deadline - time.thread_time(), PATTERN_SECONDS)
-        return [match for match in found if match]
+        return matches
 
-    def _find_pattern(self, index: int, deadline: float) -> Match | None:
-        def search(start: int, partial: bool) -> Match | None:
+    def _find_pattern(self, index: int, window: str, offset: int, deadline: float) -> Match | None:
+        pattern, start = self._stops.patterns[index], self._pattern_from[index]
+        end = offset + len(window)
+        cut = max(start - LOOKBEHIND - offset, 0)
+        window, offset = window[cut:], offset + cut
+        while True:
             if (seconds := deadline - time.thread_time()) <= 0:
                 raise TimeoutError
-            pattern = self._stops.patterns[index]
-            found = pattern.search(window, start - offset, partial=partial, timeout=seconds)
-            return Match(offset + found.end(), offset + found.start(), found[0]) if found else None
+            # A complete match is preferred to a partial one, wherever each of them starts.
+            found = pattern.search(window, start - offset, partial=True, timeout=seconds)
+            if not found or found.partial or offset + found.start() == end:
+                self._pattern_from[index] = offset + found.start() if found else end
+                return None
+            if offset + found.end() > self._ignored_end:
+                return Match(offset + found.end(), offset + found.start(), found[0])
+            start = offset + found.start() + 1
 
-        start, end = self._pattern_from[index], self._text.length
-        offset = max(start - LOOKBEHIND, 0)
-        window = self._text.read(offset, end)
-        while start < end and (match := search(start, partial=False)):
-            if match.end > self._passed:
-                return match
-            start = match.start + 1
-        match = search(min(start, end), partial=True)
-        self._pattern_from[index] = match.start if match else end
-        return None
+
+class _ReasoningReader:
+    """Finds where the answer starts, as the reply's parser will: after the closing's newlines."""
+
+    def __init__(self, markers: ReasoningMarkers, text: Detokenizer) -> None:
+        self.state = "reasoning" if markers.begun else "undecided"
+        self.at = 0  # The answer, and the closing while it is awaited, start here or later.
+        self._markers = markers
+        self._text = text
+        self._blank_end = 0  # Of the whitespace with which the text begins.
+
+    def read(self) -> Match | None:
+        """Reads the new text. Returns the closing, if that has just been completed."""
+        opening, closing, _ = self._markers
+        text, found = self._text, None
+        if self.state == "undecided":
+            head = text.read(self._blank_end, text.length).lstrip()
+            self._blank_end = text.length - len(head)
+            if head.startswith(opening):
+                self.state, self.at = "reasoning", self._blank_end + len(opening)
+            elif not opening.startswith(head):
+                self.state = "answer"
+        if self.state == "reasoning":
+            tail = text.read(self.at, text.length)
+            if (index := tail.find(closing)) >= 0:
+                found = Match(self.at + index + len(closing), self.at + index, closing)
+                self.state, self.at = "closed", found.end
+            else:
+                while not closing.startswith(tail):
+                    tail = tail[1:]
+                self.at = text.length - len(tail)
+        if self.state == "closed":
+            rest = text.read(self.at, text.length).lstrip("\n")
+            self.at = text.length - len(rest)
+            if rest:
+                self.state = "answer"
+        return found

@@ -1,5 +1,6 @@
 """The body of /generate, and the requests that it stands for."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
@@ -130,18 +131,24 @@ class GenerateBody(Body, kw_only=True):
             strict=True,
         )
         requests = []
-        for prompt, sampling, id, scored, start, top, asked in columns:
-            keywords = sampling.keywords()
+        common: dict[int, SamplingParams] = {}  # Prompts mostly share their `Sampling`.
+        for prompt, sampling, rid, scored, start, top, asked in columns:
+            if id(sampling) not in common:
+                common[id(sampling)] = SamplingParams(
+                    **sampling.keywords(),
+                    penalize_prompt=False,
+                    output_kind=output_kind(self.stream),
+                )
+            params = common[id(sampling)]
             if start is None:  # A request that generates nothing can only mean its prompt.
                 start = 0 if sampling.max_new_tokens == 0 else -1
             if scored:
-                keywords |= {"logprobs": top, "token_ids_logprob": asked}
+                params = copy.copy(params)  # It shares the large lists, and is checked later.
+                params.logprobs, params.token_ids_logprob = top, asked
             if scored and start >= 0:
-                keywords |= {"prompt_logprobs": top, "score_from": start}
-            kind = output_kind(self.stream)
-            params = SamplingParams(**keywords, penalize_prompt=False, output_kind=kind)
-            id = id or new_id()
-            requests.append(Request(prompt, params, id, None, self.cache_salt, self.priority))
+                params.prompt_logprobs, params.score_from = top, start
+            rid = rid or new_id()
+            requests.append(Request(prompt, params, rid, None, self.cache_salt, self.priority))
         return requests
 
 

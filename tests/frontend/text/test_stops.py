@@ -1,4 +1,4 @@
-"""Detokenizing and stopping, against the tokenizer's own decode."""
+"""Stop strings and patterns, against a search of the tokenizer's own decode."""
 
 import re
 from random import Random
@@ -6,113 +6,14 @@ from random import Random
 import pytest
 
 from surefoot import InvalidRequest
-from surefoot.core.messages import Update
-from surefoot.frontend.text.detokenizer import Detokenizer, decode_with_offsets
-from tests.frontend.helpers import DELTA, byte_level, sentencepiece, state_of
+from surefoot.frontend.parsers import ReplyParser
+from surefoot.frontend.parsers.reasoning import Thinking
+from surefoot.frontend.text.detokenizer import Detokenizer
+from surefoot.frontend.text.stops import ReasoningMarkers
+from tests.frontend.helpers import byte_level, sentencepiece, state_of
+from tests.frontend.text.streams import random_tokens, stream
 
-TOKENIZERS = {
-    "byte-level": byte_level,
-    "llama": sentencepiece,
-    "gemma": lambda: sentencepiece("gemma"),
-    "metaspace": lambda: sentencepiece("metaspace"),
-}
-PHRASES = ["The sky", " is blue.", "안녕하세요", "🙂", "é", "\n", "  ", "\r\n", "<think>"]
-
-
-@pytest.fixture(params=TOKENIZERS)
-def tokenizer(request):
-    return TOKENIZERS[request.param]()
-
-
-def random_tokens(random, tokenizer, noise):
-    tokens = []
-    for _ in range(random.randrange(1, 10)):
-        tokens += tokenizer.encode(random.choice(PHRASES), False)[random.random() < noise :]
-        if random.random() < noise:
-            tokens.append(random.choice([1, random.randrange(3, tokenizer.size)]))
-    return tokens or [50]
-
-
-def stream(request, tokens, random=None, finish="length"):
-    """Feeds tokens in steps of one, or of random sizes. Returns the deltas and the whole."""
-    sample, deltas, at = request.samples[0], [], 0
-    while not sample.finish_reason:
-        step = tokens[at : at + (random.randint(1, 6) if random else 1)]
-        at += len(step)
-        sample.extend(Update(0, step, finish=finish if at == len(tokens) else None))
-        deltas.append(sample.delta().text)
-    return deltas, sample.whole(0)
-
-
-@pytest.mark.parametrize("skip", [True, False])
-def test_text_equals_decode_and_what_is_settled_never_changes(tokenizer, skip):
-    for case in range(500):
-        tokens = random_tokens(Random(case), tokenizer, noise=0.4)
-        expected = tokenizer.hf.decode(tokens, skip_special_tokens=skip)
-        text = Detokenizer(tokenizer, tokenizer.special_ids if skip else set())
-        for token in tokens:
-            text.extend([token])
-            assert expected.startswith(text.read(0, text.settled))
-        text.finish()
-        assert text.read(0, text.settled) == expected
-
-
-def test_the_text_is_the_same_however_seldom_it_is_read(tokenizer):
-    for case in range(50):
-        random = Random(case)
-        tokens = [id for _ in range(20) for id in random_tokens(random, tokenizer, noise=0.4)]
-        [sample], pieces = state_of([1], tokenizer).samples, []
-        for token in tokens:
-            sample.extend(Update(0, [token]))
-            if random.random() < 0.01:
-                pieces.append(sample.delta().text)
-        sample.extend(Update(0, finish="length"))
-        pieces.append(sample.delta().text)
-        assert "".join(pieces) == tokenizer.hf.decode(tokens, skip_special_tokens=True)
-
-
-@pytest.mark.slow
-def test_every_token_of_a_real_vocabulary_spells_what_it_decodes_to():
-    from surefoot.checkpoints import open_tokenizer_folder
-    from surefoot.frontend.text.tokenizer import load_tokenizer
-
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    folder = open_tokenizer_folder(name)
-    tokenizer = load_tokenizer(folder, name)
-    from transformers import AutoTokenizer
-
-    oracle = AutoTokenizer.from_pretrained(folder)
-    ids = range(tokenizer.size)
-    assert [tokenizer.token_text(id) for id in ids] == oracle.batch_decode([[id] for id in ids])
-    text = "<|im_start|>user\nIn 2024,  café's 안녕 🙂\n\n\tcost $3.50<|im_end|>"
-    assert tokenizer.encode(text) == oracle.encode(text)
-
-
-@pytest.mark.parametrize("make", [byte_level, sentencepiece])
-def test_characters_that_span_tokens_are_streamed_whole(make):
-    text = "안녕하세요 🙂🦙 The 한글"
-    deltas, _ = stream(state_of(tokenizer=make(), output_kind=DELTA), make().encode(text, False))
-    assert "".join(deltas).strip() == text
-    assert sum(map(bool, deltas)) > 2
-
-
-def test_a_completion_keeps_its_first_space_unless_it_begins_the_text():
-    blue = sentencepiece().encode("blue", False)
-    assert stream(state_of("The sky is", sentencepiece()), blue)[1].text == " blue"
-    assert stream(state_of("", sentencepiece()), blue)[1].text == "blue"
-
-
-def test_chosen_special_tokens_stay_in_the_text():
-    tokens = [0, 1, *byte_level().encode("sky")]
-    assert stream(state_of(), tokens)[1].text == "sky"
-    assert stream(state_of(keep_token_ids=[1]), tokens)[1].text == "<|im_start|>sky"
-
-
-def test_offsets_say_where_each_token_starts():
-    tokens = byte_level().encode("The sky is blue")
-    text, offsets = decode_with_offsets(byte_level(), tokens)
-    pieces = [text[a:b] for a, b in zip(offsets, [*offsets[1:], None], strict=True)]
-    assert pieces == [byte_level().hf.decode([token]) for token in tokens]
+THINK = ReasoningMarkers("<think>", "</think>", begun=False)
 
 
 def first_stop(tokenizer, tokens, stops, min_tokens):
@@ -226,3 +127,88 @@ def test_the_work_per_token_does_not_grow_with_the_text(make, phrase, monkeypatc
         return sum(work) / len(tokens)
 
     assert work_per_token(1500) < 1.2 * work_per_token(300)
+
+
+def said(text, random=None, tokenizer=None, **params):
+    """The whole output of a model that says `text`. Its deltas add up to the same."""
+    tokenizer = tokenizer or byte_level()
+    request = state_of(tokenizer=tokenizer, **params)
+    deltas, whole = stream(request, tokenizer.encode(text, False), random)
+    assert "".join(deltas) == whole.text
+    return whole
+
+
+@pytest.mark.parametrize(
+    ("params", "text", "reason"),
+    [
+        ({"stop": "<|im_start|>"}, "The\n", "<|im_start|>"),
+        ({"stop": "\n<|im_start|>user"}, "The\nsky is", "\n<|im_start|>user"),
+        ({"stop": ["<|im_start|>goat", "blue"]}, "The\nsky is\nuser ", "blue"),
+        ({"stop": "<|im_start|>goat"}, "The\nsky is\nuser blue", None),
+        ({"stop": "<|im_start|>", "min_tokens": 3}, "The\nsky is\n", "<|im_start|>"),
+        ({"stop": "sky is"}, "The\n", "sky is"),  # Across a token that no stop spells.
+        ({"stop_regex": r"<\|im_start\|>u\w"}, "The\nsky is\n", "<|im_start|>us"),
+        (
+            {"stop": "<|im_start|>user", "include_stop_str_in_output": True},
+            "The\nsky is\n<|im_start|>user",
+            "<|im_start|>user",
+        ),
+        (
+            {"stop": "<|im_start|>user", "skip_special_tokens": False},
+            "The\n<|im_start|>sky<|endoftext|> is\n",
+            "<|im_start|>user",
+        ),
+    ],
+)
+def test_a_stop_may_spell_a_special_token_that_the_text_skips(params, text, reason):
+    output = "The\n<|im_start|>sky<|endoftext|> is\n<|im_start|>user blue"
+    for random in (None, *map(Random, range(5))):
+        whole = said(output, random, **params)
+        assert (whole.text, whole.stop_reason) == (text, reason)
+
+
+def test_a_special_token_stops_a_sentencepiece_model_too():
+    whole = said("The sky<s>is blue", tokenizer=sentencepiece(), stop="<s>")
+    assert (whole.text, whole.stop_reason, whole.token_ids[-1]) == (" The sky", "<s>", 1)
+
+
+@pytest.mark.parametrize("field", ["stop", "stop_regex"])
+@pytest.mark.parametrize("markers", [("<think>", "</think>"), ("[THINK]", "[/THINK]")])
+def test_stops_apply_to_what_the_parser_takes_for_the_answer(field, markers):
+    """The second pair of markers is spelt by several tokens each."""
+    stopped_after_reasoning = 0
+    for case in range(300):
+        random = Random(case)
+        begun, stop = random.random() < 0.3, random.choice(["sky", "\n", ">", "]", " ", "\n\n"])
+        pieces = ["sky", "\n", "\n\n", " ", "blue", markers[1], markers[1][:3]]
+        text = random.choice(["", "\n", " \n"]) + markers[0] * (random.random() < 0.7)
+        text += "".join(random.choices(pieces, k=random.randrange(8))) or "\n"
+
+        def parse(text, begun=begun):
+            return ReplyParser(Thinking(*markers, begun), None, {}).parse(text)
+
+        params = {field: stop if field == "stop" else re.escape(stop)}
+        whole = said(text, random, reasoning=ReasoningMarkers(*markers, begun), **params)
+
+        expected, got = parse(text), parse(whole.text)
+        assert got.reasoning == expected.reasoning
+        assert got.content == expected.content.partition(stop)[0]
+        assert (whole.finish_reason == "stop") == (stop in expected.content)
+        stopped_after_reasoning += bool(got.reasoning) and whole.finish_reason == "stop"
+    assert stopped_after_reasoning > 5
+
+
+def test_the_closing_marker_as_a_stop_gives_the_reasoning_alone():
+    whole = said("<think>The sky</think>blue", reasoning=THINK, stop=["sky", "</think>"])
+    assert (whole.text, whole.stop_reason) == ("<think>The sky", "</think>")
+
+
+def test_a_patterns_start_is_the_answers():
+    whole = said("<think>sky</think>\n\nsky", reasoning=THINK, stop_regex="^sky")
+    assert whole.text == "<think>sky</think>\n\n"
+
+
+def test_reasoning_is_streamed_as_it_comes():
+    tokens = [id for piece in ("<think>", "s", "k", "y") for id in byte_level().encode(piece)]
+    deltas, _ = stream(state_of(reasoning=THINK, stop="sky!"), tokens)
+    assert deltas == ["<think>", "s", "k", "y"]
