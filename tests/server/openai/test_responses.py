@@ -6,7 +6,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.server import scripted as script
 from tests.server.helpers import FUNCTIONS, HELLO, TOOLS, post, streamed
-from tests.server.test_chat import Forecast
+from tests.server.openai.test_chat import Forecast
 
 FLAT_TOOLS = [{"type": "function", **function} for function in FUNCTIONS]
 
