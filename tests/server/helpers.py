@@ -3,6 +3,7 @@ import json
 import os
 import signal
 import socket
+import uuid
 
 from tests.servers import wait_until
 
@@ -45,6 +46,27 @@ def post(server, path, **body):
 def complete(server, prompt="Hello world", **fields):
     defaults = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
     return post(server, "/v1/completions", prompt=prompt, **defaults | fields)
+
+
+def prompt_usage(reply):
+    """The prompt's tokens and the cached ones, from a response or from Anthropic's message."""
+    usage = reply["usage"]
+    if (cached := usage.get("cache_read_input_tokens")) is not None:
+        return usage["input_tokens"] + cached, cached
+    return usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"]
+
+
+def assert_prompt_of_chat(server, path, body, messages, tools=()):
+    """The routes show no prompts, but only the same prompt comes whole from the prefix cache."""
+    shared = {"model": "default", "cache_salt": uuid.uuid4().hex, "max_tokens": 1}
+    chat = post(server, "/v1/chat/completions", messages=messages, tools=tools, **shared)
+    reply = post(server, path, **shared | body)
+    length = chat["usage"]["prompt_tokens"]
+    assert prompt_usage(reply) == (length, length - 1)
+
+
+def chat_call(id, name, arguments):
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def data_of(lines):

@@ -36,6 +36,8 @@ def build(folder):
     for place, token in enumerate(tokenizer.convert_tokens_to_ids(PIECES)):
         head[token, place] = 10
         embedding[token, 0], embedding[token, place + 1] = 0, 1
+    # Where a grammar forbids the script, the model closes each string, array and object at once.
+    head[tokenizer.convert_tokens_to_ids(list('"]}'))] = 1
     file.unlink()
     save_file(weights, file, metadata={"format": "pt"})
     return folder

@@ -2,10 +2,20 @@ import json
 
 import anthropic
 import pytest
+from anthropic.types.beta import BetaContentBlockParam, BetaToolUnionParam
 
 from tests.server import scripted as script
-from tests.server.helpers import FUNCTIONS, HELLO, WEATHER_SCHEMA, post
+from tests.server.helpers import (
+    FUNCTIONS,
+    HELLO,
+    WEATHER_SCHEMA,
+    assert_prompt_of_chat,
+    chat_call,
+    post,
+)
+from tests.server.sdk_examples import examples
 
+PATH = "/v1/messages"
 TOOLS = [{"name": each["name"], "input_schema": each["parameters"]} for each in FUNCTIONS]
 
 
@@ -113,3 +123,84 @@ def test_errors_have_anthropics_shape(scripted):
             model="first", messages=HELLO
         )
     assert caught.value.body["error"]["type"] == "authentication_error"
+
+
+def test_tools_can_be_called_beside_any_tool_of_the_sdk(scripted):
+    for tool in examples(BetaToolUnionParam):
+        reply = post(
+            scripted, PATH, model="first", messages=HELLO, max_tokens=99, tools=[tool, *TOOLS]
+        )
+        assert [(each["name"], each["input"]) for each in reply["content"][2:]] == script.CALLS, (
+            tool
+        )
+
+
+@pytest.mark.parametrize(
+    ("place", "refused"), [("turn", {"image", "document", "container_upload"}), ("result", set())]
+)
+def test_any_block_of_the_sdk_is_taken_but_for_media_in_a_turn(scripted, place, refused):
+    def status(block):
+        if place == "result":
+            block = {"type": "tool_result", "tool_use_id": "1", "content": [block]}
+        body = {"model": "first", "messages": [{"role": "user", "content": [block]}]}
+        return scripted.http.post(f"{PATH}/count_tokens", json=body).status_code
+
+    statuses = {block["type"]: status(block) for block in examples(BetaContentBlockParam)}
+    assert statuses == {kind: 400 if kind in refused else 200 for kind in statuses}
+    assert refused < statuses.keys()
+
+
+def test_redacted_thinking_leaves_the_prompt_as_it_is(scripted):
+    blocks = [{"type": "redacted_thinking", "data": "AAAA"}, {"type": "text", "text": "Hi"}]
+    turns = [*HELLO, {"role": "assistant", "content": blocks}, *HELLO]
+    chat = [*HELLO, {"role": "assistant", "content": "Hi"}, *HELLO]
+    assert_prompt_of_chat(scripted, PATH, {"messages": turns}, chat)
+
+
+def test_documents_of_text_reach_the_prompt(scripted):
+    source = {"type": "text", "media_type": "text/plain", "data": "They climb."}
+    found = {"source": "a.example", "title": "Hay", "content": [{"type": "text", "text": "Dry."}]}
+    blocks = [
+        {"type": "document", "title": "Goats", "source": source},
+        {"type": "search_result"} | found,
+    ]
+    chat = [{"role": "user", "content": "Goats\nThey climb.\nHay\na.example\nDry."}]
+    assert_prompt_of_chat(scripted, PATH, {"messages": [{"role": "user", "content": blocks}]}, chat)
+
+
+def test_a_deferred_tool_is_described_where_a_result_refers_to_it(scripted):
+    use = {"type": "tool_use", "id": "1", "name": "find", "input": {}}
+    found = [{"type": "tool_reference", "tool_name": name} for name in ("nap", "unknown")]
+    found.append({"type": "text", "text": "One match"})
+    result = {"type": "tool_result", "tool_use_id": "1", "content": found}
+    turns = [*HELLO, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    body = {"messages": turns, "tools": [{"name": "find"}, {"name": "nap", "defer_loading": True}]}
+
+    chat = [
+        *HELLO,
+        {"role": "assistant", "tool_calls": [chat_call("1", "find", {})]},
+        {"role": "tool", "content": 'You can now call this tool: {"name":"nap"}\nOne match'},
+    ]
+    assert_prompt_of_chat(scripted, PATH, body, chat, [{"function": {"name": "find"}}])
+
+
+def test_a_removed_tool_is_no_longer_called(scripted):
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "get_weather"}}
+    turns = [*HELLO, {"role": "system", "content": [removal]}]
+    choice = {"type": "any", "disable_parallel_tool_use": True}
+    message = create(scripted, messages=turns, tools=TOOLS, tool_choice=choice)
+    assert message.content[-1].name == "get_time"
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "reason"), [(3, "max_tokens"), (99, "model_context_window_exceeded")]
+)
+def test_a_full_context_has_its_own_stop_reason(scripted, max_tokens, reason):
+    def turns(length):
+        return [{"role": "user", "content": "z" * length}]
+
+    rest = scripted.anthropic().messages.count_tokens(model="first", messages=turns(0)).input_tokens
+    message = create(scripted, messages=turns(script.CONTEXT - rest - 3), max_tokens=max_tokens)
+    assert (message.stop_reason, message.usage.output_tokens) == (reason, 3)
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        create(scripted, messages=turns(script.CONTEXT))

@@ -5,7 +5,7 @@ import pydantic
 import pytest
 
 from tests.server import scripted as script
-from tests.server.helpers import HELLO, TOOLS, post, streamed
+from tests.server.helpers import HELLO, TOOLS, WEATHER_SCHEMA, chat_call, post, streamed
 
 PATH = "/v1/chat/completions"
 
@@ -185,3 +185,96 @@ def test_chunks_hold_the_stream_interval(scripted):
     assert all(len(some) >= 2 for some in tokens[1:-1])
     assert [token for some in tokens for token in some] == script.PIECES[:12]
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "".join(script.PIECES[:12])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_reasoning_can_be_left_out(scripted, stream):
+    fields = {"messages": HELLO, "tools": TOOLS, "include_reasoning": False}
+    if stream:
+        parts = [chunk["choices"][0]["delta"] for chunk in streamed(scripted, PATH, **fields)]
+    else:
+        parts = [post(scripted, PATH, **fields)["choices"][0]["message"]]
+    assert "".join(part.get("content", "") for part in parts) == script.TEXT
+    assert "Hmm" not in str(parts)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"schema": WEATHER_SCHEMA},
+        {"json_schema": WEATHER_SCHEMA},
+        {"json_schema": {"name": "weather", "schema": WEATHER_SCHEMA}},
+    ],
+)
+def test_a_schema_beside_json_mode_is_enforced(server, fields):
+    format = {"type": "json_object"} | fields
+    reply = post(server, PATH, messages=HELLO, response_format=format, seed=0)
+    answer = json.loads(reply["choices"][0]["message"]["content"])
+    assert answer in ({"city": "Paris"}, {"city": "Zürich"})
+
+
+def test_allowed_tools_narrow_the_calls(scripted):
+    allowed = {
+        "mode": "required",
+        "tools": [{"type": "function", "function": {"name": "get_time"}}],
+    }
+    reply = scripted.openai().chat.completions.create(
+        model="first",
+        messages=HELLO,
+        tools=TOOLS,
+        tool_choice={"type": "allowed_tools", "allowed_tools": allowed},
+        parallel_tool_calls=False,
+    )
+    assert calls_of(reply.choices[0].message) == [("get_time", {})]
+
+
+def test_a_custom_tool_is_called_and_its_call_goes_back_in(server, tokenizer):
+    format = {"type": "grammar", "grammar": {"syntax": "regex", "definition": 'a "b"'}}
+    fields = {"tools": [{"type": "custom", "custom": {"name": "note", "format": format}}]}
+    fields |= {"tool_choice": {"type": "custom", "custom": {"name": "note"}}, "seed": 0}
+    reply = server.openai().chat.completions.create(model="default", messages=HELLO, **fields)
+    [call] = reply.choices[0].message.tool_calls
+    assert (call.type, call.custom.name, call.custom.input) == ("custom", "note", 'a "b"')
+
+    deltas = [c["choices"][0]["delta"] for c in streamed(server, PATH, messages=HELLO, **fields)]
+    pieces = [call["custom"]["input"] for delta in deltas for call in delta.get("tool_calls", ())]
+    assert "".join(pieces) == 'a "b"'
+
+    def prompt_after(call):
+        return prompt_of(server, tokenizer, messages=[{"role": "assistant", "tool_calls": [call]}])
+
+    assert prompt_after(call.to_dict()) == prompt_after(chat_call("", "note", {"input": 'a "b"'}))
+
+
+def test_echo_repeats_a_begun_reply(scripted):
+    begun = [*HELLO, {"role": "assistant", "content": "Let me"}]
+    fields = {"messages": begun, "continue_final_message": True, "echo": True, "max_tokens": 1}
+    assert post(scripted, PATH, **fields)["choices"][0]["message"]["content"] == "Let me look"
+    chunks = streamed(scripted, PATH, **fields)
+    assert "".join(c["choices"][0]["delta"].get("content", "") for c in chunks) == "Let me look"
+
+
+def test_any_role_reaches_the_template(server, tokenizer):
+    prompt = prompt_of(server, tokenizer, messages=[{"role": "my-critic", "content": "No"}])
+    assert prompt.startswith("<|im_start|>my-critic\nNo")
+
+
+def test_each_chunk_can_carry_the_usage_so_far(scripted):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = streamed(scripted, PATH, messages=HELLO, stream_options=options)
+    counts = [chunk["usage"]["completion_tokens"] for chunk in chunks]
+    assert counts == sorted(counts) and counts[-1] == len(script.PIECES)
+
+
+def test_prompt_logprobs_are_null_unless_asked_for(scripted):
+    assert post(scripted, PATH, messages=HELLO)["prompt_logprobs"] is None
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"), [(PATH, {"messages": HELLO}), ("/v1/completions", {"prompt": "Hello"})]
+)
+def test_invocations_answers_as_the_route_of_its_body(scripted, path, fields):
+    assert (
+        post(scripted, "/invocations", **fields)["choices"]
+        == post(scripted, path, **fields)["choices"]
+    )
