@@ -2,6 +2,7 @@ import asyncio
 import gc
 import logging
 import os
+import threading
 from pathlib import Path
 
 import psutil
@@ -19,9 +20,12 @@ from surefoot import (
     SamplingParams,
     StructuredOutputsParams,
 )
-from surefoot.frontend.requests import size_limit
+from surefoot.api import async_engine
+from surefoot.frontend.requests import size_limit, stats
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.supervision import supervisor
+from surefoot.frontend.supervision.supervised import SupervisedEngine
+from surefoot.options.args import engine_config
 from tests.frontend.helpers import DELTA, SMALL, complete, essence, until
 
 LONG = SamplingParams(max_tokens=None, ignore_eos=True, output_kind=DELTA)
@@ -42,9 +46,12 @@ def shared(tiny_llama, tiny_draft, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "frontend/faults"))
         patch.setenv("FAULTS", str(switches))
-        engine = AsyncLLMEngine.from_engine_args(args)
-    with engine:
-        yield engine._engine, switches / "pause", engine
+        # The tests drive and watch the engine that lies behind the public one.
+        engine = SupervisedEngine(engine_config(vars(args)))
+        patch.setattr(async_engine, "SupervisedEngine", lambda config: engine)
+        public = AsyncLLMEngine.from_engine_args(args)
+    with public:
+        yield engine, switches / "pause", public
 
 
 @pytest.fixture
@@ -82,8 +89,8 @@ def test_both_engines_agree_and_one_serves_several_event_loops(public, engine, l
     ]:
         output = asyncio.run(last(prompt, params))
         assert output.finished and essence(output) == essence(llm.generate(prompt, params)[0])
-    stats = engine.stats()
-    assert 0 < stats.accepted_tokens == sum(stats.accepted_per_position) < stats.draft_tokens
+    totals = engine.stats()
+    assert 0 < totals.accepted_tokens == sum(totals.accepted_per_position) < totals.draft_tokens
 
 
 @pytest.mark.parametrize("kind", RequestOutputKind)
@@ -124,7 +131,7 @@ def test_a_slow_reader_gets_what_it_missed_as_one_output(engine):
     assert times.first_token_time < times.last_token_time == times.finished_time
 
 
-def test_quick_steps_are_read_together_and_a_new_request_ends_the_nap(engine, monkeypatch, llm):
+def test_quick_steps_are_read_together_until_a_new_request_comes(engine, monkeypatch, llm):
     monkeypatch.setattr(supervisor, "BATCHING_SECONDS", 3600)
     params = SamplingParams(max_tokens=200, seed=1, ignore_eos=True, output_kind=DELTA)
 
@@ -233,14 +240,14 @@ def test_a_request_that_fails_while_running_raises_alone(engine):
 
 
 def test_work_is_logged_and_an_idle_engine_never_wakes(engine, monkeypatch, caplog):
-    monkeypatch.setattr(supervisor, "LOG_SECONDS", 0.05)
+    monkeypatch.setattr(stats, "LOG_SECONDS", 0.05)
     caplog.set_level(logging.INFO, "surefoot")
     asyncio.run(complete(engine, [Request("Hello")]))
-    asyncio.run(until(lambda: "tokens/step" in caplog.text and not engine._supervisor._logged))
+    asyncio.run(until(lambda: "tokens/step" in caplog.text))
 
     def switches():
-        threads = psutil.Process(engine.pid).threads()
-        ids = [thread.id for thread in threads] + [engine._supervisor._thread.native_id]
+        ids = [thread.id for thread in psutil.Process(engine.pid).threads()]
+        ids += [each.native_id for each in threading.enumerate() if "supervisor" in each.name]
         return [psutil.Process(id).num_ctx_switches() for id in ids]
 
     async def sleeps_for_a_while():
@@ -264,6 +271,7 @@ def test_a_failure_at_start_is_one_clear_error_and_leaves_no_process(start, tiny
     assert psutil.Process().children() == children
 
 
+@pytest.mark.slow
 def test_engines_leave_nothing_behind(tiny_llama):
     me = psutil.Process()
 
@@ -286,11 +294,11 @@ def test_engines_leave_nothing_behind(tiny_llama):
         async with AsyncLLMEngine.from_engine_args(AsyncEngineArgs(tiny_llama, **SMALL)) as engine:
             assert await engine.check_health() is None and await engine.reset_prefix_cache()
             assert (await engine.get_tokenizer()).eos_token
-            stream = await engine._engine.submit(
-                [Request("Hi", SamplingParams(n=1000, max_tokens=400))]
-            )
+            outputs = engine.generate("Hi", SamplingParams(n=1000, max_tokens=400), "id")
+            await anext(outputs)
         with pytest.raises(EngineUnavailable, match="shut down"):
-            await stream.results()
+            async for _ in outputs:
+                pass
 
     asyncio.run(main())
     AsyncLLMEngine.from_engine_args(AsyncEngineArgs(tiny_llama, **SMALL))  # Dropped, not closed.

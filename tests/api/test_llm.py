@@ -1,4 +1,5 @@
 import json
+import logging
 import math
 import shutil
 import signal
@@ -141,8 +142,9 @@ def test_a_request_that_fails_while_running_loses_no_other(llm):
 
 
 @pytest.mark.parametrize("presses", [1, 2])
-def test_ctrl_c_leaves_it_usable(llm, monkeypatch, presses):
-    expected, engine, step = essence(llm.generate("Hello", GREEDY)[0]), llm._engine, Engine.step
+def test_ctrl_c_leaves_it_usable(llm, monkeypatch, caplog, presses):
+    expected, step = essence(llm.generate("Hello", GREEDY)[0]), Engine.step
+    caplog.set_level(logging.INFO, "surefoot")
 
     def interrupted_step(self, announce):
         for _ in range(presses):
@@ -156,7 +158,7 @@ def test_ctrl_c_leaves_it_usable(llm, monkeypatch, presses):
     signal.signal(signal.SIGINT, handler)
 
     assert essence(llm.generate("Hello", GREEDY)[0]) == expected
-    assert (llm._engine is engine) == (presses == 1), "only a second press costs a reload"
+    assert ("ready again" in caplog.text) == (presses == 2), "only a second press costs a reload"
     assert totals(llm).kv_cache_usage_perc == 0
 
 

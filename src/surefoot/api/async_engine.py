@@ -8,7 +8,7 @@ from surefoot.frontend.requests.inputs import PromptType, request_for
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.supervision.supervised import SupervisedEngine
-from surefoot.options.args import AsyncEngineArgs
+from surefoot.options.args import AsyncEngineArgs, engine_config
 
 
 class AsyncLLMEngine:
@@ -16,7 +16,7 @@ class AsyncLLMEngine:
 
     def __init__(self, engine_args: AsyncEngineArgs) -> None:
         """Returns when the engine is ready."""
-        self._engine = SupervisedEngine(engine_args._config())
+        self._engine = SupervisedEngine(engine_config(vars(engine_args)))
 
     @classmethod
     def from_engine_args(
@@ -32,7 +32,7 @@ class AsyncLLMEngine:
         request_id: str,
         priority: int = 0,
     ) -> AsyncIterator[RequestOutput]:
-        """Yields a request's outputs. To cancel or close the generator aborts the request."""
+        """Yields a request's outputs. Cancelling or closing the generator aborts the request."""
         request = request_for(prompt, sampling_params, request_id, priority)
         with await self._engine.submit([request]) as stream:
             async for output in stream:

@@ -20,7 +20,7 @@ from surefoot.api.beam_search import (
 )
 from surefoot.api.metrics import Metric, snapshot
 from surefoot.core.config import EngineConfig
-from surefoot.core.errors import EngineUnavailable, InvalidRequest, RankLost, SurefootError
+from surefoot.core.errors import EngineUnavailable, InvalidRequest, RankLost
 from surefoot.core.messages import StepResult
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
 from surefoot.frontend.requests.inputs import PromptType, request_for
@@ -28,7 +28,8 @@ from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.requests.processor import InputProcessor
 from surefoot.frontend.requests.stats import Stats
-from surefoot.frontend.supervision.recovery import START_ATTEMPTS, CrashNote, Restarts
+from surefoot.frontend.supervision.crashes import CrashNote
+from surefoot.frontend.supervision.restarts import RestartPolicy
 from surefoot.frontend.text.model_text import load_texts
 from surefoot.frontend.text.template import Chat
 from surefoot.options.args import engine_config
@@ -181,8 +182,10 @@ class LLM:
         return [request.whole() for request in group.requests]
 
     def _run(self, group: RequestGroup, use_tqdm: bool) -> None:
-        dispatcher, restarts = self._dispatcher, Restarts()
-        self._running_engine()
+        """Runs the group to its end. If a rank is lost, it recovers as the server would."""
+        dispatcher, restarts = self._dispatcher, RestartPolicy(self._info)
+        if not self._engine:  # The last call was cut short.
+            self._restart(restarts)
         with _progress_bar(group, dispatcher.stats, use_tqdm) as show, _held_interrupt() as held:
             try:
                 dispatcher.admit(group)
@@ -196,8 +199,8 @@ class LLM:
                         logger.error("%s Starting the ranks again.", str(error))
                     self._drop_engine()
                     gc.collect()
-                    explained = dispatcher.recover(note)
-                    restarts.note_crash(time.monotonic() - began, explained)
+                    caused_by_request = dispatcher.recover(note)
+                    restarts.record_crash(time.monotonic() - began, caused_by_request)
                     self._restart(restarts)
             except BaseException:
                 # It may have been cut short anywhere, so the next call starts afresh.
@@ -207,11 +210,12 @@ class LLM:
                 raise
 
     def _drive(
-        self, group: RequestGroup, note: CrashNote, held: list[int], show: Callable[[], None]
+        self, group: RequestGroup, note: CrashNote, interrupts: list[int], show: Callable[[], None]
     ) -> None:
-        engine, dispatcher = self._running_engine(), self._dispatcher
+        engine, dispatcher = self._engine, self._dispatcher
+        assert engine
         while True:
-            if held:
+            if interrupts:
                 dispatcher.abort(group.requests)
             for command in dispatcher.take_commands():
                 engine.handle(command)
@@ -222,29 +226,15 @@ class LLM:
         dispatcher.apply(StepResult([], engine.load()))
         dispatcher.take_groups_with_output()
 
-    def _running_engine(self) -> "Engine":
-        return self._engine or self._start_again(self._info.config)
+    def _restart(self, restarts: RestartPolicy) -> None:
+        def start(config: EngineConfig) -> "Engine":
+            with contextlib.ExitStack() as on_failure:
+                engine = on_failure.enter_context(contextlib.closing(_start(config)))
+                engine.handle(self._processor.vocabulary())
+                on_failure.pop_all()
+            return engine
 
-    def _restart(self, restarts: Restarts) -> None:
-        for attempts_left in reversed(range(START_ATTEMPTS)):
-            time.sleep(restarts.pause())
-            try:
-                self._start_again(restarts.config(self._info))
-                return
-            except SurefootError as error:
-                if not attempts_left:
-                    raise
-                logger.error("%s", str(error))
-                self._drop_engine()
-                restarts.note_crash(uptime=0)
-
-    def _start_again(self, config: EngineConfig) -> "Engine":
-        self._engine = engine = _start(config)
-        if engine.info.fingerprint != self._info.fingerprint:
-            self._drop_engine()
-            raise EngineUnavailable("The model or its kernels have changed since the first start.")
-        engine.handle(self._processor.vocabulary())
-        return engine
+        self._engine = restarts.restart(start, time.sleep)
 
     def _drop_engine(self) -> None:
         engine, self._engine = self._engine, None
@@ -268,7 +258,7 @@ def _one_each(name: str, given: Any, prompts: int) -> Sequence[Any]:
 
 @contextlib.contextmanager
 def _held_interrupt() -> Iterator[list[int]]:
-    """Holds a first Ctrl-C back until the block ends, which can see it in the list that it gets."""
+    """Defers a first Ctrl-C until the block ends. The yielded list has it in the meantime."""
     held: list[int] = []
 
     def hold(number: int, frame: object) -> None:

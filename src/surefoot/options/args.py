@@ -66,9 +66,6 @@ class AsyncEngineArgs:
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
         return cls(**{each.name: getattr(args, each.name, None) for each in _OPTIONS})
 
-    def _config(self) -> EngineConfig:
-        return engine_config(vars(self))
-
 
 EngineArgs = AsyncEngineArgs
 

@@ -5,12 +5,11 @@ from random import Random
 import pytest
 
 from surefoot import SamplingParams
-from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Score
-from surefoot.core.messages import Abort, EngineInfo, Load, StepResult, Submit, Update
+from surefoot.core.messages import Abort, Load, StepResult, Submit, Update
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
 from surefoot.frontend.requests.inputs import Request
-from surefoot.frontend.supervision.recovery import STABLE_SECONDS, CrashNote, CrashTracker, Restarts
+from surefoot.frontend.supervision.crashes import CrashNote
 from tests.frontend.helpers import engine_info, essence, processor
 
 
@@ -133,44 +132,9 @@ def test_crashes_change_nothing_and_a_poisoned_request_fails_alone(case):
     assert "crashed the engine" in failed.error
 
 
-def test_a_request_that_gets_further_each_time_is_never_blamed():
-    crashes = CrashTracker()
-    for position in range(100, 1000, 100):
-        note = CrashNote(0, attempted=[(1, position)], completed=[(1, position - 50)])
-        assert crashes.record_crash({1: "long prompt"}, note) is None
-    stuck = CrashNote(0, attempted=[(1, 900)], completed=[(1, 850)])
-    verdicts = [crashes.record_crash({1: "long prompt"}, stuck) for _ in range(3)]
-    assert verdicts == [None, None, "long prompt"]
-
-
-def test_a_pass_that_may_still_be_in_flight_clears_no_suspect():
-    crashes, verdicts = CrashTracker(), []
-    for _ in range(4):
-        note = CrashNote()
-        note.record([(1, 30)])
-        note.record([(1, 30)])  # The crash shows only when the first pass is collected.
-        verdicts.append(crashes.record_crash({1: "poison"}, note))
-    assert verdicts == [None, None, None, "poison"]
-
-
 def test_the_engine_holds_a_bounded_part_of_a_huge_request():
     [output], _, engine = simulate(
         [[Request([50], SamplingParams(n=500, max_tokens=2))]], Random(0)
     )
     assert len(output.outputs) == 500
     assert engine.most == 4
-
-
-def test_crashes_that_no_request_explains_shrink_the_engine_and_back_off():
-    config = EngineConfig(model="none", max_total_tokens=32 * 100, max_num_batched_tokens=512)
-    first = EngineInfo(config, context_limit=500, vocab_size=9, pages=100, fingerprint="")
-    restarts, seen = Restarts(), []
-    for _ in range(30):
-        restarts.note_crash(uptime=1)
-        config = restarts.config(first)
-        seen.append((config.max_total_tokens, config.max_num_batched_tokens, restarts.pause()))
-    assert seen[:4] == [(3200, 512, 0), (3200, 512, 0), (1600, 256, 0.25), (800, 128, 0.75)]
-    assert seen[-1] == (512, 64, 15)
-
-    restarts.note_crash(uptime=STABLE_SECONDS)
-    assert restarts.config(first) == first.config

@@ -58,6 +58,7 @@ def test_streams_go_on_unchanged_after_a_kill_and_a_freeze(faults, start, undist
     assert engine.stats().restarts == 2
 
 
+@pytest.mark.slow
 def test_a_hang_is_a_lack_of_progress_and_not_a_long_step(faults, start):
     engine = start(watchdog_timeout=2)
     for number in (signal.SIGINT, signal.SIGTERM):  # Nor do these end it, so a drain can finish.
@@ -68,6 +69,7 @@ def test_a_hang_is_a_lack_of_progress_and_not_a_long_step(faults, start):
     assert (engine.stats().restarts, len(output.outputs[0].token_ids)) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_request_that_always_crashes_the_engine_fails_alone(faults, start, undisturbed):
     engine = start()
 
@@ -82,6 +84,7 @@ def test_a_request_that_always_crashes_the_engine_fails_alone(faults, start, und
     assert engine.stats().restarts == 4 and engine.ready
 
 
+@pytest.mark.slow
 def test_an_engine_that_cannot_start_again_fails_every_request(faults, start):
     engine = start()
     (faults / "pause").touch()
@@ -101,6 +104,7 @@ def test_an_engine_that_cannot_start_again_fails_every_request(faults, start):
         start()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["loading", "stopped"])
 def test_a_killed_front_leaves_no_child(faults, tiny_llama, state):
     script = """

@@ -28,7 +28,7 @@ from surefoot.frontend.requests.sample import Sample
 from surefoot.frontend.requests.size_limit import SizeLimit
 from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.requests.stats import Stats
-from surefoot.frontend.supervision.recovery import CrashNote, CrashTracker
+from surefoot.frontend.supervision.crashes import CrashNote, CrashTracker
 
 logger = logging.getLogger(__name__)
 
@@ -193,8 +193,12 @@ class Dispatcher:
             self._extend(self._group_of[request], request, sample, update, time.time())
 
     def recover(self, note: CrashNote | None) -> bool:
-        """Prepares for a new engine after a crash. Returns whether a request was the cause."""
+        """After a crash, queues every sequence again for the next engine.
+
+        Returns whether a request was found to be the cause. That one fails.
+        """
         if cause := self._crashes.record_crash(self._in_engine, note):
+            logger.error("A request crashed the engine each time it ran, and has been failed.")
             error = RequestFailed("This request crashed the engine each time that it ran alone.")
             self.abort([cause[0]], error)
         self._withdraw_all()

@@ -1,8 +1,15 @@
 """Running totals since the start, for metrics and the periodic log line."""
 
+import logging
+import time
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+
+logger = logging.getLogger(__name__)
+
+LOG_SECONDS = 10.0
 
 # The buckets' upper bounds. Seconds reach from a token on a GPU to a long answer on a loaded CPU.
 SECONDS = (
@@ -76,7 +83,27 @@ class Stats:
             self.accepted_per_position[position] += 1
 
 
-def summary(before: Stats, now: Stats, seconds: float) -> str:
+class StatsLog:
+    """Logs a line for every `LOG_SECONDS` in which the engine had work."""
+
+    def __init__(self, snapshot: Callable[[], Stats], enabled: bool) -> None:
+        self._snapshot = snapshot
+        self._enabled = enabled
+        self._began = 0.0
+        self._before: Stats | None = None  # At the start of the current period, if one is open.
+
+    def update(self, busy: bool) -> float | None:
+        """Writes the line if it is due. Returns the seconds until the next one is, if any."""
+        now = time.monotonic()
+        if self._before and now >= self._began + LOG_SECONDS:
+            logger.info("%s", _summary(self._before, self._snapshot(), now - self._began))
+            self._before = None
+        if busy and self._enabled and not self._before:
+            self._began, self._before = now, self._snapshot()
+        return self._began + LOG_SECONDS - now if self._before else None
+
+
+def _summary(before: Stats, now: Stats, seconds: float) -> str:
     """One line on what happened between two snapshots."""
 
     def increase(counter: str) -> int:

@@ -15,8 +15,8 @@ from msgspec import Struct
 
 from surefoot.core.errors import SurefootError
 from surefoot.core.messages import StepResult
+from surefoot.frontend.supervision.crashes import CrashNote, Positions
 from surefoot.frontend.supervision.protocol import Pong, Ready, Start, ToEngine
-from surefoot.frontend.supervision.recovery import CrashNote, Progress
 from surefoot.system.channel import Channel, Failure, forward_log, frame
 from surefoot.system.children import live_as_long_as
 
@@ -29,7 +29,8 @@ class Front:
 
     def __init__(self, socket_fd: int, ping_fd: int) -> None:
         self.channel = Channel(socket.socket(fileno=socket_fd), ToEngine)
-        self.progress: Callable[[], int] = time.monotonic_ns  # While loading, to answer is enough.
+        # What a ping is answered with. Until the engine runs, any answer counts as progress.
+        self.progress: Callable[[], int] = time.monotonic_ns
         os.set_inheritable(ping_fd, False)
         threading.Thread(target=self._answer_pings, args=[ping_fd], daemon=True).start()
 
@@ -58,7 +59,7 @@ def main(front_pid: int, socket_fd: int, ping_fd: int, note_fd: int) -> NoReturn
     start: Start = front.channel.receive()
     forward_log(front.send, start.log_level)
 
-    gc.disable()  # Imports and loading make little garbage, but many objects to search for it.
+    gc.disable()  # Imports and loading create many objects to scan, and hardly any garbage.
     try:
         from surefoot.engine.engine import Engine
         from surefoot.workers.start import open_worker
@@ -80,10 +81,11 @@ def main(front_pid: int, socket_fd: int, ping_fd: int, note_fd: int) -> NoReturn
 
 
 def _serve(engine: "Engine", front: Front, note_fd: int) -> NoReturn:
+    """Takes all commands that have come, runs one step, sends its result, and so on."""
     note, commands = CrashNote(), select.poll()
     commands.register(front.channel.socket, select.POLLIN)
 
-    def announce(attempted: Progress) -> None:
+    def announce(attempted: Positions) -> None:
         # Into a file, which the front reads only after a crash: a message would wake it each step.
         note.record(attempted)
         os.pwrite(note_fd, frame(note), 0)
@@ -95,7 +97,7 @@ def _serve(engine: "Engine", front: Front, note_fd: int) -> NoReturn:
             for command in front.channel.read():
                 engine.handle(command)
         front.send(engine.step(announce) if engine.busy else StepResult([], engine.load()))
-        note.results += 1
+        note.results_sent += 1
 
 
 def _crash() -> NoReturn:

@@ -13,25 +13,31 @@ from typing import IO
 import msgspec
 
 from surefoot.core.config import EngineConfig
-from surefoot.core.messages import StepResult
+from surefoot.core.messages import EngineInfo, StepResult
+from surefoot.frontend.supervision.crashes import CrashNote
 from surefoot.frontend.supervision.protocol import Start, ToEngine, ToFront
-from surefoot.frontend.supervision.recovery import CrashNote
 from surefoot.system.channel import Frames, Log, frame
 from surefoot.system.children import cause_of_death, spawn
 from surefoot.workers.ranks.ray.executor import joined_cluster
 
 
 class EngineDied(Exception):
-    """Says how, as in "was killed by SIGKILL"."""
+    """Its message completes the sentence "The engine ...", as in "was killed by SIGKILL"."""
 
 
 class EngineProcess:
-    """Belongs to one thread, which must outlive it: Linux kills the child when the thread ends."""
+    """Belongs to one thread, which must outlive it: Linux kills the child when the thread ends.
+
+    The child inherits a socket for messages, a socket for pings, and a file for its `CrashNote`.
+    """
+
+    info: EngineInfo  # Set by the supervisor, once the child has loaded the model.
 
     def __init__(self, config: EngineConfig, cwd: str, wakeup: socket.socket) -> None:
+        """A byte on `wakeup` ends a wait in `receive`."""
         self._frames = Frames(ToFront)
-        self._results = 0
-        self.last_read = 0  # In bytes.
+        self._results_received = 0
+        self.bytes_last_read = 0
         self._unsent = bytearray()
         self._wakeup = wakeup
         env = {"RAY_ADDRESS": cluster} if (cluster := joined_cluster()) else {}
@@ -68,14 +74,14 @@ class EngineProcess:
             self._pings.send(b"?")
 
     def receive(self, timeout: float | None) -> list[ToFront]:
-        """Waits for messages, `wakeup` or the timeout. Raises `EngineDied` after the last."""
+        """Waits for messages, a wake-up or the timeout. Raises `EngineDied` once none are left."""
         messages = []
         for key, events in self._selector.select(timeout):
             if key.fileobj is self._wakeup:
                 self._wakeup.recv(4096)
             elif events & selectors.EVENT_READ:
                 messages = self._read()
-        self.send([])
+        self.send([])  # The socket may have room again for what is unsent.
         return messages
 
     def _read(self) -> list[ToFront]:
@@ -87,10 +93,10 @@ class EngineProcess:
             data = b""
         if not data:
             raise EngineDied(cause_of_death(self._child))
-        self.last_read = len(data)
+        self.bytes_last_read = len(data)
         messages = []
         for message in self._frames.feed(data):
-            self._results += isinstance(message, StepResult)
+            self._results_received += isinstance(message, StepResult)
             if isinstance(message, Log):
                 message.write()
             else:
@@ -98,11 +104,11 @@ class EngineProcess:
         return messages
 
     def crash_note(self) -> CrashNote | None:
-        """The note of the step that never ended, if the child was in one."""
+        """What the child was computing when it died. None if it was between steps."""
         fd = self._note_file.fileno()
         with contextlib.suppress(msgspec.DecodeError):
             note = next(Frames(CrashNote).feed(os.pread(fd, os.fstat(fd).st_size, 0)), None)
-            if isinstance(note, CrashNote) and note.results == self._results:
+            if isinstance(note, CrashNote) and note.results_sent == self._results_received:
                 return note
         return None
 

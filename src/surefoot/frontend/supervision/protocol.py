@@ -8,12 +8,14 @@ from surefoot.system.channel import Failure, Log
 
 
 class Start(Struct, tag=True):
+    """The first message that the child gets."""
+
     config: EngineConfig
     log_level: int
 
 
 class Pong(Struct, tag=True):
-    """Answers a ping, which is a byte on a socket of its own, also in the middle of a step."""
+    """Answers a ping. Pings have their own socket and thread, so this comes even during a step."""
 
     progress: int  # Changes as long as the engine gets anything done.
 

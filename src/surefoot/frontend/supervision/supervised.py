@@ -39,7 +39,7 @@ class SupervisedEngine:
             texts = load_texts(config)
             self.info = self._supervisor.loaded.result()
             self._processor = InputProcessor(texts, self.info)
-            self._supervisor.begin(self._processor.vocabulary())
+            self._supervisor.finish_start(self._processor.vocabulary())
         except BaseException:
             self.shutdown()
             raise
@@ -50,7 +50,7 @@ class SupervisedEngine:
         self._threads = ThreadPoolExecutor(PREPARE_THREADS, "surefoot-prepare")
 
     async def submit(self, requests: Sequence[Request], interval: int = 1) -> "OutputStream":
-        """`process`, off the event loop unless it is quick, and then `admit`."""
+        """Calls `process`, in a thread unless the request is small, and then `admit`."""
         arrival = self._arrive(requests)
         if len(requests) == 1 and _is_light(requests[0]):
             return self.admit(self._process(requests, interval, arrival))
@@ -127,7 +127,7 @@ class SupervisedEngine:
             self._supervisor.abort(self._supervisor.dispatcher.unfinished_requests())
 
     async def reset_prefix_cache(self) -> None:
-        """No later request finds a prefix cached, but for those of requests that are running."""
+        """Forgets all cached prefixes, except those of the requests that are running."""
         with self._supervisor.changing() as dispatcher:
             dispatcher.flush_cache()
 
@@ -150,7 +150,7 @@ class SupervisedEngine:
 
     @property
     def pid(self) -> int | None:
-        """Of the engine's present process."""
+        """The id of the engine's process. It changes with each restart."""
         return self._supervisor.pid
 
     def stats(self) -> Stats:
@@ -170,13 +170,13 @@ class SupervisedEngine:
 class OutputStream:
     """The outputs of requests that were submitted together, for one reader.
 
-    To cancel a wait for the next output loses nothing. If one request fails, its error is raised
-    and the others are aborted.
+    A wait for the next output can be cancelled, and loses nothing. If one request fails, its error
+    is raised and the others are aborted.
     """
 
     def __init__(self, engine: SupervisedEngine, group: RequestGroup) -> None:
         self.requests = group.requests
-        self._engine = engine  # Which shuts down when nothing refers to it.
+        self._engine = engine  # Keeps it alive: an engine shuts down once it is unreferenced.
         self._supervisor = engine._supervisor
         self._group = group
 
@@ -197,11 +197,11 @@ class OutputStream:
                         return output
                 if not group.unfinished:
                     raise StopAsyncIteration
-                waiter = supervisor.waiters[group] = asyncio.get_running_loop().create_future()
+                waiter = supervisor.readers[group] = asyncio.get_running_loop().create_future()
             await waiter
 
     async def results(self) -> list[RequestOutput]:
-        """Waits for the end, and returns all of each request. To cancel this aborts them."""
+        """Waits for each request's whole output. Cancelling this aborts the requests."""
         with self:
             final = {output.prompt_index: output async for output in self if output.finished}
         # Finished requests no longer change, so they need no lock.

@@ -1,6 +1,6 @@
 """The thread that runs the engine's process, watches it, and replaces it when it fails.
 
-Being a thread, it works the same under any number of event loops, or none.
+It is a thread and not a task, so that it works the same under any number of event loops, or none.
 """
 
 import asyncio
@@ -14,16 +14,17 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
+from typing import NoReturn
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, SurefootError
 from surefoot.core.messages import EngineInfo, StepResult, Vocabulary
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
 from surefoot.frontend.requests.state import RequestState
-from surefoot.frontend.requests.stats import Stats, summary
+from surefoot.frontend.requests.stats import Stats, StatsLog
 from surefoot.frontend.supervision.process import EngineDied, EngineProcess
 from surefoot.frontend.supervision.protocol import Pong, Ready
-from surefoot.frontend.supervision.recovery import START_ATTEMPTS, Restarts
+from surefoot.frontend.supervision.restarts import RestartPolicy
 from surefoot.frontend.supervision.stop_matcher import StopMatcher
 from surefoot.frontend.supervision.watchdog import Watchdog
 from surefoot.system.channel import Failure
@@ -31,33 +32,35 @@ from surefoot.system.children import LOADING_PATIENCE
 
 logger = logging.getLogger(__name__)
 
-LOG_SECONDS = 10.0
-# Waking costs the front far more than a token does, and it shares the engine's cores. So steps
-# that are quicker than this are read several at a time, as often as a screen is drawn.
+# To wake up costs the front far more than a token does, and on a CPU it takes a core from the
+# engine. So the results of steps that are quicker than this are left to collect for this long.
 BATCHING_SECONDS = 1 / 60
-BATCHING_BYTES = 4096  # More might fill the socket's buffer meanwhile, and so hold the engine up.
+# But not if they are large: they might fill the socket's buffer, which would block the engine.
+BATCHING_BYTES = 4096
 
 
 class _Closed(Exception):
-    pass
+    """Unwinds the thread after `close`."""
 
 
 class Supervisor:
+    """Other threads change the dispatcher under `lock`. Only this thread talks to the child."""
+
     def __init__(self, config: EngineConfig) -> None:
-        self.lock = threading.Lock()  # Guards the dispatcher, its requests and the next two.
-        self.waiters: dict[RequestGroup, asyncio.Future[None]] = {}
-        self.error: EngineUnavailable | None = None
+        self.lock = threading.Lock()  # Guards the next three, and the dispatcher's requests.
         self.dispatcher = Dispatcher(defers_slow_stops=True)
-        # Each of these two fails if the first start does.
+        self.readers: dict[RequestGroup, asyncio.Future[None]] = {}  # Those that await output.
+        self.error: EngineUnavailable | None = None  # Set once the thread has ended.
+        self.pid: int | None = None
+        # The two stages of the first start. If that fails, they raise its error.
         self.loaded: Future[EngineInfo] = Future()
         self._started: Future[None] = Future()
-        self.pid: int | None = None
 
         self._config = config
         self._cwd = os.getcwd()  # A restart must find a relative path where the first start did.
         self._vocabulary: Vocabulary | None = None
         self._restarting = self._closing = False
-        self._logged: tuple[float, Stats] | None = None
+        self._stats_log = StatsLog(self.stats, enabled=not config.disable_log_stats)
         self._waker, self._wakeup = socket.socketpair()
         self._waker.setblocking(False)
         self._stop_matcher = StopMatcher(self.dispatcher, self.lock, self._announce)
@@ -68,8 +71,8 @@ class Supervisor:
     def ready(self) -> bool:
         return not (self._restarting or self.error)
 
-    def begin(self, vocabulary: Vocabulary) -> None:
-        """Completes the first start, once the front has its tokenizer."""
+    def finish_start(self, vocabulary: Vocabulary) -> None:
+        """Gives the first engine the vocabulary, and returns when it is ready."""
         self._vocabulary = vocabulary
         self._wake()
         self._started.result()
@@ -83,7 +86,7 @@ class Supervisor:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[Dispatcher]:
-        """Lends the dispatcher to another thread, and then has the engine told of the changes."""
+        """For other threads: holds the lock, and then wakes this thread to send the changes."""
         with self.lock:
             yield self.dispatcher
         self._wake()
@@ -111,6 +114,7 @@ class Supervisor:
             self._waker.send(b"!")
 
     def _run(self) -> None:
+        """The thread. However it ends, every open request fails with the reason."""
         error: SurefootError = EngineUnavailable("The engine has been shut down.")
         try:
             self._supervise()
@@ -134,9 +138,10 @@ class Supervisor:
                     stage.set_exception(error)
 
     def _supervise(self) -> None:
-        process, first = self._start(self._config)
+        """Runs one engine after another, until `close` or until none can be started."""
+        process = self._start(self._config)
         self._started.set_result(None)
-        restarts = Restarts()
+        restarts = RestartPolicy(process.info)
         while True:
             began = time.monotonic()
             with contextlib.closing(process):
@@ -147,59 +152,34 @@ class Supervisor:
                     logger.error("The engine %s. Starting another.", cause)
                     note = process.crash_note()
             with self.lock:
-                explained = self.dispatcher.recover(note)
+                caused_by_request = self.dispatcher.recover(note)
                 self._wake_readers()
-            if explained:
-                logger.error("A request crashed the engine each time it ran, and has been failed.")
-            restarts.note_crash(time.monotonic() - began, explained)
-            process = self._restart(first, restarts)
+            restarts.record_crash(time.monotonic() - began, caused_by_request)
+            process = restarts.restart(self._start, self._pause)
             self._restarting = False
 
-    def _restart(self, first: EngineInfo, restarts: Restarts) -> EngineProcess:
-        for _ in range(START_ATTEMPTS):
-            self._back_off(restarts.pause())
-            config = restarts.config(first)
-            if config != first.config:
-                logger.warning(
-                    "Crashes keep coming, so the next engine has a pool of %d tokens and steps of "
-                    "at most %d.",
-                    config.max_total_tokens,
-                    config.max_num_batched_tokens,
-                )
-            try:
-                process, info = self._start(config)
-            except SurefootError as error:
-                logger.error("%s", error)
-                cause = str(error)
-                restarts.note_crash(uptime=0)
-                continue
-            if info.fingerprint == first.fingerprint:
-                logger.info("The engine is ready again.")
-                return process
-            process.close()
-            cause = "The model or its kernels have changed since the first start."
-            break
-        raise EngineUnavailable(f"The engine could not be started again. {cause}")
-
-    def _start(self, config: EngineConfig) -> tuple[EngineProcess, EngineInfo]:
+    def _start(self, config: EngineConfig) -> EngineProcess:
         try:
             process = EngineProcess(config, self._cwd, self._wakeup)
         except OSError as error:
             raise EngineUnavailable(f"The engine's process cannot be started: {error}") from None
         self.pid = process.pid
         try:
-            return process, self._await_ready(process)
+            self._await_ready(process)
         except BaseException:
             process.close()
             raise
+        return process
 
-    def _await_ready(self, process: EngineProcess) -> EngineInfo:
+    def _await_ready(self, process: EngineProcess) -> None:
+        """The child sends `EngineInfo` once it has loaded, gets the vocabulary, and is `Ready`."""
         watchdog = Watchdog(self._config.watchdog_timeout * LOADING_PATIENCE)
-        info, vocabulary = None, None
+        sent_vocabulary = False
         try:
             while not self._closing:
-                if vocabulary is None and (vocabulary := self._vocabulary):
-                    process.send([vocabulary])
+                if self._vocabulary and not sent_vocabulary:
+                    process.send([self._vocabulary])
+                    sent_vocabulary = True
                 for message in process.receive(watchdog.check(process)):
                     match message:
                         case Pong():
@@ -207,40 +187,37 @@ class Supervisor:
                         case Failure():
                             raise message.error("", "The engine failed to start: ")
                         case EngineInfo():
-                            info = message
+                            process.info = message
                             if not self.loaded.done():
-                                self.loaded.set_result(info)
-                        case Ready() if info:
-                            return info
+                                self.loaded.set_result(message)
+                        case Ready():
+                            return
         except EngineDied as cause:
             raise EngineUnavailable(f"While it was starting, the engine {cause}.") from None
         raise _Closed
 
-    def _serve(self, process: EngineProcess) -> None:
+    def _serve(self, process: EngineProcess) -> NoReturn:
+        """Sends the dispatcher's commands and gives it the results. Raises `EngineDied`."""
         watchdog = Watchdog(self._config.watchdog_timeout)
         steps_are_quick = False
         while not self._closing:
             with self.lock:
                 commands = self.dispatcher.take_commands()
                 busy = self.dispatcher.expects_results
-                batching = steps_are_quick and not commands and self.dispatcher.all_in_mid_answer()
+                may_wait = steps_are_quick and not commands and self.dispatcher.all_in_mid_answer()
             process.send(commands)
-            timeout, began = self._log(busy), time.time()
-            if batching and self._sleep(BATCHING_SECONDS):
+            next_log, began = self._stats_log.update(busy), time.time()
+            if may_wait and self._sleep(BATCHING_SECONDS):
                 steps_are_quick = False  # Or else frequent wake-ups could put the reading off.
                 continue
-            messages = process.receive(watchdog.check(process) if busy else timeout)
-            results = [message for message in messages if isinstance(message, StepResult)]
+
+            # An idle engine is not watched, so that neither process has to wake up.
+            results = _receive(process, watchdog, watchdog.check(process) if busy else next_log)
             if results or not busy:
                 watchdog.reset()
-            for message in messages:
-                if isinstance(message, Pong):
-                    watchdog.record(message)
-                elif isinstance(message, Failure):  # Its exit follows.
-                    logger.error("%s", message.message)
             seconds_per_step = (time.time() - began) / max(len(results), 1)
             steps_are_quick = bool(results) and seconds_per_step < BATCHING_SECONDS
-            steps_are_quick &= process.last_read < BATCHING_BYTES
+            steps_are_quick &= process.bytes_last_read < BATCHING_BYTES
             with self.lock:
                 for count, result in enumerate(results, 1):
                     self.dispatcher.apply(result, began + count * seconds_per_step)
@@ -257,32 +234,36 @@ class Supervisor:
             return False
         return True
 
-    def _back_off(self, seconds: float) -> None:
+    def _pause(self, seconds: float) -> None:
+        """A sleep that only `close` cuts short."""
         deadline = time.monotonic() + seconds
         while not self._closing and (left := deadline - time.monotonic()) > 0:
             self._sleep(left)
         if self._closing:
             raise _Closed
 
-    def _log(self, busy: bool) -> float | None:
-        """Writes the periodic line if it is due. Returns the seconds until one is, if any."""
-        now = time.monotonic()
-        if self._logged and now >= self._logged[0] + LOG_SECONDS:
-            logger.info("%s", summary(self._logged[1], self.stats(), now - self._logged[0]))
-            self._logged = None
-        if busy and not self._logged and not self._config.disable_log_stats:
-            self._logged = now, self.stats()
-        return self._logged[0] + LOG_SECONDS - now if self._logged else None
-
     def _wake_readers(self) -> None:
-        """With one call into each loop, however many of its streams have output."""
+        """Wakes the streams that have output, with one call into each event loop."""
         by_loop = defaultdict(list)
         for group in self.dispatcher.take_groups_with_output():
-            if waiter := self.waiters.pop(group, None):
+            if waiter := self.readers.pop(group, None):
                 by_loop[waiter.get_loop()].append(waiter)
         for loop, waiters in by_loop.items():
             with contextlib.suppress(RuntimeError):  # The loop has been closed.
                 loop.call_soon_threadsafe(_resolve, waiters)
+
+
+def _receive(process: EngineProcess, watchdog: Watchdog, timeout: float | None) -> list[StepResult]:
+    results = []
+    for message in process.receive(timeout):
+        match message:
+            case StepResult():
+                results.append(message)
+            case Pong():
+                watchdog.record(message)
+            case Failure():  # The child exits next, which raises `EngineDied`.
+                logger.error("%s", message.message)
+    return results
 
 
 def _resolve(waiters: list[asyncio.Future[None]]) -> None:

@@ -7,7 +7,12 @@ from surefoot.frontend.supervision.protocol import Pong
 
 
 class Watchdog:
-    """Counts checks without progress, not time, so a paused front takes nothing for a hang."""
+    """Pings the child, which answers with a counter of its finished ops, even during a step.
+
+    The engine has hung if that counter stands still, or no answer comes, for `timeout` seconds.
+    Each check adds one interval to those seconds, however late it comes. So a front that was itself
+    suspended does not take the gap for a hang.
+    """
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -16,7 +21,7 @@ class Watchdog:
         self.reset()
 
     def reset(self) -> None:
-        self._stalled = 0.0
+        self._stalled_seconds = 0.0
         self._next_check = time.monotonic() + self._interval
 
     def record(self, pong: Pong) -> None:
@@ -25,11 +30,11 @@ class Watchdog:
             self.reset()
 
     def check(self, process: EngineProcess) -> float:
-        """Raises `EngineDied` if it has hung. Returns the seconds until the next check."""
+        """Raises `EngineDied` if the engine has hung. Returns the seconds until the next check."""
         now = time.monotonic()
         if now >= self._next_check:
-            self._stalled += self._interval
-            if self._stalled > self._timeout:
+            self._stalled_seconds += self._interval
+            if self._stalled_seconds > self._timeout:
                 raise EngineDied(f"made no progress for {self._timeout:g} s")
             self._next_check = now + self._interval
             process.ping()
