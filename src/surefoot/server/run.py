@@ -41,6 +41,9 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
         app = create_app(engine, server_config, requests)
         server = WebServer(app, engine, server_config, listener, connections, tls)
         gc.freeze()  # Or each full collection would pause all streams to walk the libraries.
+        # A step of many streams makes thousands of short-lived objects. At the default of 700,
+        # collections would catch them alive, and promote them until a full collection is due.
+        gc.set_threshold(50_000)
         listen(listener, server_config)
         _log_engine(engine.info, time.monotonic() - started)
         _log_address(listener, server_config, connections)

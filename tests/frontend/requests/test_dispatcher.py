@@ -10,7 +10,7 @@ from surefoot.core.messages import Abort, Load, StepResult, Submit, Update
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.supervision.crashes import CrashNote
-from tests.frontend.helpers import engine_info, essence, processor
+from tests.frontend.helpers import DELTA, engine_info, essence, processor
 
 
 class Crash(Exception):
@@ -138,3 +138,21 @@ def test_the_engine_holds_a_bounded_part_of_a_huge_request():
     )
     assert len(output.outputs) == 500
     assert engine.most == 4
+
+
+@pytest.mark.parametrize(("streams", "tokens_per_delta"), [(100, 1), (300, 2), (1000, 7)])
+def test_many_streams_get_fewer_deltas_but_first_and_last_tokens_at_once(streams, tokens_per_delta):
+    params = SamplingParams(n=streams, max_tokens=24, output_kind=DELTA)
+    [request] = processor().process([Request([50], params)], 0)
+    dispatcher = Dispatcher()
+    dispatcher.admit(RequestGroup([request], engine_info(max_num_seqs=streams)))
+    ids = [submit.id for submit in dispatcher.take_commands()]
+    sizes = []
+    for step in range(24):
+        updates = [Update(id, [60], finish="length" if step == 23 else None) for id in ids]
+        dispatcher.apply(StepResult(updates, Load()), ended=1000 + step / 64)
+        if dispatcher.take_groups_with_output():
+            sizes.append({len(delta.token_ids) for delta in request.take_output().outputs})
+
+    assert sizes[0] == {1} and sum(map(max, sizes)) == 24
+    assert sizes[1:-1] == [{tokens_per_delta}] * (len(sizes) - 2)

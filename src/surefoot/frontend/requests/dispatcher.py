@@ -32,7 +32,11 @@ from surefoot.frontend.supervision.crashes import CrashNote, CrashTracker
 
 logger = logging.getLogger(__name__)
 
-NEAR_END = 16  # Tokens that a few quick steps can give.
+NEAR_END = 16  # A sequence with this few tokens left may end within a few quick steps.
+# Over all streams. Sending a delta costs far more than a token does, so above this rate each delta
+# holds the tokens of several steps, and the event loop keeps time for new requests. A first or
+# last token is never held back.
+MAX_DELTAS_PER_SECOND = 10_000
 MAX_UNMATCHED = 2**17  # Updates of one group that wait to be searched for a stop.
 
 _ids = itertools.count()
@@ -51,9 +55,9 @@ class RequestGroup:
         self.id = next(_ids)
         self.requests = requests
         self.size_limit = size_limit
-        self.interval = interval  # The fewest tokens in a delta, but for a first or a last.
+        self.interval = interval  # The fewest tokens in a delta, except in the first and the last.
         self.unfinished = len(requests)
-        self.with_output: dict[RequestState, None] = {}
+        self.with_output: dict[RequestState, None] = {}  # An ordered set, as in the dispatcher.
         by_priority = sorted(requests, key=lambda request: request.submit.priority)
         self.unsent = deque((each, sample) for each in by_priority for sample in each.samples)
         # How many more sequences the engine may be sent. It gets no more than it could soon run:
@@ -63,6 +67,8 @@ class RequestGroup:
 
 
 class Dispatcher:
+    """`admit` a group, send the engine what `take_commands` returns, and `apply` its results."""
+
     def __init__(self, defers_slow_stops: bool = False) -> None:
         """If it defers them, a `StopMatcher` must take them from `next_unmatched`."""
         self.stats = Stats()
@@ -73,7 +79,7 @@ class Dispatcher:
         # answers alive until a full garbage collection.
         self._in_engine: dict[int, tuple[RequestState, Sample]] = {}
         self._crashes: CrashTracker[tuple[RequestState, Sample]] = CrashTracker()
-        self._may_send: dict[RequestGroup, None] = {}
+        self._may_send: dict[RequestGroup, None] = {}  # New, or with more room than before.
         self._with_output: dict[RequestGroup, None] = {}
         self._defers_slow_stops = defers_slow_stops
         # One entry for each update in a sample's `unmatched`. The group whose turn it is is first.
@@ -82,6 +88,8 @@ class Dispatcher:
         self._to_release: list[int] = []
         self._flush = False
         self._last_step_at = 0.0
+        self._holds_deltas = False  # While a step is applied whose tokens wait for a later one's.
+        self._last_deltas_at = 0.0
 
     @property
     def expects_results(self) -> bool:
@@ -96,7 +104,7 @@ class Dispatcher:
         return bool(self._unmatched)
 
     def all_in_mid_answer(self) -> bool:
-        """Whether no sequence's first token, and no sequence's last, is known to be due."""
+        """Whether every sequence has its first token, and is not near its `max_tokens`."""
         return bool(self._in_engine) and all(
             0 < len(sample.tokens) < request.submit.max_tokens - NEAR_END
             for request, sample in self._in_engine.values()
@@ -151,18 +159,23 @@ class Dispatcher:
         return groups
 
     def apply(self, result: StepResult, ended: float | None = None) -> None:
-        """A result that is read late comes with the time at which its step `ended`."""
+        """Gives a step's tokens to their samples. `ended` is when it ended, if not just now."""
         now, stats = ended or time.time(), self.stats
         tokens_before = stats.prompt_tokens + stats.generation_tokens
         self._apply_load(result.load)
         self._last_step_at = now
+        waited = abs(now - self._last_deltas_at)  # The clock may have been set back.
+        self._holds_deltas = len(result.updates) > waited * MAX_DELTAS_PER_SECOND
+        if result.updates and not self._holds_deltas:
+            self._last_deltas_at = now
         for update in result.updates:
-            if sequence := self._in_engine.get(update.id):  # Or else the front has ended it.
+            if sequence := self._in_engine.get(update.id):  # Unless it was aborted since.
                 request, sample = sequence
                 try:
                     self._update(request, sample, update, now)
                 except Exception as error:
                     self.fail(request, error)
+        self._holds_deltas = False
         if tokens := stats.prompt_tokens + stats.generation_tokens - tokens_before:
             stats.iteration_tokens_total.observe(tokens)
 
@@ -210,6 +223,7 @@ class Dispatcher:
         return cause is not None
 
     def _send(self, request: RequestState, sample: Sample) -> Command:
+        """Starts a sample's sequence, or resumes it."""
         # A new id each time, so that a late update for an earlier attempt is ignored.
         group, sample.id = self._group_of[request], next(_ids)
         group.room -= 1
@@ -222,6 +236,7 @@ class Dispatcher:
         return submit
 
     def _withdraw(self, request: RequestState, sample: Sample, tell_engine: bool = True) -> None:
+        """Takes a sample out of the engine, if it is there."""
         if sample.id is not None:
             group = self._group_of[request]
             group.room += 1
@@ -232,6 +247,7 @@ class Dispatcher:
             sample.id = None
 
     def _withdraw_all(self) -> None:
+        """Puts all that the engine has back at the head of their groups' queues."""
         for request, sample in reversed(list(self._in_engine.values())):
             self._withdraw(request, sample)
             self._group_of[request].unsent.appendleft((request, sample))
@@ -308,15 +324,21 @@ class Dispatcher:
             self._retire(request, sample, now, tell_engine=update.finish is None)
         elif update.finish == "error":
             raise (InvalidRequest if update.invalid else RequestFailed)(str(update.error))
-        elif update.prompt_scores or (
-            sample not in request.changed
-            and len(sample.tokens) - sample.streamed >= (group.interval if sample.streamed else 1)
+        elif (
+            update.prompt_scores
+            or 0 < kept == len(sample.tokens)  # Its first tokens.
+            or (
+                not self._holds_deltas
+                and sample not in request.changed
+                and len(sample.tokens) - sample.streamed >= group.interval
+            )
         ):
             self._mark_changed(group, request, sample)
 
     def _update_beam(
         self, request: RequestState, sample: Sample, update: Update, now: float
     ) -> None:
+        """When all beams have answered, starts the next round or finishes the request."""
         search = request.beam_search
         assert search
         self._withdraw(request, sample, tell_engine=False)
@@ -337,6 +359,7 @@ class Dispatcher:
     def _retire(
         self, request: RequestState, sample: Sample, now: float, tell_engine: bool = True
     ) -> None:
+        """Forgets a sample that has finished, and its request and group if it was their last."""
         group = self._group_of[request]
         self._withdraw(request, sample, tell_engine)
         self._crashes.clear((request, sample))
