@@ -1,6 +1,7 @@
 import pytest
 
 from tests import servers, tiny
+from tests.frontend.helpers import supervised
 from tests.server import scripted as script
 
 
@@ -27,6 +28,13 @@ def scripted(tmp_path_factory):
     with servers.launch(script.build(tmp_path_factory.mktemp("scripted")), *flags) as server:
         yield server
         assert "unexpected" not in server.log()
+
+
+@pytest.fixture(scope="session")
+def engine(tiny_llama):
+    """For `in_process`."""
+    with supervised(tiny_llama, threads=1, speculation=False) as engine:
+        yield engine
 
 
 @pytest.fixture(scope="session")

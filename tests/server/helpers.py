@@ -5,6 +5,10 @@ import signal
 import socket
 import uuid
 
+import httpx
+
+from surefoot.server.app import create_app
+from surefoot.server.config import ServerConfig
 from tests.servers import wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -35,6 +39,12 @@ ENDLESS = {"prompt": "Hello", "n": 1024, "max_tokens": 500, "ignore_eos": True}
 # Streamed, a few dozen of its samples are more than a socket's buffers hold.
 BULKY = {"prompt": [7] * 400, "n": 380, "max_tokens": 100, "ignore_eos": True}
 BULKY |= {"echo": True, "logprobs": 20, "stream": True}
+
+
+def in_process(engine, max_requests=None, **options):
+    """An async client of an application that runs in this process."""
+    app = create_app(engine, ServerConfig(**options), max_requests)
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
 
 
 def post(server, path, **body):

@@ -6,32 +6,19 @@ import json
 import threading
 import weakref
 
-import httpx
 import pytest
 
 from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.structured import limits
 from surefoot.frontend.text.tokenizer import Tokenizer
-from surefoot.server.app import create_app
-from surefoot.server.config import ServerConfig
 from surefoot.server.http import uploads
 from surefoot.server.openai.logprobs import LogprobWriter
-from tests.frontend.helpers import supervised, until
-from tests.server.helpers import SHORT, TOOLS
+from tests.frontend.helpers import until
+from tests.server.helpers import SHORT, TOOLS, in_process
 
 COMPLETIONS, CHAT, *_ = SHORT
 DEEP = {"guided_json": '{"items":' * 10_000 + "{}" + "}" * 10_000}
 SCORED = {"prompt": [7] * 400, "echo": True, "logprobs": 20}
-
-
-@pytest.fixture(scope="module")
-def app(tiny_llama):
-    with supervised(tiny_llama, threads=1, speculation=False) as engine:
-        yield create_app(engine, ServerConfig())
-
-
-def client(app):
-    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
 
 
 @pytest.mark.parametrize(
@@ -45,7 +32,7 @@ def client(app):
     ],
     ids=["schema", "schema in a chat", "long prompt", "scores", "streamed scores"],
 )
-def test_others_are_served_meanwhile(app, monkeypatch, owner, slow, path, fields, status):
+def test_others_are_served_meanwhile(engine, monkeypatch, owner, slow, path, fields, status):
     begun, other_done, original = threading.Event(), threading.Event(), getattr(owner, slow)
     overtaken = []
 
@@ -56,7 +43,7 @@ def test_others_are_served_meanwhile(app, monkeypatch, owner, slow, path, fields
         return original(*arguments)
 
     async def main():
-        async with client(app) as http:
+        async with in_process(engine) as http:
             request = asyncio.create_task(http.post(path, json=SHORT[path] | fields))
             await asyncio.to_thread(begun.wait, 60)
             other = await http.post(COMPLETIONS, json=SHORT[COMPLETIONS] | {"stream": True})
@@ -68,7 +55,7 @@ def test_others_are_served_meanwhile(app, monkeypatch, owner, slow, path, fields
     assert overtaken == [True]
 
 
-def test_many_slow_grammars_hold_up_no_other_request(app, monkeypatch):
+def test_many_slow_grammars_hold_up_no_other_request(engine, monkeypatch):
     waiting, others_done, original = [], threading.Event(), limits.read_json
 
     def held(*arguments):
@@ -77,7 +64,7 @@ def test_many_slow_grammars_hold_up_no_other_request(app, monkeypatch):
         return original(*arguments)
 
     async def main():
-        async with client(app) as http:
+        async with in_process(engine) as http:
 
             def post(path, **fields):
                 return asyncio.create_task(http.post(path, json=SHORT[path] | fields))
@@ -85,6 +72,7 @@ def test_many_slow_grammars_hold_up_no_other_request(app, monkeypatch):
             slow = [post(path, guided_json={}) for path in (COMPLETIONS, CHAT) * 3]
             slow.append(post(CHAT, tools=TOOLS[1:], tool_choice="required"))
             await until(lambda: len(waiting) >= 6)
+            monkeypatch.setattr(limits, "read_json", original)
             others = await asyncio.gather(post(CHAT), post(CHAT, tools=TOOLS[1:]))
             others_done.set()
             return {reply.status_code for reply in others + await asyncio.gather(*slow)}
@@ -94,14 +82,14 @@ def test_many_slow_grammars_hold_up_no_other_request(app, monkeypatch):
 
 
 @pytest.mark.parametrize(("size", "status"), [(1, 408), (2**22, 200)])
-def test_an_upload_earns_time_by_what_it_sends(app, monkeypatch, size, status):
+def test_an_upload_earns_time_by_what_it_sends(engine, monkeypatch, size, status):
     async def body():
         yield b" " * size
         await asyncio.sleep(0.05)
         yield json.dumps(SHORT[COMPLETIONS]).encode()
 
     async def main():
-        async with client(app) as http:
+        async with in_process(engine) as http:
             return await http.post(COMPLETIONS, content=body())
 
     monkeypatch.setattr(uploads, "UPLOAD_SECONDS", 0.01)
@@ -109,14 +97,14 @@ def test_an_upload_earns_time_by_what_it_sends(app, monkeypatch, size, status):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_an_answer_is_freed_without_waiting_for_a_collection(app, monkeypatch, stream):
+def test_an_answer_is_freed_without_waiting_for_a_collection(engine, monkeypatch, stream):
     states, original = weakref.WeakSet(), RequestState.__init__
     monkeypatch.setattr(
         RequestState, "__init__", lambda state, **k: states.add(state) or original(state, **k)
     )
 
     async def main():
-        async with client(app) as http:
+        async with in_process(engine) as http:
             for path, body in SHORT.items():
                 assert (await http.post(path, json=body | {"stream": stream})).status_code == 200
 

@@ -28,15 +28,15 @@ from surefoot.server.sglang import control, generate
 
 logger = logging.getLogger(__name__)
 
-ROUTES: list[Route] = [
+_API: list[Route] = [
     route
     for module in (
         *(chat, completions, invocations, responses, models, anthropic, generate, control),
-        *(tokens, tokenizer_info, health, metrics, page),
+        *(tokens, tokenizer_info, health, metrics),
     )
     for route in module.ROUTES
 ]
-ROUTES.append(document.route(ROUTES))
+ROUTES = [*_API, document.route(_API), *page.ROUTES]
 
 _CLIENT_LEFT = 499  # nginx's status for this. It is only logged.
 

@@ -26,6 +26,7 @@ def test_a_client_that_leaves_aborts_its_request(server, path, stream):
     assert aborted(server) == before + 1
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_holds_nobody_up(server):
     expected, before = complete(server)["choices"], aborted(server)
     with deaf_client(server):
