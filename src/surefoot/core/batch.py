@@ -52,9 +52,9 @@ class Step(Struct, frozen=True):
 
 def end_position(batch: Batch) -> int:
     """All of its rows' positions are below this."""
-    ends = [span.start + len(span.tokens) for span in batch]
-    ends += [
-        end + len(b.slots) for end, span in zip(ends, batch, strict=True) for b in span.branches
+    ends = [
+        s.start + len(s.tokens) + (max([len(b.slots) for b in s.branches]) if s.branches else 0)
+        for s in batch
     ]
     return max(ends, default=0)
 

@@ -18,6 +18,7 @@ class Seq:
         self.id = submit.id
         # While its draw is in flight, the last one may be a placeholder, which is negative.
         self.tokens = array("i", submit.tokens)
+        self.prompt_length = submit.prompt_length
         self.max_length = submit.prompt_length + submit.max_tokens
         self.computed = 0  # A pass counts from when it is launched.
         self.pages = array("i")
@@ -35,7 +36,7 @@ class Seq:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - self.submit.prompt_length
+        return len(self.tokens) - self.prompt_length
 
     @property
     def remaining(self) -> int:

@@ -171,9 +171,9 @@ class Engine:
 
     def _prepare(self, plan: Plan, speculates: bool) -> Verifier:
         """Lay out the step's rows: each sequence's pending tokens, and then its drafts."""
-        scheduled = self._scheduled
-        chains = [(scheduled[seq.id], count) for seq, count in plan.chains]
-        drafts = self.speculator.propose(chains) if speculates else {}
+        scheduled, drafts = self._scheduled, {}
+        if speculates:
+            drafts = self.speculator.propose([(scheduled[s.id], count) for s, count in plan.chains])
         batch = [
             Span(
                 seq.pages,
@@ -186,7 +186,7 @@ class Engine:
         earlier = self._in_flight.verifier if self._in_flight else None
         return Verifier(
             self._worker.target,
-            [rules for rules, _ in chains],
+            [scheduled[seq.id] for seq, _ in plan.chains],
             batch,
             drafts.keys(),
             self.speculator.study,
@@ -261,6 +261,6 @@ class Engine:
         )
         for seq in plan.admitted:
             load.admitted.append(seq.id)
-            load.cache_queries += seq.submit.prompt_length
+            load.cache_queries += seq.prompt_length
             load.cache_hits += seq.cached_tokens or 0
         return load

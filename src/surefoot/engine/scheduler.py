@@ -81,8 +81,8 @@ class Scheduler:
         running = self._running.values()
         plan.chains = [(seq, 1) for seq in running if len(seq.tokens) - seq.computed == 1][:rows]
         rows -= len(plan.chains)
-        for seq in [seq for seq in running if len(seq.tokens) - seq.computed > 1]:
-            if rows:
+        for seq in running if len(plan.chains) < len(running) else ():
+            if rows and seq.pending > 1:
                 rows -= self._schedule(seq, rows, plan)
         if not plan.preempted:
             self._admit(rows, plan)
@@ -101,10 +101,10 @@ class Scheduler:
                 continue
             start = seq.computed
             seq.computed = end = start + count
-            if start // PAGE_SIZE < end // PAGE_SIZE:
+            if end % PAGE_SIZE < count:  # A page has filled up.
                 self._publish_full(seq, start)
             # Others may be waiting for a prompt's last page. An answer's is cached when it ends.
-            if start < seq.submit.prompt_length:
+            if start < seq.prompt_length:
                 self._publish_part(seq)
 
     def _schedule(self, seq: Seq, rows: int, plan: Plan) -> int:
@@ -143,7 +143,7 @@ class Scheduler:
                 self._paused[seq.id] = seq
                 continue
             if seq.cached_tokens is None:
-                seq.cached_tokens = min(seq.computed, seq.submit.prompt_length)
+                seq.cached_tokens = min(seq.computed, seq.prompt_length)
                 plan.admitted.append(seq)
             index = seq.computed // PAGE_SIZE
             if self._caching:
@@ -177,7 +177,7 @@ class Scheduler:
 
     def _cached_prefix(self, seq: Seq) -> _Prefix:
         # The cache holds no logits, so a row must run if a token is drawn or scored after it.
-        first_wanted = seq.unscored if seq.unscored < seq.submit.prompt_length else len(seq.tokens)
+        first_wanted = seq.unscored if seq.unscored < seq.prompt_length else len(seq.tokens)
         end = first_wanted - 1 if self._caching else 0
         pages: list[int] = []
         while True:

@@ -98,7 +98,7 @@ class Rules:
         return "length" if len(path) >= self.seq.remaining else None
 
     def output(self, path: Sequence[int]) -> "array[int]":
-        return self.seq.tokens[self.seq.submit.prompt_length :] + array("i", path)
+        return self.seq.tokens[self.seq.prompt_length :] + array("i", path)
 
     def _banned(self, path: Sequence[int]) -> Sequence[int]:
         banned = self._bad_tokens

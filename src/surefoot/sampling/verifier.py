@@ -5,7 +5,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from surefoot.core.batch import Batch, Span, Step
-from surefoot.core.draws import Draw, Drawn, PendingDraws
+from surefoot.core.draws import Draw, Drawn, PendingDraws, Score
 from surefoot.core.messages import Update
 from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
@@ -13,6 +13,7 @@ from surefoot.sampling.walk import Walk
 from surefoot.workers.worker import LOGIT_ROWS, Runner
 
 _NO_DRAFTS = Span((), 0, ())
+_NO_SCORES: list[Score] = []  # Shared by many updates, which only read it.
 
 
 @dataclass(slots=True)
@@ -64,21 +65,22 @@ class Verifier:
             seq, count, drafts = rules.seq, len(span.tokens), len(span.branches)
             first, end = end, end + count + drafts
             walk = None
-            scores = seq.unscored < seq.submit.prompt_length
+            scores = seq.unscored < seq.prompt_length
             if scores or seq.id in speculating or not rules.simple:
                 self._walks.append(walk := Walk(rules, span))
                 if scores:
                     self._scoring.append((walk, first))
             if span.start + count < len(seq.tokens):
                 continue  # A chunk in the middle of a prompt draws no token.
-            if group.rows and len(group.rows) + drafts >= most_rows:
+            if (row := len(group.rows)) and row + drafts >= most_rows:
                 self._groups.append(group := _Group())
+                row = 0
             if walk:
-                walk.root_logits = len(group.rows)
+                walk.root_logits = row
                 group.walks.append(walk)
                 group.rows += range(first + count - 1, end)
             else:
-                group.simple.append((rules, len(group.rows)))
+                group.simple.append((rules, row))
                 group.rows.append(end - 1)
         self.rows = end
         self.outputs = sum([len(group.rows) for group in self._groups])  # Rows that get logits.
@@ -132,8 +134,10 @@ class Verifier:
                     walk.take(drawn)
                 else:
                     seq.tokens.append(token)
-                    scores = [drawn.score] if drawn.score else []
-                    updates.append(Update(seq.id, [token], seq.cached_tokens or 0, scores))
+                    scores = [drawn.score] if drawn.score else _NO_SCORES
+                    updates.append(
+                        Update(seq.id, [token], seq.cached_tokens or 0, scores, _NO_SCORES)
+                    )
 
         walks = [walk for walk in self._walks if not walk.rules.seq.ended]
         for walk in walks:
@@ -146,7 +150,8 @@ class Verifier:
 
     def _draw(self, group: _Group) -> None:
         """Leaves in the group only the sequences that draw. Some ended in the step before."""
-        group.simple = [(rules, row) for rules, row in group.simple if not rules.seq.ended]
+        if self._earlier_draws:
+            group.simple = [(rules, row) for rules, row in group.simple if not rules.seq.ended]
         group.draws = [
             Draw(row, len(rules.seq.tokens), *rules.constant) for rules, row in group.simple
         ]
@@ -179,7 +184,7 @@ class Verifier:
         if report is None or seq.ended:
             return
         # The token at a position is scored by the row before it.
-        end = min(span.start + len(span.tokens) + 1, seq.submit.prompt_length)
+        end = min(span.start + len(span.tokens) + 1, seq.prompt_length)
         for start in range(seq.unscored, end, LOGIT_ROWS):
             tokens = seq.tokens[start : min(start + LOGIT_ROWS, end)].tolist()
             row = first_row + start - 1 - span.start

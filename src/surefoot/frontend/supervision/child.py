@@ -23,6 +23,9 @@ from surefoot.system.children import live_as_long_as
 if TYPE_CHECKING:
     from surefoot.engine.engine import Engine
 
+# A step makes a few short-lived objects per stream. The collector should not run for those alone.
+_YOUNG_OBJECTS = 20_000
+
 
 class Front:
     """The connection to the front. The process ends when the front is gone."""
@@ -74,6 +77,7 @@ def main(front_pid: int, socket_fd: int, ping_fd: int, note_fd: int) -> NoReturn
     engine.prepare_grammars()
     gc.collect()
     gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     gc.enable()
     front.progress = engine.progress
     front.send(Ready())
