@@ -17,6 +17,7 @@ from surefoot.frontend.requests.params import SamplingParams, integer, require_i
 from surefoot.frontend.requests.size_limit import PATTERN_CHARACTER_SIZE, InputLimit
 from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.text.model_text import ModelTexts
+from surefoot.frontend.text.special_tokens import without_separators
 from surefoot.frontend.text.stop_patterns import compile_pattern, pattern_size
 from surefoot.frontend.text.stops import Stops
 from surefoot.frontend.text.template import Chat
@@ -92,7 +93,7 @@ class InputProcessor:
                 RequestState(
                     request_id=request.request_id,
                     index=index,
-                    prompt=text,
+                    prompt=text and without_separators(text),
                     params=params,
                     submit=self._submit(request, ids, params, fields, first_arrival + index),
                     stops=stops,

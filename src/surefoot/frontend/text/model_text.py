@@ -50,6 +50,8 @@ def load_texts(config: EngineConfig) -> ModelTexts:
         tokenizer.hf.chat_template = template
     elif not tokenizer.chat_template and (folder / "chat_template.json").is_file():
         tokenizer.hf.chat_template = read_template(str(folder / "chat_template.json"))
+    if config.plain_special_tokens:
+        tokenizer.keep_special_tokens_plain()
     if config.speculation and config.speculative_model:
         _check_draft(config.speculative_model, config, tokenizer)
 

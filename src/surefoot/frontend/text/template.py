@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -67,7 +67,8 @@ class ChatRenderer:
         self._hf = hf
         self._probe = lru_cache(maxsize=16)(partial(_probe, hf))
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, escape: Callable[[Any], Any] | None = None) -> str:
+        """`escape` maps all the data that the template is given."""
         if not (chat.chat_template or self._hf.chat_template):
             raise InvalidRequest(
                 "This model has no chat template. Supply one with --chat-template (chat_template= "
@@ -87,6 +88,8 @@ class ChatRenderer:
             source = self._hf.get_chat_template(chat.chat_template, tools)
             probe = self._probe(source, bool(tools))
             messages, tools = fit(messages, tools, probe, chat.describe_tools)
+            if escape:
+                messages, tools, variables = escape([messages, tools, variables])
             return _apply(
                 self._hf,
                 source,
@@ -97,6 +100,8 @@ class ChatRenderer:
                 continue_final_message=chat.continue_final_message,
                 **variables,
             )
+        except InvalidRequest:
+            raise
         except Exception as error:  # A template is a program, and may raise anything.
             cause = str(error).partition("\n")[0][:300]
             raise InvalidRequest(

@@ -1,13 +1,15 @@
 """Text into tokens, and each token's bytes."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from surefoot.core.errors import CheckpointError
+from surefoot.core.errors import CheckpointError, InvalidRequest
 from surefoot.frontend.requests.params import require_ids
+from surefoot.frontend.text.special_tokens import SEPARATOR, PlainSpecialTokens
 from surefoot.frontend.text.template import Chat, ChatRenderer
 
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -36,6 +38,7 @@ class Tokenizer:
         decoders = _decoder_types(self._backend)
         self.byte_level = "ByteLevel" in decoders
         self._byte_fallback = "ByteFallback" in decoders
+        self._plain: PlainSpecialTokens | None = None
         self._bytes: dict[int, bytes] = {}
         self._texts: dict[int, str] = {}
 
@@ -53,12 +56,27 @@ class Tokenizer:
     def vocabulary(self) -> dict[int, str]:
         return {id: token for token, id in self._backend.get_vocab().items()}
 
+    def keep_special_tokens_plain(self) -> None:
+        """In chats, from now on. Any added token that marks the template's turns counts as one."""
+        turns = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
+        text = ""
+        with contextlib.suppress(InvalidRequest):  # There is no template, or it needs more.
+            text = self.render(Chat(turns, add_generation_prompt=False))
+        tokens = [
+            token
+            for token, id in self.added_tokens.items()
+            if id in self.special_ids or (len(token.strip()) > 1 and token in text)
+        ]
+        self._plain = PlainSpecialTokens(self.to_json(), tokens)
+
     def render(self, chat: Chat) -> str:
-        return self._renderer.render(chat)
+        """The text for `encode`. It may hold separators: see `special_tokens.py`."""
+        return self._renderer.render(chat, self._plain.separate if self._plain else None)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        backend = self._plain.backend if self._plain and SEPARATOR in text else self._backend
         # Unlike `encode`, the batch call releases the GIL.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        [encoding] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         if ids[:2] == [self.hf.bos_token_id] * 2 and encoding.special_tokens_mask[0]:
             del ids[0]  # The text has its own BOS, so a template has been applied to it.
