@@ -11,7 +11,7 @@ from surefoot.core.draws import Sampling
 from surefoot.speculation.control.controller import Controller
 from surefoot.speculation.control.costs import CostModel, Work
 from surefoot.speculation.proposers.base import Proposer
-from surefoot.speculation.selection import Forest
+from surefoot.speculation.selection import TreeBuilder
 from tests.engine.fake import VOCAB, fake_engine, noisy, run, submit
 from tests.speculation.test_proposers import root
 
@@ -92,10 +92,10 @@ def test_many_streams_ask_more_of_a_row_than_one_does():
         controller = Controller(SimpleNamespace(version=0), max_rows=streams)
         controller.costs.seconds = lambda work: 1.0
         controller.costs.added_seconds = lambda *_: np.linspace(0, 0.2, streams + 1)
-        forest = Forest([root([1], seq_id).tree for seq_id in range(streams)], [])
-        for node in forest.roots:
+        builder = TreeBuilder([root([1], seq_id).tree for seq_id in range(streams)], [])
+        for node in builder.roots:
             node.candidates = [(chance, 2)]
-        return len(forest.select(controller.prices(streams, 0, streams).charged).nodes)
+        return len(builder.select(controller.prices(streams, 0, streams).charged).nodes)
 
     assert (rows(1, 0.2), rows(1, 0.3)) == (0, 1)
     assert (rows(16, 0.45), rows(16, 0.55)) == (0, 16)

@@ -10,9 +10,9 @@ from surefoot.core.draws import Ranking, Sampling
 from surefoot.core.messages import FlushCache, Vocabulary
 from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
-from surefoot.speculation.calibration import Trust
+from surefoot.speculation.calibration import Calibrator
 from surefoot.speculation.proposers import common, lookup, recycling
-from surefoot.speculation.sharpness import Sharpness
+from surefoot.speculation.temperature_scaling import TemperatureScaling
 from surefoot.speculation.tree import Limits, Node, Tree
 from tests.engine.fake import expected, fake_engine, run, submit, text
 
@@ -27,7 +27,7 @@ def served(engine, requests, predictable=60):
 
 def root(tokens, seq_id=0, **fields):
     rules = Rules(Seq(submit(seq_id, tokens, **fields)), Vocabulary(200_000, []))
-    return Node(Tree(rules, Trust(), Limits(8, 8, 8)))
+    return Node(Tree(rules, Calibrator(), Limits(8, 8, 8)))
 
 
 @pytest.mark.parametrize("caching", [False, True])
@@ -100,13 +100,13 @@ def test_recycled_candidates_are_kept_apart_by_salt():
 
 def test_a_wrong_guess_s_candidates_are_offered_at_its_place_in_its_own_sequence():
     proposer, before = recycling.SamePlace(), root([1, 2])
-    guesses = [before.sprout(3), before.sprout(4), before.children[3].sprout(7)]
+    guesses = [before.add_child(3), before.add_child(4), before.children[3].add_child(7)]
     before.tree.seq.tokens.append(5)
     for node, token in zip(guesses, [7, 8, 9], strict=True):
         proposer.study(node, Ranking([token, 5], [0.5, 0.1]))
     after = root([1, 2, 5])
     assert [odds for _, odds in proposer.offer(after)] == [{7: 0.25, 8: 0.25}]
-    assert [odds for _, odds in proposer.offer(after.sprout(8))] == [{9: 0.5, 5: 0.1}]
+    assert [odds for _, odds in proposer.offer(after.add_child(8))] == [{9: 0.5, 5: 0.1}]
     assert proposer.offer(root([1, 2, 5], seq_id=1)) == []
 
 
@@ -143,17 +143,17 @@ def test_what_outlasts_a_sequence_is_bounded(monkeypatch):
 
 
 def test_chances_come_to_match_what_happens():
-    random, trust = Random(0), Trust()
+    random, calibrator = Random(0), Calibrator()
     offers = [("boastful", {1: 50.0}), ("modest", {2: 0.1}), ("wrong", {3: 5.0})]
     for token in random.choices([0, 1, 2], [0.3, 0.1, 0.6], k=2000):
-        trust.learn(offers, token)
-    assert dict(trust.chances(offers)) == pytest.approx({1: 0.1, 2: 0.6, 3: 0.0}, abs=0.05)
+        calibrator.learn(offers, token)
+    assert dict(calibrator.chances(offers)) == pytest.approx({1: 0.1, 2: 0.6, 3: 0.0}, abs=0.05)
 
 
 @pytest.mark.parametrize("temperature", [0.5, 1.0])
 @pytest.mark.parametrize("factor", [0.4, 1.6])
 def test_sharpness_finds_how_far_a_drafter_can_be_trusted(factor, temperature):
-    random, sharpness = Random(0), Sharpness()
+    random, scaling = Random(0), TemperatureScaling()
 
     def softmax(logits, times):
         weights = [math.exp(times * logit) for logit in logits]
@@ -165,6 +165,6 @@ def test_sharpness_finds_how_far_a_drafter_can_be_trusted(factor, temperature):
     for _ in range(1000):
         logits = [random.gauss(0, 2) for _ in range(10)]
         (token,) = random.choices(range(10), softmax(logits, factor))
-        sharpness.learn(sharpness.shares(ranking(logits), temperature), token)
-    shares = sharpness.shares(ranking([2, 1, 0]), temperature)
+        scaling.learn(scaling.shares(ranking(logits), temperature), token)
+    shares = scaling.shares(ranking([2, 1, 0]), temperature)
     assert list(shares.values()) == pytest.approx(softmax([2, 1, 0], factor), abs=0.04)

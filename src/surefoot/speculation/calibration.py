@@ -9,7 +9,7 @@ _PRIOR_WINS = 2.0  # How many wins a proposer's word is worth before any is seen
 _MEMORY = 150.0  # In wins.
 
 
-class Trust:
+class Calibrator:
     """A factor on each kind's odds.
 
     A token's weight is the sum of its scaled odds, and its chance is its weight over one plus all

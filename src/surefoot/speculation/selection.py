@@ -16,7 +16,7 @@ class Selection(NamedTuple):
     tokens: float  # How many the step is expected to yield.
 
 
-class Forest:
+class TreeBuilder:
     def __init__(self, trees: list[Tree], proposers: Sequence[Proposer]) -> None:
         self._proposers = proposers
         self.roots = [self._ask(Node(tree)) for tree in trees]
@@ -37,27 +37,27 @@ class Forest:
             key, _, parent, rank = heappop(frontier)
             if not room[parent.tree]:
                 continue
-            reach, size = -key, len(nodes)
+            chance, size = -key, len(nodes)
             # No later node is likelier than this one.
             for total in range(size + 1, min(size + 1 + _LOOKAHEAD, len(seconds))):
-                if (tokens + reach * (total - size)) / (sunk + seconds[total]) >= best_rate:
+                if (tokens + chance * (total - size)) / (sunk + seconds[total]) >= best_rate:
                     break
             else:
                 break
 
             token = parent.candidates[rank][1]
-            node = parent.children.get(token) or self._ask(parent.sprout(token))
-            node.reach = reach
+            node = parent.children.get(token) or self._ask(parent.add_child(token))
+            node.path_chance = chance
             nodes.append(node)
             room[node.tree] -= 1
-            tokens += reach
+            tokens += chance
             if (rate := tokens / (sunk + seconds[size + 1])) >= best_rate:
                 best_count, best_tokens, best_rate = size + 1, tokens, rate
 
             if node.candidates:
-                heappush(frontier, (-reach * node.candidates[0][0], next(order), node, 0))
+                heappush(frontier, (-chance * node.candidates[0][0], next(order), node, 0))
             if rank + 1 < len(parent.candidates):
-                sibling = parent.reach * parent.candidates[rank + 1][0]
+                sibling = parent.path_chance * parent.candidates[rank + 1][0]
                 heappush(frontier, (-sibling, next(order), parent, rank + 1))
         return Selection(nodes[:best_count], best_tokens)
 

@@ -11,7 +11,7 @@ from surefoot.core.errors import EngineUnavailable
 from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
 from surefoot.sampling.walk import Walk
-from surefoot.speculation.calibration import Trust
+from surefoot.speculation.calibration import Calibrator
 from surefoot.speculation.control.controller import Controller
 from surefoot.speculation.control.costs import Clock, CostModel, Work
 from surefoot.speculation.control.drafting import Drafting, draft_fully
@@ -23,7 +23,7 @@ from surefoot.speculation.proposers.draft_model import DraftModel
 from surefoot.speculation.proposers.forced import Forced
 from surefoot.speculation.proposers.lookup import OwnLookup, SharedLookup
 from surefoot.speculation.proposers.recycling import SamePlace, SameToken
-from surefoot.speculation.selection import Forest
+from surefoot.speculation.selection import TreeBuilder
 from surefoot.speculation.tree import Limits, Node, Scratch, Tree
 from surefoot.workers.worker import Worker, max_draft_rows, max_rows, scratch_slots
 
@@ -79,7 +79,7 @@ class Speculator:
         self._max_rows = max_draft_rows(config)
         self._scratch = scratch_slots(config, worker.info.pages)
         self._adaptive = config.speculation and config.speculative_policy == "adaptive"
-        self._trusts = [Trust(prior) for prior in _TEMPERATURE_BANDS.values()]
+        self._calibrators = [Calibrator(prior) for prior in _TEMPERATURE_BANDS.values()]
         self._drafter: Drafter | None = None
         if worker.draft:
             rows = config.max_num_batched_tokens
@@ -204,10 +204,10 @@ class Speculator:
     def _select(self, streams: list[Rules], chain_rows: int) -> list[Node]:
         """The roots, and then the nodes that get a row."""
         if self._controller is None:
-            forest = self._plant(streams)
+            builder = self._start_trees(streams)
             if self._drafter:
-                return forest.roots + draft_fully(self._drafter, forest, self._max_rows).nodes
-            return forest.roots + forest.likeliest(self._max_rows).nodes
+                return builder.roots + draft_fully(self._drafter, builder, self._max_rows).nodes
+            return builder.roots + builder.likeliest(self._max_rows).nodes
 
         count = len(streams)
         temperature = sum([rules.seq.submit.sampling.temperature for rules in streams]) / count
@@ -221,16 +221,16 @@ class Speculator:
         if not bill.allowed:
             return []
         started = self._clock()
-        forest = self._plant(streams)
-        selection = undrafted = forest.select(prices.charged)
+        builder = self._start_trees(streams)
+        selection = undrafted = builder.select(prices.charged)
         grown = self._clock()
         self._growing_seconds = grown - started
         if self._drafting and ledger.drafting.is_open:
             with self._harmless:
-                selection = self._drafting.grow(forest, selection, prices.charged, ledger, bill)
+                selection = self._drafting.grow(builder, selection, prices.charged, ledger, bill)
             bill.drafter_seconds = self._clock() - grown
             bill.undrafted = None if selection is undrafted else undrafted
-        return forest.roots + self._controller.decide(forest, selection, bill).nodes
+        return builder.roots + self._controller.decide(builder, selection, bill).nodes
 
     def _learn_costs(self, controller: Controller, work: Work, pass_seconds: float) -> None:
         controller.costs.record(work, pass_seconds)
@@ -246,9 +246,11 @@ class Speculator:
         if saved_seconds and self._drafting:
             self._drafting.repay([walk.rules.seq for walk in walks], saved_seconds)
 
-    def _plant(self, streams: list[Rules]) -> Forest:
+    def _start_trees(self, streams: list[Rules]) -> TreeBuilder:
         trees = [
-            Tree(rules, self._trusts[_band(rules.seq.submit.sampling.temperature)], self._limits)
+            Tree(
+                rules, self._calibrators[_band(rules.seq.submit.sampling.temperature)], self._limits
+            )
             for rules in streams
         ]
-        return Forest(trees, self.proposers)
+        return TreeBuilder(trees, self.proposers)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from surefoot.core.batch import Branch
 from surefoot.core.config import EngineConfig
 from surefoot.sampling.rules import Rules
-from surefoot.speculation.calibration import Offer, Trust
+from surefoot.speculation.calibration import Calibrator, Offer
 
 CONTEXT = 16  # How many of the tokens that lead to a node are at hand as text.
 
@@ -33,10 +33,10 @@ def as_text(tokens: Iterable[int]) -> str:
 
 
 class Tree:
-    def __init__(self, rules: Rules, trust: Trust, limits: Limits) -> None:
+    def __init__(self, rules: Rules, calibrator: Calibrator, limits: Limits) -> None:
         self.rules = rules
         self.seq = rules.seq
-        self.trust = trust
+        self.calibrator = calibrator
         self.limits = limits
         # The deepest row yields a token too, so no row lies past the sequence's last position.
         self.max_depth = min(limits.depth, self.seq.remaining - 1)
@@ -54,7 +54,7 @@ class Node:
         "drafted",
         "offers",
         "path",
-        "reach",
+        "path_chance",
         "tree",
     )
 
@@ -62,7 +62,7 @@ class Node:
         self.tree = tree
         self.path = path
         self.context = context or tree.context
-        self.reach = 1.0  # The chance that the verifier gets here.
+        self.path_chance = 1.0  # The chance that the verifier gets here.
         self.offers: list[Offer] = []
         self.candidates: list[tuple[float, int]] = []  # Chances and tokens, best first.
         self.children: dict[int, Node] = {}
@@ -73,21 +73,23 @@ class Node:
         return len(self.path) >= self.tree.max_depth
 
     @property
-    def doubt(self) -> float:
+    def miss_chance(self) -> float:
         """The chance that the verifier gets here, and then does not take the first candidate."""
-        return self.reach * (1 - self.candidates[0][0]) if self.candidates else self.reach
+        return (
+            self.path_chance * (1 - self.candidates[0][0]) if self.candidates else self.path_chance
+        )
 
     def add(self, offers: list[Offer]) -> None:
         tree = self.tree
         self.offers += offers
         size = tree.rules.vocab_size
-        chances = tree.trust.chances(self.offers)
+        chances = tree.calibrator.chances(self.offers)
         self.candidates = sorted(
             [(chance, token) for token, chance in chances if 0 <= token < size and 0 < chance < 1],
             reverse=True,
         )[: tree.limits.branching]
 
-    def sprout(self, token: int) -> "Node":
+    def add_child(self, token: int) -> "Node":
         context = self.context[1 - CONTEXT :] + chr(token)
         child = self.children[token] = Node(self.tree, (*self.path, token), context)
         return child
@@ -98,7 +100,7 @@ class Node:
         for token in tokens:
             if node is None:
                 return
-            self.tree.trust.learn(node.offers, token)
+            self.tree.calibrator.learn(node.offers, token)
             node = node.children.get(token)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from surefoot.core.batch import PAGE_SIZE
 from surefoot.speculation.control.costs import CostModel, Work
 from surefoot.speculation.control.ledger import PROBE_SHARE, Bill
-from surefoot.speculation.selection import Forest, Selection
+from surefoot.speculation.selection import Selection, TreeBuilder
 
 _MARGIN = 1.25  # On the price of draft rows: those that are chosen look better than they are.
 # What a probe may cost, against the best step. One that asks for more gets at least one more row.
@@ -55,17 +55,17 @@ class Controller:
             self._plain_seconds, self._priced_for = plain, key
         return self._prices
 
-    def decide(self, forest: Forest, best: Selection, bill: Bill) -> Selection:
+    def decide(self, builder: TreeBuilder, best: Selection, bill: Bill) -> Selection:
         """The best selection, or now and then another size, lest only one size's cost be known."""
         seconds, size = bill.seconds, len(best.nodes)
-        streams = len(forest.roots)
+        streams = len(builder.roots)
         gain = (best.tokens / streams - 1) / _caution(streams)
         bill.expected_gain = 1 + gain - seconds[size] / seconds[0]
         if self._probe_seconds < 0:
             return best
         factor = next(self._probes)
         other = max(bisect(seconds, factor * seconds[size]) - 1, size + 1 if factor > 1 else 0)
-        probe = forest.likeliest(min(other, 2 * size + 16, self._max_rows))
+        probe = builder.likeliest(min(other, 2 * size + 16, self._max_rows))
         lost = seconds[len(probe.nodes)] - seconds[size] * probe.tokens / best.tokens
         self._probe_seconds -= max(lost, 0.02 * seconds[0])
         return probe

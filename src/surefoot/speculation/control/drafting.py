@@ -7,7 +7,7 @@ from surefoot.core.sequence import Seq
 from surefoot.speculation.control.costs import Clock, CostModel, Work
 from surefoot.speculation.control.ledger import PROBE_SHARE, Bill, Ledger
 from surefoot.speculation.proposers.base import Drafter
-from surefoot.speculation.selection import Forest, Selection
+from surefoot.speculation.selection import Selection, TreeBuilder
 from surefoot.speculation.tree import Node
 
 _USUAL_BACKLOG = 12  # What a step leaves. More is an investment, read in a pass of its own.
@@ -29,7 +29,10 @@ class _Yield:
 
     def record(self, gained: float, doubt: float, memory: int) -> None:
         kept = 1 - 1 / memory
-        self.gained, self.doubt = max(kept * self.gained + gained, 0.0), kept * self.doubt + doubt
+        self.gained, self.doubt = (
+            max(kept * self.gained + gained, 0.0),
+            kept * self.doubt + doubt,
+        )
 
 
 @dataclass
@@ -41,17 +44,17 @@ class _Loan:
     in_use: bool = False  # Whether the catching up is done.
 
 
-def draft_fully(drafter: Drafter, forest: Forest, rows: int) -> Selection:
+def draft_fully(drafter: Drafter, builder: TreeBuilder, rows: int) -> Selection:
     """The fixed policy: every node that has a row is expanded, up to the limit on depth."""
-    backlogs = _backlogs(drafter, forest)
+    backlogs = _backlogs(drafter, builder)
     drafter.prepare([seq for seq, backlog in backlogs.items() if backlog > _USUAL_BACKLOG])
-    selection = forest.likeliest(rows)
-    for _ in range(max(root.tree.max_depth for root in forest.roots)):
-        nodes = _unexpanded(drafter, forest, selection, backlogs)
+    selection = builder.likeliest(rows)
+    for _ in range(max(root.tree.max_depth for root in builder.roots)):
+        nodes = _unexpanded(drafter, builder, selection, backlogs)
         if not nodes:
             break
         _expand(drafter, nodes)
-        selection = forest.likeliest(rows)
+        selection = builder.likeliest(rows)
     return selection
 
 
@@ -82,14 +85,19 @@ class Drafting:
             self._usual_length += 0.25 * (seq.generated - self._usual_length)
 
     def grow(
-        self, forest: Forest, selection: Selection, seconds: list[float], ledger: Ledger, bill: Bill
+        self,
+        builder: TreeBuilder,
+        selection: Selection,
+        seconds: list[float],
+        ledger: Ledger,
+        bill: Bill,
     ) -> Selection:
-        backlogs = self._affordable(_backlogs(self._drafter, forest), ledger)
+        backlogs = self._affordable(_backlogs(self._drafter, builder), ledger)
         if not backlogs:
             return selection
         earnings = self._yields[ledger]
         rate = selection.tokens / seconds[len(selection.nodes)]
-        chosen = self._worthwhile(forest, backlogs, earnings.ratio / rate)
+        chosen = self._worthwhile(builder, backlogs, earnings.ratio / rate)
         probing = not chosen
         chosen = chosen or self._probe(backlogs)
         if not chosen:
@@ -101,15 +109,15 @@ class Drafting:
         while True:
             started = self._clock()
             rate = selection.tokens / (started - began + seconds[len(selection.nodes)])
-            nodes = _unexpanded(self._drafter, forest, selection, backlogs)
+            nodes = _unexpanded(self._drafter, builder, selection, backlogs)
             nodes = _doubtful(nodes, rate * row_seconds / max(earnings.ratio, 1e-3))
-            doubt, work = sum(node.doubt for node in nodes), _work(nodes, backlogs)
+            doubt, work = sum(node.miss_chance for node in nodes), _work(nodes, backlogs)
             if not nodes or not (
                 probing or earnings.ratio * doubt > rate * self._costs.seconds(work)
             ):
                 return selection
             _expand(self._drafter, nodes)
-            before, selection = selection, forest.select(seconds, self._clock() - began)
+            before, selection = selection, builder.select(seconds, self._clock() - began)
             self._costs.record(work, self._clock() - started)
             dearer = seconds[len(selection.nodes)] - seconds[len(before.nodes)]
             memory = _PROBE_MEMORY if probing else _YIELD_MEMORY
@@ -117,11 +125,11 @@ class Drafting:
             probing = False
 
     def _worthwhile(
-        self, forest: Forest, backlogs: dict[Seq, int], seconds_per_doubt: float
+        self, builder: TreeBuilder, backlogs: dict[Seq, int], seconds_per_doubt: float
     ) -> dict[Seq, int]:
         """The sequences whose tokens still to come will repay their backlog."""
-        roots = [root for root in forest.roots if root.tree.seq in backlogs]
-        gain = seconds_per_doubt * sum(root.doubt for root in roots)
+        roots = [root for root in builder.roots if root.tree.seq in backlogs]
+        gain = seconds_per_doubt * sum(root.miss_chance for root in roots)
         # Later passes save more, but a step yields more than one token too. The two about cancel.
         steady = _work(roots, dict.fromkeys(backlogs, _STEADY_BACKLOG))
         per_token = (gain - self._costs.seconds(steady)) / len(roots)
@@ -191,17 +199,17 @@ class Drafting:
         return float(self._costs.added_seconds(len(backlogs), context, 8)[8]) / 8
 
 
-def _backlogs(drafter: Drafter, forest: Forest) -> dict[Seq, int]:
-    seqs = (root.tree.seq for root in forest.roots)
+def _backlogs(drafter: Drafter, builder: TreeBuilder) -> dict[Seq, int]:
+    seqs = (root.tree.seq for root in builder.roots)
     return {seq: backlog for seq in seqs if (backlog := drafter.backlog(seq)) is not None}
 
 
 def _unexpanded(
-    drafter: Drafter, forest: Forest, selection: Selection, seqs: dict[Seq, int]
+    drafter: Drafter, builder: TreeBuilder, selection: Selection, seqs: dict[Seq, int]
 ) -> list[Node]:
     return [
         node
-        for node in forest.roots + selection.nodes
+        for node in builder.roots + selection.nodes
         if not (node.drafted or node.is_leaf) and node.tree.seq in seqs and drafter.can_expand(node)
     ]
 
@@ -211,7 +219,7 @@ def _doubtful(nodes: list[Node], least: float) -> list[Node]:
     kept = []
     parents = set()
     for node in reversed(nodes):
-        if not node.path or node.doubt >= least or (node.tree, node.path) in parents:
+        if not node.path or node.miss_chance >= least or (node.tree, node.path) in parents:
             kept.append(node)
             parents.add((node.tree, node.path[:-1]))
     return kept[::-1]

@@ -9,7 +9,7 @@ from surefoot.core.draws import Draw
 from surefoot.core.sequence import Seq
 from surefoot.speculation.calibration import Offer
 from surefoot.speculation.control.costs import Work
-from surefoot.speculation.sharpness import Sharpness
+from surefoot.speculation.temperature_scaling import TemperatureScaling
 from surefoot.speculation.tree import Node, Scratch, Tree
 from surefoot.workers.worker import LOGIT_ROWS, Ranker
 
@@ -29,7 +29,7 @@ class DraftModel:
         self._scratch_slots = scratch
         self._scratch = Scratch(scratch)
         self._max_chain_rows = max_chain_rows
-        self._sharpness = Sharpness()
+        self._scaling = TemperatureScaling()
         # Of each node that was expanded in this step.
         self._shares: dict[tuple[Tree, tuple[int, ...]], dict[int, float]] = {}
 
@@ -75,7 +75,7 @@ class DraftModel:
     def learn(self, tree: Tree, tokens: list[int]) -> None:
         for depth, token in enumerate(tokens):
             if shares := self._shares.pop((tree, tuple(tokens[:depth])), None):
-                self._sharpness.learn(shares, token)
+                self._scaling.learn(shares, token)
 
     def _filled(self, seq: Seq) -> int:
         for index, page in enumerate(seq.pages):
@@ -123,7 +123,7 @@ class DraftModel:
             draws = [self._draw(row, node) for row, node in enumerate(group)]
             rankings = self._runner.rank(draws, group[0].tree.limits.branching)
             for node, draw, ranking in zip(group, draws, rankings, strict=True):
-                shares = self._sharpness.shares(ranking, draw.sampling.temperature or 1.0)
+                shares = self._scaling.shares(ranking, draw.sampling.temperature or 1.0)
                 self._shares[node.tree, node.path] = shares
                 offers[node] = _graded(shares, sum(ranking.chances))
         return offers

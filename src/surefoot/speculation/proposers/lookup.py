@@ -9,7 +9,7 @@ from surefoot.speculation.tree import Node, as_text
 
 _WINDOW = 1 << 16  # Tokens searched.
 _SCOPES = 64
-# By the length of a match: the first guess at its odds, which `Trust` then corrects.
+# By the length of a match: the first guess at its odds, which `Calibrator` then corrects.
 _ODDS = {1: 0.15, 2: 0.5, 3: 1.0, 4: 2.0, 6: 3.0, 9: 5.0, 16: 12.0}
 
 

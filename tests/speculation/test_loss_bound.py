@@ -6,7 +6,7 @@ import pytest
 
 from surefoot.core.batch import Span
 from surefoot.core.draws import Sampling
-from surefoot.speculation.calibration import Trust
+from surefoot.speculation.calibration import Calibrator
 from surefoot.speculation.control.costs import CostModel
 from surefoot.speculation.control.ledger import Account
 from tests.engine.fake import VOCAB, fake_engine, noisy, run, submit
@@ -53,7 +53,7 @@ class Server:
 @pytest.fixture
 def gullible(monkeypatch):
     """Every proposer is believed, however often it was wrong."""
-    monkeypatch.setattr(Trust, "learn", lambda *_: None)
+    monkeypatch.setattr(Calibrator, "learn", lambda *_: None)
 
 
 def freeze_costs(monkeypatch):

@@ -9,7 +9,7 @@ _PRIOR_INFORMATION = 10.0  # About what as many tokens give.
 _KEPT = 0.998  # Of the information, at each token.
 
 
-class Sharpness:
+class TemperatureScaling:
     """With the noise known, only the drafter's error is left to chance, at any temperature.
 
     So candidates share their chances by a softmax of their noisy logits times one factor, which is
