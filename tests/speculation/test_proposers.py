@@ -56,6 +56,17 @@ def test_a_draft_does_not_read_a_cached_prompt_again():
     assert 0 < worker.draft.counts["rows"] < 32
 
 
+@pytest.mark.parametrize("drafter", ["draft", "eagle"])
+def test_a_drafter_whose_logits_are_not_finite_is_reported_once(drafter, caplog):
+    engine, worker = fake_engine(**CHAIN, speculative_model=drafter)
+    served(engine, [submit(0, text(10), 20)])
+    assert not caplog.records
+    (worker.draft or worker.head).rank = lambda draws, count: [Ranking([], [])] * len(draws)
+    served(engine, [submit(i, text(10, i), 20) for i in range(3)])
+    (record,) = caplog.records
+    assert record.levelname == "WARNING" and "not finite" in record.message
+
+
 def test_a_draft_with_a_shorter_context_helps_up_to_its_end():
     settings = {"speculative_model": "draft", "speculative_max_model_len": 128, "lookup": False}
     engine, _ = fake_engine({"draft_wrong": 0}, **CHAIN, **settings)

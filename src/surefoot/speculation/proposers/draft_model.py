@@ -1,5 +1,6 @@
 """Proposes what a smaller model with the same tokenizer would draw, given the same noise."""
 
+import logging
 from bisect import bisect
 
 from msgspec.structs import replace
@@ -12,6 +13,8 @@ from surefoot.speculation.control.costs import Work
 from surefoot.speculation.temperature_scaling import TemperatureScaling
 from surefoot.speculation.tree import Node, Scratch, Tree
 from surefoot.workers.worker import LOGIT_ROWS, Ranker
+
+logger = logging.getLogger(__name__)
 
 _COLD = 0.1  # Below this temperature the noise hardly matters, and the runners-up would underflow.
 _ODDS = 12.0  # That the target's token is among the draft's candidates.
@@ -30,6 +33,7 @@ class DraftModel:
         self._scratch = Scratch(scratch)
         self._max_chain_rows = max_chain_rows
         self._scaling = TemperatureScaling()
+        self._reported_not_finite = False
         # Of each node that was expanded in this step.
         self._shares: dict[tuple[Tree, tuple[int, ...]], dict[int, float]] = {}
 
@@ -123,10 +127,22 @@ class DraftModel:
             draws = [self._draw(row, node) for row, node in enumerate(group)]
             rankings = self._runner.rank(draws, group[0].tree.limits.branching)
             for node, draw, ranking in zip(group, draws, rankings, strict=True):
+                # Under a grammar or a list of allowed tokens, there may simply be no candidate.
+                if not ranking.tokens and draw.allowed is None:
+                    self._report_not_finite()
                 shares = self._scaling.shares(ranking, draw.sampling.temperature or 1.0)
                 self._shares[node.tree, node.path] = shares
                 offers[node] = _graded(shares, sum(ranking.chances))
         return offers
+
+    def _report_not_finite(self) -> None:
+        if not self._reported_not_finite:
+            self._reported_not_finite = True
+            logger.warning(
+                "The speculative model's logits are not finite, so it drafts nothing where that "
+                "happens. Replies are unaffected. Its weights may be damaged, or overflow --dtype "
+                "or --speculative-quantization: try --speculative-quantization none."
+            )
 
     def _draw(self, row: int, node: Node) -> Draw:
         draw = node.tree.rules.draw(row, node.path)
