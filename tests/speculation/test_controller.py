@@ -12,6 +12,7 @@ from surefoot.speculation.control.controller import Controller
 from surefoot.speculation.control.costs import CostModel, Work
 from surefoot.speculation.proposers.base import Proposer
 from surefoot.speculation.selection import TreeBuilder
+from surefoot.workers.worker import scratch_slots
 from tests.engine.fake import VOCAB, fake_engine, noisy, run, submit
 from tests.speculation.test_proposers import root
 
@@ -89,13 +90,13 @@ def test_a_full_batch_hardly_speculates():
 def test_many_streams_ask_more_of_a_row_than_one_does():
     def rows(streams, chance):
         """Each stream has one guess, and a row for each would add a fifth to the step."""
-        controller = Controller(SimpleNamespace(version=0), max_rows=streams)
-        controller.costs.seconds = lambda work: 1.0
-        controller.costs.added_seconds = lambda *_: np.linspace(0, 0.2, streams + 1)
+        costs = SimpleNamespace(version=0, seconds=lambda work: 1.0)
+        costs.added_seconds = lambda *_: np.linspace(0, 0.2, streams + 1)
+        controller = Controller(costs, max_rows=streams, overlaps=False)
         builder = TreeBuilder([root([1], seq_id).tree for seq_id in range(streams)], [])
         for node in builder.roots:
             node.candidates = [(chance, 2)]
-        return len(builder.select(controller.prices(streams, 0, streams).charged).nodes)
+        return len(builder.select(controller.prices(streams, 0, streams)).nodes)
 
     assert (rows(1, 0.2), rows(1, 0.3)) == (0, 1)
     assert (rows(16, 0.45), rows(16, 0.55)) == (0, 16)
@@ -152,5 +153,20 @@ def test_the_cost_model_finds_a_stair_and_follows_the_pace():
 
 def test_a_stall_during_the_first_timings_is_not_taken_for_the_price_of_a_row():
     stalls = {4: 3}
-    engine, _ = fake_engine({"cost": lambda rows: (0.13 + 0.003 * rows) * stalls.pop(rows, 1)})
-    assert engine.speculator._controller.costs.added_seconds(1, 20, 3)[3] < 0.05
+    engine, worker = fake_engine({"cost": lambda rows: (0.13 + 0.003 * rows) * stalls.pop(rows, 1)})
+    stalls[4] = 3
+    scratch = scratch_slots(engine.info.config, engine.info.pages)
+    costs = CostModel.measure(worker.target, scratch, worker.clock)
+    assert not stalls
+    assert costs.added_seconds(1, 20, 3)[3] < 0.05
+
+
+def test_rows_that_have_become_cheap_are_found():
+    machine = ["no row free"]
+    options = {"cost": lambda rows: MACHINES[machine[0]](rows), "predictable": 40}
+    engine, _ = fake_engine(options, max_num_seqs=1)
+    run(engine, workload(1))
+    machine[0] = "five rows free"
+    run(engine, workload(1, tokens=1600))
+    run(engine, workload(1), counts := Counter())
+    assert counts["drafted"] > 2 * counts["steps"]

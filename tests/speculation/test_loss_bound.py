@@ -7,9 +7,9 @@ import pytest
 from surefoot.core.batch import Span
 from surefoot.core.draws import Sampling
 from surefoot.speculation.calibration import Calibrator
+from surefoot.speculation.control.budget import LossBudget
 from surefoot.speculation.control.costs import CostModel
-from surefoot.speculation.control.ledger import Account
-from tests.engine.fake import VOCAB, fake_engine, noisy, run, submit
+from tests.engine.fake import VOCAB, fake_engine, noisy, run, submit, text
 
 
 def large(rows):
@@ -57,7 +57,7 @@ def gullible(monkeypatch):
 
 
 def freeze_costs(monkeypatch):
-    monkeypatch.setattr(CostModel, "record", lambda *_: None)
+    monkeypatch.setattr(CostModel, "record", lambda *_, **__: None)
 
 
 @pytest.mark.parametrize("streams", [1, 4])
@@ -135,18 +135,58 @@ def test_a_draft_that_was_useless_at_one_temperature_is_used_at_another():
     server = Server(large, small)
     server.speedup(3, temperature=1.5)
     server.worker.draft.wrong = 20
+    assert server.speedup(1) > 1.2  # Its budget is used up at first.
     assert server.speedup(2) > 1.8
 
 
-def test_only_one_large_loss_is_pardoned_until_it_has_been_worked_off():
-    account = Account(share=0.01, grant=3, reserve=10)
-    account.book(-50)
-    assert account.is_open
-    account.earn(5100)
-    account.book(-50)
-    assert account.is_open
-    account.book(-50)
-    account.earn(4700)
-    assert not account.is_open
-    account.earn(200)
-    assert account.is_open
+@pytest.mark.parametrize("streams", [4, 16, 64])
+def test_a_costly_draft_loses_little_on_a_batch_of_new_prompts(streams):
+    """The drafter is often right, but no row is free, and it would have to read every prompt."""
+    server = Server(
+        lambda rows: max(0.023, 0.0042 * rows),
+        lambda rows: max(0.005, 0.0013 * rows),
+        wrong=40,
+        max_total_tokens=16384,
+    )
+    assert server.speedup(max(16 // streams, 1), streams, 50, 96, temperature=1.5) > 0.97
+
+
+@pytest.mark.parametrize(("host_seconds", "speculates"), [(0.001, True), (0.01, False)])
+def test_the_overlap_that_a_speculating_step_loses_is_a_cost(host_seconds, speculates):
+    """Rows are free and lookup gains a third, but only an overlapped step hides the host's time."""
+    engine, worker = fake_engine({"cost": lambda rows: 0.01, "predictable": 10}, steps_in_flight=2)
+    launch = worker.target.launch
+
+    def launch_after_host_work(step):
+        worker.clock.now += 0 if step.earlier_draws else host_seconds
+        launch(step)
+
+    worker.target.launch = launch_after_host_work
+    started = worker.clock.now
+    for seed in range(12):
+        run(engine, [submit(0, text(20, seed), 200)])
+    speedup = 12 * 200 * 0.01 / (worker.clock.now - started)
+    assert speedup > (1.15 if speculates else 0.97)
+
+
+def test_a_first_overdraft_is_ignored_and_a_second_is_not():
+    budget = LossBudget(pass_seconds=1.0)
+    budget.add(-50)
+    assert budget.seconds == 0
+    budget.add(-30)
+    budget.end_step(2900, plain_seconds=1.0, owed=0.0)
+    assert budget.seconds == pytest.approx(-1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_losses_never_pass_the_bound(seed):
+    """The bound is the first balance, 1% of the time, and twice the largest loss of one step."""
+    random, budget = Random(seed), LossBudget(pass_seconds=1.0)
+    lost = largest = 0.0
+    for step in range(1, 3000):
+        if budget.seconds >= 0:
+            loss = random.choice([-1, -0.5, 0.2, 1]) * random.paretovariate(2) + 0.3
+            budget.add(-loss)
+            lost, largest = lost + loss, max(largest, loss)
+        budget.end_step(1.0, plain_seconds=1.0, owed=0.0)
+        assert lost <= 8 + 0.01 * step + 2 * largest

@@ -2,20 +2,19 @@
 
 import logging
 from bisect import bisect
-from collections import defaultdict
 
 from surefoot.core.batch import Batch, Branch
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Draw, Sampling
 from surefoot.core.errors import EngineUnavailable
+from surefoot.core.messages import Update
 from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
 from surefoot.sampling.walk import Walk
 from surefoot.speculation.calibration import Calibrator
-from surefoot.speculation.control.controller import Controller
+from surefoot.speculation.control.controller import Controller, Outcome
 from surefoot.speculation.control.costs import Clock, CostModel, Work
 from surefoot.speculation.control.drafting import Drafting, draft_fully
-from surefoot.speculation.control.ledger import Bill, Ledger
 from surefoot.speculation.proposers.base import Drafter, Proposer
 from surefoot.speculation.proposers.common import Common
 from surefoot.speculation.proposers.draft_head import DraftHead
@@ -88,17 +87,14 @@ class Speculator:
             self._drafter = DraftHead(worker.head, draft_marks, self._scratch, max_rows(config))
         self._controller: Controller | None = None
         self._drafting: Drafting | None = None
-        # By the streams' temperature and the order of magnitude of their number.
-        self._ledgers: defaultdict[tuple[int, int], Ledger] = defaultdict(Ledger)
-        self._ledger = Ledger()  # Of the latest step with streams.
+        self._overlaps = config.steps_in_flight == 2
         self._harmless = _Harmless()
 
         # Of the current step.
         self._nodes: dict[int, list[Node]] = {}  # By sequence: the root, and then each branch.
-        self._bill: Bill | None = None
-        self._walks: list[Walk] | None = None
-        self._began = self._proposed = 0.0
-        self._growing_seconds = self._studying_seconds = 0.0
+        self._updates: list[Update] | None = None  # Set by `settle`, so None in a plain step.
+        self._node_seconds = 0.0  # What the proposers have spent, without the drafter.
+        self._pass_seconds = self._pass_resumed = 0.0  # What the target has spent, and since when.
 
     def calibrate(self) -> None:
         """Time the models. The adaptive policy needs this before the first step."""
@@ -107,25 +103,26 @@ class Speculator:
         worker, clock = self._worker, self._clock
         target, draft = worker.target, worker.draft or worker.head
         costs = CostModel.measure(target, self._scratch, clock)
-        self._controller = Controller(costs, self._max_rows)
+        self._controller = Controller(costs, self._max_rows, self._overlaps)
         if draft and self._drafter:
             costs = CostModel.measure(draft, self._scratch, clock)
-            self._drafting = Drafting(self._drafter, costs, clock)
+            self._drafting = Drafting(self._drafter, costs, self._controller, clock)
 
     def wants_step(self, streams: int) -> bool:
         """Whether to call `propose` in the next step, which then overlaps no other."""
-        return bool(streams and self._max_rows and self._limits.depth)
+        if not (streams and self._max_rows and self._limits.depth):
+            return False
+        return self._controller is None or self._controller.wants_step(streams)
 
     def propose(self, chains: list[tuple[Rules, int]]) -> dict[int, list[Branch]]:
         """The branches to verify after each chain, by sequence id."""
         branches: dict[int, list[Branch]] = {}
-        self._nodes, self._bill = {}, None  # The last step may have been dropped unsettled.
-        self._began = self._clock()
-        self._growing_seconds = self._studying_seconds = 0.0
+        self._nodes = {}
+        self._node_seconds = self._pass_seconds = 0.0
         # A first token never waits for drafts.
         streams = [
             rules
-            for rules, count in (chains if self._max_rows and self._limits.depth else ())
+            for rules, count in chains
             if rules.seq.generated and count == rules.seq.pending and rules.seq.remaining > 1
         ]
         if streams:
@@ -138,14 +135,13 @@ class Speculator:
                     if node.path:
                         own.append(scratch.branch(node))
                     self._nodes.setdefault(seq_id, []).append(node)
-        self._proposed = self._clock()
+        self._pass_resumed = self._clock()
         return branches
 
     def study(self, walks: list[Walk]) -> None:
         """Learn from walks that have ended, while the target still has their logits."""
-        if not self._nodes:
-            return
         started = self._clock()
+        self._pass_seconds += started - self._pass_resumed
         with self._harmless:
             nodes, draws = [], []
             for walk in walks:
@@ -164,30 +160,39 @@ class Speculator:
                 for node, ranking in reversed(rankings):
                     for student in students:
                         student.study(node, ranking)
-        self._studying_seconds += self._clock() - started
+        self._pass_resumed = self._clock()
+        self._node_seconds += self._pass_resumed - started
 
     def settle(self, walks: list[Walk]) -> None:
         """End a step in which `propose` was called."""
-        self._walks = walks
+        self._updates = [walk.update for walk in walks]
+        self._pass_seconds += self._clock() - self._pass_resumed
 
     def record_step(self, batch: Batch, outputs: int, streams: int, seconds: float) -> None:
-        """Learn what a step cost, whether or not it speculated."""
-        walks, self._walks = self._walks, None
-        if self._controller:
-            ended, bill = self._clock(), self._bill if walks is not None else None
-            pass_seconds = ended - self._proposed - self._studying_seconds
-            if walks is None:
-                walks, pass_seconds = [], seconds
-            # While speculation rests, so does the cost model, except in the long steps of prompts.
-            if self._nodes or any([len(span.tokens) > 1 for span in batch]):
-                with self._harmless:
-                    self._learn_costs(self._controller, Work.of(batch, outputs), pass_seconds)
-            if bill:
-                self._pay(bill, walks, pass_seconds)
-            for earner in (self._controller, self._ledger, self._drafting):
-                if earner:
-                    earner.earn(seconds)
-        self._nodes, self._bill = {}, None
+        """Learn what a step cost by the wall clock, whether or not it speculated."""
+        controller, drafting = self._controller, self._drafting
+        updates, self._updates = self._updates, None
+        nodes, self._nodes = sum(map(len, self._nodes.values())), {}
+        if controller is None:
+            return
+        with self._harmless:
+            work = Work.of(batch, outputs)
+            if updates is None:
+                controller.record_plain(work, streams, seconds)
+            else:
+                if nodes:
+                    controller.record_nodes(nodes, self._node_seconds)
+                drafted = sum([len(span.branches) for span in batch])
+                accepted = sum([update.accepted for update in updates])
+                spent = seconds - (drafting.catch_up_seconds if drafting else 0.0)
+                step = Outcome(work, streams, drafted, accepted, spent, self._pass_seconds)
+                controller.record(step)
+                if drafting:
+                    drafting.record(updates)
+        owed = drafting.owed_seconds if drafting else 0.0
+        controller.budget.end_step(seconds, controller.plain_seconds, owed)
+        if drafting:
+            drafting.budget.end_step(seconds, controller.plain_seconds, owed)
 
     def forget(self, seq: Seq) -> None:
         for proposer in self.proposers if self._max_rows else ():
@@ -210,41 +215,20 @@ class Speculator:
             return builder.roots + builder.likeliest(self._max_rows).nodes
 
         count = len(streams)
-        temperature = sum([rules.seq.submit.sampling.temperature for rules in streams]) / count
-        ledger = self._ledger = self._ledgers[_band(round(temperature, 6)), count.bit_length()]
-        if not ledger.prospects.is_open:
-            return []
         contexts = sum([len(rules.seq.tokens) for rules in streams])
         prices = self._controller.prices(count, contexts, chain_rows)
-        bill = self._bill = Bill(count, prices.seconds, alone=chain_rows == count)
-        bill.allowed = ledger.allows(bill)
-        if not bill.allowed:
-            return []
         started = self._clock()
         builder = self._start_trees(streams)
-        selection = undrafted = builder.select(prices.charged)
-        grown = self._clock()
-        self._growing_seconds = grown - started
-        if self._drafting and ledger.drafting.is_open:
+        selection = builder.select(prices)
+        self._node_seconds = self._clock() - started
+        if self._drafting:
+            temperature = sum([rules.seq.submit.sampling.temperature for rules in streams]) / count
+            load = _band(round(temperature, 6)), count.bit_length()
             with self._harmless:
-                selection = self._drafting.grow(builder, selection, prices.charged, ledger, bill)
-            bill.drafter_seconds = self._clock() - grown
-            bill.undrafted = None if selection is undrafted else undrafted
-        return builder.roots + self._controller.decide(builder, selection, bill).nodes
-
-    def _learn_costs(self, controller: Controller, work: Work, pass_seconds: float) -> None:
-        controller.costs.record(work, pass_seconds)
-        if self._nodes:
-            seconds = self._growing_seconds + self._studying_seconds
-            controller.record_nodes(seconds, sum(map(len, self._nodes.values())))
-
-    def _pay(self, bill: Bill, walks: list[Walk], pass_seconds: float) -> None:
-        if bill.allowed:
-            bill.count([walk.update for walk in walks])
-            bill.own_seconds = self._clock() - self._began - pass_seconds
-        saved_seconds = self._ledger.settle(bill, pass_seconds)
-        if saved_seconds and self._drafting:
-            self._drafting.repay([walk.rules.seq for walk in walks], saved_seconds)
+                selection = self._drafting.grow(builder, selection, prices, load)
+        if self._controller.probing:
+            selection = builder.likeliest(min(len(selection.nodes) * 5 // 4 + 1, self._max_rows))
+        return builder.roots + selection.nodes
 
     def _start_trees(self, streams: list[Rules]) -> TreeBuilder:
         trees = [

@@ -1,82 +1,123 @@
-"""Decides how much to speculate, from costs measured on this machine."""
+"""Decides whether a step speculates, and prices its draft rows. See docs/speculation.md.
 
-from bisect import bisect
-from itertools import cycle
+Predictions choose what to draft: `prices` goes to `TreeBuilder.select`, which takes the nodes that
+give the most tokens per second. The wall clock then checks them: `record` books what the step
+really gained in a `LossBudget`, and `wants_step` says no while that is used up.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 
 from surefoot.core.batch import PAGE_SIZE
+from surefoot.speculation.control.budget import LossBudget
 from surefoot.speculation.control.costs import CostModel, Work
-from surefoot.speculation.control.ledger import PROBE_SHARE, Bill
-from surefoot.speculation.selection import Selection, TreeBuilder
 
-_MARGIN = 1.25  # On the price of draft rows: those that are chosen look better than they are.
-# What a probe may cost, against the best step. One that asks for more gets at least one more row.
-_PROBES = (0.0, 1.15, 0.85, 1.5)
+_ROW_MARGIN = 1.25  # On a draft row's price. The guesses that get chosen look better than they are.
+_PROBE_PERIOD = 64  # So many speculating steps include one probe, and are followed by a plain step.
 
 
-def _caution(streams: int) -> float:
-    """How many times over speculation must repay its cost.
+def cost_weight(streams: int) -> float:
+    """How many times over speculation must earn its cost.
 
-    Every stream waits for the longer step, but the gains go to a lucky few, and a batch ends only
+    Every stream waits for a longer step, but the gains go to a lucky few, and a batch ends only
     with its slowest stream. The more streams there are, the further that one is below the mean.
     """
     return float(streams**0.25)
 
 
-class Prices(NamedTuple):
-    seconds: list[float]  # Of the step, by its number of draft rows. Prompts are left out.
-    charged: list[float]  # The same, with the margins and the proposers' own time.
+class Outcome(NamedTuple):
+    """What a speculating step spent and gained."""
+
+    work: Work  # The target's, draft rows included.
+    streams: int
+    drafted: int
+    accepted: int
+    seconds: float  # Of the whole step, but for the drafter's catching up.
+    pass_seconds: float  # The part of that which went to the target's pass and draws.
 
 
 class Controller:
-    """Prices draft rows, and settles on how many a step gets."""
-
-    def __init__(self, costs: CostModel, max_rows: int) -> None:
-        self.costs = costs
+    def __init__(self, costs: CostModel, max_rows: int, overlaps: bool) -> None:
+        """`overlaps` says that plain steps hide the host's work behind the device's."""
+        self.plain_seconds = costs.seconds(Work.decode(1, 0))  # At the latest step's load.
+        self.budget = LossBudget(self.plain_seconds)
+        self._costs = costs
         self._max_rows = max_rows
-        self._probe_seconds = 0.0  # That may be lost by trying other numbers of rows.
-        self._probes = cycle(_PROBES)
-        self._node_seconds = 0.0  # What the proposers spend on a node.
-        self._plain_seconds = 0.0  # Of the last step that was priced, had it not speculated.
-        self._prices = Prices([], [])
+        self._overlaps = overlaps
+        self._node_seconds = 5e-5  # What the proposers spend on a node, on average.
+        # The baseline: the wall time of plain steps, over what the cost model says of them.
+        self._plain_factor = 1.0
+        self._baseline_streams = 0  # Of the latest plain step that was timed,
+        self._steps_since_baseline = 0  # and the speculating steps since then.
+        # Whether the next plain step to end has a speculating step just before or after it, and so
+        # cannot overlap on that side.
+        self._interrupted = False
+        self._prices: list[float] = []
         self._priced_for: tuple[int, ...] = ()
 
-    def prices(self, streams: int, contexts: int, chain_rows: int) -> Prices:
-        """For this many streams, which have this many tokens in all."""
-        key = self.costs.version, streams, contexts // streams // PAGE_SIZE, chain_rows
+    def wants_step(self, streams: int) -> bool:
+        """Whether the baseline is fresh, and the budget covers asking the proposers."""
+        wanted = (
+            self._steps_since_baseline < _PROBE_PERIOD
+            and self._baseline_streams / 2 <= streams <= self._baseline_streams * 2
+            and self.budget.seconds >= streams * self._node_seconds
+        )
+        self._interrupted |= wanted and self._overlaps
+        return wanted
+
+    @property
+    def probing(self) -> bool:
+        """Whether to take more rows than seem to pay, in case their price is out of date."""
+        return self._steps_since_baseline == _PROBE_PERIOD // 2
+
+    def prices(self, streams: int, contexts: int, rows: int) -> list[float]:
+        """The step's seconds by its number of draft rows, with what those add weighted.
+
+        `contexts` is the streams' total length. `rows` includes prompts, whose time is left out.
+        """
+        key = self._costs.version, streams, contexts // streams // PAGE_SIZE, rows
         if key != self._priced_for:
-            plain = self.costs.seconds(Work(streams, streams, contexts, contexts, streams))
-            added = self.costs.added_seconds(chain_rows, contexts / streams, self._max_rows)
-            overhead = self._node_seconds * np.arange(len(added))
-            charged = _caution(streams) * (_MARGIN * added + overhead)
-            self._prices = Prices((plain + added).tolist(), (plain + charged).tolist())
-            self._plain_seconds, self._priced_for = plain, key
+            added = self._costs.added_seconds(rows, contexts / streams, self._max_rows)
+            added = _ROW_MARGIN * added + self._node_seconds * np.arange(len(added))
+            plain = self._costs.seconds(Work.decode(streams, contexts))
+            self._prices, self._priced_for = (plain + cost_weight(streams) * added).tolist(), key
         return self._prices
 
-    def decide(self, builder: TreeBuilder, best: Selection, bill: Bill) -> Selection:
-        """The best selection, or now and then another size, lest only one size's cost be known."""
-        seconds, size = bill.seconds, len(best.nodes)
-        streams = len(builder.roots)
-        gain = (best.tokens / streams - 1) / _caution(streams)
-        bill.expected_gain = 1 + gain - seconds[size] / seconds[0]
-        if self._probe_seconds < 0:
-            return best
-        factor = next(self._probes)
-        other = max(bisect(seconds, factor * seconds[size]) - 1, size + 1 if factor > 1 else 0)
-        probe = builder.likeliest(min(other, 2 * size + 16, self._max_rows))
-        lost = seconds[len(probe.nodes)] - seconds[size] * probe.tokens / best.tokens
-        self._probe_seconds -= max(lost, 0.02 * seconds[0])
-        return probe
-
-    def record_nodes(self, proposer_seconds: float, nodes: int) -> None:
+    def record_nodes(self, nodes: int, seconds: float) -> None:
         """The proposers spent this long on this many nodes."""
-        # It is capped, lest one stall of the machine stop speculation for long.
-        spent = min(proposer_seconds / nodes, 2 * self._node_seconds or self._plain_seconds / 100)
+        spent = min(seconds / nodes, 2 * self._node_seconds)  # The machine may have stalled.
         self._node_seconds += 0.1 * (spent - self._node_seconds)
 
-    def earn(self, seconds: float) -> None:
-        """Put by a share of a step's time. Little is kept, so that little can be lost."""
-        earned = self._probe_seconds + PROBE_SHARE * seconds
-        self._probe_seconds = min(earned, self._plain_seconds / 4)
+    def record_plain(self, work: Work, streams: int, seconds: float) -> None:
+        """A step without speculation took this long."""
+        if self._interrupted:  # Any difference from the baseline is speculation's doing.
+            self.budget.add(self._baseline(work) - seconds)
+            self._interrupted = False
+            return
+        self._costs.record(work, seconds)
+        if streams:
+            surprise = min(max(seconds / self._baseline(work), 0.5), 1.5)  # It may have stalled.
+            self._plain_factor *= 1 + 0.3 * (surprise - 1)
+            self._baseline_streams, self._steps_since_baseline = streams, 0
+            self.plain_seconds = self._baseline(Work.decode(streams, work.context * streams))
+
+    def record(self, step: Outcome) -> None:
+        """Book a speculating step: the time that its accepted tokens saved, less what it added."""
+        work, streams = step.work, step.streams
+        self._costs.record(work, step.pass_seconds, always=self.probing)
+        self.plain_seconds = self._baseline(Work.decode(streams, work.context * streams))
+        undrafted = work.without_drafts(step.drafted)
+        if undrafted.rows == undrafted.spans or self._overlaps:
+            longer = step.pass_seconds - self._baseline(undrafted)
+        else:  # On a CPU, the noise in a prompt's time would drown what the draft rows add.
+            longer = self._costs.seconds(work) - self._costs.seconds(undrafted)
+        added = step.seconds - step.pass_seconds + max(longer, 0.0)
+        saved = self.plain_seconds * step.accepted / streams
+        self.budget.add(saved / cost_weight(streams) - added)
+        self._steps_since_baseline += 1
+        self._interrupted = self._overlaps
+
+    def _baseline(self, work: Work) -> float:
+        """The wall time of a plain step that does this work."""
+        return self._plain_factor * self._costs.seconds(work)

@@ -34,6 +34,20 @@ class Work(NamedTuple):
             read += end
         return cls(rows, outputs, attended, read, len(batch))
 
+    @classmethod
+    def decode(cls, streams: int, contexts: float) -> "Work":
+        """A plain step of this many streams, which have this many tokens in all."""
+        return cls(streams, streams, contexts, contexts, streams)
+
+    @property
+    def context(self) -> float:
+        """The spans' mean length."""
+        return self.read / self.spans
+
+    def without_drafts(self, drafts: int) -> "Work":
+        attended = self.attended - drafts * self.context
+        return Work(self.rows - drafts, self.outputs - drafts, attended, self.read, self.spans)
+
 
 # A pass costs a sum of terms: a constant, a slope between each two knots, a step for each block of
 # rows begun (matrix units work on whole blocks), and a price for each other field of `Work`.
@@ -51,7 +65,7 @@ _PACE_DRIFT = 0.02  # Of all prices together, per pass: the machine's speed chan
 _PRICE_DRIFT = 0.005  # Of each price's first doubt, per pass.
 _OUTLIER = 2.0  # A surprise is cut to this many of them, since a pass can be held up for any time.
 
-# Learning is dear beside a quick pass, so one size of pass is learnt from only this often.
+# An update of the filter takes long beside a quick pass, so it runs only about this often.
 _RECORD_SECONDS = 0.08
 
 _TRIAL_ROWS = (1, 4, 16, 6, 32, 2, 8, 48)
@@ -68,8 +82,7 @@ class CostModel:
         self._drift = (row_seconds * _PRICE_DRIFT) ** 2 * doubt
         self._table = np.empty((0, _ROW_TERMS))
         self.version = 0  # Rises when the prices change.
-        self._elapsed = 0.0
-        self._due: dict[int, float] = {}  # By rows.
+        self._skipped_seconds = 0.0  # Of the passes since the last that was learnt from.
         # The prices again, for `seconds` to do without numpy, which is slow on a cold cache.
         self._by_rows: dict[int, float] = {}
         self._others: list[float] = self._prices[_ROW_TERMS:].tolist()
@@ -93,7 +106,7 @@ class CostModel:
         trials = {work: min(s for w, s in trials.items() if w.rows >= work.rows) for work in trials}
         model = cls(next(iter(trials.values())))
         for work, seconds in trials.items():
-            model.record(work, seconds, outlier=math.inf)
+            model._update(work, seconds, outlier=math.inf)
         return model
 
     def seconds(self, work: Work) -> float:
@@ -110,12 +123,15 @@ class CostModel:
         added: Floats = by_rows - by_rows[0] + each * np.arange(count + 1)
         return added
 
-    def record(self, work: Work, seconds: float, outlier: float = _OUTLIER) -> None:
-        self._elapsed += seconds
-        if self._elapsed < self._due.get(work.rows, 0.0):
-            return
-        self._due[work.rows] = self._elapsed + _RECORD_SECONDS
+    def record(self, work: Work, seconds: float, always: bool = False) -> None:
+        """Learn from a pass. Of quick passes, only a sample is used."""
+        if always or self._skipped_seconds + self.seconds(work) >= _RECORD_SECONDS:
+            self._update(work, seconds, _OUTLIER)
+        else:
+            self._skipped_seconds += seconds
 
+    def _update(self, work: Work, seconds: float, outlier: float) -> None:
+        self._skipped_seconds = 0.0
         terms = np.concatenate([self._rows(work.rows)[work.rows], work[1:]])
         prices, covariance = self._prices, self._covariance
         expected = terms @ prices

@@ -1,47 +1,42 @@
 """Grows the trees with a drafter, pass by pass, for as long as another pass should pay."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 
+from surefoot.core.messages import Update
 from surefoot.core.sequence import Seq
+from surefoot.speculation.control.budget import LossBudget
+from surefoot.speculation.control.controller import Controller, cost_weight
 from surefoot.speculation.control.costs import Clock, CostModel, Work
-from surefoot.speculation.control.ledger import PROBE_SHARE, Bill, Ledger
 from surefoot.speculation.proposers.base import Drafter
 from surefoot.speculation.selection import Selection, TreeBuilder
 from surefoot.speculation.tree import Node
 
-_USUAL_BACKLOG = 12  # What a step leaves. More is an investment, read in a pass of its own.
-_STEADY_BACKLOG = 2  # What a pass reads, on average, once the drafter keeps up.
-_YIELD_MEMORY = 40  # In passes.
-_PROBE_MEMORY = 4  # Probes are so rare that what came before them is stale.
+# A drafter's backlog is the tokens that it has yet to read. One step leaves at most about this
+# many. For more, such as a prompt, it must catch up in passes of their own.
+_USUAL_BACKLOG = 12
+_FADE = 0.025  # The share of `_Benefit`'s record that each pass replaces,
+_IDLE_FADE = 0.004  # and that each step forgets.
 
 
 @dataclass
-class _Yield:
-    """The expected tokens that drafting added, net of their rows, per unit of doubt that it met."""
+class _Benefit:
+    """The expected tokens that passes have added, net of their rows' price, per unit of the miss
+    chance of the nodes that they expanded. As its record fades it returns to 1, the most that it
+    can be, so a drafter that has been out of use gets another try.
+    """
 
-    gained: float = 2.0
-    doubt: float = 2.0
+    gained: float = 0.0
+    missed: float = 0.0
 
     @property
     def ratio(self) -> float:
-        return self.gained / self.doubt
+        return max(self.gained + 2, 0.0) / (self.missed + 2)
 
-    def record(self, gained: float, doubt: float, memory: int) -> None:
-        kept = 1 - 1 / memory
-        self.gained, self.doubt = (
-            max(kept * self.gained + gained, 0.0),
-            kept * self.doubt + doubt,
-        )
-
-
-@dataclass
-class _Loan:
-    """A sequence's catching up. It is judged when the sequence ends, or falls behind again."""
-
-    ledger: Ledger
-    saved_seconds: float = 0.0
-    in_use: bool = False  # Whether the catching up is done.
+    def record(self, gained: float, missed: float, fade: float) -> None:
+        self.gained = (1 - fade) * self.gained + gained
+        self.missed = (1 - fade) * self.missed + missed
 
 
 def draft_fully(drafter: Drafter, builder: TreeBuilder, rows: int) -> Selection:
@@ -59,148 +54,144 @@ def draft_fully(drafter: Drafter, builder: TreeBuilder, rows: int) -> Selection:
 
 
 class Drafting:
-    """The adaptive policy. It weighs tokens against seconds at the rate that the step now has."""
+    """The adaptive policy. The drafter has a loss budget of its own, so that lookup's gains cannot
+    hide its losses. That is credited only with the tokens that lookup alone would have missed.
+    """
 
-    def __init__(self, drafter: Drafter, costs: CostModel, clock: Clock) -> None:
+    def __init__(
+        self, drafter: Drafter, costs: CostModel, controller: Controller, clock: Clock
+    ) -> None:
+        self.budget = LossBudget(controller.plain_seconds, scale=0.5)
+        # Only the rest of an answer can earn back the time for catching up on it. So that time is
+        # owed until the answer ends, but no more is begun than the budget covers.
+        self.owed_seconds = 0.0
+        self._owed: dict[Seq, float] = {}
+        self._catching_up: set[Seq] = set()  # Begun, and in need of more passes.
         self._drafter = drafter
-        self._clock = clock
         self._costs = costs
-        self._yields: defaultdict[Ledger, _Yield] = defaultdict(_Yield)
-        self._loans: dict[Seq, _Loan] = {}
-        self._probe_seconds = 0.0
+        self._controller = controller
+        self._clock = clock
+        self._benefits: defaultdict[Hashable, _Benefit] = defaultdict(_Benefit)
         self._usual_length = 64.0  # Of an answer.
+        # Of the current step.
+        self.catch_up_seconds = 0.0
+        self._spent_seconds = 0.0  # On its other passes, and on the target's rows that they added.
+        self._token_seconds = 0.0  # What one more token is worth.
+        self._undrafted: Selection | None = None  # Lookup's own, if the drafter has changed it.
 
-    def earn(self, seconds: float) -> None:
-        self._probe_seconds += PROBE_SHARE * seconds
+    def grow(
+        self, builder: TreeBuilder, selection: Selection, prices: list[float], load: Hashable
+    ) -> Selection:
+        """Improve on lookup's selection. What passes achieve is learnt for each kind of `load`."""
+        self.catch_up_seconds, self._undrafted = 0.0, None
+        if self.budget.seconds <= 0:
+            return selection
+        started, best = self._clock(), selection
+        weight = cost_weight(len(builder.roots))
+        self._token_seconds = prices[len(selection.nodes)] / selection.tokens / weight
+        benefit = self._benefits[load]
+        benefit.record(0.0, 0.0, _IDLE_FADE)
+        try:
+            if backlogs := self._worthwhile(builder, benefit.ratio * self._token_seconds):
+                best = self._expand(builder, selection, prices, self._catch_up(backlogs), benefit)
+        finally:  # A drafter that raises has taken time too.
+            rows = (prices[len(best.nodes)] - prices[len(selection.nodes)]) / weight
+            self._spent_seconds = self._clock() - started - self.catch_up_seconds + rows
+        self._undrafted = None if best is selection else selection
+        return best
 
-    def repay(self, seqs: list[Seq], saved_seconds: float) -> None:
-        """Share what the drafter saved in a step among the sequences that it has caught up on."""
-        loans = [loan for seq in seqs if (loan := self._loans.get(seq)) and loan.in_use]
-        for loan in loans:
-            loan.saved_seconds += saved_seconds / len(loans)
+    def record(self, updates: list[Update]) -> None:
+        """Book a speculating step: the tokens that lookup alone would have missed, and the cost."""
+        gained = 0
+        if self._undrafted:
+            emitted = {update.id: tuple(update.tokens) for update in updates}
+            gained = sum([update.accepted for update in updates])
+            for node in self._undrafted.nodes:
+                gained -= emitted[node.tree.seq.id][: len(node.path)] == node.path
+        self.budget.add(gained * self._token_seconds - self._spent_seconds)
+        self._undrafted, self._spent_seconds, self.catch_up_seconds = None, 0.0, 0.0
 
     def forget(self, seq: Seq) -> None:
-        self._close_loan(seq)
+        self._catching_up.discard(seq)
+        if owed := self._owed.pop(seq, 0.0):
+            self.owed_seconds -= owed
+            # The drafter's gains went to both budgets. What they do not cover stops it alone.
+            self._controller.budget.add(-min(owed, max(self.budget.seconds, 0.0)))
+            self.budget.add(-owed)
         if seq.generated:
             self._usual_length += 0.25 * (seq.generated - self._usual_length)
 
-    def grow(
-        self,
-        builder: TreeBuilder,
-        selection: Selection,
-        seconds: list[float],
-        ledger: Ledger,
-        bill: Bill,
-    ) -> Selection:
-        backlogs = self._affordable(_backlogs(self._drafter, builder), ledger)
-        if not backlogs:
-            return selection
-        earnings = self._yields[ledger]
-        rate = selection.tokens / seconds[len(selection.nodes)]
-        chosen = self._worthwhile(builder, backlogs, earnings.ratio / rate)
-        probing = not chosen
-        chosen = chosen or self._probe(backlogs)
-        if not chosen:
-            return selection
-        backlogs = self._prepare(chosen, ledger, bill)
-
-        began = self._clock()
-        row_seconds = self._row_seconds(backlogs)
-        while True:
-            started = self._clock()
-            rate = selection.tokens / (started - began + seconds[len(selection.nodes)])
-            nodes = _unexpanded(self._drafter, builder, selection, backlogs)
-            nodes = _doubtful(nodes, rate * row_seconds / max(earnings.ratio, 1e-3))
-            doubt, work = sum(node.miss_chance for node in nodes), _work(nodes, backlogs)
-            if not nodes or not (
-                probing or earnings.ratio * doubt > rate * self._costs.seconds(work)
-            ):
-                return selection
-            _expand(self._drafter, nodes)
-            before, selection = selection, builder.select(seconds, self._clock() - began)
-            self._costs.record(work, self._clock() - started)
-            dearer = seconds[len(selection.nodes)] - seconds[len(before.nodes)]
-            memory = _PROBE_MEMORY if probing else _YIELD_MEMORY
-            earnings.record(selection.tokens - before.tokens - rate * dearer, doubt, memory)
-            probing = False
-
-    def _worthwhile(
-        self, builder: TreeBuilder, backlogs: dict[Seq, int], seconds_per_doubt: float
-    ) -> dict[Seq, int]:
-        """The sequences whose tokens still to come will repay their backlog."""
+    def _worthwhile(self, builder: TreeBuilder, seconds_per_miss: float) -> dict[Seq, int]:
+        """The backlogs that the tokens still to come should earn back, and the budget allows."""
+        backlogs = _backlogs(self._drafter, builder)
         roots = [root for root in builder.roots if root.tree.seq in backlogs]
-        gain = seconds_per_doubt * sum(root.miss_chance for root in roots)
-        # Later passes save more, but a step yields more than one token too. The two about cancel.
-        steady = _work(roots, dict.fromkeys(backlogs, _STEADY_BACKLOG))
-        per_token = (gain - self._costs.seconds(steady)) / len(roots)
-        if per_token <= 0:
+        if not roots:
             return {}
-        return {
-            seq: backlog
-            for seq, backlog in backlogs.items()
-            if per_token * self._expected_tokens(seq) > self._catch_up_seconds(seq, backlog)
-        }
+        # The estimate is of a first pass that reads two tokens for each root. Later passes save
+        # more, but a step yields more than one token too. The two about cancel.
+        saved = seconds_per_miss * sum([root.miss_chance for root in roots])
+        saved -= self._costs.seconds(_work(roots, dict.fromkeys(backlogs, 2)))
+        chosen, available = {}, self.budget.seconds - self.owed_seconds
+        for seq, backlog in backlogs.items() if saved > 0 else ():
+            if backlog > _USUAL_BACKLOG:
+                length = len(seq.tokens)
+                work = Work(backlog, 0, backlog * (length - backlog / 2), length, 1)
+                cost = self._costs.seconds(work)
+                # An answer that has outlasted the usual one is taken to be half done.
+                left = min(seq.remaining, max(self._usual_length - seq.generated, seq.generated))
+                affordable = available > 0 or seq in self._catching_up
+                if cost > left * saved / len(roots) or not affordable:
+                    continue
+                available -= cost
+            chosen[seq] = backlog
+        return chosen
 
-    def _probe(self, backlogs: dict[Seq, int]) -> dict[Seq, int]:
-        """The sequence that is cheapest to try, if enough time has been put by for it."""
-        seq, backlog = min(backlogs.items(), key=lambda item: item[1])
-        length = len(seq.tokens)
-        cost = self._costs.seconds(Work(backlog, 1, backlog * length, length, 1))
-        if cost > self._probe_seconds:
-            return {}
-        self._probe_seconds = 0.0
-        return {seq: backlog}
-
-    def _affordable(self, backlogs: dict[Seq, int], ledger: Ledger) -> dict[Seq, int]:
-        """While earlier catching up has not been repaid, none is begun."""
-        for seq, backlog in backlogs.items():
-            if backlog > _USUAL_BACKLOG and seq in self._loans and self._loans[seq].in_use:
-                self._close_loan(seq)
-        if ledger.catching_up.is_open:
-            return backlogs
-        return {s: n for s, n in backlogs.items() if n <= _USUAL_BACKLOG or s in self._loans}
-
-    def _prepare(self, backlogs: dict[Seq, int], ledger: Ledger, bill: Bill) -> dict[Seq, int]:
-        """Catch up. Returns the backlogs of the sequences that are then ready."""
+    def _catch_up(self, backlogs: dict[Seq, int]) -> dict[Seq, int]:
+        """Read long backlogs, in one pass. Returns the backlogs of the sequences that are ready."""
         started = self._clock()
         behind = [seq for seq, backlog in backlogs.items() if backlog > _USUAL_BACKLOG]
         work = self._drafter.prepare(behind)
-        if work.rows:
-            bill.invested_seconds = self._clock() - started
-            self._costs.record(work, bill.invested_seconds)
-            left = {seq: self._drafter.backlog(seq) or 0 for seq in behind}
-            read = {seq: backlogs[seq] - left[seq] for seq in behind if left[seq] < backlogs[seq]}
-            total = sum(read.values())  # More than the pass's rows, if they share a prompt.
-            for seq, rows in read.items():
-                loan = self._loans.setdefault(seq, _Loan(ledger))
-                loan.saved_seconds -= bill.invested_seconds * rows / total
-                loan.in_use = left[seq] <= _USUAL_BACKLOG
-            backlogs = backlogs | left
-        return {seq: backlog for seq, backlog in backlogs.items() if backlog <= _USUAL_BACKLOG}
+        if not work.rows:
+            return {seq: backlog for seq, backlog in backlogs.items() if seq not in behind}
+        seconds = self.catch_up_seconds = self._clock() - started
+        self._costs.record(work, seconds, always=True)
+        left = backlogs | {seq: self._drafter.backlog(seq) or 0 for seq in behind}
+        read = {seq: backlogs[seq] - left[seq] for seq in behind if left[seq] < backlogs[seq]}
+        total = sum(read.values())  # More than the pass's rows, if they share a prompt.
+        for seq, rows in read.items():
+            self._owed[seq] = self._owed.get(seq, 0.0) + seconds * rows / total
+        self.owed_seconds += seconds
+        self._catching_up = {seq for seq in read if left[seq] > _USUAL_BACKLOG}
+        return {seq: backlog for seq, backlog in left.items() if backlog <= _USUAL_BACKLOG}
 
-    def _close_loan(self, seq: Seq) -> None:
-        if (loan := self._loans.pop(seq, None)) and loan.ledger.step_seconds:
-            loan.ledger.catching_up.book(loan.saved_seconds / loan.ledger.step_seconds)
-
-    def _expected_tokens(self, seq: Seq) -> float:
-        """An answer that has outlasted the usual one is taken to be half done."""
-        return min(seq.remaining, max(self._usual_length - seq.generated, seq.generated))
-
-    def _catch_up_seconds(self, seq: Seq, backlog: int) -> float:
-        if backlog <= _USUAL_BACKLOG:
-            return 0.0
-        length = len(seq.tokens)
-        return self._costs.seconds(Work(backlog, 0, backlog * (length - backlog / 2), length, 1))
-
-    def _row_seconds(self, backlogs: dict[Seq, int]) -> float:
-        if not backlogs:
-            return 0.0
-        context = sum(len(seq.tokens) for seq in backlogs) / len(backlogs)
-        return float(self._costs.added_seconds(len(backlogs), context, 8)[8]) / 8
+    def _expand(
+        self,
+        builder: TreeBuilder,
+        selection: Selection,
+        prices: list[float],
+        backlogs: dict[Seq, int],
+        benefit: _Benefit,
+    ) -> Selection:
+        """Run passes while the tokens that the next should add are worth more than its time."""
+        began = started = self._clock()
+        weight = cost_weight(len(builder.roots))
+        while True:
+            rate = selection.tokens / (weight * (started - began) + prices[len(selection.nodes)])
+            nodes = _unexpanded(self._drafter, builder, selection, backlogs)
+            missed, work = sum([node.miss_chance for node in nodes]), _work(nodes, backlogs)
+            if not nodes or benefit.ratio * missed < rate * weight * self._costs.seconds(work):
+                return selection
+            _expand(self._drafter, nodes)
+            before, selection = selection, builder.select(prices, weight * (self._clock() - began))
+            ended = self._clock()
+            self._costs.record(work, ended - started)
+            started = ended
+            dearer = prices[len(selection.nodes)] - prices[len(before.nodes)]
+            benefit.record(selection.tokens - before.tokens - rate * dearer, missed, _FADE)
 
 
 def _backlogs(drafter: Drafter, builder: TreeBuilder) -> dict[Seq, int]:
-    seqs = (root.tree.seq for root in builder.roots)
+    seqs = [root.tree.seq for root in builder.roots]
     return {seq: backlog for seq in seqs if (backlog := drafter.backlog(seq)) is not None}
 
 
@@ -214,26 +205,16 @@ def _unexpanded(
     ]
 
 
-def _doubtful(nodes: list[Node], least: float) -> list[Node]:
-    """The roots, the nodes with at least this much doubt, and the nodes that lead to those."""
-    kept = []
-    parents = set()
-    for node in reversed(nodes):
-        if not node.path or node.miss_chance >= least or (node.tree, node.path) in parents:
-            kept.append(node)
-            parents.add((node.tree, node.path[:-1]))
-    return kept[::-1]
-
-
 def _work(nodes: list[Node], backlogs: dict[Seq, int]) -> Work:
+    """Of the pass that expands these nodes. A root takes a row for each token of its backlog."""
     rows = attended = 0
     for node in nodes:
         seq = node.tree.seq
-        count = 1 if node.path else min(backlogs[seq], _USUAL_BACKLOG)
+        count = 1 if node.path else backlogs[seq]
         rows += count
         attended += count * len(seq.tokens)
     seqs = {node.tree.seq for node in nodes}
-    return Work(rows, len(nodes), attended, sum(len(seq.tokens) for seq in seqs), len(seqs))
+    return Work(rows, len(nodes), attended, sum([len(seq.tokens) for seq in seqs]), len(seqs))
 
 
 def _expand(drafter: Drafter, nodes: list[Node]) -> None:
