@@ -105,10 +105,18 @@ def test_a_table_has_a_prompt_in_each_row(tmp_path, delimiter, encoding):
     assert read(tmp_path, table.getvalue(), "a.csv", encoding) == [[user(text)] for text in texts]
 
 
+@pytest.mark.parametrize("above", ["sep=;\n", "My prompts, 2nd try\n\n", "Author;Ann\n;\n"])
+def test_lines_above_the_header_are_skipped_with_a_warning(tmp_path, caplog, above):
+    assert read(tmp_path, f'{above}id;"Prompt"\n1;Well, hi\n', "a.csv") == [[user("Well, hi")]]
+    assert "above the header" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("Hi\nHo\n", 'first line must name a column "prompt"'),
+        ("", "holds no prompts"),
+        ("Hi\nHo\n", 'needs a header with a column "prompt"'),
+        ("Title\n\nprompt\nWell, well\n", "line 4, has more cells than the header"),
         ("prompt\nHi\nWell, well\n", "line 3, has more cells than the header"),
         ('prompt\n"Hi\n', "line 2, is not a valid row"),
     ],
@@ -122,7 +130,7 @@ def test_a_bad_table_is_refused(tmp_path, content, message):
     ("data", "message"),
     [
         ("a\né".encode("latin-1"), "line 2, is not UTF-8. Save the file as UTF-8"),
-        ("a".encode("utf-16-le"), "Save the file as UTF-8"),
+        ("a".encode("utf-16-le"), "line 1, has a NUL character.*Save the file as UTF-8"),
         ("a".encode("utf-32"), "Save the file as UTF-8"),
         (gzip.compress(b"a"), "unpack it"),
     ],

@@ -25,6 +25,7 @@ _SYSTEM_KEYS = ("system", "system_prompt", "instructions")
 _CONTEXT_KEYS = ("input", "context")  # Their text follows that of the prompt.
 # Fields that are known to be no part of a prompt, and so are passed over without a warning.
 _OTHER_KEYS = {"id", "question_id", "model", "output", "answer", "response", "reference"}
+_MAX_HEADER_LINE = 20  # A spreadsheet may have a title or notes above its header.
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 
 
@@ -66,7 +67,7 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 def _records(path: Path) -> list[Record]:
     text, suffix = read_text(path), path.suffix.lower()
-    if suffix in (".csv", ".tsv"):
+    if suffix in (".csv", ".tsv") and text.strip():
         return list(_table_rows(text, path))
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'[\s\[]*\{\s*"', text):
         return json_records(text)
@@ -75,23 +76,34 @@ def _records(path: Path) -> list[Record]:
 
 
 def _table_rows(text: str, path: Path) -> Iterator[Record]:
-    """The first line names the columns, which are read like the fields of a JSON record."""
-    header = text.lstrip().partition("\n")[0]
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
-    delimiter = max((usual, *",;\t"), key=header.count)
-    rows = csv.reader(io.StringIO(text.rstrip("\x1a")), delimiter=delimiter, strict=True)
-    filled = (row for row in rows if "".join(row).strip())
+    """A header names the columns, which are read like the fields of a JSON record."""
+    lines = io.StringIO(text.rstrip("\x1a")).readlines()
+    start, delimiter = _find_header(lines, path)
+    if any(line.strip() for line in lines[:start]):
+        logger.warning("Skipping what is above the header of %s, line %d.", path, start + 1)
+    rows = csv.reader(lines[start:], delimiter=delimiter, strict=True)
     try:
-        columns = [name.strip().lower() for name in next(filled, [])]
-        if not set(columns) & set(_PROMPT_KEYS):
-            raise ConfigError(f'{path} is a table, so its first line must name a column "prompt".')
-        for row in filled:
-            place, cells = f"line {rows.line_num}", [cell.strip() for cell in row]
+        columns = [name.strip().lower() for name in next(rows)]
+        for row in (row for row in rows if "".join(row).strip()):
+            place, cells = f"line {start + rows.line_num}", [cell.strip() for cell in row]
             if any(cells[len(columns) :]):
                 yield Record(place, problem="has more cells than the header. Quote its text")
             yield Record(place, dict.fromkeys(columns) | dict(zip(columns, cells, strict=False)))
     except csv.Error as error:
-        yield Record(f"line {rows.line_num}", problem=f"is not a valid row ({error})")
+        yield Record(f"line {start + rows.line_num}", problem=f"is not a valid row ({error})")
+
+
+def _find_header(lines: list[str], path: Path) -> tuple[int, str]:
+    """The index and delimiter of the first line that names a column of prompts."""
+    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    for index, line in enumerate(lines[:_MAX_HEADER_LINE]):
+        delimiter = max((usual, *",;\t"), key=line.count)
+        if {name.strip(' \n"').lower() for name in line.split(delimiter)} & set(_PROMPT_KEYS):
+            return index, delimiter
+    raise ConfigError(
+        f'{path} is a table, so it needs a header with a column "prompt". If it only has a '
+        "prompt on each line, rename it to .txt."
+    )
 
 
 def _take_prompt(fields: dict[str, Any], origin: str) -> Prompt | None:

@@ -22,5 +22,6 @@ def read_text(path: Path, errors: str = "strict") -> str:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}, is not UTF-8. {_CURE}") from None
     if "\0" in text:  # As in an archive, in UTF-32, or in UTF-16 without its mark.
-        raise ConfigError(f"{path} is not UTF-8 text. {_CURE}")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ConfigError(f"{path}, line {line}, has a NUL character, so it is not text. {_CURE}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
