@@ -56,6 +56,7 @@ def test_chats_share_their_system_prompt_and_carry_their_history(pair):
     assert replies == [{"role": "assistant", "content": "xx"}] * 6
 
 
+@pytest.mark.slow
 def test_results_outlive_a_later_failure_and_memory_counts_children(tmp_path):
     parent = "import subprocess, sys; subprocess.run(sys.argv[1:])"
     child = "import runpy, sys; ballast = b'x' * 10**8; del sys.argv[0]; "

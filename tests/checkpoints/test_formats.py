@@ -161,6 +161,7 @@ def test_unpacked_weights_are_exact_and_stay_quantized(quantized, variant):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.slow
 def test_a_quantized_model_computes_what_its_twin_does(quantized, variant, device):
     assert_like_twin(*quantized(*VARIANTS[variant]), device)
 
@@ -355,6 +356,7 @@ def test_an_unknown_key_can_be_turned_off(tmp_path):
 
 
 @pytest.mark.parametrize("format", tiny.FORMATS)
+@pytest.mark.slow
 def test_a_damaged_part_of_a_matrix_is_named(tmp_path, format):
     source, module = tiny.shared_quantized(format), "model.layers.1.mlp.down_proj"
     tensors = load_file(source / "model.safetensors")

@@ -16,6 +16,8 @@ from tests.models.helpers import (
     transformers_logprobs,
 )
 
+pytestmark = pytest.mark.slow
+
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 TEXT = (
     "The mountain goat is not a true goat, but it climbs better than any. Its hooves have a hard "

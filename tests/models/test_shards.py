@@ -86,6 +86,7 @@ def test_sizes_that_do_not_divide(options, sizes):
 
 
 @pytest.mark.parametrize(("family", "format"), list(zip(tiny.FAMILIES, tiny.FORMATS, strict=True)))
+@pytest.mark.slow
 def test_every_format(family, format):
     assert_like_whole_in_integers(tiny.shared_quantized(format, family))
 
@@ -94,11 +95,13 @@ def test_every_format(family, format):
     ("family", "format"),
     [("phi3", "gptq-int4-act-order"), ("mixtral", "gptq-int4-act-order"), ("phi3", "fp8-block")],
 )
+@pytest.mark.slow
 def test_formats_in_fused_tensors_and_experts(family, format):
     assert_like_whole_in_integers(tiny.shared_quantized(format, family))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
+@pytest.mark.slow
 def test_quantizing_at_load_rounds_as_in_the_whole(family):
     """Their heads and experts are narrower than a group, so the cuts fall within groups."""
     assert_like_whole_in_integers(tiny.shared(family), quantization="int4")

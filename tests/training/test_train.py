@@ -28,6 +28,7 @@ from surefoot.training.data.samples import SampleStore
 from surefoot.training.eagle3.trainer import Trainer
 from surefoot.training.run_folder import RunFolder, RunRecord
 from tests import tiny
+from tests.frontend.helpers import totals
 
 HEAD_FILES = ["config.json", "model.safetensors", "training.json"]
 SMALL = ["--threads", "1", "--max-model-len", "96", "--max-num-seqs", "16"]
@@ -99,8 +100,9 @@ def test_a_trained_head_is_accepted_by_the_engine(tiny_llama, prompts, tmp_path,
     limits = {"speculative_policy": "fixed", "speculative_num_draft_tokens": 16}
     with LLM(tiny_llama, speculative_model=str(tmp_path), lookup=False, threads=1, **limits) as llm:
         llm.chat(chats, SamplingParams(temperature=0, max_tokens=48), use_tqdm=False)
-        stats = llm._stats()
-    served = stats.generation_tokens / (stats.generation_tokens - stats.accepted_tokens)
+        stats = totals(llm)
+    steps = stats.generation_tokens - stats.spec_decode_num_accepted_tokens
+    served = stats.generation_tokens / steps
     assert served > 1.4
     assert record(tmp_path)["curve"][-1]["tokens_per_step"] == pytest.approx(served, rel=0.3)
 
@@ -120,7 +122,7 @@ def test_a_model_of_any_size_can_write_its_own_prompts(family, sizes, tmp_path):
     assert record(tmp_path / "head")["curve"][-1]["steps"] >= 1
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_answers_hold_the_targets_states_even_under_preemption(tiny_llama, ranks, monkeypatch):
     from transformers import AutoModelForCausalLM
 
@@ -152,6 +154,7 @@ def test_answers_hold_the_targets_states_even_under_preemption(tiny_llama, ranks
         assert tiny.tokenizer().decode(tokens[:prompt_length]).endswith("assistant\n")
 
 
+@pytest.mark.slow
 def test_the_disk_holds_no_more_states_than_allowed(tiny_llama, prompts, tmp_path, monkeypatch):
     sizes, add = [], SampleStore.add
 
@@ -167,6 +170,7 @@ def test_the_disk_holds_no_more_states_than_allowed(tiny_llama, prompts, tmp_pat
     assert record(tmp_path)["tokens"] * bytes_per_token > 2 * 2**20, "it must take several rounds"
 
 
+@pytest.mark.slow
 def test_a_killed_run_goes_on_with_the_time_that_is_left(tiny_llama, prompts, tmp_path):
     script = (
         "import sys, surefoot.training.train as run; from surefoot.cli.main import main;"
@@ -191,6 +195,7 @@ def test_a_killed_run_goes_on_with_the_time_that_is_left(tiny_llama, prompts, tm
     assert sorted(os.listdir(tmp_path)) == HEAD_FILES
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_keeps_its_answers(tiny_llama, prompts, tmp_path, monkeypatch):
     asked, ask, step = [], SampleGenerator.ask, SampleGenerator.step
 

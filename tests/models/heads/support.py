@@ -1,10 +1,12 @@
 """Serves requests with a head, and shows what the head computed on the way."""
 
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 from unittest import TestCase, mock
 
+from surefoot.backends.cpu.backend import CpuBackend
+from surefoot.backends.reference import ReferenceBackend
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import Vocabulary
 from surefoot.engine.engine import Engine
@@ -38,18 +40,36 @@ def start(target, head, **settings):
     return engine
 
 
+@contextmanager
+def ranked_logits():
+    """Collects each row of logits that a backend is asked to rank, in order."""
+    rows = []
+
+    def spy(backend):
+        def watch(self, logits, draws, count, rank=backend.rank):
+            rows.extend(logits[draw.row].clone() for draw in draws)
+            return rank(self, logits, draws, count)
+
+        return mock.patch.object(backend, "rank", watch)
+
+    with spy(CpuBackend), spy(ReferenceBackend):
+        yield rows
+
+
 def serve(target, head, *rounds, **settings):
     """Each round is a list of requests. Only the last one is reported."""
-    ask = DraftHead._draw
+    expand = DraftHead.expand
 
-    def watch(drafter, row, node):
-        key = tuple(node.tree.seq.tokens), node.path
-        logits[key] = drafter._runner._logits[row].to("cpu", copy=True)
-        return ask(drafter, row, node)
+    def watch(drafter, nodes):
+        with ranked_logits() as rows:
+            expanded = expand(drafter, nodes)
+        for node, row in zip(expanded, rows, strict=True):
+            logits[tuple(node.tree.seq.tokens), node.path] = row
+        return expanded
 
     with (
         closing(start(target, head, **settings)) as engine,
-        mock.patch.object(DraftHead, "_draw", watch),
+        mock.patch.object(DraftHead, "expand", watch),
         TestCase().assertNoLogs("surefoot.speculation", "WARNING"),  # A failure is only logged.
     ):
         for requests in rounds:

@@ -45,6 +45,7 @@ def assert_same_guesses(served, kind):
 
 
 @pytest.mark.parametrize("earlier_length", [1, LENGTH], ids=["unread", "read by the head"])
+@pytest.mark.slow
 def test_after_a_cache_hit(kind, earlier_length):
     earlier = [submit(r.id, r.tokens, earlier_length) for r in requests(mark=100)]
     served = chains(kind, earlier, requests(), max_num_seqs=1)
@@ -76,6 +77,7 @@ def test_shared_noise_keeps_a_head_right_at_a_high_temperature(kind):
     assert counts["accepted"] > 0.4 * counts["drafted"]
 
 
+@pytest.mark.slow
 def test_lookup_and_large_trees_feed_a_head_the_right_states(kind, tiny_llama):
     head = tiny_heads.shared(kind, tiny_llama)
     trees = {"speculative_eagle_topk": 8, "speculative_num_draft_tokens": 64}

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from surefoot import LLM, SamplingParams
 from surefoot.core.errors import CheckpointError, ConfigError
 from tests import tiny, tiny_heads
+from tests.frontend.helpers import totals
 from tests.models.heads.support import serve, start, worst_error
 from tests.models.heads.test_logits import REQUESTS
 
@@ -90,7 +91,7 @@ def test_a_head_may_come_with_a_tokenizer_or_without_weights(kind, tiny_llama, t
     settings = {"speculative_policy": "fixed", "lookup": False, "load_format": "dummy"}
     with LLM(tiny_llama, speculative_model=str(head), **settings) as llm:
         llm.generate("The sky", SamplingParams(max_tokens=4, ignore_eos=True), use_tqdm=False)
-        assert llm._stats().draft_tokens > 0
+        assert totals(llm).spec_decode_num_draft_tokens > 0
 
 
 @pytest.mark.parametrize("kind", tiny_heads.KINDS)
@@ -144,6 +145,7 @@ def test_a_head_stops_at_its_own_length(tiny_llama):
     assert max(len(tokens) + len(path) for tokens, path in logits) == 33
 
 
+@pytest.mark.slow
 def test_a_head_beside_a_sharded_target_has_whole_tables(tiny_llama):
     head = tiny_heads.shared("eagle", tiny_llama)
     logits = serve(tiny_llama, head, REQUESTS, tensor_parallel_size=2).logits

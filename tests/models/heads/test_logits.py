@@ -39,6 +39,7 @@ def test_each_layout_and_flag(kind, settings, tmp_path):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize("kind", ["eagle", "eagle3"])
+@pytest.mark.slow
 def test_each_family_hands_out_its_states(kind, family):
     target = tiny.shared(family)
     head = tiny_heads.shared(kind, target)

@@ -14,10 +14,11 @@ from safetensors.torch import load_file
 
 from surefoot.core.batch import Branch, Span
 from surefoot.core.config import EngineConfig
+from surefoot.core.draws import Draw, Sampling
 from surefoot.workers.local import LocalWorker
 from surefoot.workers.worker import scratch_slots
 from tests import tiny
-from tests.models.heads.support import SETTINGS
+from tests.models.heads.support import SETTINGS, ranked_logits
 
 PYTHON = os.environ.get("SUREFOOT_SPECULATORS_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="SUREFOOT_SPECULATORS_PYTHON is not set")
@@ -59,6 +60,8 @@ def test_its_heads_give_its_logits(index, saved, caplog):
         for step, span in enumerate(spans):
             worker.head.forward([span])
             worker.head.project([span.rows - 1])
-            ours = worker.head._logits[0, theirs["ids"]]
+            with ranked_logits() as rows:
+                worker.head.rank([Draw(0, 0, Sampling(), tiny.VOCAB_SIZE)], 1)
+            ours = rows[0][theirs["ids"]]
             assert (ours - theirs["logits"][step, known - 2]).abs().max() < 1e-4
     assert not caplog.records

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -109,6 +110,7 @@ def test_an_untrained_head_copies_from_far_back():
     assert trainer.measure([new]).first_token < 0.1
 
 
+@pytest.mark.slow
 def test_training_learns_a_rule_at_every_depth_and_survives_a_restart(monkeypatch):
     for rate in ("LEARNING_RATE", "MLP_LEARNING_RATE"):  # For so few steps.
         monkeypatch.setattr(f"surefoot.training.eagle3.trainer.{rate}", 0.02)
