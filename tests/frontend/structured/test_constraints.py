@@ -150,7 +150,7 @@ REFUSALS = {
     "missing": {"grammar": "start: missing"},
     "no rule named root": {"grammar": 'a ::= "a"'},
     "not valid GBNF": {"grammar": 'root ::= "a'},
-    "nested too deeply": {"grammar": f"root ::= {DEEP}"},
+    "grammar has more than 100 levels": {"grammar": f"root ::= {DEEP}"},
     "too deeply nested": {"grammar": f"start: {DEEP}"},
     "1,000 rules": {"grammar": chain_of_rules(limits.MAX_RULES + 1)},
     "grammar's JSON": {"grammar": f"start: %json {json.dumps(nested(110))}"},
