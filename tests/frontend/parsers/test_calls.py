@@ -9,8 +9,9 @@ import pytest
 
 from surefoot.frontend.parsers import ReplyFormat, Tool
 from tests.frontend.parsers.spellings import SPELLINGS, TEMPLATES, as_xml, dump
-from tests.frontend.structured.support import closed, random_schema, vocab
+from tests.frontend.structured.support import Vocab, closed, random_schema, vocab
 
+JSON_FORMATS = SPELLINGS.keys() - {"qwen3_coder", "pythonic"}
 DIALECTS = ["hermes", "qwen3_coder", "pythonic"]  # The others write arguments as Hermes does.
 
 
@@ -69,6 +70,64 @@ def test_every_call_that_fits_the_schema_is_allowed_with_its_keys_in_any_order(c
     else:
         text = SPELLINGS[name]([("f", arguments)])
     assert vocab().accepts(Calls(name, Tool("f", schema)).grammar, text)
+
+
+@pytest.mark.parametrize("case", range(21))
+def test_every_call_in_free_text_is_whole_and_fits_its_schema(case):
+    """The model strings together pieces of calls, right and wrong, as far as it is allowed to."""
+    random, name = Random(case), list(SPELLINGS)[case % len(SPELLINGS)]
+    words = vocab(markers=case % 2 == 0 and name != "mistral_list")
+    schemas = {"f": closed({"s": {"type": "string"}, "n": {"enum": [1, [2]]}}), "g": closed({})}
+    tools = [Tool(*each, strict=case % 5 == 4 and name in JSON_FORMATS) for each in schemas.items()]
+    plan = ReplyFormat(words, f"{TEMPLATES[name]} <think>").plan("", tools)
+    grammar = words.grammar(plan.constraint)
+    samples = [("f", {"s": "a", "n": 1}), ("g", {}), ("f", {"n": 3}), ("h", {"s": 1})]
+    whole = [SPELLINGS[name](calls) for calls in (samples[:1], samples[1:3], samples[3:])]
+    pieces = re.findall(r"</?\w+[>=]|\[[A-Z_]+\]|\w+|.", "".join(whole), re.DOTALL)
+    pieces += ["<think>", "</think>", "<|python_tag|>", "<|python_start|>", "<|python_end|>", "\\"]
+    calls = []
+    for attempt in range(6):
+        parts = [random.choice(whole if random.random() < 0.3 else pieces) for _ in range(10)]
+        parts = [part[: random.choice([None, random.randint(1, 60)])] for part in parts]
+        output = words.follow(grammar, "".join(parts) if attempt else whole[0], whole[:2] * 2)
+        text = words.decode(output or [], keep=plan.keep_token_ids)
+        for call in plan.parser().parse(text).tool_calls:
+            assert call.name in schemas, text
+            jsonschema.validate(json.loads(call.arguments), schemas[call.name])
+            calls.append(call)
+    assert calls
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_valid_call_may_come_in_any_tokens(name):
+    words = vocab(markers=name != "mistral_list")
+    tool = Tool("f", closed({"city": {"type": "string", "minLength": 2}, "sunny": {"const": True}}))
+    grammar = words.grammar(ReplyFormat(words, TEMPLATES[name]).plan("", [tool]).constraint)
+    text = SPELLINGS[name]([("f", {"city": "Paris", "sunny": True})] * 2)
+    for tokens in (words.encode(text), [words.encode(character)[0] for character in text]):
+        for length, token in enumerate(tokens):
+            grammar.forced(tokens[:length])
+            assert token in words.options(grammar, tokens[:length])
+
+
+def test_a_token_cannot_run_past_a_trigger_into_an_invalid_call():
+    words = Vocab(markers=False, more_tokens=["call>x", 'll>\n{"'])
+    plan = ReplyFormat(words, TEMPLATES["hermes"]).plan("", [Tool("f")])
+    grammar = words.grammar(plan.constraint)
+    [wrong], [right] = words.encode("call>x"), words.encode('ll>\n{"')
+    assert wrong in words.options(grammar, words.encode("A "))
+    assert wrong not in words.options(grammar, words.encode("A <tool_"))
+    assert right in words.options(grammar, words.encode("A <tool_ca"))
+
+
+@pytest.mark.parametrize(
+    ("spelt", "is_allowed"),
+    [(r"\u00e9\/", True), (r"\ud83d\ude42a", True), (r"\ud83d\ude42", False), (r"a\ud83d", False)],
+)
+def test_a_string_may_hold_any_escape_of_a_whole_character(spelt, is_allowed):
+    calls = Calls("hermes", Tool("f", closed({"a": {"type": "string", "minLength": 2}})))
+    text = SPELLINGS["hermes"]([("f", {"a": "§"})]).replace("§", spelt)
+    assert vocab().accepts(calls.grammar, text) == is_allowed
 
 
 @pytest.mark.parametrize("name", DIALECTS)

@@ -193,6 +193,8 @@ def test_damaged_calls_lose_no_text(case):
         ("pythonic", "[say(input='a'), say(input='b')]", "", [("say", "a"), ("say", "b")]),
         ("qwen3_xml", as_xml("say", {"input": '1\n"'}), "", [("say", '1\n"')]),
         (None, '{"name": "now", "arguments": {}}', "", [("now", "{}")]),
+        (None, 'a<|python_tag|>{"name": "now", "arguments": {}}', None, []),
+        ("pythonic", "a<|python_end|>[now()]", "a[now()]", []),
     ],
 )
 def test_what_models_really_write(name, text, content, calls):

@@ -1,7 +1,9 @@
 """Whatever a plan's constraint lets a model write, the plan's parser reads as was asked."""
 
 import json
+from copy import deepcopy
 from dataclasses import replace
+from functools import reduce
 from random import Random
 
 import jsonschema
@@ -172,6 +174,14 @@ def test_a_constraint_starts_where_the_thinking_ends(markers, opening, closing, 
     assert reply.tool_calls if "tools" in options else reply.content == answer
 
 
+def test_a_grammar_is_built_once_for_the_same_request():
+    form = ReplyFormat(vocab(), TEMPLATES["hermes"])
+    first = form.plan("One", TOOLS).constraint
+    assert form.plan("Two", deepcopy(TOOLS)).constraint is first
+    others = [form.plan("", STRICT), form.plan("", TOOLS[1:]), form.plan("", TOOLS, "required")]
+    assert first not in [plan.constraint for plan in others]
+
+
 def test_an_effort_bounds_the_thinking_unless_the_template_reads_it(caplog):
     def budget(template, markers=True, prompt="", **options):
         plan = ReplyFormat(vocab(markers), template).plan(prompt, **options)
@@ -200,6 +210,7 @@ def test_a_template_that_leaves_tools_out_is_reported_once(caplog):
     [
         ({"tool_choice": "required"}, "no tools", "tool_choice"),
         ({"tools": TOOLS, "tool_choice": Tool("fly")}, "'fly'", "tool_choice"),
+        ({"tools": [Tool("f", reduce(lambda a, _: {"not": a}, range(10**5)))]}, "deeply", "tools"),
         ({"tools": TOOLS * 400}, "at most", "tools"),
         (
             {"tools": [*TOOLS, Tool("odd", {"type": "wibble"}, strict=True)]},

@@ -25,7 +25,7 @@ SPECIAL_MARKERS = [
 class Vocab:
     """Stands where a model's tokenizer does. Without `markers`, the model must spell them."""
 
-    def __init__(self, markers):
+    def __init__(self, markers, more_tokens=()):
         from tokenizers import Tokenizer
 
         spec = json.loads(tiny.tokenizer().backend_tokenizer.to_str())
@@ -33,6 +33,7 @@ class Vocab:
             spec["added_tokens"] = [token for token in spec["added_tokens"] if token["special"]]
         self.tokenizer = Tokenizer.from_str(json.dumps(spec))
         self.tokenizer.add_special_tokens(SPECIAL_MARKERS if markers else [])
+        self.tokenizer.add_tokens(list(more_tokens))
         self.size = self.tokenizer.get_vocab_size()
         self.vocabulary = Vocabulary(self.size, EOS_IDS, self.tokenizer.to_str())
         self.compiler = GrammarCompiler(self.vocabulary, self.size)
@@ -91,6 +92,19 @@ class Vocab:
             if token in EOS_IDS:
                 return output
             output.append(token)
+        return None
+
+    def follow(self, grammar, text, endings):
+        """The allowed tokens of `text`, then of each of `endings` until the grammar may end.
+
+        None if it never may.
+        """
+        output = []
+        for piece in [text, *endings]:
+            for token in self.encode(piece):
+                output += [token] * (token in self.options(grammar, output))
+            if EOS_IDS[0] in self.options(grammar, output):
+                return output
         return None
 
     def _follows(self, grammar, tokens):

@@ -26,10 +26,12 @@ class CallGrammar:
         self._builder = builder
         self._form = form
         self._several = several
+        self._tried: set[str] = set()
         self._any_arguments = self._lenient({}, steps=10)
         self._after_names = {}
+        self._steps = _STEPS // len(tools)  # For each tool.
         for tool in {tool.name: tool for tool in tools}.values():
-            arguments = self._arguments(tool, _STEPS // len(tools) if hold_all else 0)
+            arguments = self._arguments(tool, hold_all)
             after_name = builder.rule(f"{builder.text(form.after_name)} {arguments}")
             self._after_names[form.name(tool.name)] = after_name
         options = (f"{literal(name)} {rest}" for name, rest in self._after_names.items())
@@ -66,23 +68,22 @@ class CallGrammar:
         more = f"({text(form.separator + form.head)} {self._from_name})*" if self._several else ""
         return f"{more} {text(form.closing)}"
 
-    def _arguments(self, tool: Tool, steps: int) -> str:
+    def _arguments(self, tool: Tool, hold_all: bool) -> str:
         builder, schema = self._builder, tool.parameters or _NO_ARGUMENTS
         if tool.grammar:
             text = builder.in_json_string(tool.grammar, f"The grammar of {_subject(tool)}")
             opening, closing = builder.text(f'{{"{INPUT}": "'), builder.text('"}')
             return self._around_json(f"{opening} {text} {closing}")
         if not tool.strict:
-            return self._lenient(schema, steps) if steps else self._any_arguments
-        if any(
-            branch.types != ["object"] for branch in SchemaReader(schema, _STEPS).branches(schema)
-        ):
+            return self._lenient(schema, self._steps) if hold_all else self._any_arguments
+        branches = SchemaReader(schema, self._steps).branches(schema)
+        if any(branch.types != ["object"] for branch in branches):
             schema = {"type": "object"} | schema
         return self._around_json(builder.schema(schema, f"The schema of {_subject(tool)}"))
 
     def _lenient(self, schema: dict[str, Any], steps: int) -> str:
         reader, native = SchemaReader(schema, steps), self._form.native_arguments
-        lenient = LenientSchema(self._builder, reader, python=native is not None)
+        lenient = LenientSchema(self._builder, reader, native is not None, self._tried)
 
         def spell(branch: Branch) -> str:
             spelt = native(lenient, branch) if native else None

@@ -1,11 +1,12 @@
 """From a chat request's tools and response format to its constraint and its parser."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.core.messages import ThinkingBudget
@@ -16,7 +17,7 @@ from surefoot.frontend.parsers.parser import ReplyParser
 from surefoot.frontend.parsers.reasoning import EFFORT_TOKENS, Thinking
 from surefoot.frontend.parsers.tools import Tool
 from surefoot.frontend.structured import limits
-from surefoot.frontend.structured.builder import GrammarBuilder
+from surefoot.frontend.structured.builder import GrammarBuilder, exceeds_lexer_limit
 from surefoot.frontend.structured.params import Compiled, StructuredOutputsParams
 from surefoot.frontend.text.stops import ReasoningMarkers
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
+
+_CACHED_GRAMMARS = 32
 
 ToolChoice = Literal["none", "auto", "required"] | Tool
 
@@ -55,6 +58,7 @@ class ReplyFormat:
         self._form = find_tool_format(tool_call_parser, template, self._tokens) or PLAIN_JSON
         self._thinking = find_thinking(reasoning_parser, template)
         self._warnings: set[str] = set()
+        self._grammars: dict[bytes, Compiled | None] = {}
 
     def plan(
         self,
@@ -83,7 +87,7 @@ class ReplyFormat:
 
         several = parallel_tool_calls and not isinstance(tool_choice, Tool)
         try:
-            constraint = self._constraint(
+            constraint = self._cached_constraint(
                 thinking, tools, tool_choice != "auto", several, constraint
             )
         except InvalidRequest as error:
@@ -91,6 +95,9 @@ class ReplyFormat:
                 "tools" if not constraint or "of the tool" in str(error) else "response_format"
             )
             raise InvalidRequest(str(error), at_fault) from None
+        except RecursionError:
+            at_fault = "tools" if tools else "response_format"
+            raise InvalidRequest("A schema is nested too deeply.", at_fault) from None
 
         markers = [*self._form.markers] if tools else []
         markers += [thinking.opening, thinking.closing] if thinking else []
@@ -127,6 +134,16 @@ class ReplyFormat:
         bound, param = min(bounds)
         return thinking.budget(bound, self._tokens, param)
 
+    def _cached_constraint(self, *arguments: Any) -> Compiled | None:
+        """An agent sends the same tools with every turn."""
+        key = hashlib.sha256(repr(arguments).encode()).digest()
+        with suppress(KeyError):
+            return self._grammars[key]
+        if len(self._grammars) >= _CACHED_GRAMMARS:
+            self._grammars.clear()
+        self._grammars[key] = compiled = self._constraint(*arguments)
+        return compiled
+
     def _constraint(
         self,
         thinking: Thinking | None,
@@ -158,7 +175,9 @@ class ReplyFormat:
             is_needed = answer or not several or any(tool.strict or tool.grammar for tool in tools)
             return compile(hold_all=False) if is_needed else None
         with suppress(InvalidRequest):
-            return compile(hold_all=True)
+            compiled = compile(hold_all=True)
+            if not exceeds_lexer_limit(compiled.grammar or ""):
+                return compiled
         compiled = compile(hold_all=False)  # If this fails too, the fault is in what is strict.
         self._warn_once(
             "A request's tools are too large for one grammar, so calls to those that are not "

@@ -9,7 +9,7 @@ from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.structured import limits
 from surefoot.frontend.structured.gbnf import gbnf_to_lark, is_gbnf
 from surefoot.frontend.structured.params import Compiled, StructuredOutputsParams
-from surefoot.frontend.structured.quoting import quote_lark
+from surefoot.frontend.structured.quoting import byte_tokenizer, quote_lark
 from surefoot.frontend.structured.unions import rewrite_unions
 from surefoot.sampling.grammar import TRIGGERS, GrammarError, on_deep_stack
 from surefoot.sampling.grammar_tokens import is_marker
@@ -21,6 +21,7 @@ _NO_FORCING = '%llguidance {"no_forcing": true}'  # The engine forces text itsel
 _FREE_LAYOUT = {"whitespace_pattern": r" |\n[ \t]{0,40}"}
 # As chat templates write a call's arguments. All that lies between two values is then forced.
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_UNION_STEPS = 200_000  # For showing that the branches of a request's `oneOf`s cannot overlap.
 _JSON_LEXEME = re.compile(r'"(?:[^"\\]|\\.)*"|[,:] |.', re.DOTALL)
 
 
@@ -41,6 +42,15 @@ def compile_grammar(
         raise InvalidRequest(str(error), "structured_outputs") from None
 
 
+def exceeds_lexer_limit(grammar: str) -> bool:
+    """Whether the engine would give up on the grammar's terminals, which validation cannot tell."""
+    from llguidance import LLMatcher
+
+    portable = re.sub(r"<\[\d+\]>", "<[0]>", grammar)  # The byte tokenizer lacks the markers.
+    matcher = on_deep_stack(lambda: LLMatcher(byte_tokenizer(), portable, log_level=0))
+    return "fuel exhausted" in matcher.get_error()
+
+
 def literal(text: str) -> str:
     """Exactly this text, as one lexeme."""
     return json.dumps(text)
@@ -59,6 +69,8 @@ class GrammarBuilder:
         self._markers = list(filter(is_marker, added_tokens))
         self._rules: list[str] = []
         self._reserved = 0
+        self._union_steps = _UNION_STEPS
+        self._characters = self._tool_grammar_characters = 0
         self._known: dict[tuple[str, str], str] = {}  # So that nothing is defined twice.
         self._parts: list[tuple[str, dict[str, Any]]] = []  # Each with its name in errors.
 
@@ -107,17 +119,17 @@ class GrammarBuilder:
             options = _ONE_LINE | options
         elif "whitespace_flexible" not in options:
             options = _FREE_LAYOUT | options
-        return self._part(
-            {"json_schema": rewrite_unions(schema) | {"x-guidance": options}}, subject
-        )
+        schema, self._union_steps = rewrite_unions(schema, self._union_steps)
+        return self._part({"json_schema": schema | {"x-guidance": options}}, subject)
 
     def in_json_string(self, params: StructuredOutputsParams, subject: str) -> str:
         """The texts of a regex or a grammar, escaped as between the quotes of a JSON string."""
+        source = params.regex or params.grammar or ""
+        self._tool_grammar_characters += len(source)
         try:
-            is_regex = params.regex is not None
-            lark = (_regex_to_lark if is_regex else _source_to_lark)(
-                params.regex or params.grammar or ""
-            )
+            total, limit = self._tool_grammar_characters, limits.MAX_SOURCE_CHARACTERS
+            limits.check(total, limit, "The text of all the tools' grammars", "characters")
+            lark = _source_to_lark(source) if params.regex is None else _regex_to_lark(source)
             if problem := _find_problem(_serialize([{"lark_grammar": lark}])):
                 raise InvalidRequest(problem)
             # The lexer is greedy, and cannot tell from a backslash which escape will follow. Within
@@ -145,11 +157,13 @@ class GrammarBuilder:
     def one_of(self, texts: Iterable[str]) -> str:
         """One of these texts, as one lexeme."""
         options = list(dict.fromkeys(map(literal, texts)))
+        self._count(sum(map(len, options)))
         return options[0] if len(options) == 1 else self.terminal(" | ".join(options))
 
     def terminal(self, body: str, except_for: Sequence[str] = ()) -> str:
         if except_for:
             body = f"({body}) & ~({' | '.join(map(literal, except_for))})"
+            self._count(len(body))
         if (body, "terminal") not in self._known:
             self._known[body, "terminal"] = self.define(self.reserve().upper(), body)
         return self._known[body, "terminal"]
@@ -165,8 +179,14 @@ class GrammarBuilder:
         return f"r{self._reserved}"
 
     def define(self, name: str, body: str, options: str = "") -> str:
+        self._count(len(body))
         self._rules.append(f"{name}{options}: {body}")
         return name
+
+    def _count(self, characters: int) -> None:
+        """Stop early if the grammar is far too large. Text is counted again at each use."""
+        self._characters += characters
+        limits.check(self._characters // 4, limits.MAX_CHARACTERS, "The constraint", "characters")
 
     def _text(self, text: str, spelt_markers: bool) -> str:
         markers = sorted(filter(text.__contains__, self._markers), key=len, reverse=True)
@@ -184,6 +204,7 @@ class GrammarBuilder:
 
     def _part(self, part: dict[str, Any], subject: str) -> str:
         key = repr(part), "part"
+        self._count(len(key[0]))
         if key not in self._known:
             name = f"part_{len(self._parts)}"
             self._parts.append((subject, {"name": name, **part}))

@@ -16,8 +16,15 @@ from surefoot.frontend.structured.schemas import TYPES, Branch, SchemaReader, li
 
 _TRACKED_KEYS = 64  # A rule's parameter has this many bits.
 _COMMA = literal(", ")
-_JSON_STRING = r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/'
-_SINGLE_QUOTED = r"/'([^'\\\x00-\x1f]|\\.)*'/"
+_HEX = "[0-9a-fA-F]"
+# One character, never half of a surrogate pair.
+_UNICODE_ESCAPE = (
+    rf"\\u([0-9a-cA-Ce-fE-F]{_HEX}|[dD][0-7]|[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]){_HEX}{{2}}"
+)
+_IN_DOUBLE_QUOTES = rf'[^"\\\x00-\x1f]|\\["\\\/bfnrt]|{_UNICODE_ESCAPE}'
+_IN_SINGLE_QUOTES = (
+    rf"[^'\\\x00-\x1f]|\\['\x22\\bfnrt]|{_UNICODE_ESCAPE}|\\x{_HEX}{{2}}|\\U000{_HEX}{{5}}"
+)
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _SCALAR_KEYWORDS = {
     "string": ("minLength", "maxLength", "pattern", "format"),
@@ -25,6 +32,7 @@ _SCALAR_KEYWORDS = {
     "number": _BOUNDS,
 }
 _MAX_KEYWORD_CHARACTERS = 1_000
+_MAX_TRIED = 500  # Distinct scalar schemas that one request may test-compile.
 
 
 class Member(NamedTuple):
@@ -36,9 +44,15 @@ class Member(NamedTuple):
 
 
 class LenientSchema:
-    """With `python`, values may also be written as Python prints them."""
+    """With `python`, values may also be written as Python prints them.
 
-    def __init__(self, builder: GrammarBuilder, reader: SchemaReader, python: bool) -> None:
+    `tried` holds the scalar schemas that were test-compiled, for all the tools of a request.
+    """
+
+    def __init__(
+        self, builder: GrammarBuilder, reader: SchemaReader, python: bool, tried: set[str]
+    ) -> None:
+        self._tried = tried
         self.builder = builder
         self.reader = reader
         self._python = python
@@ -61,7 +75,7 @@ class LenientSchema:
             if key is None:
                 named = [*branch.properties, *branch.required]
                 taken = [text for key in named for text in self._spellings(key)]
-                spelt = self.builder.terminal(self._any_string(), except_for=taken)
+                spelt = self.builder.terminal(self._string(), except_for=taken)
             else:
                 spelt = self.builder.one_of(self._spellings(key))
             value = self.value(self.reader.branches(schema))
@@ -134,12 +148,21 @@ class LenientSchema:
             case "null":
                 return self.builder.one_of(self._spellings(None))
         schema = {"type": kind}
-        for key in filter(branch.keywords.__contains__, _SCALAR_KEYWORDS[kind]):
-            if _is_enforceable(json.dumps(larger := schema | {key: branch.get(key)}, default=str)):
+        if kind == "string" and not branch.get("pattern") and not branch.get("format"):
+            return self._string(branch.count("minLength") or 0, branch.count("maxLength"))
+        for key in _SCALAR_KEYWORDS[kind]:
+            larger = schema | {key: branch.get(key)}
+            if isinstance(larger[key], str | int | float) and self._is_enforceable(larger):
                 schema = larger
         if schema == {"type": "string"}:
-            return self._any_string()
+            return self._string()
         return self.builder.schema(schema, "A schema")
+
+    def _is_enforceable(self, schema: dict[str, Any]) -> bool:
+        text = json.dumps(schema)
+        if len(text) <= _MAX_KEYWORD_CHARACTERS and len(self._tried) < _MAX_TRIED:
+            self._tried.add(text)
+        return text in self._tried and _compiles(text)
 
     def _array(self, branch: Branch) -> str:
         first, rest = listed(branch.get("prefixItems")), branch.get("items")
@@ -159,17 +182,15 @@ class LenientSchema:
             items += "?" if index >= least else ""
         return f'"[" {items} "]"'
 
-    def _any_string(self) -> str:
-        """Unlike llguidance's strings, these take every escape, as in `"caf\\u00e9"`."""
-        return f"{_JSON_STRING} | {_SINGLE_QUOTED}" if self._python else _JSON_STRING
+    def _string(self, least: int = 0, most: int | None = None) -> str:
+        """Unlike llguidance's strings, these take every escape that JSON has."""
+        count = f"{{{least},{'' if most is None else max(least, most)}}}"
+        double, single = f'/"({_IN_DOUBLE_QUOTES}){count}"/', f"/'({_IN_SINGLE_QUOTES}){count}'/"
+        return self.builder.terminal(f"{double} | {single}" if self._python else double)
 
     def _spellings(self, value: Any) -> list[str]:
         text = json.dumps(value, ensure_ascii=False, default=str)
         return [text, repr(value)] if self._python else [text]
-
-
-def _is_enforceable(schema: str) -> bool:
-    return len(schema) <= _MAX_KEYWORD_CHARACTERS and _compiles(schema)
 
 
 @lru_cache(4096)

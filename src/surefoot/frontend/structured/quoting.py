@@ -2,11 +2,15 @@
 
 import json
 import re
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING
 
 import regex
 
 from surefoot.core.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 _MUST_ESCAPE = ['"', "\\", *map(chr, range(32))]
 _UNESCAPED = r'[^"\\\x00-\x1f]'
@@ -101,12 +105,20 @@ def _quote_regex(pattern: str, flags: str) -> str:
     return f"/{_REGEX_TOKEN.sub(rewrite, pattern)}/{flags}"
 
 
+@cache
+def byte_tokenizer() -> "LLTokenizer":
+    """For asking llguidance about a grammar without the model's vocabulary."""
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte", slices=[])
+
+
 @lru_cache(1024)
 def _quote_atom(atom: str) -> str:
     """`atom` matches one character. llguidance itself says which."""
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher
 
-    matcher = LLMatcher(LLTokenizer("byte", slices=[]), f"start: /{atom}/", log_level=0)
+    matcher = LLMatcher(byte_tokenizer(), f"start: /{atom}/", log_level=0)
     escapes = [json.dumps(c)[1:-1] for c in _MUST_ESCAPE if matcher.validate_tokens([ord(c)])]
     if not escapes:
         return atom

@@ -115,6 +115,8 @@ class SchemaReader:
                     keywords[keyword] = value
                 if isinstance(value, dict | list) and keyword not in ("$defs", "definitions"):
                     self.steps -= len(value) // 16
+                elif isinstance(value, str) and keyword in ("$ref", "pattern", "format"):
+                    self.steps -= len(value) // 256
         branch = Branch(keywords, tuple(parts))
         if len(branch.properties.keys() | branch.required) > MAX_PROPERTIES:
             return Branch({})

@@ -10,17 +10,19 @@ from typing import Any
 
 from surefoot.frontend.structured.schemas import Branch, SchemaReader, listed
 
-_STEPS = 200_000
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _IN_PLACE = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
-def rewrite_unions(schema: dict[str, Any]) -> dict[str, Any]:
-    """The schema with `anyOf` for each `oneOf` whose branches cannot overlap."""
+def rewrite_unions(schema: dict[str, Any], steps: int) -> tuple[dict[str, Any], int]:
+    """The schema with `anyOf` for each `oneOf` whose branches cannot overlap, and the steps left.
+
+    Once the steps are used up, the remaining unions stay as they are.
+    """
     if not any("oneOf" in node for node in _subschemas(schema)):
-        return schema
+        return schema, steps
     schema = deepcopy(schema)
-    reader = SchemaReader(schema, _STEPS)
+    reader = SchemaReader(schema, steps)
     unions = [node for node in _subschemas(schema) if "oneOf" in node and "anyOf" not in node]
     for node in unions:
         # Beside this keyword, llguidance cannot follow a recursive reference.
@@ -36,7 +38,7 @@ def rewrite_unions(schema: dict[str, Any]) -> dict[str, Any]:
             for first, second in product(earlier, option)
         ):
             node["anyOf"] = node.pop("oneOf")
-    return schema
+    return schema, reader.steps
 
 
 def _require(tag: str, branches: list[Branch]) -> None:

@@ -13,17 +13,25 @@ _BETWEEN_CALLS = re.compile(r"[\s;,]*")
 
 
 def _read(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None]:
-    while True:
-        yield from text.spaces()
-        while (yield from read_json_call(text, out, tools)):
-            out.content(text.drain())
-            yield from text.run(_BETWEEN_CALLS)
-            if not (yield from text.peek()):
-                text.drain()
-        out.content(text.drain())
-        if not (yield from text.until(out.content, TAG)):
-            return
+    yield from _read_calls(text, out, tools)
+    while (yield from text.until(out.content, TAG)):
         text.drain()
+        yield from _read_calls(text, out, tools)
+
+
+def _read_without_tag(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None]:
+    yield from _read_calls(text, out, tools)
+    yield from text.until(out.content)
+
+
+def _read_calls(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None]:
+    yield from text.spaces()
+    while (yield from read_json_call(text, out, tools)):
+        out.content(text.drain())
+        yield from text.run(_BETWEEN_CALLS)
+        if not (yield from text.peek()):
+            text.drain()
+    out.content(text.drain())
 
 
 LLAMA = ToolFormat(
@@ -38,4 +46,6 @@ LLAMA = ToolFormat(
 )
 
 # For a model whose format is not known. It needs no marker, so any model can write it.
-PLAIN_JSON = replace(LLAMA, markers=(), trigger="", after_name=', "arguments": ')
+PLAIN_JSON = replace(
+    LLAMA, read=_read_without_tag, markers=(), trigger="", after_name=', "arguments": '
+)

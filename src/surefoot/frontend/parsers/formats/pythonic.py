@@ -24,7 +24,9 @@ def _read(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None
         while (yield from text.take("[")) and (yield from _read_list(text, out, tools)):
             yield from text.spaces()
         out.content(text.drain())
-        if not (yield from text.until(out.content, START, END)):
+        while (marker := (yield from text.until(out.content, START, END))) == END:
+            text.drain()
+        if not marker:
             return
         text.drain()
 
