@@ -1,13 +1,17 @@
 """What the grammar of a call lets its arguments be."""
 
+import asyncio
 import json
 import re
+import threading
+import tracemalloc
 from random import Random
 
 import jsonschema
 import pytest
 
 from surefoot.frontend.parsers import ReplyFormat, Tool
+from surefoot.frontend.requests.cancellation import run_cancellable
 from tests.frontend.parsers.spellings import SPELLINGS, TEMPLATES, as_xml, dump
 from tests.frontend.structured.support import Vocab, closed, random_schema, vocab
 
@@ -183,6 +187,58 @@ def test_tools_too_large_for_a_grammar_are_still_called_by_name(name, caplog):
     calls = Calls(name, huge, Tool("f", closed({"n": {"type": "integer"}}), strict=True))
     assert calls.allow({"any": 1}, "huge") and calls.allow({"n": 1}) and not calls.allow({"n": "a"})
     assert "names only" in caplog.text
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_a_huge_bound_costs_a_tool_none_of_its_other_rules(name):
+    text = {"type": "string", "minLength": 1, "maxLength": 2**19}
+    calls = Calls(name, Tool("f", closed({"text": text})))
+    assert calls.allow({"text": "a"}) and not calls.allow({"text": ""}) and not calls.allow({})
+
+
+def test_tools_too_much_for_the_lexer_are_still_called_by_name(caplog):
+    def tool(least):
+        lengths = ({"type": "string", "minLength": least, "maxLength": n} for n in range(200, 256))
+        return Tool(f"f{least}", closed({f"k{i}": each for i, each in enumerate(lengths)}))
+
+    assert Calls("qwen3_coder", *map(tool, range(190, 200))).allow({"any": 1}, "f190")
+    assert "names only" in caplog.text
+
+
+def test_a_large_value_with_many_references_is_not_copied_for_each():
+    properties = {f"k{index}": {"$ref": "#/$defs/large", "type": "string"} for index in range(400)}
+    tool = Tool("f", closed(properties) | {"$defs": {"large": {"const": "x" * 10**6}}})
+    form = ReplyFormat(vocab(), TEMPLATES["hermes"])
+    tracemalloc.start()
+    try:
+        form.plan("", [tool])
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 50 * 10**6
+
+
+def test_no_more_tools_are_read_once_the_client_has_left():
+    began, left, read = threading.Event(), threading.Event(), set()
+
+    class Schema(dict):
+        def items(self):
+            read.add(self["title"])
+            began.set()
+            assert left.wait(30)
+            return super().items()
+
+    async def ask_and_leave():
+        form = ReplyFormat(vocab(), TEMPLATES["hermes"])
+        tools = [Tool(name, Schema(title=name)) for name in "abc"]
+        request = asyncio.create_task(run_cancellable(lambda: form.plan("", tools)))
+        await asyncio.to_thread(began.wait, 30)
+        request.cancel()
+        await asyncio.wait([request])
+        left.set()
+
+    asyncio.run(ask_and_leave())  # This also waits for the thread.
+    assert read == {"a"}
 
 
 def test_a_recursive_schema_and_one_with_many_keys():

@@ -191,9 +191,11 @@ def test_an_effort_bounds_the_thinking_unless_the_template_reads_it(caplog):
     assert budget("<think>", effort="low", thinking_tokens=5000) == 2048
     assert budget("<think> reasoning_effort", effort="low") is None
     assert budget("<think>", prompt="<think></think>", thinking_tokens=5) is None
-    with pytest.raises(InvalidRequest, match="reasoning_effort cannot bound"):
-        budget("<think>", markers=False, effort="low")
+    with pytest.raises(InvalidRequest, match="thinking_token_budget cannot bound"):
+        budget("<think>", markers=False, thinking_tokens=5)
     assert not caplog.records
+    assert budget("<think>", markers=False, effort="low") is None
+    assert "no single tokens" in caplog.text
     assert budget("", effort="low") is None
     assert "none to bound" in caplog.text
 

@@ -124,6 +124,12 @@ class ReplyFormat:
                 "Requests set a reasoning effort or budget, but the chat template has no known "
                 "format for thinking, so there is none to bound. --reasoning-parser names one."
             )
+        if thinking and effort in EFFORT_TOKENS and not thinking.has_tokens(self._tokens):
+            self._warn_once(
+                "Requests set a reasoning effort, but it cannot bound this model's thinking, since "
+                f"its tokenizer has no single tokens for {thinking.opening} and {thinking.closing}."
+            )
+            effort = None
         asked = {
             "thinking_token_budget": tokens,
             "reasoning_effort": EFFORT_TOKENS.get(effort or ""),

@@ -46,8 +46,11 @@ class Thinking:
             yield from text.until(out.content, self.closing)
             out.content(text.drain())
 
+    def has_tokens(self, ids: Mapping[str, int]) -> bool:
+        return self.opening in ids and self.closing in ids
+
     def budget(self, tokens: int, ids: Mapping[str, int], param: str) -> ThinkingBudget:
-        if self.opening not in ids or self.closing not in ids:
+        if not self.has_tokens(ids):
             raise InvalidRequest(
                 f"{param} cannot bound this model's thinking, since its tokenizer has no single "
                 f"tokens for {self.opening} and {self.closing}.",

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from surefoot.core.errors import InvalidRequest
+from surefoot.frontend.requests.cancellation import check_cancelled
 from surefoot.frontend.structured import limits
 from surefoot.frontend.structured.gbnf import gbnf_to_lark, is_gbnf
 from surefoot.frontend.structured.params import Compiled, StructuredOutputsParams
@@ -184,7 +185,11 @@ class GrammarBuilder:
         return name
 
     def _count(self, characters: int) -> None:
-        """Stop early if the grammar is far too large. Text is counted again at each use."""
+        """Stop early if the client has left, or the grammar is far too large.
+
+        Text is counted again at each use.
+        """
+        check_cancelled()
         self._characters += characters
         limits.check(self._characters // 4, limits.MAX_CHARACTERS, "The constraint", "characters")
 
@@ -286,6 +291,7 @@ def _encode(text: str) -> None:
 def _find_problem(grammar: str) -> str:
     from llguidance import LLMatcher
 
+    check_cancelled()
     try:
         message = on_deep_stack(lambda: LLMatcher.validate_grammar(grammar))
     except GrammarError as error:

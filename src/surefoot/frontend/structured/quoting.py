@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import regex
 
 from surefoot.core.errors import InvalidRequest
+from surefoot.frontend.requests.cancellation import check_cancelled
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -113,11 +114,12 @@ def byte_tokenizer() -> "LLTokenizer":
     return LLTokenizer("byte", slices=[])
 
 
-@lru_cache(1024)
+@lru_cache(4096)
 def _quote_atom(atom: str) -> str:
     """`atom` matches one character. llguidance itself says which."""
     from llguidance import LLMatcher
 
+    check_cancelled()
     matcher = LLMatcher(byte_tokenizer(), f"start: /{atom}/", log_level=0)
     escapes = [json.dumps(c)[1:-1] for c in _MUST_ESCAPE if matcher.validate_tokens([ord(c)])]
     if not escapes:

@@ -21,7 +21,7 @@ FUNCTION, FUNCTION_END = "<function=", "</function>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 _NAME = re.compile(r"[^<>\n]*")
 _STEPS = 1_000  # Of reading a parameter's schema.
-_MAX_LEAST = 100  # A longer minLength is slow to enforce on bare text.
+_MAX_LENGTH = 256  # A larger minLength or maxLength is too slow to enforce on bare text.
 
 # Where `_read_value` ends a value. In all but the first, the model left out a tag or a newline.
 _ENDINGS = (
@@ -171,11 +171,10 @@ def _restricted_value(lenient: LenientSchema, branches: list[Branch]) -> str | N
         options += [lenient.value(others)] if others else []
         return rf'"\n" ({" | ".join(options)}) "\n{PARAMETER_END}"'
     least, most = branches[0].count("minLength") or 0, branches[0].count("maxLength")
+    most = None if most is None or most > _MAX_LENGTH else most
     if len(branches) > 1 or branches[0].types != ["string"] or (most is None and not least):
         return None
-    length = (
-        f"{min(least, _MAX_LEAST, least if most is None else most)},{'' if most is None else most}"
-    )
+    length = f"{min(least, _MAX_LENGTH)}," if most is None else f"{min(least, most)},{most}"
     return _text_until(builder, _ENDINGS[0], rf"/\n(?s:.{{{length}}})/")
 
 
