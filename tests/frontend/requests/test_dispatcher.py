@@ -1,12 +1,16 @@
 """The dispatcher and its recovery, against a simulated engine that crashes."""
 
+import itertools
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 
 from surefoot import SamplingParams
 from surefoot.core.draws import Score
 from surefoot.core.messages import Abort, Load, StepResult, Submit, Update
+from surefoot.frontend.requests import dispatcher as dispatching
+from surefoot.frontend.requests import size_limit
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.supervision.crashes import CrashNote
@@ -156,3 +160,30 @@ def test_many_streams_get_fewer_deltas_but_first_and_last_tokens_at_once(streams
 
     assert sizes[0] == {1} and sum(map(max, sizes)) == 24
     assert sizes[1:-1] == [{tokens_per_delta}] * (len(sizes) - 2)
+
+
+@pytest.mark.parametrize("case", range(10))
+def test_holding_deltas_back_changes_no_output_and_no_metric(case, monkeypatch):
+    def run(deltas_per_second):
+        monkeypatch.setattr(dispatching, "MAX_DELTAS_PER_SECOND", deltas_per_second)
+        monkeypatch.setattr(dispatching, "time", Mock(time=itertools.count(2**31).__next__))
+        random = Random(case)
+        plain = Request([50], SamplingParams(n=2, seed=case, max_tokens=60))
+        outputs, stats, _ = simulate([[plain], *random_groups(random)], random, crashes_at=[20])
+        counts = [(o.num_generated_tokens, [c.num_steps for c in o.outputs]) for o in outputs]
+        totals = stats.generation_tokens, stats.decode_steps, stats.iteration_tokens_total
+        return list(map(essence, outputs)), counts, totals, stats.inter_token_latency
+
+    assert run(deltas_per_second=0.5) == run(deltas_per_second=10**9)
+
+
+def test_tokens_that_are_held_back_count_towards_the_size_limit(monkeypatch):
+    monkeypatch.setattr(size_limit, "MAX_SIZE", 50_000)
+    info = engine_info(max_num_seqs=1000, context=100)
+    requests = processor().process([Request([50], SamplingParams(n=1000, max_tokens=99))], 0)
+    dispatcher = Dispatcher()
+    dispatcher.admit(RequestGroup(requests, info, size_limit.SizeLimit(requests, info, 0)))
+    updates = [Update(submit.id, [60]) for submit in dispatcher.take_commands()]
+    for step in range(60):
+        dispatcher.apply(StepResult(updates, Load()), ended=1000 + step / 64)
+    assert "size limit" in str(requests[0].error)

@@ -163,12 +163,15 @@ class Dispatcher:
         now, stats = ended or time.time(), self.stats
         tokens_before = stats.prompt_tokens + stats.generation_tokens
         self._apply_load(result.load)
-        self._last_step_at = now
+        updates = result.updates
         waited = abs(now - self._last_deltas_at)  # The clock may have been set back.
-        self._holds_deltas = len(result.updates) > waited * MAX_DELTAS_PER_SECOND
-        if result.updates and not self._holds_deltas:
+        self._holds_deltas = len(updates) > waited * MAX_DELTAS_PER_SECOND
+        if self._holds_deltas:
+            updates = self._append_plain_tokens(updates, now)
+        elif updates:
             self._last_deltas_at = now
-        for update in result.updates:
+        self._last_step_at = now
+        for update in updates:
             if sequence := self._in_engine.get(update.id):  # Unless it was aborted since.
                 request, sample = sequence
                 try:
@@ -268,8 +271,39 @@ class Dispatcher:
                 sample.scheduled_at = max(self._last_step_at, metrics.arrival_time)
                 metrics.first_scheduled_time = metrics.first_scheduled_time or sample.scheduled_at
 
+    def _append_plain_tokens(self, updates: list[Update], now: float) -> list[Update]:
+        """A shortcut for `_update`, in a step whose tokens are not streamed yet.
+
+        It takes each update that only adds one token to a sample that also got one in the last
+        step, which under load is nearly all of them. Returns the others.
+        """
+        if self._crashes.suspects or not self._last_step_at:
+            return updates
+        others, count, in_engine, last_step_at = [], 0, self._in_engine, self._last_step_at
+        for update in updates:
+            if (sequence := in_engine.get(update.id)) is None:
+                continue
+            request, sample = sequence
+            if (
+                len(update.tokens) != 1
+                or sample.last_token_at != last_step_at
+                or (update.finish or update.drafted or update.scores or request.stops)
+            ):
+                others.append(update)
+                continue
+            sample.tokens += update.tokens
+            sample.steps += 1
+            sample.last_token_at = now
+            request.generated_tokens += 1
+            request.unsized_tokens += 1
+            count += 1
+        stats = self.stats
+        stats.generation_tokens += count
+        stats.decode_steps += count
+        stats.inter_token_latency.observe(now - last_step_at, count)
+        return others
+
     def _update(self, request: RequestState, sample: Sample, update: Update, now: float) -> None:
-        """Runs for every sequence in every step, so the usual case makes few calls."""
         group, stats = self._group_of[request], self.stats
         if request.cached_tokens is None and sample.index == 0:
             request.cached_tokens = update.cached_tokens
@@ -279,7 +313,8 @@ class Dispatcher:
         if request.beam_search and update.finish in ("stop", "length"):
             return self._update_beam(request, sample, update, now)
         if group.size_limit:
-            group.size_limit.add(request, len(update.tokens))
+            group.size_limit.add(request, request.unsized_tokens + len(update.tokens))
+            request.unsized_tokens = 0
         if request.stops:
             if request.stops.is_slow and self._defers_slow_stops:
                 return self._defer(group, request, sample, update)

@@ -54,6 +54,7 @@ class RequestState:
         self.metrics = RequestMetrics(arrival_time)
         self.cached_tokens: int | None = None
         self.generated_tokens = 0
+        self.unsized_tokens = 0  # Those of them that its `SizeLimit` has yet to count.
         self.error: SurefootError | None = None
 
         skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()
