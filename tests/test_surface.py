@@ -81,6 +81,8 @@ def routes():
     for route in ROUTES:
         fields = msgspec.structs.fields(route.body) if route.body else ()
         for path in route.paths:
+            if re.match(r"/page/(?!page\.)", path):  # Only the chat page's own script asks for it.
+                continue
             yield f"{' or '.join(route.methods)} {path}"
             yield from (f"{path} {field.name}" for field in fields)
 

@@ -10,7 +10,7 @@ from surefoot.server.app import ROUTES
 from tests.server.helpers import SHORT, in_process
 from tests.servers import wait_until
 
-PUBLIC = {"/", "/page/page.js", "/page/page.css", "/metrics"}
+PUBLIC = {"/", "/metrics"}
 PUBLIC |= {"/health", "/health/live", "/health_generate", "/ping", "/load"}
 
 
@@ -24,7 +24,7 @@ def test_the_key_guards_all_but_health_metrics_and_the_page(stranger):
     targets = [(m, path) for route in ROUTES for m in route.methods for path in route.paths]
     for method, path in [*targets, ("GET", "/health/%2e%2e/version")]:
         status = stranger.request(method, path).status_code
-        assert status == (200 if path in PUBLIC else 401), path
+        assert status == (200 if path in PUBLIC or path.endswith((".js", ".css")) else 401), path
 
 
 @pytest.mark.parametrize(

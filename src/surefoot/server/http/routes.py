@@ -26,7 +26,7 @@ class Route:
     body: type[Body] | None = None
     public: bool = False  # Whether it needs no API key.
     with_request: bool = False  # Whether the handler takes the HTTP request, as its last argument.
-    polled: bool = False  # By monitors. Served even when the server is full, and not logged.
+    polled: bool = False  # Called often: served even by a full server, and logged only on errors.
 
     async def respond(self, service: Service, request: Request, upload: Upload) -> Response:
         rest = [request] if self.with_request else []

@@ -1,180 +1,270 @@
-// Text from the user, the model or the server reaches the page only as text nodes.
+// The page's controls. The address's fragment names the open chat, so a reload returns to it.
 
-const { model, clear, scroller, messages, error, login, key, composer, text, send, stop } =
-  Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
+import { modelName, setKey, streamChat } from "./api.js";
+import { button, element } from "./dom.js";
+import { newReply, receive, ReplyView } from "./reply.js";
+import { listChats, load, loadChat, save, saveChat, watchChats } from "./storage.js";
 
-let history = [];
-let apiKey = ""; // Never stored: it lasts as long as the page.
+const ui = Object.fromEntries([...document.querySelectorAll("[id]")].map((node) => [node.id, node]));
+const touchScreen = matchMedia("(pointer: coarse)");
+
+let chat;
 let running = null; // The AbortController of the reply that is streaming.
+let following = true; // Whether the view stays at the end of the chat as it grows.
 
-async function call(path, options = {}) {
-  const headers = new Headers({ "Content-Type": "application/json" });
-  if (apiKey) headers.set("Authorization", `Bearer ${apiKey}`);
-  const response = await fetch(path, { ...options, headers }).catch(() => {
-    throw new Error("The server cannot be reached.");
+// The conversation
+
+function openChat() {
+  running?.abort();
+  chat = loadChat(location.hash.slice(1) || Math.random().toString(36).slice(2));
+  following = true;
+  showChat();
+}
+
+function showChat() {
+  ui.messages.replaceChildren();
+  for (const message of chat.messages) {
+    if (message.role === "user") showQuestion(message);
+    else showReply(message).update(true);
+  }
+}
+
+function showQuestion({ content }) {
+  ui.messages.append(element("li", { class: "user plain" }, content));
+}
+
+function showReply(reply) {
+  const view = new ReplyView(reply, retry);
+  ui.messages.append(view.node);
+  return view;
+}
+
+function removeLast() {
+  ui.messages.lastChild.remove();
+  return chat.messages.pop();
+}
+
+async function ask(content) {
+  const question = { role: "user", content };
+  chat.messages.push(question);
+  showQuestion(question);
+  history.replaceState(null, "", `#${chat.id}`);
+  await answer(() => {
+    removeLast();
+    setDraft([content, ui.text.value].filter(Boolean).join("\n"));
   });
-  if (response.ok) return response;
-  if (response.status === 401) {
-    login.hidden = false;
-    key.focus();
-    throw new Error(apiKey ? "That key was refused." : "This server needs an API key.");
+}
+
+async function retry() {
+  if (running) return;
+  const earlier = removeLast();
+  await answer(() => {
+    chat.messages.push(earlier);
+    showReply(earlier).update(true);
+  });
+}
+
+// Streams a reply to the last message. If nothing comes back, `undo` runs, so no text is lost.
+async function answer(undo) {
+  const answered = chat; // Another chat may be opened meanwhile.
+  const controller = new AbortController();
+  const chunks = streamChat(requestFields(), controller.signal);
+  const reply = newReply();
+  const view = showReply(reply);
+  chat.messages.push(reply);
+  following = true;
+  showError("");
+  setRunning(controller);
+  view.update(false);
+  store(chat);
+  try {
+    await receive(reply, chunks, () => view.update(false));
+  } catch (failure) {
+    if (controller.signal.aborted) reply.ending = "Stopped.";
+    else showFailure(failure);
   }
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
-}
-
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (;;) {
-    const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new Error("The connection broke before the reply had ended.");
-    const lines = (rest + value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: "))) {
-      if (line === "data: [DONE]") return;
-      const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+  setRunning(null);
+  view.update(true);
+  if (reply.ending && !reply.content && !reply.reasoning && answered === chat) {
+    removeLast();
+    undo();
   }
+  store(answered);
 }
 
-function add(parent, tag, className, content = "") {
-  const node = Object.assign(document.createElement(tag), { className, textContent: content });
-  return parent.appendChild(node);
+function requestFields() {
+  const { system, temperature, max_tokens, reasoning_effort } = readSettings();
+  const turns = chat.messages.map(({ role, content }) => ({ role, content }));
+  return {
+    messages: system.trim() ? [{ role: "system", content: system }, ...turns] : turns,
+    temperature: temperature ? Number(temperature) : null,
+    max_tokens: max_tokens ? Number(max_tokens) : null,
+    reasoning_effort: reasoning_effort || null,
+  };
 }
 
-function showError(message) {
-  error.textContent = message;
-  error.hidden = !message;
+function store(changed) {
+  if (saveChat(changed) || !ui.error.hidden) return;
+  showError("This chat will not survive a reload: the browser's storage is full or turned off.");
 }
 
 function setRunning(controller) {
   running = controller;
-  send.hidden = Boolean(controller);
-  stop.hidden = !controller;
+  ui.send.disabled = Boolean(controller);
+  ui.stop.hidden = !controller;
 }
 
-// Returns a function that describes a reply's speed, from each usage report in turn.
-function speedometer() {
-  let first = null;
-  return (usage) => {
-    const tokens = usage.completion_tokens;
-    const facts = [tokens === 1 ? "1 token" : `${tokens} tokens`];
-    first ??= { tokens, time: performance.now() };
-    const seconds = (performance.now() - first.time) / 1000;
-    if (tokens > first.tokens && seconds > 0) {
-      facts.push(`${((tokens - first.tokens) / seconds).toFixed(1)} tokens/s`);
-    }
-    // Each step gives one token of its own, and those of the draft that it accepts.
-    const steps = tokens - (usage.completion_tokens_details?.accepted_prediction_tokens ?? 0);
-    if (steps > 0) facts.push(`${(tokens / steps).toFixed(2)} tokens/step`);
-    return facts.join(" · ");
-  };
-}
-
-async function streamReply(conversation, view, signal) {
-  const body = JSON.stringify({
-    messages: conversation,
-    stream: true,
-    stream_options: { include_usage: true, continuous_usage_stats: true },
-  });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
-  const describe = speedometer();
-  let finish = null;
-  for await (const { choices, usage } of chunksOf(response)) {
-    const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-    const { delta, finish_reason } = choices[0] ?? {};
-    if (delta?.reasoning_content) view.reasoning.append(delta.reasoning_content);
-    if (delta?.content) view.content.append(delta.content);
-    if (usage?.completion_tokens) view.figures.textContent = describe(usage);
-    finish = finish_reason ?? finish;
-    if (isAtEnd) scroller.scrollTop = scroller.scrollHeight;
-  }
-  if (finish === "length") view.figures.append(" · cut at the length limit");
-}
-
-async function ask(question) {
-  const controller = new AbortController();
-  const chat = history; // "New chat" may replace it meanwhile.
-  const asked = add(messages, "li", "user");
-  add(asked, "p", "", question);
-  const answer = add(messages, "li", "assistant");
-  const view = {
-    reasoning: add(answer, "p", "reasoning"),
-    content: add(answer, "p", "content"),
-    figures: add(answer, "p", "figures"),
-  };
-  answer.ariaBusy = "true";
-  scroller.scrollTop = scroller.scrollHeight;
+addEventListener("hashchange", () => {
   showError("");
-  setRunning(controller);
+  openChat();
+});
 
-  const message = { role: "user", content: question };
-  try {
-    await streamReply([...chat, message], view, controller.signal);
-  } catch (failure) {
-    if (!controller.signal.aborted) showError(failure.message);
-    else if (answer.textContent) view.figures.append(" · stopped");
-  }
-  answer.ariaBusy = "false";
-  setRunning(null);
-  if (answer.textContent) {
-    chat.push(message, { role: "assistant", content: view.content.textContent });
-  } else if (chat === history) {
-    // Nothing came back, so the question returns to the box, ready for another try.
-    asked.remove();
-    answer.remove();
-    text.value = [question, text.value].filter(Boolean).join("\n");
-  }
+// A phone may end a hidden page without any further event.
+for (const event of ["visibilitychange", "pagehide"]) {
+  addEventListener(event, () => running && saveChat(chat));
 }
 
-async function showModel() {
-  try {
-    model.textContent = (await (await call("v1/models")).json()).data[0].id;
-    login.hidden = true;
-    showError("");
-    text.focus();
-  } catch (failure) {
-    showError(failure.message);
-  }
+watchChats((id) => {
+  if (id === chat.id && !running) openChat();
+});
+
+ui.newChat.addEventListener("click", () => {
+  location.hash = "";
+  focusText();
+});
+
+// The message box
+
+function setDraft(text) {
+  ui.text.value = text;
+  save("draft", text || null);
 }
 
-composer.addEventListener("submit", (event) => {
+function focusText() {
+  if (!touchScreen.matches) ui.text.focus(); // There, the keyboard would cover the reply.
+}
+
+ui.composer.addEventListener("submit", (event) => {
   event.preventDefault();
-  const question = text.value.trim();
+  const question = ui.text.value.replace(/^\s*\n/, "").trimEnd(); // Indentation stays.
   if (!question || running) return;
-  text.value = "";
-  text.focus();
+  setDraft("");
+  focusText();
   ask(question);
 });
 
-text.addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
+ui.text.addEventListener("input", () => save("draft", ui.text.value || null));
+
+ui.text.addEventListener("keydown", (event) => {
+  // Safari reports the Enter that confirms an input method's text only by the code 229.
+  if (event.key !== "Enter" || event.isComposing || event.keyCode === 229) return;
+  // A phone's keyboard has no Shift-Enter, so there Enter starts a new line.
+  if (event.ctrlKey || event.metaKey || !(event.shiftKey || touchScreen.matches)) {
     event.preventDefault();
-    composer.requestSubmit();
+    ui.composer.requestSubmit();
   }
 });
 
-stop.addEventListener("click", () => {
+ui.stop.addEventListener("click", () => {
   running?.abort();
-  text.focus();
+  focusText();
 });
 
-clear.addEventListener("click", () => {
-  running?.abort();
-  history = [];
-  messages.replaceChildren();
-  showError("");
-  text.focus();
+// Scrolling
+
+let lastScrollTop = 0;
+ui.scroller.addEventListener("scroll", () => {
+  const { scrollTop, scrollHeight, clientHeight } = ui.scroller;
+  if (scrollHeight - scrollTop - clientHeight < 4) following = true;
+  else if (scrollTop < lastScrollTop) following = false;
+  lastScrollTop = scrollTop;
 });
 
-login.addEventListener("submit", (event) => {
+// Whoever opens a reply's reasoning wants to read it from its start.
+ui.messages.addEventListener("click", ({ target }) => {
+  if (target.matches("details:not([open]) > summary")) following = false;
+});
+
+const follower = new ResizeObserver(() => {
+  if (following) ui.scroller.scrollTop = ui.scroller.scrollHeight;
+  lastScrollTop = ui.scroller.scrollTop;
+});
+follower.observe(ui.scroller);
+follower.observe(ui.messages);
+
+// Errors and the key
+
+function showError(message) {
+  ui.error.textContent = message;
+  ui.error.hidden = !message;
+}
+
+function showFailure({ status, message }) {
+  const hasEarlierTurns = chat.messages.length > 2;
+  if (status === 400 && message.includes("context length") && hasEarlierTurns) {
+    showError("This chat has outgrown the model's context length. Start a new chat to go on.");
+  } else {
+    showError(message);
+  }
+  if (status === 401) {
+    ui.login.hidden = false;
+    ui.key.focus();
+  }
+}
+
+async function connect() {
+  try {
+    ui.model.textContent = await modelName();
+    return true;
+  } catch (failure) {
+    showFailure(failure);
+    return false;
+  }
+}
+
+ui.login.addEventListener("submit", async (event) => {
   event.preventDefault();
-  apiKey = key.value.trim();
-  key.value = "";
-  showModel();
+  setKey(ui.key.value.trim());
+  ui.key.value = "";
+  if (!(await connect())) return;
+  ui.login.hidden = true;
+  showError("");
+  focusText();
+  if (!running) showChat(); // Without the key, replies were shown as plain text.
 });
 
-showModel();
+// Settings, and the list of chats
+
+function readSettings() {
+  return Object.fromEntries(new FormData(ui.settings));
+}
+
+function chatItem({ id, messages }) {
+  const link = element("a", { href: `#${id}` }, messages[0].content.trim().slice(0, 100));
+  link.addEventListener("click", () => ui.chatsDialog.close());
+  const remove = button("Delete", () => {
+    if (!confirm("Delete this chat for good?")) return;
+    if (id === chat.id) {
+      chat.messages = []; // Or a reply that is streaming would store it again.
+      location.hash = "";
+    }
+    saveChat({ id, messages: [] });
+    item.remove();
+  });
+  const item = element("li", {}, link, remove);
+  return item;
+}
+
+ui.settings.addEventListener("input", () => save("settings", readSettings()));
+ui.openSettings.addEventListener("click", () => ui.settingsDialog.showModal());
+ui.openChats.addEventListener("click", () => {
+  ui.chats.replaceChildren(...listChats().map(chatItem));
+  ui.chatsDialog.showModal();
+});
+
+for (const [name, value] of Object.entries(load("settings") ?? {})) {
+  ui.settings.elements[name].value = value;
+}
+ui.text.value = load("draft") ?? "";
+openChat();
+connect();
