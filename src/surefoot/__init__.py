@@ -8,9 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from surefoot.api.async_engine import AsyncLLM, AsyncLLMEngine
-    from surefoot.api.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
+    from surefoot.api.beam_search_types import (
+        BeamSearchOutput,
+        BeamSearchParams,
+        BeamSearchSequence,
+    )
     from surefoot.api.llm import LLM
-    from surefoot.api.metrics import Counter, Gauge, Histogram, Metric, Vector
+    from surefoot.api.metric_types import Counter, Gauge, Histogram, Metric, Vector
     from surefoot.core.errors import (
         CheckpointError,
         ConfigError,
@@ -63,21 +67,21 @@ _HOMES = {
     "AsyncEngineArgs": "options.args",
     "AsyncLLM": "api.async_engine",
     "AsyncLLMEngine": "api.async_engine",
-    "BeamSearchOutput": "api.beam_search",
-    "BeamSearchParams": "api.beam_search",
-    "BeamSearchSequence": "api.beam_search",
+    "BeamSearchOutput": "api.beam_search_types",
+    "BeamSearchParams": "api.beam_search_types",
+    "BeamSearchSequence": "api.beam_search_types",
     "CheckpointError": "core.errors",
     "CompletionOutput": "frontend.requests.outputs",
     "ConfigError": "core.errors",
-    "Counter": "api.metrics",
+    "Counter": "api.metric_types",
     "EngineArgs": "options.args",
     "EngineUnavailable": "core.errors",
-    "Gauge": "api.metrics",
-    "Histogram": "api.metrics",
+    "Gauge": "api.metric_types",
+    "Histogram": "api.metric_types",
     "InvalidRequest": "core.errors",
     "LLM": "api.llm",
     "Logprob": "frontend.requests.outputs",
-    "Metric": "api.metrics",
+    "Metric": "api.metric_types",
     "Overloaded": "core.errors",
     "RequestFailed": "core.errors",
     "RequestOutput": "frontend.requests.outputs",
@@ -87,7 +91,7 @@ _HOMES = {
     "SurefootError": "core.errors",
     "TextPrompt": "frontend.requests.inputs",
     "TokensPrompt": "frontend.requests.inputs",
-    "Vector": "api.metrics",
+    "Vector": "api.metric_types",
 }
 
 

@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
-from surefoot.api.beam_search import (
+from surefoot.api.beam_search_types import (
     BeamSearchOutput,
     BeamSearchParams,
     as_beams,
     as_sampling_params,
 )
-from surefoot.api.metrics import Metric, snapshot
+from surefoot.api.metric_types import Metric, snapshot
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, RankLost
 from surefoot.core.messages import StepResult
