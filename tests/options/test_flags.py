@@ -19,7 +19,7 @@ from surefoot.core.errors import ConfigError
 from surefoot.options.args import engine_config
 from surefoot.options.option import as_flag, ungrouped
 from surefoot.options.unsupported import MISSING, NO_EFFECT
-from surefoot.server.config import ServerConfig
+from surefoot.server.config import SECRET_FIELDS, ServerConfig
 
 
 def read(line):
@@ -354,6 +354,14 @@ def test_every_field_of_a_config_has_one_option():
     listed = [option.field_name or option.name for option in ungrouped(serve.COMMAND.groups)]
     for name in EngineConfig.__struct_fields__ + ServerConfig.__struct_fields__:
         assert listed.count(name) == 1, name
+
+
+def test_no_secret_option_ends_in_a_field_that_the_server_shows():
+    secret = {
+        each.field_name or each.name for each in serve.COMMAND.options.values() if each.secret
+    }
+    fields = EngineConfig.__struct_fields__ + ServerConfig.__struct_fields__
+    assert secret.intersection(fields) == set(SECRET_FIELDS)
 
 
 def test_no_spelling_is_declared_twice():

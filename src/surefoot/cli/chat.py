@@ -82,7 +82,7 @@ def _converse(
 
 
 async def _show_reply(engine: "SupervisedEngine", request: Request, pieces: list[str]) -> None:
-    """The text also goes into `pieces`, which so holds what was said before an interrupt."""
+    """Also appends the text to `pieces`, so that the caller keeps it after an interrupt."""
     arrivals = []  # When each output came, and the tokens so far.
     with await engine.submit([request]) as stream:
         async for output in stream:

@@ -19,7 +19,7 @@ _OPTIONS = [*ungrouped(ENGINE), *NO_EFFECT, *MISSING]
 _KEYWORDS = by_spelling(_OPTIONS) | by_spelling(
     replace(option, no_effect="only the HTTP server uses it") for option in REQUESTS + HTTP
 )
-# What these read as while they are unset, since scripts compute with them. The device decides.
+# The device decides these two. Until then they read as on a CPU, since scripts compute with them.
 _CPU_DEFAULTS = {"max_num_seqs": 128, "max_num_batched_tokens": 512}
 
 
@@ -57,6 +57,7 @@ class AsyncEngineArgs:
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         """Adds the engine's flags to a script's parser. The script's own flags keep their names."""
+        # The script may add a flag of its own later, and argparse has no public way to allow that.
         parser.conflict_handler = parser._optionals.conflict_handler = "resolve"
         for option in _OPTIONS:
             _add_arguments(parser, option)

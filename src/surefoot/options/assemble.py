@@ -25,7 +25,7 @@ def assemble(values: dict[str, Any], spell: Callable[[str], str]) -> EngineConfi
         values["hf_overrides"] = values.get("hf_overrides", {}) | rope
     _size_pool(values, spell)
     _choose_drafter(values, spell)
-    # The hub's client reads the variable in every child process too. A config is logged and served.
+    # The token stays out of the config, which is logged and served. Child processes inherit it.
     token = str(values.pop("hf_token", ""))
     if token and token.lower() not in TRUTH:  # In vLLM, true means the stored login.
         os.environ["HF_TOKEN"] = token

@@ -23,7 +23,7 @@ class _Loader(yaml.SafeLoader):
             if name in seen:
                 raise ConfigError(f"line {line}: {name} is set twice.")
             seen.add(name)
-            if value.tag == "unquoted" and not value.value:  # As a template leaves it.
+            if value.tag == "unquoted" and not value.value:  # Say, from an unset variable.
                 raise ConfigError(f"line {line}: {name} has no value. Give one, or write null.")
         return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
 

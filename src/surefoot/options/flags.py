@@ -91,7 +91,7 @@ def _from_file(path: Path, options: Options) -> Iterator[Given]:
             option = options[spelling]
             if option.name == "config":
                 raise ConfigError("A config file cannot name another.")
-            if value == "":  # As a template leaves it; an empty key must not open the server.
+            if value == "":  # Say, an unset variable. An empty api-key must not open the server.
                 raise ConfigError(f"{key} has no value. Give one, or write null.")
             given = given_as(option, spelling, as_flag(spelling), value, negated)
             if given.value is not None:
@@ -118,7 +118,7 @@ def _resolve(flag: str, options: Options) -> tuple[str, bool]:
             option = options[spelling]
             meanings.setdefault((option.name, option.switches.get(spelling), negated), name)
     names = sorted(meanings.values())
-    # Learning another flag of vLLM or SGLang must not take a prefix away from one that works.
+    # If a prefix fits just one flag that has an effect, the ignored and refused ones do not count.
     if len(working := [name for name in names if options[known[name][0]].is_supported]) == 1:
         names = working
     if not names:

@@ -27,7 +27,7 @@ class Option:
     # Switches that set this option, each with the values that it gives when on and when off.
     switches: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
 
-    low: float = 1
+    low: float = 1  # The range of a number.
     high: float = 2**31 - 1
     nonempty: bool = False
     secret: bool = False  # No message shows its value.

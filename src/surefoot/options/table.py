@@ -183,7 +183,8 @@ HTTP = [
            high=float("inf")),
     Option("access_log", "", "Log no line per request",
            switches={"disable_uvicorn_access_log": (False, None)}),
-    Option("otlp_traces_endpoint", "URL", "Send OpenTelemetry spans here", nonempty=True),
+    Option("otlp_traces_endpoint", "URL", "Send OpenTelemetry spans here", nonempty=True,
+           secret=True),
 ]
 # fmt: on
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec import Struct
 
-SECRET_FIELDS = ("api_keys", "ssl_keyfile_password")  # Never to be logged or served.
+# Never to be logged or served. A URL can hold a password.
+SECRET_FIELDS = ("api_keys", "ssl_keyfile_password", "otlp_traces_endpoint")
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True):

@@ -28,7 +28,7 @@ class Log(Struct, tag=True):
 
 
 class Failure(Struct, tag=True):
-    """A process's last message."""
+    """An exception that ends a process. It is the process's last message."""
 
     error_type: str
     message: str
@@ -38,7 +38,11 @@ class Failure(Struct, tag=True):
         return cls(type(error).__name__, _encodable(str(error)))
 
     def error(self, ours: str, foreign: str) -> SurefootError:
-        """The error again, after one prefix if it is one of ours, and the other if it is not."""
+        """The error to raise on this side, with a prefix to its message.
+
+        A `SurefootError` keeps its type, and gets the prefix `ours`. Any other exception becomes
+        `EngineUnavailable`, and gets `foreign`.
+        """
         error_type = getattr(errors, self.error_type, None)
         if isinstance(error_type, type) and issubclass(error_type, SurefootError):
             return error_type(ours + self.message)
@@ -112,7 +116,7 @@ class Channel:
 
 
 def forward_log(send: Callable[[Log], object], level: int) -> None:
-    """Hands this process's log to another, whose handlers write it."""
+    """Sends this process's log records to its parent, whose handlers write them."""
 
     class Forwarder(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

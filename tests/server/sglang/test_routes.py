@@ -137,3 +137,4 @@ def test_the_server_describes_itself_but_for_its_keys(server, scripted, tiny_lla
         assert response.json()["stream_interval"] == 2
         assert response.json()["max_total_num_tokens"] >= 512
         assert "sk-" not in response.text
+        assert not response.json().keys() & {"ssl_keyfile_password", "otlp_traces_endpoint"}

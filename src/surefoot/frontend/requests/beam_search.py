@@ -43,11 +43,11 @@ class BeamSearch:
             return True
         if len(self._finished) < self._width:
             return False
-        # A beam's logprob can only fall, so this bounds the merit of all that it may become.
+        # A beam's logprob can only fall, so this bounds the score of all its continuations.
         best = self._beams[0]
         lengths = len(best.tokens), self._submit.max_tokens
         bound = max(best.logprob / self._divisor(length) for length in lengths)
-        return bound < self._merit(self._finished[-1])
+        return bound < self._beam_score(self._finished[-1])
 
     def awaits(self, index: int) -> bool:
         return index < len(self._beams) and index not in self._round
@@ -98,9 +98,9 @@ class BeamSearch:
         return _Beam(beam.logprob + score.logprob, tokens, scores)
 
     def _best(self, beams: list[_Beam]) -> list[_Beam]:
-        return sorted(beams, key=self._merit, reverse=True)[: self._width]
+        return sorted(beams, key=self._beam_score, reverse=True)[: self._width]
 
-    def _merit(self, beam: _Beam) -> float:
+    def _beam_score(self, beam: _Beam) -> float:
         has_stop_token = not self._stop_token_ids.isdisjoint(beam.tokens[-1:])
         return beam.logprob / self._divisor(len(beam.tokens) - has_stop_token)
 

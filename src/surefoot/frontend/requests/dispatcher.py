@@ -400,7 +400,7 @@ class Dispatcher:
         self._crashes.clear((request, sample))
         self.sequences -= 1
         request.unfinished -= 1
-        self._count_finished(request, sample, now)
+        self.stats.count_finished(request, sample, now)
         self._mark_changed(group, request, sample)
         if not request.unfinished:
             request.metrics.finished_time = now
@@ -411,25 +411,6 @@ class Dispatcher:
                 self._unmatched.pop(group, None)
                 if group.sent_constraints:
                     self._to_release.append(group.id)
-
-    def _count_finished(self, request: RequestState, sample: Sample, now: float) -> None:
-        stats, arrival = self.stats, request.metrics.arrival_time
-        stats.finished[str(sample.finish_reason)] += 1
-        if sample.finish_reason in ("abort", "error"):
-            return
-        scheduled, first_token = sample.scheduled_at or arrival, sample.first_token_at or now
-        stats.e2e_request_latency.observe(now - arrival)
-        stats.request_queue_time.observe(scheduled - arrival)
-        stats.request_prefill_time.observe(first_token - scheduled)
-        stats.request_decode_time.observe(now - first_token)
-        stats.request_inference_time.observe(now - scheduled)
-        stats.request_prompt_tokens.observe(request.submit.prompt_length)
-        stats.request_generation_tokens.observe(len(sample.tokens))
-        if (later_tokens := len(sample.tokens) - 1) > 0:
-            stats.request_time_per_output_token.observe((now - first_token) / later_tokens)
-        if not request.unfinished:
-            longest = max(len(each.tokens) for each in request.samples)
-            stats.request_max_num_generation_tokens.observe(longest)
 
     def _mark_changed(self, group: RequestGroup, request: RequestState, sample: Sample) -> None:
         request.changed[sample] = None

@@ -8,7 +8,7 @@ from msgspec import Struct
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-class Logprob(Struct, gc=False):  # There may be millions, which each collection would walk.
+class Logprob(Struct, gc=False):  # There may be millions, so the garbage collector skips them.
     logprob: float  # May be -inf under `logprobs_mode="processed_logprobs"`.
     rank: int | None = None  # The best is 1. None if listed only for `token_ids_logprob`.
     decoded_token: str | None = None  # Holds U+FFFD where the token has only part of a character,
@@ -73,7 +73,7 @@ class RequestMetrics:
 class RequestOutput:
     """One prompt's progress.
 
-    Under `DELTA`, `outputs` holds only the samples that have news, each sample's `finish_reason`
+    Under `DELTA`, `outputs` holds only the samples that have changed, each sample's `finish_reason`
     comes once, and `prompt_logprobs` come whole with the first output alone. A request whose
     `best_of` exceeds `n` has one output, at its end.
     """

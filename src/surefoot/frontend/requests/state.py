@@ -163,5 +163,5 @@ class RequestState:
     def _all_prompt_logprobs(self) -> list[Logprobs | None] | None:
         if self.params.prompt_logprobs is None:
             return None
-        unscored = [None] * self._prompt_scores_due  # What an abort has left.
+        unscored = [None] * self._prompt_scores_due  # The positions that an abort left out.
         return [*[None] * self.submit.score_from, *self._prompt_logprobs, *unscored]

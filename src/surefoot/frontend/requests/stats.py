@@ -7,6 +7,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from surefoot.frontend.requests.sample import Sample
+from surefoot.frontend.requests.state import RequestState
+
 logger = logging.getLogger(__name__)
 
 LOG_SECONDS = 10.0
@@ -73,6 +76,25 @@ class Stats:
     request_generation_tokens: Histogram = field(default_factory=_token_histogram)
     request_max_num_generation_tokens: Histogram = field(default_factory=_token_histogram)
     iteration_tokens_total: Histogram = field(default_factory=_token_histogram)
+
+    def count_finished(self, request: RequestState, sample: Sample, now: float) -> None:
+        arrival = request.metrics.arrival_time
+        self.finished[str(sample.finish_reason)] += 1
+        if sample.finish_reason in ("abort", "error"):
+            return
+        scheduled, first_token = sample.scheduled_at or arrival, sample.first_token_at or now
+        self.e2e_request_latency.observe(now - arrival)
+        self.request_queue_time.observe(scheduled - arrival)
+        self.request_prefill_time.observe(first_token - scheduled)
+        self.request_decode_time.observe(now - first_token)
+        self.request_inference_time.observe(now - scheduled)
+        self.request_prompt_tokens.observe(request.submit.prompt_length)
+        self.request_generation_tokens.observe(len(sample.tokens))
+        if (later_tokens := len(sample.tokens) - 1) > 0:
+            self.request_time_per_output_token.observe((now - first_token) / later_tokens)
+        if not request.unfinished:
+            longest = max(len(each.tokens) for each in request.samples)
+            self.request_max_num_generation_tokens.observe(longest)
 
     def count_draft(self, drafted: int, accepted: int) -> None:
         self.drafts += 1

@@ -21,7 +21,8 @@ from surefoot.frontend.supervision.supervisor import Supervisor
 from surefoot.frontend.text.model_text import load_texts
 from surefoot.frontend.text.template import Chat
 
-LIGHT = 2048  # Characters or ids that take less time to prepare than to hand to a thread and back.
+# A prompt of up to this many characters or ids is quicker to tokenize than to hand to a thread.
+SMALL_PROMPT = 2048
 # Many, so that a few slow requests, such as those with large grammars, hold up no others.
 PREPARE_THREADS = 32
 
@@ -52,7 +53,7 @@ class SupervisedEngine:
     async def submit(self, requests: Sequence[Request], interval: int = 1) -> "OutputStream":
         """Calls `process`, in a thread unless the request is small, and then `admit`."""
         arrival = self._arrive(requests)
-        if len(requests) == 1 and _is_light(requests[0]):
+        if len(requests) == 1 and _is_small(requests[0]):
             return self.admit(self._process(requests, interval, arrival))
         return self.admit(await self.prepare(lambda: self._process(requests, interval, arrival)))
 
@@ -111,7 +112,7 @@ class SupervisedEngine:
         self, prompt: str | Chat, add_special_tokens: bool | None = None
     ) -> list[int]:
         """Renders and tokenizes as `submit` does, but without regard to the context length."""
-        if _is_light_prompt(prompt):
+        if _is_small_prompt(prompt):
             return self._processor.tokenize(prompt, add_special_tokens)
         return await self.prepare(lambda: self._processor.tokenize(prompt, add_special_tokens))
 
@@ -230,7 +231,7 @@ def _sequences(request: Request) -> int:
     return params.best_of or params.n if isinstance(params, SamplingParams) else 1
 
 
-def _is_light(request: Request) -> bool:
+def _is_small(request: Request) -> bool:
     """Whether it can be prepared on the event loop without holding up other streams."""
     params = request.params
     return (
@@ -239,9 +240,9 @@ def _is_light(request: Request) -> bool:
         and not (params.structured_outputs or params.stop_regex or params.bad_words)
         and len(params.stop or ()) <= 4
         and len(params.logit_bias or ()) + len(params.allowed_token_ids or ()) <= 256
-        and _is_light_prompt(request.prompt)
+        and _is_small_prompt(request.prompt)
     )
 
 
-def _is_light_prompt(prompt: object) -> bool:
-    return isinstance(prompt, str | list) and len(prompt) <= LIGHT
+def _is_small_prompt(prompt: object) -> bool:
+    return isinstance(prompt, str | list) and len(prompt) <= SMALL_PROMPT

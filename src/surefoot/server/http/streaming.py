@@ -9,15 +9,16 @@ from surefoot.frontend.supervision.supervised import OutputStream
 
 T = TypeVar("T")
 
-_LIGHT = 64  # Choices and scored tokens that take less time to write than to hand to a thread.
+# Up to this many choices and positions with logprobs are quicker to write than to hand to a thread.
+_INLINE_SIZE = 64
 
 
 async def deltas(
     stream: OutputStream,
 ) -> AsyncGenerator[tuple[RequestOutput, CompletionOutput, bool], None]:
-    """Each delta with its prompt's output, and whether it is its sample's first.
+    """Yields each sample's delta, the output that holds it, and whether it is the sample's first.
 
-    Each first delta comes with the prompt's logprobs.
+    The stream has a prompt's logprobs only once. Here, every sample's first delta gets them.
     """
     prompt_logprobs: dict[int, list[Logprobs | None] | None] = {}
     async for output in stream:
@@ -34,7 +35,7 @@ async def write_delta(
     delta: CompletionOutput,
     first: bool,
 ) -> bytes:
-    if _weight(output, delta) <= _LIGHT:
+    if _size(output, delta) <= _INLINE_SIZE:
         return write(output, delta, first)
     return await asyncio.to_thread(write, output, delta, first)
 
@@ -42,10 +43,13 @@ async def write_delta(
 async def write_whole(
     write: Callable[[Sequence[RequestOutput]], T], outputs: Sequence[RequestOutput]
 ) -> T:
-    if sum(_weight(output, sample) for output in outputs for sample in output.outputs) <= _LIGHT:
+    if (
+        sum(_size(output, sample) for output in outputs for sample in output.outputs)
+        <= _INLINE_SIZE
+    ):
         return write(outputs)
     return await asyncio.to_thread(write, outputs)
 
 
-def _weight(output: RequestOutput, sample: CompletionOutput) -> int:
+def _size(output: RequestOutput, sample: CompletionOutput) -> int:
     return 1 + len(output.prompt_logprobs or ()) + len(sample.logprobs or ())

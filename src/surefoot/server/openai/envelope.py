@@ -72,7 +72,7 @@ class Envelope:
             frames, chunks = b"", self.chunks(output, delta, first)
             for chunk in chunks:
                 if usage_in_chunks:
-                    chunk["usage"] = _own_usage(output, delta, counted=chunk is chunks[-1])
+                    chunk["usage"] = _choice_usage(output, delta, counted=chunk is chunks[-1])
                 frames += b"data: %b,%b\n\n" % (head, encode(chunk)[1:])
             return frames
 
@@ -106,8 +106,8 @@ def _total_usage(outputs: Collection[RequestOutput], samples: Collection[Complet
     )
 
 
-def _own_usage(output: RequestOutput, delta: CompletionOutput, counted: bool) -> Json:
-    """A delta's tokens count from its last chunk, so a chat's opening chunk has none."""
+def _choice_usage(output: RequestOutput, delta: CompletionOutput, counted: bool) -> Json:
+    """One choice's usage so far. If a delta makes several chunks, only the last is `counted`."""
     prompt, cached = len(output.prompt_token_ids), output.num_cached_tokens
     generated = delta.num_tokens - (0 if counted else len(delta.token_ids))
     return _usage(prompt, cached, generated, delta.num_drafted, delta.num_accepted)

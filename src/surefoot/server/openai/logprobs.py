@@ -28,11 +28,11 @@ class LogprobWriter:
         }
 
     def for_chat(self, ids: Sequence[int], positions: Sequence[Logprobs]) -> list[Any]:
-        def with_rivals(id: int, position: Logprobs) -> dict[str, Any]:
-            rivals = [self._entry(*rival) for rival in best(position, self._top)]
-            return self._entry(id, position[id]) | {"top_logprobs": rivals}
+        def with_top(id: int, position: Logprobs) -> dict[str, Any]:
+            top = [self._entry(*each) for each in best(position, self._top)]
+            return self._entry(id, position[id]) | {"top_logprobs": top}
 
-        return [packed(with_rivals(*scored)) for scored in zip(ids, positions, strict=True)]
+        return [packed(with_top(*scored)) for scored in zip(ids, positions, strict=True)]
 
     def _name(self, id: int) -> str:
         return f"token_id:{id}" if self._tokens_as_ids else self._tokenizer.token_text(id)
@@ -40,7 +40,7 @@ class LogprobWriter:
     def _by_name(self, own: int, position: Logprobs) -> dict[str, float]:
         named: dict[str, float] = {}
         for id, logprob in (*best(position, self._top), (own, position[own])):
-            # Parts of characters all have the same name. The likeliest keeps it.
+            # Tokens that hold part of a character all read as U+FFFD. The likeliest is kept.
             named.setdefault(self._name(id), _value(logprob))
         return named
 

@@ -57,17 +57,18 @@ async def server_info(service: Service) -> Response:
     """The settings in force, without the keys and passwords."""
     info, stats = service.engine.info, service.engine.stats()
     settings = structs.asdict(info.config) | structs.asdict(service.config)
-    for name in (*SECRET_FIELDS, "served_model_names"):  # The rest are named as their flags.
+    for name in SECRET_FIELDS:
         del settings[name]
+    del settings["served_model_names"]  # SGLang has only `served_model_name`.
     accept_length = stats.generation_tokens / max(stats.decode_steps, 1)
-    under_sglangs_names = {
+    sglang_fields = {
         "version": surefoot.__version__,
         "context_length": info.context_limit,
         "max_running_requests": info.config.max_num_seqs,
         "max_total_num_tokens": info.pages * PAGE_SIZE,
         "internal_states": [{"avg_spec_accept_length": accept_length}],
     }
-    return json_response(settings | _model(service) | under_sglangs_names)
+    return json_response(settings | _model(service) | sglang_fields)
 
 
 ROUTES = [
