@@ -66,7 +66,7 @@ def outcome(process, deadline):
 
 
 def part(name, args, **changes):
-    return [sys.executable, HERE / "parts.py", name, json.dumps(vars(args) | changes)]
+    return [sys.executable, HERE / "benchmarks.py", name, json.dumps(vars(args) | changes)]
 
 
 def pytest(args):

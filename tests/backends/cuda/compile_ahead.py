@@ -46,7 +46,7 @@ MODELS = [LAYER | {"model_type": "llama"}, LAYER | {"model_type": "mixtral"}]
 class AbsentGpu(Device):
     """It is also Triton's driver."""
 
-    place = torch.device("meta")
+    torch_device = torch.device("meta")
     name = "absent"
     multiprocessors = 132
 

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 
 from surefoot.backends.cuda.backend import CudaBackend
-from surefoot.backends.cuda.check import TOLERANCE
 from surefoot.backends.cuda.device import Gpu, Interpreter
+from surefoot.backends.cuda.self_check import TOLERANCE
 
 ON_GPU = not triton.knobs.runtime.interpret
 PRECISIONS = ["bfloat16", "float16", "float32"] if ON_GPU else ["float16", "float32"]

@@ -4,8 +4,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from surefoot.backends.cuda import rows
-from surefoot.backends.cuda.rows import RUN, SPLITS
+from surefoot.backends.cuda import metadata
+from surefoot.backends.cuda.metadata import RUN, SPLITS
 from surefoot.backends.ops import Attention
 from surefoot.backends.reference import ReferenceBackend
 from surefoot.core.batch import PAGE_SIZE, Branch, Span, pages_for
@@ -138,10 +138,10 @@ def test_splits_merged_in_registers_have_the_bits_of_those_merged_in_memory(shap
     tokens = random_tokens(Random(2), count)
     prompt = Span(pages, start, tokens)
 
-    with patch.object(rows, "UNSPLIT_SHARE", 1):
-        assert rows.lay_out([prompt], count)[1] == 0
+    with patch.object(metadata, "UNSPLIT_SHARE", 1):
+        assert metadata.build_metadata([prompt], count)[1] == 0
         unsplit = layer(prompt)
-    assert rows.lay_out([prompt], count)[1] == count
+    assert metadata.build_metadata([prompt], count)[1] == count
 
     assert torch.equal(layer(prompt), unsplit)
     for index in (0, 2, 3, count - 1):
@@ -150,7 +150,7 @@ def test_splits_merged_in_registers_have_the_bits_of_those_merged_in_memory(shap
 
 def test_long_prompts_and_many_streams_keep_few_partial_results():
     def split_rows(*batch):
-        return rows.lay_out(batch, sum(span.rows for span in batch))[1]
+        return metadata.build_metadata(batch, sum(span.rows for span in batch))[1]
 
     stream, long_stream = Span(range(17), 512, [1]), Span(range(4096), 100_000, [1])
     assert split_rows(Span(range(512), 8192, [1] * 8192)) == split_rows(*[stream] * 256) == 0

@@ -6,11 +6,11 @@ import torch
 
 from surefoot.backends.cuda import graphs
 from surefoot.backends.cuda.backend import CudaBackend
-from surefoot.backends.cuda.graphs import GRAPH_ROWS, Passes
-from surefoot.backends.cuda.rows import Field
+from surefoot.backends.cuda.graphs import GRAPH_ROWS, GraphRunner
+from surefoot.backends.cuda.metadata import Field
 from surefoot.backends.ops import Attention, Experts
 from surefoot.core.batch import PAGE_SIZE, Branch, Span, pages_for
-from tests.backends.cuda.strict import StrictDevice
+from tests.backends.cuda.devices import StrictDevice
 from tests.backends.cuda.support import ON_GPU, needs_interpreter, new_device, randn
 
 
@@ -43,7 +43,9 @@ class Echo:
         self.calls.append(rows.padded)
         out = self.device.empty(rows.padded, 2)
         for column, field in enumerate([Field.TOKEN, Field.END]):
-            self.device.enqueue(out[:, column].copy_, rows.plan[rows.at(field) :][: rows.padded])
+            self.device.enqueue(
+                out[:, column].copy_, rows.metadata[rows.at(field) :][: rows.padded]
+            )
         return out
 
     @staticmethod
@@ -61,7 +63,7 @@ class Echo:
 def test_every_row_count_takes_the_smallest_graph_that_fits_or_runs_eagerly(max_rows):
     device, random = strict_device(), Random(0)
     echo = Echo(device)
-    run = Passes(device, echo, max_rows, eager=False)
+    run = GraphRunner(device, echo, max_rows, eager=False)
     sizes = set(echo.calls)
     assert max(sizes) == min(max_rows, GRAPH_ROWS[-1])
 
@@ -74,11 +76,11 @@ def test_every_row_count_takes_the_smallest_graph_that_fits_or_runs_eagerly(max_
     assert ON_GPU or (device.captures, device.replayed) == (len(sizes), [])
 
 
-def test_a_plan_that_outgrows_its_buffer_runs_eagerly():
+def test_metadata_that_outgrows_its_buffer_runs_eagerly():
     device = strict_device()
     echo = Echo(device)
-    with patch.object(graphs, "PLAN_WORDS", 200):
-        run = Passes(device, echo, 4, eager=False)
+    with patch.object(graphs, "METADATA_WORDS", 200):
+        run = GraphRunner(device, echo, 4, eager=False)
     echo.calls = []
     assert run([Span(range(300), 300 * PAGE_SIZE - 1, [7])]).tolist() == [[7, 300 * PAGE_SIZE]]
     assert echo.calls == [1]
@@ -86,15 +88,15 @@ def test_a_plan_that_outgrows_its_buffer_runs_eagerly():
 
 def test_eager_passes_capture_nothing():
     echo = Echo(strict_device())
-    Passes(echo.device, echo, 9, eager=True)([Span([0], 0, [1, 2, 3])])
+    GraphRunner(echo.device, echo, 9, eager=True)([Span([0], 0, [1, 2, 3])])
     assert echo.calls == [3]
 
 
 @pytest.mark.parametrize("eager", [False, True])
 def test_placeholders_are_filled_on_the_device(eager):
     echo = Echo(strict_device())
-    run = Passes(echo.device, echo, 8, eager)
-    last_tokens = torch.tensor([11, 12, 13], dtype=torch.int32, device=echo.device.place)
+    run = GraphRunner(echo.device, echo, 8, eager)
+    last_tokens = torch.tensor([11, 12, 13], dtype=torch.int32, device=echo.device.torch_device)
     batch = [Span([0], 0, [~2]), Span([1], 0, [5, 0, ~0]), Span([2], 0, [~2])]
 
     assert run(batch, last_tokens)[:, 0].tolist() == [13, 5, 0, 11, 13]
@@ -138,6 +140,6 @@ def test_padded_replays_have_the_bits_of_eager_passes_and_write_no_other_slot():
 @needs_interpreter
 def test_the_strict_device_refuses_what_a_gpu_would():
     device = StrictDevice()
-    for forbidden in (lambda rows: rows.plan + 1, lambda rows: device.download(rows.plan)):
+    for forbidden in (lambda rows: rows.metadata + 1, lambda rows: device.download(rows.metadata)):
         with pytest.raises(AssertionError, match="during a capture"):
-            Passes(device, forbidden, 1, eager=False)
+            GraphRunner(device, forbidden, 1, eager=False)

@@ -12,7 +12,7 @@ from surefoot.checkpoints import open_checkpoint
 from surefoot.core.batch import Span
 from surefoot.models import load_model
 from tests import tiny
-from tests.backends.cuda.strict import StrictDevice
+from tests.backends.cuda.devices import StrictDevice
 from tests.backends.cuda.support import ON_GPU, PRECISIONS, opened, with_precisions
 
 MODELS = [*tiny.FAMILIES, *tiny.FORMATS] if ON_GPU else ["gpt2", "gemma3", "mixtral"]

@@ -7,7 +7,7 @@ import torch
 from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.reference import ReferenceBackend
 from surefoot.core.draws import NONE_ALLOWED, NOT_FINITE, Draw, Report, Sampling
-from tests.backends.cuda.strict import StrictDevice
+from tests.backends.cuda.devices import StrictDevice
 from tests.backends.cuda.support import ON_GPU, needs_interpreter, opened, randn
 from tests.backends.draws import assert_near, assert_same_score, random_draw
 

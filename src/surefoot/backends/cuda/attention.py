@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from surefoot.backends.cuda.device import Device, distance
+from surefoot.backends.cuda.device import Device, pointer_offset
 from surefoot.backends.cuda.kernels import attention as kernels
-from surefoot.backends.cuda.rows import BLOCK, PATHS, SHARED, SPLITS, Field, Rows
+from surefoot.backends.cuda.metadata import BLOCK, PATHS, SHARED, SPLITS, Field, Rows
 from surefoot.backends.cuda.rowwise import with_rounded_copy
 from surefoot.backends.ops import Attention
 
@@ -25,9 +25,9 @@ def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attent
     queries = device.empty(count, heads, layer.head_dim, dtype=cache.dtype)
     units = max(1, _TILE // dims)
     device.launch(
-        kernels.store,
+        kernels.rope_and_cache,
         [cdiv(count * (heads + kv_heads), units)],
-        *(qkv, rows.plan, rows.at(Field.END), rows.at(Field.SLOT)),
+        *(qkv, rows.metadata, rows.at(Field.END), rows.at(Field.SLOT)),
         *(rope, 0 if rope is None else len(rope), layer.q_norm, layer.k_norm),
         *(float(layer.norm_eps), queries, cache, count, heads, kv_heads),
         **shape,
@@ -42,21 +42,21 @@ def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attent
     results = out, with_rounded_copy(out, cache.dtype)
     line = dims * cache.itemsize
     block = max(16, min(BLOCK, _BLOCK_BYTES // line))
-    height = 64 if cache.itemsize == 2 else 16  # Tensor cores take 64 rows, but no float32.
-    # Slots are loaded ahead of keys, and keys ahead of their use: two stages for each block ahead.
-    ahead = max(1, device.stages(2 * block * line, most=3, other_bytes=height * line) - 1)
+    queries_per_tile = 64 if cache.itemsize == 2 else 16  # float32 uses no tensor cores.
+    # Page ids are loaded ahead of keys, and keys ahead of their use: two stages per block ahead.
+    ahead = max(1, device.stages(2 * block * line, most=3, other_bytes=queries_per_tile * line) - 1)
     for items, limits in ((SHARED, Field.SHARED_END), (PATHS, Field.END)):
         device.launch(
-            kernels.scan,
+            kernels.paged_attention,
             [min(count * SPLITS * kv_heads, 2 * device.multiprocessors)],
-            *(queries, cache, rows.plan, items, rows.at(Field.ORDER)),
+            *(queries, cache, rows.metadata, items, rows.at(Field.ORDER)),
             *(rows.at(Field.POSITION), rows.at(limits), rows.at(Field.PARTIAL)),
             *(*partials, *results),
             *(layer.scale * math.log2(math.e), min(layer.window or _NO_WINDOW, _NO_WINDOW)),
             *(layer.skip, heads // kv_heads, kv_heads),
             **shape,
             PATHS=items == PATHS,
-            QUERIES=height,
+            QUERIES=queries_per_tile,
             BLOCK=block,
             num_warps=4 if dims <= 128 else 8,
             num_stages=1 if items == PATHS else 1 + 2 * ahead,  # A path has a block or two.
@@ -64,9 +64,17 @@ def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attent
 
     units = max(1, 4 * _TILE // (SPLITS * dims))
     device.launch(
-        kernels.merge,
+        kernels.merge_splits,
         [cdiv(count * heads, units)],
-        *(*partials, rows.plan, rows.at(Field.END), rows.at(Field.PARTIAL), *results, count, heads),
+        *(
+            *partials,
+            rows.metadata,
+            rows.at(Field.END),
+            rows.at(Field.PARTIAL),
+            *results,
+            count,
+            heads,
+        ),
         **shape,
         UNITS=units,
         num_warps=8,
@@ -79,11 +87,11 @@ def copy_slots(
 ) -> None:
     """The caches have one shape, and no source is also a target."""
     first, shape = caches[0], _head_shape(caches[0])
-    orders = array("q", [*sources, *targets, *(distance(first, cache) for cache in caches)])
+    indices = array("q", [*sources, *targets, *(pointer_offset(first, cache) for cache in caches)])
     device.launch(
         kernels.copy_slots,
         (len(sources), len(caches)),
-        *(first, device.upload(orders), first.shape[2]),
+        *(first, device.upload(indices), first.shape[2]),
         **shape,
         UNITS=max(1, _TILE // shape["DIMS"]),
     )

@@ -9,15 +9,19 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.cuda import attention, matmul, sampler
-from surefoot.backends.cuda.check import check_attention, check_tiles, with_fallback
 from surefoot.backends.cuda.device import Device
-from surefoot.backends.cuda.experts import Mixture
-from surefoot.backends.cuda.graphs import Passes
+from surefoot.backends.cuda.experts import FusedExperts
+from surefoot.backends.cuda.graphs import GraphRunner
 from surefoot.backends.cuda.kernels import rowwise as kernels
-from surefoot.backends.cuda.matrix import Form, Matrix, pack
+from surefoot.backends.cuda.matrix import Layout, Matrix, pack
+from surefoot.backends.cuda.metadata import Field, Rows
 from surefoot.backends.cuda.quantize import quantize
-from surefoot.backends.cuda.rows import Field, Rows
 from surefoot.backends.cuda.rowwise import launch_tiles, rounded, with_rounded_copy
+from surefoot.backends.cuda.self_check import (
+    check_attention,
+    check_batch_invariance,
+    retry_without_overlap,
+)
 from surefoot.backends.ops import Activation, Attention, DeviceMemory, Experts, Pass
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Span
@@ -46,19 +50,19 @@ class CudaBackend:
         utilization: float = DEFAULT_UTILIZATION,
         self_check: bool = False,
     ) -> None:
-        """With `self_check`, the kernels of a model's attention, passes and output layer are
-        checked, and so compiled, before their first use. That writes the first slot of the KV.
+        """With `self_check`, attention, each pass and the output layer are checked before their
+        first use, which also compiles them. The checks overwrite the first slot of the KV.
         """
         self.precision = precision
         self.isa = device.name
-        self.device = device.place
+        self.device = device.torch_device
         self._device = device
         self._utilization = utilization
         self._self_check = self_check
         self._checked_head_dims: set[int] = set()
-        self._checked_outputs: set[Form] = set()
+        self._checked_outputs: set[Layout] = set()
         self._dtype: torch.dtype = getattr(torch, precision)
-        self._mixtures: dict[int, Mixture] = {}  # By the id of its `Experts`, which each keeps.
+        self._fused_experts: dict[int, FusedExperts] = {}  # By the id of their `Experts`.
 
     def matrix(
         self,
@@ -68,39 +72,39 @@ class CudaBackend:
         activation: Activation | None = None,
         gated: bool = False,
     ) -> Matrix:
-        with self._device.entered():
+        with self._device.guard():
             return pack(weight, bias, activation, gated, self._dtype, self._device)
 
     def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:
-        with self._device.entered():
+        with self._device.guard():
             return quantize(weight, kind, self.device)
 
     def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> Tensor:
-        with self._device.entered():
+        with self._device.guard():
             if self._self_check and head_dim not in self._checked_head_dims:
                 self._checked_head_dims.add(head_dim)
                 plain = CudaBackend(self.precision, self._device)
-                with_fallback(self._device, partial(check_attention, plain, head_dim))
+                retry_without_overlap(self._device, partial(check_attention, plain, head_dim))
             return self._device.empty(pages, 2, kv_heads, PAGE_SIZE, head_dim, dtype=self._dtype)
 
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         return 2 * kv_heads * PAGE_SIZE * head_dim * self._dtype.itemsize
 
     def profile(self, worst_step: Callable[[], None]) -> DeviceMemory | None:
-        with self._device.entered():
+        with self._device.guard():
             memory = self._device.profile(worst_step, self._utilization)
-        # That step has checked every pass. The graphs that serve are captured after it, and so with
-        # the overlap that the checks have left.
+        # That step has run every self-check. The graphs that serve are captured after it, so they
+        # use kernel overlap only if all checks have passed with it.
         self._self_check = False
         return memory
 
     def embed(
         self, table: Matrix, rows: Rows, scale: float = 1.0, first: int | None = None
     ) -> Tensor:
-        return matmul.look_up(self._device, table, rows, Field.TOKEN, first or 0, scale)
+        return matmul.embedding(self._device, table, rows, Field.TOKEN, first or 0, scale)
 
     def add_positions(self, x: Tensor, table: Matrix, rows: Rows) -> Tensor:
-        return matmul.look_up(self._device, table, rows, Field.POSITION, residual=x)
+        return matmul.embedding(self._device, table, rows, Field.POSITION, residual=x)
 
     def feed(self, buffer: Tensor, rows: Rows) -> Tensor:
         return buffer[: rows.padded]
@@ -134,33 +138,35 @@ class CudaBackend:
     def experts(
         self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
     ) -> Tensor:
-        if id(experts) not in self._mixtures:  # In the pass that precedes any capture.
-            self._mixtures[id(experts)] = Mixture(self._device, experts, self._dtype)
-        return self._mixtures[id(experts)](x, router_logits, residual)
+        if id(experts) not in self._fused_experts:  # In the pass that precedes any capture.
+            self._fused_experts[id(experts)] = FusedExperts(self._device, experts, self._dtype)
+        return self._fused_experts[id(experts)](x, router_logits, residual)
 
     def attention(self, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attention) -> Tensor:
         return attention.attend(self._device, qkv, rows, cache, layer)
 
     def compile(self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool) -> Pass:
-        passes = partial(Passes, self._device, forward, max_rows, eager)
+        new_runner = partial(GraphRunner, self._device, forward, max_rows, eager)
 
         def checked() -> Pass:
-            run = passes()  # Anew for a second try: graphs keep the overlap that they were given.
-            check_tiles(self, "a pass", lambda n: run([Span([0], 0, [0])] * n), max_rows)
+            run = new_runner()  # Again for a retry, since graphs capture the overlap setting.
+            check_batch_invariance(self, "a pass", lambda n: run([Span([0], 0, [0])] * n), max_rows)
             return run
 
-        with self._device.entered():
-            return with_fallback(self._device, checked) if self._self_check else passes()
+        with self._device.guard():
+            return (
+                retry_without_overlap(self._device, checked) if self._self_check else new_runner()
+            )
 
     def logits(self, states: Tensor, rows: Sequence[int], head: Matrix) -> Tensor:
-        with self._device.entered():
+        with self._device.guard():
             if not rows:
-                return self._device.empty(0, head.form.width)
+                return self._device.empty(0, head.layout.width)
             assert min(rows) >= 0 and max(rows) < len(states)
-            if self._self_check and head.form not in self._checked_outputs:
-                self._checked_outputs.add(head.form)
-                check = partial(check_tiles, self, "the output layer")
-                with_fallback(
+            if self._self_check and head.layout not in self._checked_outputs:
+                self._checked_outputs.add(head.layout)
+                check = partial(check_batch_invariance, self, "the output layer")
+                retry_without_overlap(
                     self._device, lambda: check(lambda n: self.logits(states, [0] * n, head))
                 )
             picks = self._device.upload(array("i", rows))
@@ -168,23 +174,23 @@ class CudaBackend:
             return matmul.linear(self._device, x, head, None)
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> sampler.QueuedDraws:
-        with self._device.entered():
+        with self._device.guard():
             return sampler.draw(self._device, logits, draws)
 
     def score(
         self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], report: Report
     ) -> list[Score | None]:
-        with self._device.entered():
+        with self._device.guard():
             return sampler.score(self._device, logits, rows, tokens, report)
 
     def rank(self, logits: Tensor, draws: Sequence[Draw], count: int) -> list[Ranking]:
-        with self._device.entered():
+        with self._device.guard():
             return sampler.rank(self._device, logits, draws, count)
 
     def copy_slots(
         self, caches: Sequence[Tensor], sources: Sequence[int], targets: Sequence[int]
     ) -> None:
-        with self._device.entered():
+        with self._device.guard():
             if caches and sources:
                 attention.copy_slots(self._device, caches, sources, targets)
 

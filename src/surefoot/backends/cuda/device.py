@@ -18,10 +18,10 @@ from surefoot.backends.ops import DeviceMemory
 
 # For what torch does not count: the context, the kernels' code, graphs, and NCCL's buffers.
 _UNCOUNTED_BYTES = 768 << 20
-_PIPELINE_BYTES = 200 << 10  # More would buy nothing.
+_PIPELINE_BYTES = 200 << 10  # The most shared memory that a loop's pipeline takes.
 
 
-# Waits for a copy, and so for all work that was queued before it, but not for later work.
+# Returns the copy. It waits for the work that was queued before the copy, but not for later work.
 Download = Callable[[], np.ndarray[Any, Any]]
 
 
@@ -31,32 +31,32 @@ class Graph(NamedTuple):
 
 
 class Device(ABC):
-    """All work goes into one queue, in order."""
+    """All work is queued on one stream, and runs in order."""
 
-    place: torch.device
-    name: str  # All that the bits depend on.
+    torch_device: torch.device
+    name: str  # Part of the fingerprint: another name may mean other bits.
     capability: tuple[int, int]
-    shared_bytes: int  # What a program may take of shared memory.
+    shared_bytes: int  # The shared memory that one program may use.
     multiprocessors: int
     overlaps = False  # Whether a kernel may start early, as `kernels.overlap` describes.
     progress = 0
 
     @contextmanager
-    def entered(self) -> Iterator[None]:
-        """Surrounds every call from outside, and turns the device's errors into the engine's."""
+    def guard(self) -> Iterator[None]:
+        """Select this device, and turn its errors into `MemoryError` or `DeviceFault`."""
         with device_errors(), self._current():
             yield
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.place)
+        return torch.empty(shape, dtype=dtype, device=self.torch_device)
 
     def launch(self, kernel: Any, grid: Sequence[int], *arguments: Any, **constants: Any) -> None:
-        # Left to fuse products and sums, the compiler might do so in one variant and not another.
+        # The compiler might fuse a multiply and an add in one variant of a kernel, and not another.
         options = {"enable_fp_fusion": False, "launch_pdl": self.overlaps}
         self.enqueue(functools.partial(kernel[tuple(grid)], **options, **constants), *arguments)
 
     def enqueue(self, work: Callable[..., object], *arguments: Any) -> None:
-        """Do what a graph may hold: work on the device that writes to tensors already made."""
+        """Queue work that a graph can capture: it only writes to tensors that already exist."""
         self.progress += 1
         work(*arguments)
 
@@ -70,7 +70,7 @@ class Device(ABC):
 
         The copy takes its turn in the queue, so work that is still in flight reads the old `out`.
         """
-        host = self._staged(torch.from_numpy(np.asarray(values)))
+        host = self._pinned(torch.from_numpy(np.asarray(values)))
         out = self.empty(len(host), dtype=host.dtype) if out is None else out
         out[: len(host)].copy_(host, non_blocking=True)
         return out
@@ -89,42 +89,44 @@ class Device(ABC):
     def _current(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def _staged(self, host: Tensor) -> Tensor:
+    def _pinned(self, host: Tensor) -> Tensor:
         return host
 
 
 class Gpu(Device):
     def __init__(self, index: int) -> None:
         torch.cuda.set_device(index)  # NCCL takes the current device for the rank's own.
-        facts: Any = torch.cuda.get_device_properties(index)  # Its stub lacks some of the fields.
-        self.place = torch.device("cuda", index)
-        self.name = f"cuda ({facts.name}, Triton {triton.__version__})"
-        self.shared_bytes = facts.shared_memory_per_block_optin
-        self.multiprocessors = facts.multi_processor_count
+        properties: Any = torch.cuda.get_device_properties(
+            index
+        )  # Its stub lacks some of the fields.
+        self.torch_device = torch.device("cuda", index)
+        self.name = f"cuda ({properties.name}, Triton {triton.__version__})"
+        self.shared_bytes = properties.shared_memory_per_block_optin
+        self.multiprocessors = properties.multi_processor_count
         self.capability = torch.cuda.get_device_capability(index)
         self.overlaps = self.capability >= (9, 0)
-        self._uuid = str(facts.uuid)
-        self._others_bytes = self._settle()  # Of other engines in this process.
+        self._uuid = str(properties.uuid)
+        self._others_bytes = self._release_unused()  # Held by other engines in this process.
 
     def download(self, tensor: Tensor) -> Download:
         host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
         host.copy_(tensor, non_blocking=True)
-        done = torch.cuda.current_stream(self.place).record_event()
+        done = torch.cuda.current_stream(self.torch_device).record_event()
 
         def wait() -> np.ndarray[Any, Any]:
-            with self.entered():  # This is where the fault of a queued kernel shows.
+            with self.guard():  # This is where the fault of a queued kernel shows.
                 done.synchronize()
             return host.numpy()
 
         return wait
 
     def profile(self, step: Callable[[], None], utilization: float) -> DeviceMemory:
-        before = self._settle()
-        torch.cuda.reset_peak_memory_stats(self.place)
+        before = self._release_unused()
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
         step()
-        peak = torch.cuda.max_memory_reserved(self.place) - before
-        own = self._settle() - self._others_bytes
-        free, total = torch.cuda.mem_get_info(self.place)
+        peak = torch.cuda.max_memory_reserved(self.torch_device) - before
+        own = self._release_unused() - self._others_bytes
+        free, total = torch.cuda.mem_get_info(self.torch_device)
         free = min(free, int(utilization * total) - own) - _UNCOUNTED_BYTES
         return DeviceMemory(self._uuid, peak, total, max(free, 0))
 
@@ -135,29 +137,31 @@ class Gpu(Device):
         for run in passes:
             graph = torch.cuda.CUDAGraph()
             # Other threads, NCCL's watchdog among them, may go on calling CUDA.
-            with _no_collection(), torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            with _gc_disabled(), torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
                 result = run()
             graphs.append(Graph(graph.replay, result))
         return graphs
 
     def _current(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self.place)  # Triton launches on the calling thread's device.
+        return torch.cuda.device(
+            self.torch_device
+        )  # Triton launches on the calling thread's device.
 
-    def _staged(self, host: Tensor) -> Tensor:
+    def _pinned(self, host: Tensor) -> Tensor:
         return host.pin_memory()  # Torch does not reuse pinned memory until its copy has run.
 
-    def _settle(self) -> int:
-        """Give back all that is unused. Returns what torch still holds."""
+    def _release_unused(self) -> int:
+        """Empty torch's cache. Returns the bytes that torch still holds."""
         gc.collect()
-        torch.cuda.synchronize(self.place)
+        torch.cuda.synchronize(self.torch_device)
         torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved(self.place)
+        return torch.cuda.memory_reserved(self.torch_device)
 
 
 class Interpreter(Device):
     """Runs kernels on the CPU, very slowly. Like a GPU's, its graphs replay on fixed buffers."""
 
-    place = torch.device("cpu")
+    torch_device = torch.device("cpu")
     name = "cuda (Triton's interpreter)"
     capability = 9, 0
     shared_bytes = 99 << 10
@@ -189,7 +193,7 @@ class Interpreter(Device):
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """The collector might destroy an old graph, which is not allowed during a capture."""
     enabled = gc.isenabled()
     gc.disable()
@@ -200,8 +204,8 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def distance(start: Tensor | None, end: Tensor | None) -> int:
-    """In elements. It lets one launch reach many tensors. Each must begin an allocation."""
+def pointer_offset(start: Tensor | None, end: Tensor | None) -> int:
+    """In elements. With offsets, one launch reaches many tensors. Each must start an allocation."""
     if start is None or end is None:
         return 0
     elements = (end.data_ptr() - start.data_ptr()) // start.itemsize

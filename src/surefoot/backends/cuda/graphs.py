@@ -11,16 +11,16 @@ from triton import cdiv
 
 from surefoot.backends.cuda.device import Device, Graph
 from surefoot.backends.cuda.kernels import rowwise as kernels
-from surefoot.backends.cuda.rows import Field, Rows, fields_end, lay_out
+from surefoot.backends.cuda.metadata import Field, Rows, build_metadata, fields_end
 from surefoot.core.batch import Batch
 
 # Above the largest, the GPU is busy for longer than it takes to launch the kernels one by one.
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
-PLAN_WORDS = 1 << 20  # Room for the pages of some thirty million tokens.
+METADATA_WORDS = 1 << 20  # Room for the pages of some thirty million tokens.
 _PLACEHOLDER_ROWS = 1024  # Per program.
 
 
-class Passes:
+class GraphRunner:
     """`surefoot.backends.ops.Pass` describes it. A call only queues work, and waits for nothing."""
 
     def __init__(
@@ -30,21 +30,21 @@ class Passes:
         self._forward = forward
         self._max_rows = max_rows
         self._sizes = [] if eager else sorted({min(size, max_rows) for size in GRAPH_ROWS})
-        self._plan = device.empty(0 if eager else PLAN_WORDS, dtype=torch.int32)
+        self._metadata = device.empty(0 if eager else METADATA_WORDS, dtype=torch.int32)
         self._graphs: dict[int, Graph] = {}
         if not eager:
-            # Every row is padding, so the passes before capture write no KV. This is a copy and
-            # not a kernel, since kernels read the plan's lists without waiting for earlier kernels.
-            device.upload(np.zeros(fields_end(self._sizes[-1]), np.int32), self._plan)
+            # Zeros make every row padding, so the warm-up passes write no KV. No kernel may write
+            # them, since attention reads its work lists without waiting for earlier kernels.
+            device.upload(np.zeros(fields_end(self._sizes[-1]), np.int32), self._metadata)
             # The largest first, so that the others fit into the memory that it has taken.
             sizes = self._sizes[::-1]
             graphs = device.capture(
-                [partial(forward, Rows(self._plan, size, size)) for size in sizes]
+                [partial(forward, Rows(self._metadata, size, size)) for size in sizes]
             )
             self._graphs = dict(zip(sizes, graphs, strict=True))
 
     def __call__(self, batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
-        with self._device.entered():
+        with self._device.guard():
             return self._run(batch, last_tokens)
 
     def _run(self, batch: Batch, last_tokens: Tensor | None) -> Tensor:
@@ -52,16 +52,16 @@ class Passes:
         assert 0 < count <= self._max_rows
         index = bisect_left(self._sizes, count)
         padded = self._sizes[index] if index < len(self._sizes) else count
-        plan, split_rows = lay_out(batch, padded)
-        graph = self._graphs.get(padded) if len(plan) <= len(self._plan) else None
+        metadata, split_rows = build_metadata(batch, padded)
+        graph = self._graphs.get(padded) if len(metadata) <= len(self._metadata) else None
         # As much room as in a graph, so that the step which sizes the KV pool has taken it too.
         split_rows = max(split_rows, min(padded, GRAPH_ROWS[-1]))
-        rows = Rows(device.upload(plan, self._plan if graph else None), padded, split_rows)
+        rows = Rows(device.upload(metadata, self._metadata if graph else None), padded, split_rows)
         if last_tokens is not None:
             device.launch(
                 kernels.fill_placeholders,
                 [cdiv(count, _PLACEHOLDER_ROWS)],
-                *(rows.plan, rows.at(Field.TOKEN), count, last_tokens),
+                *(rows.metadata, rows.at(Field.TOKEN), count, last_tokens),
                 ROWS=_PLACEHOLDER_ROWS,
             )
         if graph is None:

@@ -15,14 +15,14 @@ from surefoot.backends.ops import Activation
 from surefoot.backends.weights import Quantized, Weight
 
 
-class Form(NamedTuple):
+class Layout(NamedTuple):
     """What matrices must have in common to share a launch."""
 
     kind: str  # "float", or that of `Quantized`.
     outputs: int
     columns: int
-    block: int  # Columns per step of the matmul's loop,
-    groups: int  # and how many scales an output has in one.
+    block: int  # Columns per step of the matmul's loop.
+    groups: int  # Scales per output in one block.
     run: int  # Neighbouring columns that one thread hands to the tensor cores.
     activation: Activation | None
     gated: bool
@@ -38,7 +38,7 @@ class Form(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
-    form: Form
+    layout: Layout
     packed: Tensor
     scales: Tensor | None  # For each group, an offset and a scale: see `kernels.dequantize`.
     bias: Tensor | None
@@ -53,44 +53,46 @@ def pack(
     dtype: torch.dtype,
     device: Device,
 ) -> Matrix:
-    # As Triton deals quantized weights to threads. With another run, it would shuffle them through
-    # shared memory.
-    place, run = device.place, 2 if device.capability[0] == 9 else 4
+    # The run must match Triton's layout of the operand, or the weights would be shuffled between
+    # threads through shared memory.
+    torch_device, run = device.torch_device, 2 if device.capability[0] == 9 else 4
     outputs, columns = weight.shape
     scales = order = None
     if isinstance(weight, Quantized):
         block = 128 if weight.kind == "int4" else 64
         group = block if weight.scales.shape[1] == 1 else math.gcd(block, weight.group_size)
-        form = Form(weight.kind, outputs, columns, block, block // group, run, activation, gated)
-        values = pad(weight.values.to(place), (0, -columns % block))
-        scales = _panels(_scales(weight, values, group, dtype), form)
-        values = _words(values, form)
+        layout = Layout(
+            weight.kind, outputs, columns, block, block // group, run, activation, gated
+        )
+        values = pad(weight.values.to(torch_device), (0, -columns % block))
+        scales = _panels(_scales(weight, values, group, dtype), layout)
+        values = _words(values, layout)
         if weight.order is not None:
-            order = weight.order.to(place, torch.int32, copy=True).contiguous()
+            order = weight.order.to(torch_device, torch.int32, copy=True).contiguous()
     else:
-        form = Form("float", outputs, columns, 128 // dtype.itemsize, 1, run, activation, gated)
-        values = pad(weight.detach().to(place).to(dtype), (0, -columns % form.block))
+        layout = Layout("float", outputs, columns, 128 // dtype.itemsize, 1, run, activation, gated)
+        values = pad(weight.detach().to(torch_device).to(dtype), (0, -columns % layout.block))
     if bias is not None:
-        bias = _arranged(bias.detach().to(place, torch.float32)[:, None], form).flatten()
-    return Matrix(form, _panels(values, form), scales, bias, order)
+        bias = _arranged(bias.detach().to(torch_device, torch.float32)[:, None], layout).flatten()
+    return Matrix(layout, _panels(values, layout), scales, bias, order)
 
 
-def _words(values: Tensor, form: Form) -> Tensor:
-    """Tensor cores deal an output's columns to four threads, a run at a time. Each thread's share
+def _words(values: Tensor, layout: Layout) -> Tensor:
+    """Four threads hold an output's columns, in alternating runs. Each thread's share
     of a block is stored together, so that it takes one load and no exchange between threads.
 
     A word has even columns in its low half, and the odd ones that follow them in its high half.
     """
-    outputs, pairs = len(values), form.block // (2 * WORDS.value)  # In a word.
-    shares = values.reshape(-1, form.block // (4 * form.run), 4, form.run).transpose(1, 2)
+    outputs, pairs = len(values), layout.block // (2 * WORDS.value)  # In a word.
+    shares = values.reshape(-1, layout.block // (4 * layout.run), 4, layout.run).transpose(1, 2)
     values = shares.reshape(-1, pairs, 2).transpose(1, 2).reshape(outputs, -1)
-    if form.kind == "int4":
+    if layout.kind == "int4":
         values = values[:, 0::2] | values[:, 1::2] << 4
     return values.view(torch.int32)
 
 
 def _scales(weight: Quantized, values: Tensor, group: int, dtype: torch.dtype) -> Tensor:
-    """They undo what `kernels.dequantize` does to make a float of a value's bits."""
+    """Offsets and scales, which also undo the bias that `kernels.dequantize` gives a value."""
     starts = torch.arange(0, values.shape[1], group, device=values.device)
     own = (starts // weight.group_size).clamp(max=weight.scales.shape[1] - 1)
     scales = weight.scales.to(values.device).float()[:, own]
@@ -110,16 +112,16 @@ def _scales(weight: Quantized, values: Tensor, group: int, dtype: torch.dtype) -
     return torch.stack([offsets, scales], dim=-1).flatten(1).to(dtype)
 
 
-def _arranged(rows: Tensor, form: Form) -> Tensor:
-    """Whole panels, which are loaded without masks. Each run of gates precedes its partners."""
-    if form.gated:
-        halves = pad(rows.unflatten(0, (2, -1)), (0, 0, 0, -form.width % GATES.value))
+def _arranged(rows: Tensor, layout: Layout) -> Tensor:
+    """Pad to whole panels, which need no masks, and interleave the gate and up outputs."""
+    if layout.gated:
+        halves = pad(rows.unflatten(0, (2, -1)), (0, 0, 0, -layout.width % GATES.value))
         rows = halves.unflatten(1, (-1, GATES.value)).transpose(0, 1).flatten(0, 2)
     return pad(rows, (0, 0, 0, -len(rows) % PANEL.value))
 
 
-def _panels(rows: Tensor, form: Form) -> Tensor:
-    """A program then reads one stretch of memory from start to end."""
-    rows = _arranged(rows, form)
-    blocks = rows.reshape(-1, PANEL.value, form.blocks, rows.shape[1] // form.blocks)
+def _panels(rows: Tensor, layout: Layout) -> Tensor:
+    """Order the values by panel and block, so that a program reads contiguous memory."""
+    rows = _arranged(rows, layout)
+    blocks = rows.reshape(-1, PANEL.value, layout.blocks, rows.shape[1] // layout.blocks)
     return blocks.transpose(1, 2).contiguous()

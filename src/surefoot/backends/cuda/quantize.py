@@ -8,17 +8,19 @@ from surefoot.backends.weights import Quantized
 from surefoot.core.config import Quantization
 
 _GROUP = 32
-_WEIGHTS_PER_SLICE = 1 << 24  # Bounds the passing copies.
-# How far past the lowest level a group's largest weight is aimed.
+_WEIGHTS_PER_SLICE = 1 << 24  # Bounds the temporary tensors.
+# The candidates: a group's largest weight maps to the lowest level, minus this.
 _OVERSHOOTS = {"int4": (0, -1, -0.75, -0.5, -0.25, 0.25, 0.5, 0.75, 1), "int8": range(0, -6, -1)}
 
 
-def quantize(weight: Tensor, kind: Quantization, place: torch.device) -> Quantized:
+def quantize(weight: Tensor, kind: Quantization, torch_device: torch.device) -> Quantized:
     """The work is done on the device. The result is on the host, like a checkpoint's weights."""
     inputs, middle = weight.shape[1], 8 if kind == "int4" else 128
     values, scales = [], []
     for part in weight.detach().split(max(1, _WEIGHTS_PER_SLICE // inputs)):
-        groups = pad(part.to(place).float(), (0, -inputs % _GROUP)).reshape(len(part), -1, _GROUP)
+        groups = pad(part.to(torch_device).float(), (0, -inputs % _GROUP)).reshape(
+            len(part), -1, _GROUP
+        )
         scale = _best_scales(groups, kind, middle).half()
         levels = _levels(groups / scale, middle) + middle
         values.append(levels.to(torch.uint8).flatten(1)[:, :inputs].cpu())

@@ -1,4 +1,4 @@
-"""Activations, and the launches that take them row by row."""
+"""Launches the row-wise kernels, and casts activations to a matmul's precision."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def launch_tiles(
 def with_rounded_copy(out: Tensor, dtype: torch.dtype) -> Tensor | None:
     """Give an activation a copy in a matmul's precision, for the kernel that writes it to fill.
 
-    That saves the matmul a launch. The copy hangs on this very object, so no view inherits it.
+    That saves the matmul a launch. The copy is an attribute of `out`, so no view inherits it.
     """
     if dtype == out.dtype:
         return None

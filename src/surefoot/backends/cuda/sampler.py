@@ -20,7 +20,7 @@ from surefoot.backends.cuda.kernels import sampler as kernels
 from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
 
 _WARPS = 8
-_LARGEST = 1e30  # Settings are held to this, so that float32 has them.
+_LARGEST = 1e30  # Settings are clamped to this, so that they fit float32.
 _SETTINGS = struct.Struct("2Q6d")
 _RULES = struct.Struct("8i3f")  # The words of a draw from MASKED on.
 
@@ -126,17 +126,17 @@ def _read(words: Words, query: _Query) -> _Answer:
     head, top, own = logprobs.ANSWER_WORDS.value, query.top, words[query.answer_at :]
     finite, rank, *_ = own[:head].tolist()
     peak, log_mass, value = own[logprobs.PEAK.value : head].view(np.float32).tolist()
-    reals = own[head + top : head + 2 * top + query.asked].view(np.float32).tolist()
-    top_values = [each for each in reals[:top] if each > -math.inf]
+    floats = own[head + top : head + 2 * top + query.asked].view(np.float32).tolist()
+    top_values = [each for each in floats[:top] if each > -math.inf]
     top_tokens = own[head : head + len(top_values)].tolist()
-    return _Answer(bool(finite), rank, peak, log_mass, value, top_tokens, top_values, reals[top:])
+    return _Answer(bool(finite), rank, peak, log_mass, value, top_tokens, top_values, floats[top:])
 
 
 class _Packet:
-    """The draws come first, then the lists that they and the queries name, and then the queries.
+    """One upload: the draws, their masks, biases and histories, and then the logprob queries.
 
     The answers begin with two words for each draw. A ranking keeps the noise in its row's copy, and
-    knows no min_p, top_k or top_p.
+    ignores min_p, top_k or top_p.
     """
 
     def __init__(self, logits: Tensor, draws: Sequence[Draw], ranking: bool = False) -> None:
@@ -184,13 +184,13 @@ class _Packet:
                 joining(kernels.truncate, [draws], scratch, *rows)
             if self._samples:
                 joining(kernels.add_noise, grid, scratch, *rows)
-            joining(kernels.pick, [draws], answers, *rows)
+            joining(kernels.pick_tokens, [draws], answers, *rows)
         if queries:
             stats = device.empty(len(queries), chunks, logprobs.CHUNK_WORDS.value)
             at = self._draws.size + len(self._lists)
             arguments = logits, copies, packet, at, answers, stats, size
-            launch(logprobs.summarize, (len(queries), chunks), *arguments)
-            joining(logprobs.answer, [len(queries)], *arguments)
+            launch(logprobs.logprob_stats, (len(queries), chunks), *arguments)
+            joining(logprobs.finish_logprobs, [len(queries)], *arguments)
         return answers
 
     def _add_draws(self, draws: Sequence[Draw], ranking: bool) -> None:
@@ -221,15 +221,15 @@ class _Packet:
         if ranking:
             top_k, min_p, top_p = np.full((3, len(draws)), [[size], [0.0], [1.0]])
 
-        words, reals = self._draws.T, self._draws.view(np.float32).T
+        words, floats = self._draws.T, self._draws.view(np.float32).T
         words[kernels.ROW.value], words[kernels.KEEP_NOISE.value] = rows, ranking
         words[kernels.VOCAB_SIZE.value] = np.minimum(vocab_sizes, size)
         words[kernels.TOP_K.value] = np.minimum(top_k, size)
         words[kernels.KEY_LOW.value], words[kernels.KEY_HIGH.value] = keys, keys >> np.uint64(32)
-        reals[kernels.TEMPERATURE.value] = np.minimum(temperature, _LARGEST)
-        reals[kernels.TOP_P.value] = np.minimum(top_p, 1)
+        floats[kernels.TEMPERATURE.value] = np.minimum(temperature, _LARGEST)
+        floats[kernels.TOP_P.value] = np.minimum(top_p, 1)
         with np.errstate(divide="ignore"):
-            reals[kernels.LOG_MIN_P.value] = np.log(np.minimum(min_p, 1))
+            floats[kernels.LOG_MIN_P.value] = np.log(np.minimum(min_p, 1))
         self._samples = bool(temperature.any())
         self._truncates = bool(((temperature > 0) & ((top_k < size) | (top_p < 1))).any())
 

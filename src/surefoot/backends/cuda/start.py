@@ -1,4 +1,4 @@
-"""Opens the CUDA backend on kernels that have just shown that they work on this GPU."""
+"""Opens the CUDA backend after a self-check of its kernels on this GPU."""
 
 import logging
 from subprocess import CalledProcessError
@@ -7,14 +7,14 @@ import torch
 import triton
 
 from surefoot.backends.cuda.backend import DEFAULT_UTILIZATION, CudaBackend
-from surefoot.backends.cuda.check import check_kernels, with_fallback
 from surefoot.backends.cuda.device import Device, Gpu, Interpreter
+from surefoot.backends.cuda.self_check import check_kernels, retry_without_overlap
 from surefoot.core.config import EngineConfig, Precision
 from surefoot.core.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_passed: dict[tuple[int, Precision], bool] = {}  # Whether that was with kernel overlap.
+_passed: dict[tuple[int, Precision], bool] = {}  # By GPU: whether the check passed with overlap.
 
 
 def open_cuda_backend(config: EngineConfig, precision: Precision, gpu: int) -> CudaBackend:
@@ -31,8 +31,8 @@ def open_cuda_backend(config: EngineConfig, precision: Precision, gpu: int) -> C
     self_check = not triton.knobs.runtime.interpret
     if self_check and (gpu, precision) not in _passed:
         logger.info("Checking the kernels. The first start on a machine also compiles them.")
-        with device.entered():
-            with_fallback(device, lambda: check_kernels(CudaBackend(precision, device)))
+        with device.guard():
+            retry_without_overlap(device, lambda: check_kernels(CudaBackend(precision, device)))
         _passed[gpu, precision] = device.overlaps
     device.overlaps = _passed.get((gpu, precision), device.overlaps)
     return CudaBackend(

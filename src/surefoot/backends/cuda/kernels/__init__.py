@@ -1,5 +1,5 @@
-"""Triton code alone. Each module's namesake one level up lays out its data and launches it.
+"""The Triton kernels. The modules one level up lay out their data and launch them.
 
 No kernel is specialized on the number of rows, and every offset that can pass 2**31 has 64 bits.
-An argument that is None leaves its part of a kernel out.
+Code that uses an argument is compiled out if the argument is None.
 """

@@ -1,22 +1,24 @@
 """Paged attention for chains and trees.
 
-Positions are dealt to SPLITS splits in runs of RUN. A split keeps a running softmax over its
+Positions go to SPLITS splits round-robin, in runs of RUN. A split keeps an online softmax over its
 blocks, in the order of their positions, and a row merges its splits in order. So the arithmetic
-depends on the positions alone. Where there are few rows, each split gets a program, and `merge`
-joins their partial results. Where there are many, one program takes a row's splits in turn.
+depends on the positions alone. With few rows, each split gets a program, and `merge_splits` joins
+their partial results. With many, one program takes a row's splits in turn, in registers.
 
-A block that a row cannot see leaves its state as it was, to the bit. That needs finite values, as
-a weight of zero would not hide a NaN: so `store` moves a value's fault into its key.
+A block that is masked for a row leaves its state unchanged, to the bit. That needs finite values,
+since a weight of zero would not hide a NaN. So `rope_and_cache` stores a value that is not finite
+as zeros, and its key as NaN.
 
-`surefoot.backends.cuda.rows` lays out the plan. A cache is [pages, 2, kv_heads, PAGE, head_dim].
+`surefoot.backends.cuda.metadata` describes the metadata. A cache is
+[pages, 2, kv_heads, PAGE, head_dim].
 """
 
 import triton
 import triton.language as tl
 
-from surefoot.backends.cuda import rows as layout
+from surefoot.backends.cuda import metadata as layout
 from surefoot.backends.cuda.kernels import overlap
-from surefoot.backends.cuda.kernels.rowwise import emit
+from surefoot.backends.cuda.kernels.rowwise import store_activation
 from surefoot.core.batch import PAGE_SIZE
 
 PAGE = tl.constexpr(PAGE_SIZE)
@@ -25,19 +27,19 @@ RUN = tl.constexpr(layout.RUN)
 _TILE_ROWS = tl.constexpr(layout.TILE_ROWS)
 _ALL_SPLITS = tl.constexpr(layout.ALL_SPLITS)
 _ITEM = tl.constexpr(len(layout.Item._fields))
-_FLOOR = tl.constexpr(-1e30)  # The peak before any score. It is finite, so differences are too.
+_NO_SCORE = tl.constexpr(-1e30)  # The initial maximum. It is finite, so differences are too.
 
 
 @triton.jit
 def _key_at(slot, head, kv_heads, HEAD_DIM: tl.constexpr):
-    """The value lies `kv_heads` heads further on."""
+    """The offset of a key in the cache. Its value lies `kv_heads` heads further on."""
     return (((slot // PAGE).to(tl.int64) * 2 * kv_heads + head) * PAGE + slot % PAGE) * HEAD_DIM
 
 
 @triton.jit(do_not_specialize=["ends_at", "slots_at", "rope_length", "rows", "heads", "kv_heads"])
-def store(
+def rope_and_cache(
     qkv,
-    plan,
+    metadata,
     ends_at,
     slots_at,
     rope,
@@ -55,13 +57,13 @@ def store(
     UNITS: tl.constexpr,
     DIMS: tl.constexpr,
 ):
-    """Norm, rotate and round. A unit is a query head of one row, or a key head with its value."""
+    """Norm and rotate, and write the KV. A unit is a row's query head, or its key and value."""
     overlap.begin()
     unit = (tl.program_id(0) * UNITS + tl.arange(0, UNITS))[:, None]
     row, head = unit // (heads + kv_heads), unit % (heads + kv_heads)
     dim = tl.arange(0, DIMS)[None, :]
-    position = tl.load(plan + ends_at + row, row < rows, 0) - 1
-    slot = tl.load(plan + slots_at + row, row < rows, 0)
+    position = tl.load(metadata + ends_at + row, row < rows, 0) - 1
+    slot = tl.load(metadata + slots_at + row, row < rows, 0)
     mask = (position >= 0) & (dim < HEAD_DIM)
     is_key = head >= heads
     source = qkv + (row.to(tl.int64) * (heads + 2 * kv_heads) + head) * HEAD_DIM
@@ -70,12 +72,12 @@ def store(
     factor = tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
     x = _normed(x, factor, dim, is_key, q_norm, k_norm, HEAD_DIM)
     if rope is not None:
-        turns = mask & (dim < 2 * HALF) & (position < rope_length)
+        rotated = mask & (dim < 2 * HALF) & (position < rope_length)
         across = tl.where(dim < HALF, dim + HALF, dim - HALF)
-        partner = tl.load(source + across, turns, 0.0)
+        partner = tl.load(source + across, rotated, 0.0)
         partner = _normed(partner, factor, across, is_key, q_norm, k_norm, HEAD_DIM)
         angle = rope + position.to(tl.int64) * (2 * HALF) + dim % HALF
-        cos, sin = tl.load(angle, turns, 1.0), tl.load(angle + HALF, turns, 0.0)
+        cos, sin = tl.load(angle, rotated, 1.0), tl.load(angle + HALF, rotated, 0.0)
         x = x * cos + tl.where(dim < HALF, -partner, partner) * sin
 
     dtype = cache.dtype.element_ty
@@ -101,7 +103,7 @@ def _normed(x, factor, dim, is_key, q_norm, k_norm, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
-def _heads(starts, dim, wanted, HEAD_DIM: tl.constexpr):
+def _load_heads(starts, dim, wanted, HEAD_DIM: tl.constexpr):
     return tl.load(starts[:, None] + dim, wanted[:, None] & (dim < HEAD_DIM), 0.0)
 
 
@@ -124,23 +126,25 @@ def _blocks_before(block, split, PER_RUN: tl.constexpr):
 
 
 @triton.jit
-def _merged(peak, mass, split_peak, split_mass):
-    """Join a split's softmax to that of the splits before it. Also returns `_mixed`'s weights."""
-    higher = tl.maximum(peak, split_peak)
-    old = tl.where(higher == peak, 1.0, tl.exp2(peak - higher))
-    new = tl.where(higher == split_peak, 1.0, tl.exp2(split_peak - higher))
-    return higher, tl.fma(mass, old, split_mass * new), old[:, None], new[:, None]
+def _merge_softmax(max_score, exp_sum, split_max, split_sum):
+    """Merge a split into those before it. Also returns the factors for `_merge_acc`."""
+    new_max = tl.maximum(max_score, split_max)
+    old = tl.where(new_max == max_score, 1.0, tl.exp2(max_score - new_max))
+    new = tl.where(new_max == split_max, 1.0, tl.exp2(split_max - new_max))
+    return new_max, tl.fma(exp_sum, old, split_sum * new), old[:, None], new[:, None]
 
 
 @triton.jit
-def _mixed(total, old, split_total, new):
-    return tl.fma(total, old, split_total * new)
+def _merge_acc(acc, old, split_acc, new):
+    return tl.fma(acc, old, split_acc * new)
 
 
 @triton.jit
-def _emit(out, rounded, unit, dim, total, mass, live, HEAD_DIM: tl.constexpr):
-    value = total * tl.div_rn(1.0, mass)[:, None]
-    emit(out, rounded, unit[:, None] * HEAD_DIM + dim, value, live[:, None] & (dim < HEAD_DIM))
+def _store_output(out, rounded, unit, dim, acc, exp_sum, valid, HEAD_DIM: tl.constexpr):
+    value = acc * tl.div_rn(1.0, exp_sum)[:, None]
+    store_activation(
+        out, rounded, unit[:, None] * HEAD_DIM + dim, value, valid[:, None] & (dim < HEAD_DIM)
+    )
 
 
 @triton.jit(
@@ -156,18 +160,18 @@ def _emit(out, rounded, unit, dim, total, mass, live, HEAD_DIM: tl.constexpr):
         "kv_heads",
     ]
 )
-def scan(
+def paged_attention(
     queries,
     cache,
-    plan,
+    metadata,
     list_at,
     order_at,
     positions_at,
     limits_at,
     partials_at,
-    sums,
-    peaks,
-    masses,
+    accs,
+    max_scores,
+    exp_sums,
     out,
     rounded,
     scale,
@@ -181,96 +185,98 @@ def scan(
     BLOCK: tl.constexpr,
     DIMS: tl.constexpr,
 ):
-    """Work through one of the plan's lists of items, whose length the grid need not know.
+    """Work through one of the metadata's lists of items, whose length the grid need not know.
 
     There is one shape of tile, so prompts, decodes and drafts all run the same instructions.
     """
     overlap.release()
-    items, tall = plan + tl.load(plan + list_at), tl.load(plan + list_at + 2)
-    # For each KV head, an item is one piece of work, or `group` pieces if it has many rows.
-    pieces = (tl.load(plan + list_at + 1) + tall * (group - 1)) * kv_heads
+    items, large = metadata + tl.load(metadata + list_at), tl.load(metadata + list_at + 2)
+    # For each KV head, an item is one piece of work, or `group` pieces if it is large.
+    pieces = (tl.load(metadata + list_at + 1) + large * (group - 1)) * kv_heads
     # No kernel writes the lists. So idle programs end at once, and make room for later kernels.
     if tl.program_id(0) < tl.maximum(pieces, 1):
         overlap.wait()
     dim = tl.arange(0, DIMS)[None, :]
-    # Values go in two halves. Given a product that is wider than it is high, Triton would deal its
-    # columns to the warps on Ampere, and the softmax would cross them in every block.
+    # Values are multiplied in two halves. On Ampere, Triton would divide the columns of a wider
+    # product among the warps, and the softmax would then need a reduction across warps.
     left, right = tl.arange(0, DIMS // 2)[None, :], tl.arange(DIMS // 2, DIMS)[None, :]
     for work in range(tl.program_id(0), pieces, tl.num_programs(0)):
         piece, head = work // kv_heads, work % kv_heads
-        is_tall = piece < tall * group
-        item = items + tl.where(is_tall, piece // group, piece - tall * (group - 1)) * _ITEM
+        is_large = piece < large * group
+        item = items + tl.where(is_large, piece // group, piece - large * (group - 1)) * _ITEM
         first_row, count, split = tl.load(item), tl.load(item + 1) * group, tl.load(item + 2)
         begin, stop = tl.load(item + 3), tl.load(item + 4)
-        kv = cache, plan, item, head, kv_heads
-        first = tl.where(is_tall, piece % group * _TILE_ROWS, 0)
-        count = tl.where(is_tall, tl.minimum(first + _TILE_ROWS, count), count)
+        kv = cache, metadata, item, head, kv_heads
+        first = tl.where(is_large, piece % group * _TILE_ROWS, 0)
+        count = tl.where(is_large, tl.minimum(first + _TILE_ROWS, count), count)
 
         # The rows, and the heads of a group, share each read of the KV.
         for start in range(first, count, QUERIES):
             index = start + tl.arange(0, QUERIES)
-            live, row = index < count, first_row + index // group
+            valid, row = index < count, first_row + index // group
             if PATHS:
-                row = tl.load(plan + order_at + row, live, 0)
+                row = tl.load(metadata + order_at + row, valid, 0)
             own_head = head * group + index % group
             unit = row.to(tl.int64) * kv_heads * group + own_head
-            query = _heads(queries + unit * HEAD_DIM, dim, live, HEAD_DIM)
-            own = tl.load(plan + positions_at + row, live, stop)
+            query = _load_heads(queries + unit * HEAD_DIM, dim, valid, HEAD_DIM)
+            own = tl.load(metadata + positions_at + row, valid, stop)
             oldest = tl.maximum(tl.minimum(skip, own), own - window + 1)
-            limit = tl.minimum(tl.load(plan + limits_at + row, live, 0), stop)
+            limit = tl.minimum(tl.load(metadata + limits_at + row, valid, 0), stop)
             low, high = tl.maximum(tl.min(oldest, 0), begin), tl.max(limit, 0)
-            asking = query, scale, oldest, limit, low, high
-            partial = tl.load(plan + partials_at + row, live, 0).to(tl.int64)
+            tile = query, scale, oldest, limit, low, high
+            partial = tl.load(metadata + partials_at + row, valid, 0).to(tl.int64)
             partial = (partial * kv_heads * group + own_head) * SPLITS + split
-            totals = sums + partial * HEAD_DIM
+            acc_at = accs + partial * HEAD_DIM
 
             if PATHS:
-                resumed = live & (split * RUN < begin)
+                resumed = valid & (split * RUN < begin)
                 state = (
-                    tl.load(peaks + partial, resumed, _FLOOR),
-                    tl.load(masses + partial, resumed, 0.0),
-                    _heads(totals, left, resumed, HEAD_DIM),
-                    _heads(totals, right, resumed, HEAD_DIM),
+                    tl.load(max_scores + partial, resumed, _NO_SCORE),
+                    tl.load(exp_sums + partial, resumed, 0.0),
+                    _load_heads(acc_at, left, resumed, HEAD_DIM),
+                    _load_heads(acc_at, right, resumed, HEAD_DIM),
                 )
-                state = _scan_split(state, asking, kv, split, HEAD_DIM, PATHS, BLOCK)
-                peak, mass, left_total, right_total = state
+                state = _scan_split(state, tile, kv, split, HEAD_DIM, PATHS, BLOCK)
+                max_score, exp_sum, left_acc, right_acc = state
                 tl.debug_barrier()  # Every thread has read the state that is now replaced.
             else:
                 # Merging a lone split into the empty state changes no bit.
-                peak, mass = (
-                    tl.full((QUERIES,), _FLOOR, tl.float32),
+                max_score, exp_sum = (
+                    tl.full((QUERIES,), _NO_SCORE, tl.float32),
                     tl.full((QUERIES,), 0, tl.float32),
                 )
-                left_total = tl.full((QUERIES, DIMS // 2), 0, tl.float32)
-                right_total = left_total
-                empty = peak, mass, left_total, right_total
+                left_acc = tl.full((QUERIES, DIMS // 2), 0, tl.float32)
+                right_acc = left_acc
+                empty = max_score, exp_sum, left_acc, right_acc
                 splits = tl.minimum((high + RUN - 1) // RUN, SPLITS)
                 splits = tl.where(split == _ALL_SPLITS, splits, split + 1)
                 for each in range(tl.maximum(split, 0), splits):
-                    state = _scan_split(empty, asking, kv, each, HEAD_DIM, PATHS, BLOCK)
-                    peak, mass, old, new = _merged(peak, mass, state[0], state[1])
-                    left_total = _mixed(left_total, old, state[2], new)
-                    right_total = _mixed(right_total, old, state[3], new)
+                    state = _scan_split(empty, tile, kv, each, HEAD_DIM, PATHS, BLOCK)
+                    max_score, exp_sum, old, new = _merge_softmax(
+                        max_score, exp_sum, state[0], state[1]
+                    )
+                    left_acc = _merge_acc(left_acc, old, state[2], new)
+                    right_acc = _merge_acc(right_acc, old, state[3], new)
 
             if not PATHS and split == _ALL_SPLITS:
-                _emit(out, rounded, unit, left, left_total, mass, live, HEAD_DIM)
-                _emit(out, rounded, unit, right, right_total, mass, live, HEAD_DIM)
+                _store_output(out, rounded, unit, left, left_acc, exp_sum, valid, HEAD_DIM)
+                _store_output(out, rounded, unit, right, right_acc, exp_sum, valid, HEAD_DIM)
             else:
-                tl.store(totals[:, None] + left, left_total, live[:, None] & (left < HEAD_DIM))
-                tl.store(totals[:, None] + right, right_total, live[:, None] & (right < HEAD_DIM))
-                tl.store(peaks + partial, peak, live)
-                tl.store(masses + partial, mass, live)
+                tl.store(acc_at[:, None] + left, left_acc, valid[:, None] & (left < HEAD_DIM))
+                tl.store(acc_at[:, None] + right, right_acc, valid[:, None] & (right < HEAD_DIM))
+                tl.store(max_scores + partial, max_score, valid)
+                tl.store(exp_sums + partial, exp_sum, valid)
 
 
 @triton.jit
 def _scan_split(
-    state, asking, kv, split, HEAD_DIM: tl.constexpr, PATHS: tl.constexpr, BLOCK: tl.constexpr
+    state, tile, kv, split, HEAD_DIM: tl.constexpr, PATHS: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """Take a running softmax through the split's blocks from position `low` to `high`."""
+    """Continue an online softmax over the split's blocks from position `low` to `high`."""
     PER_RUN: tl.constexpr = RUN // BLOCK
-    peak, mass, left_total, right_total = state
-    query, scale, oldest, limit, low, high = asking
-    cache, plan, item, head, kv_heads = kv
+    max_score, exp_sum, left_acc, right_acc = state
+    query, scale, oldest, limit, low, high = tile
+    cache, metadata, item, head, kv_heads = kv
     chain_end, pages_at, path_at = tl.load(item + 5), tl.load(item + 6), tl.load(item + 7)
     DIMS: tl.constexpr = query.shape[1]
     dim = tl.arange(0, DIMS)[None, :]
@@ -284,36 +290,38 @@ def _scan_split(
         if PATHS:
             paged = position < chain_end
             listed = tl.where(paged, pages_at + position // PAGE, path_at + position - chain_end)
-            entry = tl.load(plan + listed, written, 0)
+            entry = tl.load(metadata + listed, written, 0)
             slot = tl.where(paged, entry * PAGE + position % PAGE, entry)
             key = cache + _key_at(slot, head, kv_heads, HEAD_DIM)
         else:
-            key = cache + _paged_keys(plan + pages_at, block, high, head, kv_heads, HEAD_DIM, BLOCK)
+            key = cache + _paged_keys(
+                metadata + pages_at, block, high, head, kv_heads, HEAD_DIM, BLOCK
+            )
         value = key + kv_heads * PAGE * HEAD_DIM
-        keys = _heads(key, dim, written, HEAD_DIM)
-        left_values = _heads(value, left, written, HEAD_DIM)
-        right_values = _heads(value, right, written, HEAD_DIM)
+        keys = _load_heads(key, dim, written, HEAD_DIM)
+        left_values = _load_heads(value, left, written, HEAD_DIM)
+        right_values = _load_heads(value, right, written, HEAD_DIM)
 
         scores = tl.dot(query, keys.T, input_precision="ieee") * scale
         seen = (position[None, :] >= oldest[:, None]) & (position[None, :] < limit[:, None])
         scores = tl.where(seen, scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        decay = tl.where(higher == peak, 1.0, tl.exp2(peak - higher))
-        weights = tl.exp2(scores - higher[:, None])
-        mass = mass * decay + tl.sum(weights, 1)
+        new_max = tl.maximum(max_score, tl.max(scores, 1))
+        decay = tl.where(new_max == max_score, 1.0, tl.exp2(max_score - new_max))
+        weights = tl.exp2(scores - new_max[:, None])
+        exp_sum = exp_sum * decay + tl.sum(weights, 1)
         weights, decay = weights.to(keys.dtype), decay[:, None]
-        left_total = tl.dot(weights, left_values, left_total * decay, "ieee")
-        right_total = tl.dot(weights, right_values, right_total * decay, "ieee")
-        peak = higher
-    return peak, mass, left_total, right_total
+        left_acc = tl.dot(weights, left_values, left_acc * decay, "ieee")
+        right_acc = tl.dot(weights, right_values, right_acc * decay, "ieee")
+        max_score = new_max
+    return max_score, exp_sum, left_acc, right_acc
 
 
 @triton.jit(do_not_specialize=["ends_at", "partials_at", "rows", "heads"])
-def merge(
-    sums,
-    peaks,
-    masses,
-    plan,
+def merge_splits(
+    accs,
+    max_scores,
+    exp_sums,
+    metadata,
     ends_at,
     partials_at,
     out,
@@ -324,38 +332,43 @@ def merge(
     UNITS: tl.constexpr,
     DIMS: tl.constexpr,
 ):
-    """Finish each head of the rows that `scan` has left split. A row of padding gets zeros."""
+    """Merge the partial results of the rows that were split. A row of padding gets zeros."""
     overlap.begin()
     unit = tl.program_id(0) * UNITS + tl.arange(0, UNITS)
     dim, row = tl.arange(0, DIMS)[None, :], unit // heads
-    partial = tl.load(plan + partials_at + row, row < rows, -1)
-    live = partial >= 0
+    partial = tl.load(metadata + partials_at + row, row < rows, -1)
+    valid = partial >= 0
     if tl.max(partial, 0) >= 0:
-        end = tl.load(plan + ends_at + row, live, 0)
+        end = tl.load(metadata + ends_at + row, valid, 0)
         first = (partial.to(tl.int64) * heads + unit % heads) * SPLITS
-        peak, mass = tl.full((UNITS,), _FLOOR, tl.float32), tl.full((UNITS,), 0, tl.float32)
-        total = tl.full((UNITS, DIMS), 0, tl.float32)
+        max_score, exp_sum = (
+            tl.full((UNITS,), _NO_SCORE, tl.float32),
+            tl.full((UNITS,), 0, tl.float32),
+        )
+        acc = tl.full((UNITS, DIMS), 0, tl.float32)
         loaded = ()  # First, so that all loads are under way at once.
         for split in tl.static_range(SPLITS):
             at, used = first + split, end > split * RUN
-            loaded += tl.load(peaks + at, used, _FLOOR), tl.load(masses + at, used, 0.0)
-            loaded += (_heads(sums + at * HEAD_DIM, dim, used, HEAD_DIM),)
+            loaded += tl.load(max_scores + at, used, _NO_SCORE), tl.load(exp_sums + at, used, 0.0)
+            loaded += (_load_heads(accs + at * HEAD_DIM, dim, used, HEAD_DIM),)
         for i in tl.static_range(0, 3 * SPLITS, 3):
-            peak, mass, old, new = _merged(peak, mass, loaded[i], loaded[i + 1])
-            total = _mixed(total, old, loaded[i + 2], new)
-        mass = tl.where(end > 0, mass, 1.0)
-        _emit(out, rounded, unit.to(tl.int64), dim, total, mass, live, HEAD_DIM)
+            max_score, exp_sum, old, new = _merge_softmax(
+                max_score, exp_sum, loaded[i], loaded[i + 1]
+            )
+            acc = _merge_acc(acc, old, loaded[i + 2], new)
+        exp_sum = tl.where(end > 0, exp_sum, 1.0)
+        _store_output(out, rounded, unit.to(tl.int64), dim, acc, exp_sum, valid, HEAD_DIM)
 
 
 @triton.jit(do_not_specialize=["kv_heads"])
 def copy_slots(
-    cache, orders, kv_heads, HEAD_DIM: tl.constexpr, UNITS: tl.constexpr, DIMS: tl.constexpr
+    cache, indices, kv_heads, HEAD_DIM: tl.constexpr, UNITS: tl.constexpr, DIMS: tl.constexpr
 ):
-    """`orders` holds the sources, the targets, and how far each layer's cache is from this one."""
+    """`indices` holds the sources, the targets, and each layer's offset from `cache`."""
     overlap.begin()
     copy, copies = tl.program_id(0), tl.num_programs(0)
-    source, target = tl.load(orders + copy), tl.load(orders + copies + copy)
-    cache += tl.multiple_of(tl.load(orders + 2 * copies + tl.program_id(1)), 16)
+    source, target = tl.load(indices + copy), tl.load(indices + copies + copy)
+    cache += tl.multiple_of(tl.load(indices + 2 * copies + tl.program_id(1)), 16)
     dim = tl.arange(0, DIMS)[None, :]
     for start in range(0, 2 * kv_heads, UNITS):
         head = (start + tl.arange(0, UNITS))[:, None]

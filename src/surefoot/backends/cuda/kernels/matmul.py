@@ -1,4 +1,4 @@
-"""Matrices in every format: multiplied, and looked up.
+"""The matmul and the embedding lookup, for every weight format.
 
 The weights are the left operand, so the tensor cores' fixed dimension runs over outputs and their
 free one over rows. Then one instruction serves every row count, and unpacked weights stay in
@@ -10,17 +10,18 @@ import triton.language as tl
 
 from surefoot.backends.cuda.kernels import overlap
 from surefoot.backends.cuda.kernels.dequantize import dequantized
-from surefoot.backends.cuda.kernels.rowwise import activated, emit
+from surefoot.backends.cuda.kernels.rowwise import activated, store_activation
 
 # A matrix is stored as [panels, blocks of columns, PANEL outputs, a block's values].
 PANEL = tl.constexpr(128)
-GATES = tl.constexpr(8)  # Gates and their partners take turns in such runs: a pair shares a thread.
+GATES = tl.constexpr(8)  # Gate and up outputs alternate in runs of this, so a thread has both.
 MAX_SPLITS = tl.constexpr(8)
 WORDS = tl.constexpr(16)  # In one output's block of quantized values.
 
 
 @triton.jit
 def _first_lines(outputs, blocks):
+    """A line is one output's values in one block. This indexes each output's first one."""
     return (outputs // PANEL).to(tl.int64) * blocks * PANEL + outputs % PANEL
 
 
@@ -43,10 +44,19 @@ def _weights(
 
 
 @triton.jit
-def _finish(
-    y, row, live, bias, residual, out, rounded, width, ACTIVATION: tl.constexpr, GATED: tl.constexpr
+def _epilogue(
+    y,
+    row,
+    valid,
+    bias,
+    residual,
+    out,
+    rounded,
+    width,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
 ):
-    """Store the sums `y[rows, outputs]`."""
+    """Apply the bias, the activation and the residual to `y[rows, outputs]`, and store it."""
     ROWS: tl.constexpr = y.shape[0]
     OUTPUTS: tl.constexpr = y.shape[1]
     RESULTS: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
@@ -58,14 +68,14 @@ def _finish(
     else:
         result = activated(y, ACTIVATION)
     column = (tl.program_id(1) * RESULTS + tl.arange(0, RESULTS))[None, :]
-    at, mask = row[:, None] * width + column, live[:, None] & (column < width)
+    at, mask = row[:, None] * width + column, valid[:, None] & (column < width)
     if residual is not None:
         result += tl.load(residual + at, mask, 0.0)
-    emit(out, rounded, at, result, mask)
+    store_activation(out, rounded, at, result, mask)
 
 
 @triton.jit(do_not_specialize=["rows", "blocks", "splits", "repeats", "ahead"])
-def multiply(
+def matmul(
     x,
     packed,
     scales,
@@ -73,83 +83,84 @@ def multiply(
     residual,
     out,
     rounded,
-    parts,
-    members,
-    queues,
+    partials,
+    expert_table,
+    expert_rows,
     repeats,
     rows,
     columns,
     width,
     blocks,
     splits,
-    ahead,
+    prefetch_blocks,
     KIND: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
     RUN: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    FOLD: tl.constexpr,
+    SUM_SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ):
     """The grid's axes are rows, outputs, and either splits or experts.
 
-    With `parts`, a program leaves the sums of one split there. With FOLD, it adds up all splits.
-    A row of `members` holds an expert's number, and how far its tensors lie from those given. That
-    expert's row of `queues` holds a count, and then the rows of `out` that it computes.
+    With `partials`, a program stores the sums of one split there. With SUM_SPLITS, it adds up all
+    splits itself. A row of `expert_table` holds an expert's number, and the offsets of its weights,
+    scales and bias from those given. Its row of `expert_rows` holds a count, and then the rows of
+    `out` that it computes.
     """
-    if members is None:
-        _prefetch(packed, blocks, ahead, KIND, BLOCK, OUTPUTS)
+    if expert_table is None:
+        _prefetch(packed, blocks, prefetch_blocks, KIND, BLOCK, OUTPUTS)
     overlap.wait()
     count = rows
-    if members is not None:
-        member = members + 4 * tl.program_id(2)
-        queue = queues + tl.load(member) * (rows + 1)
+    if expert_table is not None:
+        expert = expert_table + 4 * tl.program_id(2)
+        queue = expert_rows + tl.load(expert) * (rows + 1)
         count = tl.load(queue)
-        packed += tl.multiple_of(tl.load(member + 1), 16)
+        packed += tl.multiple_of(tl.load(expert + 1), 16)
         if scales is not None:
-            scales += tl.multiple_of(tl.load(member + 2), 16)
+            scales += tl.multiple_of(tl.load(expert + 2), 16)
         if bias is not None:
-            bias += tl.multiple_of(tl.load(member + 3), 16)
+            bias += tl.multiple_of(tl.load(expert + 3), 16)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     lines = _first_lines(output, blocks)
 
     for start in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
         row = (start + tl.arange(0, ROWS)).to(tl.int64)
-        live = row < count
+        valid = row < count
         source = row
-        if members is not None:
-            row = tl.load(queue + 1 + row, live, 0).to(tl.int64)
+        if expert_table is not None:
+            row = tl.load(queue + 1 + row, valid, 0).to(tl.int64)
             source = row // repeats
         inputs = x + source[:, None] * columns
-        operands = (inputs, live, columns, packed, scales, lines, blocks, splits)
+        operands = (inputs, valid, columns, packed, scales, lines, blocks, splits)
 
-        if parts is not None:
+        if partials is not None:
             sums = _split(operands, tl.program_id(2), KIND, BLOCK, GROUPS, RUN)
             overlap.release()
             at = (tl.program_id(2) * rows + row) * (tl.num_programs(1) * OUTPUTS)
-            tl.store(parts + at[None, :] + output[:, None], sums, live[None, :])
+            tl.store(partials + at[None, :] + output[:, None], sums, valid[None, :])
         else:
-            if FOLD:
+            if SUM_SPLITS:
                 sums = tl.full((OUTPUTS, ROWS), 0, tl.float32)
                 for split in range(splits):
                     sums += _split(operands, split, KIND, BLOCK, GROUPS, RUN)
             else:
                 sums = _split(operands, 0, KIND, BLOCK, GROUPS, RUN)
             overlap.release()
-            _finish(sums.T, row, live, bias, residual, out, rounded, width, ACTIVATION, GATED)
+            _epilogue(sums.T, row, valid, bias, residual, out, rounded, width, ACTIVATION, GATED)
 
 
 @triton.jit
 def _prefetch(
-    packed, blocks, ahead, KIND: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr
+    packed, blocks, prefetch_blocks, KIND: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr
 ):
-    """Keep the memory busy while earlier kernels end, with this program's first blocks."""
+    """Prefetch this program's first blocks of weights into L2, while earlier kernels end."""
     STORED: tl.constexpr = BLOCK if KIND == "float" else WORDS
     BYTES: tl.constexpr = OUTPUTS * STORED * packed.dtype.element_ty.primitive_bitwidth // 8
     first = tl.program_id(2) * blocks // tl.num_programs(2)
-    for block in range(first, tl.minimum(first + ahead, blocks)):
+    for block in range(first, tl.minimum(first + prefetch_blocks, blocks)):
         line = _first_lines(tl.program_id(1) * OUTPUTS, blocks) + block * PANEL
         overlap.prefetch(packed + line * STORED, BYTES)
 
@@ -163,19 +174,19 @@ def _split(
     GROUPS: tl.constexpr,
     RUN: tl.constexpr,
 ):
-    inputs, live, columns, packed, scales, lines, blocks, splits = operands
-    sums = tl.full((lines.shape[0], live.shape[0]), 0, tl.float32)
+    inputs, valid, columns, packed, scales, lines, blocks, splits = operands
+    sums = tl.full((lines.shape[0], valid.shape[0]), 0, tl.float32)
     for block in range(split * blocks // splits, (split + 1) * blocks // splits):
         column = (block * BLOCK + tl.arange(0, BLOCK))[None, :]
-        x = tl.load(inputs + column, live[:, None] & (column < columns), 0.0)
+        x = tl.load(inputs + column, valid[:, None] & (column < columns), 0.0)
         weights = _weights(packed, scales, lines + block * PANEL, KIND, BLOCK, GROUPS, RUN)
         sums = tl.dot(weights, x.T, sums, input_precision="ieee")
     return sums
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
-def fold(
-    parts,
+def sum_splits(
+    partials,
     bias,
     residual,
     out,
@@ -189,20 +200,20 @@ def fold(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ):
-    """Add up what `multiply` has left in `parts`, as it would have done itself."""
+    """Add up what `matmul` has left in `partials`, as it would have done itself."""
     overlap.begin()
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     sums = tl.full((ROWS, OUTPUTS), 0, tl.float32)
     for split in tl.static_range(MAX_SPLITS):
         at = (split * rows + row)[:, None] * stride + output[None, :]
-        sums += tl.load(parts + at, (row < rows)[:, None] & (split < splits), 0.0)
-    _finish(sums, row, row < rows, bias, residual, out, rounded, width, ACTIVATION, GATED)
+        sums += tl.load(partials + at, (row < rows)[:, None] & (split < splits), 0.0)
+    _epilogue(sums, row, row < rows, bias, residual, out, rounded, width, ACTIVATION, GATED)
 
 
 @triton.jit(do_not_specialize=["at", "first", "entries", "rows", "blocks"])
-def look_up(
-    plan,
+def embedding(
+    metadata,
     at,
     first,
     entries,
@@ -220,12 +231,12 @@ def look_up(
     RUN: tl.constexpr,
     ROWS: tl.constexpr,
 ):
-    """Row `r` gets entry `plan[at + r] - first`, or zeros if the table has none such."""
+    """Row `r` gets entry `metadata[at + r] - first`, or zeros if the table has none such."""
     overlap.begin()
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    entry = tl.load(plan + at + row, row < rows, 0) - first
+    entry = tl.load(metadata + at + row, row < rows, 0) - first
     held = (entry >= 0) & (entry < entries)
     lines = _first_lines(tl.where(held, entry, 0), blocks) + tl.program_id(1) * PANEL
     value = _weights(packed, scales, lines, KIND, BLOCK, GROUPS, RUN).to(tl.float32)
     value = tl.where(held[:, None], value * factor, 0.0)
-    _finish(value, row, row < rows, None, residual, out, None, width, None, False)
+    _epilogue(value, row, row < rows, None, residual, out, None, width, None, False)

@@ -1,7 +1,7 @@
-"""From Hopper on, a kernel starts while those before it still run, which hides its launch.
+"""Programmatic dependent launch: from Hopper on, a kernel starts while earlier ones still run.
 
 So a kernel must `wait` before it writes, and before it reads what another kernel may have written.
-One program at least must do so, or the kernel could end before an earlier one does.
+At least one program must do so, or the kernel could end before an earlier one does.
 """
 
 import triton

@@ -18,7 +18,7 @@ def activated(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def emit(out, rounded, at, value, mask):
+def store_activation(out, rounded, at, value, mask):
     """Store an activation, and the copy that a matmul reads."""
     tl.store(out + at, value, mask)
     if rounded is not None:
@@ -47,7 +47,7 @@ def norm(
     value *= scale
     if bias is not None:
         value += tl.load(bias + column, column < width, 0.0)
-    emit(out, rounded, row * width + column, value, mask)
+    store_activation(out, rounded, row * width + column, value, mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -104,9 +104,9 @@ def gather(
 
 
 @triton.jit(do_not_specialize=["at", "rows"], do_not_specialize_on_alignment=["last_tokens"])
-def fill_placeholders(plan, at, rows, last_tokens, ROWS: tl.constexpr):
-    """Replace each negative token `~i` of a plan by `last_tokens[i]`."""
+def fill_placeholders(metadata, at, rows, last_tokens, ROWS: tl.constexpr):
+    """Replace each negative token `~i` of a metadata by `last_tokens[i]`."""
     overlap.begin()
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    token = tl.load(plan + at + row, row < rows, 0)
-    tl.store(plan + at + row, tl.load(last_tokens + ~token, token < 0), token < 0)
+    token = tl.load(metadata + at + row, row < rows, 0)
+    tl.store(metadata + at + row, tl.load(last_tokens + ~token, token < 0), token < 0)

@@ -1,4 +1,4 @@
-"""The parts of the benchmark. `run.py` gives each a process: `parts.py NAME OPTIONS_AS_JSON`.
+"""The parts of the benchmark. `run.py` gives each a process: `benchmarks.py NAME OPTIONS_AS_JSON`.
 
 Each figure is a ratio to something measured on the same GPU in the same run.
 """

@@ -14,7 +14,7 @@ from surefoot.core.errors import DeviceFault
 from surefoot.workers.head_states import StateStore
 from surefoot.workers.local import LocalWorker
 from tests import combination, tiny, tiny_heads
-from tests.backends.cuda.strict import StrictDevice
+from tests.backends.cuda.devices import StrictDevice
 from tests.engine import fake
 
 TREES = {"speculative_model": "draft", "speculative_policy": "fixed"}
@@ -41,7 +41,7 @@ def gpu_is_full(*arguments):
 )
 def test_only_a_fault_of_the_device_gets_past_the_guard_around_drafts(raised, seen):
     def forward(batch):
-        with Interpreter().entered():
+        with Interpreter().guard():
             raise raised
 
     with pytest.raises(seen):

@@ -1,10 +1,10 @@
-"""A batch's metadata as the kernels read it: one array of int32, the plan.
+"""A batch's metadata as the kernels read it: one array of int32.
 
 It starts with a header for each of attention's two lists of work items. Then come the fields, each
-with an entry for every row, padding included. All else is found through the items. So a kernel's
-arguments depend on the padded row count alone, and a graph serves any mix of sequences and lengths.
+with an entry for every row, padding included. Page tables are found through the items. So a
+kernel's arguments depend on the padded row count alone, and one graph serves any mix of sequences.
 
-The plan is built with numpy. Only draft rows are visited one by one.
+The array is built with numpy. Only draft rows are visited one by one.
 """
 
 from array import array
@@ -18,19 +18,19 @@ from torch import Tensor
 
 from surefoot.core.batch import PAGE_SIZE, Batch, Span
 
-# Attention deals the positions to this many splits, a run of positions at a time.
+# Split-KV attention: position `p` belongs to split `p // RUN % SPLITS`.
 SPLITS = 16
 RUN = 256
 BLOCK = 64  # Attention's blocks of keys divide this.
 TILE_ROWS = 64  # At most, in an item.
 ALL_SPLITS = -1
-# A tile is not split if it is at most this share of the batch's work: the GPU is full without that.
+# A tile with at most this share of the batch's work is not split: other tiles fill the GPU.
 UNSPLIT_SHARE = 1 / 128
-_ROWS_PER_PROGRAM = 16  # In an item of more rows, each query head gets a program of its own.
+_ROWS_PER_PROGRAM = 16  # An item with more rows is large: several programs share its queries.
 
-# Where each list's header is: its place, its length, and how many items at its start have many
-# rows. The first list has what a span's rows read together: for draft rows, the whole blocks of
-# their chain. In the second, each path from a tree's root to a leaf takes its last blocks alone.
+# The offsets of the lists' headers. A header holds the list's offset, its length, and how many of
+# its first items are large. SHARED covers the KV that a span's rows read together: for draft rows,
+# the whole blocks of their prefix. PATHS covers the rest, for each path from a root to a leaf.
 SHARED, PATHS = 0, 3
 _HEADER = 6
 
@@ -40,15 +40,15 @@ Integers = NDArray[np.integer[Any]]
 class Field(IntEnum):
     TOKEN = 0
     POSITION = 1
-    END = 2  # One past the position, or zero for padding: a plan of zeros is all padding.
-    SHARED_END = 3  # How far the first list takes the row.
+    END = 2  # One past the position. Zero marks a row of padding.
+    SHARED_END = 3  # Where the SHARED list's part of the row's KV ends.
     SLOT = 4
-    ORDER = 5  # The rows again, with those of each path side by side.
+    ORDER = 5  # Row numbers, permuted so that each path's rows are adjacent.
     PARTIAL = 6  # Where the partial results of the row's splits go. Negative if it is not split.
 
 
 class Item(NamedTuple):
-    """Neighbours in ORDER, of one span, attend to one split's positions from `begin` to `stop`."""
+    """Rows of one span, adjacent in ORDER, attend to one split's positions in [begin, stop)."""
 
     first_row: int
     rows: int
@@ -61,7 +61,7 @@ class Item(NamedTuple):
 
 
 class Rows(NamedTuple):
-    plan: Tensor
+    metadata: Tensor
     padded: int
     split_rows: int  # At most this many have partial results.
 
@@ -73,8 +73,8 @@ def fields_end(padded: int) -> int:
     return _HEADER + len(Field) * padded
 
 
-def lay_out(batch: Batch, padded: int) -> tuple[Integers, int]:
-    """The plan, and how many rows are split."""
+def build_metadata(batch: Batch, padded: int) -> tuple[Integers, int]:
+    """The metadata, and how many rows are split."""
     tokens, pages = array("i"), array("i")
     sizes: list[int] = []
     for span in batch:
@@ -105,9 +105,9 @@ def lay_out(batch: Batch, padded: int) -> tuple[Integers, int]:
     trees.write(fields, is_draft)
 
     tiles = (offsets % TILE_ROWS == 0).nonzero()[0]
-    items, tall, split_rows = _shared_items(fields, is_draft, tiles, ends, pages_at, spans[tiles])
+    items, large, split_rows = _shared_items(fields, is_draft, tiles, ends, pages_at, spans[tiles])
     items_at = len(head) + len(pages) + len(trees.paths)
-    head[SHARED : SHARED + 3] = items_at, len(items), tall
+    head[SHARED : SHARED + 3] = items_at, len(items), large
     head[PATHS : PATHS + 2] = items_at + items.size, len(trees.items) // len(Item._fields)
     return np.concatenate([head, all_pages, trees.paths, items.ravel(), trees.items]), split_rows
 
@@ -122,19 +122,19 @@ def _shared_items(
 ) -> tuple[Integers, int, int]:
     """The items of the tiles that start at these rows, of these spans. Fills in PARTIAL.
 
-    Also returns how many items have many rows, and how many rows are split.
+    Also returns how many items are large, and how many rows are split.
     """
     heights = np.add.reduceat(np.ones_like(is_draft, np.int32), tiles)
     stops = np.maximum.reduceat(fields[Field.SHARED_END], tiles).astype(np.int64)
-    work = stops @ ((heights + 3) // 4)  # With four heads to a group, in products of 16 queries.
-    # Drafts are always split, since the second list goes on from their partial results.
+    work = stops @ ((heights + 3) // 4)  # In blocks of 16 queries, at 4 heads per KV head.
+    # Drafts are always split, since PATHS resumes from their partial results.
     is_split = is_draft[tiles + heights - 1] | (stops > max(RUN, work * UNSPLIT_SHARE))
     split_rows = is_split.repeat(heights)
     fields[Field.PARTIAL] = split_rows.cumsum() * split_rows - 1
 
-    # Programs take the items in turns, so the longest go first.
-    is_tall = heights > _ROWS_PER_PROGRAM
-    order = np.lexsort((-stops, ~is_tall))
+    # Programs take the items round-robin, so the longest go first.
+    is_large = heights > _ROWS_PER_PROGRAM
+    order = np.lexsort((-stops, ~is_large))
     counts = np.where(is_split, np.minimum((stops + RUN - 1) // RUN, SPLITS), 1)[order]
     tile = order.repeat(counts)
     splits = np.arange(len(tile)) - (counts.cumsum() - counts).repeat(counts)
@@ -142,7 +142,7 @@ def _shared_items(
     items[:, 0], items[:, 1] = tiles[tile], heights[tile]
     items[:, 2], items[:, 4] = np.where(is_split[tile], splits, ALL_SPLITS), stops[tile]
     items[:, 5], items[:, 6] = ends[spans[tile]], pages_at[spans[tile]]
-    return items, int(np.count_nonzero(is_tall[tile])), int(np.count_nonzero(split_rows))
+    return items, int(np.count_nonzero(is_large[tile])), int(np.count_nonzero(split_rows))
 
 
 class _Trees:

@@ -7,7 +7,7 @@ import torch
 
 from surefoot import ConfigError
 from surefoot.backends import open_backend
-from surefoot.backends.cuda import check, start
+from surefoot.backends.cuda import self_check, start
 from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.cuda.device import Interpreter
 from surefoot.core.batch import Span
@@ -17,14 +17,14 @@ from tests.backends.cuda.support import needs_interpreter, opened, randn, with_p
 pytestmark = pytest.mark.slow
 
 
-@with_precisions("probe", check.PROBES)
+@with_precisions("probe", self_check.PROBES)
 def test_the_self_check_passes(probe, precision):
-    check.check_probe(opened(precision), probe, check.PROBES[probe])
+    self_check.check_probe(opened(precision), probe, self_check.PROBES[probe])
 
 
 @with_precisions("head_dim", [16])
 def test_the_check_of_attention_passes(head_dim, precision):
-    check.check_attention(opened(precision), head_dim)
+    self_check.check_attention(opened(precision), head_dim)
 
 
 class Faulty(Interpreter):
@@ -53,7 +53,7 @@ def open_faulty(monkeypatch, request):
     def start_with(probe, *fault, **options):
         knobs = SimpleNamespace(runtime=SimpleNamespace(interpret=False))
         monkeypatch.setattr(start, "triton", SimpleNamespace(knobs=knobs))
-        monkeypatch.setattr(check, "PROBES", {probe: check.PROBES[probe]})
+        monkeypatch.setattr(self_check, "PROBES", {probe: self_check.PROBES[probe]})
         device = Faulty(*fault, **options)
         monkeypatch.setattr(start, "_gpu", lambda index: device)
         open_backend(EngineConfig(model="", device="cuda"), "float16", gpu=id(request.node))
@@ -66,9 +66,21 @@ def open_faulty(monkeypatch, request):
 @pytest.mark.parametrize(
     ("probe", "fault", "message"),
     [
-        ("the mixture of experts", ("mix", "out", torch.Tensor.neg_), "differs from the reference"),
-        ("the mixture of experts", ("mix", "out", last_bit_in_batches), "gives a row other bits"),
-        ("the sampler", ("pick", "answers", lambda out: out[:1].add_(1)), "differs from the ref"),
+        (
+            "the mixture of experts",
+            ("combine", "out", torch.Tensor.neg_),
+            "differs from the reference",
+        ),
+        (
+            "the mixture of experts",
+            ("combine", "out", last_bit_in_batches),
+            "gives a row other bits",
+        ),
+        (
+            "the sampler",
+            ("pick_tokens", "answers", lambda out: out[:1].add_(1)),
+            "differs from the ref",
+        ),
     ],
 )
 def test_a_wrong_kernel_stops_the_start(probe, fault, message, open_faulty, caplog):
@@ -102,8 +114,8 @@ def first_use(device, attention=False):
     ("name", "fault"),
     [
         ("attention", ("copy_slots", "cache", torch.Tensor.neg_)),
-        ("a pass", ("look_up", "out", last_bit_in_batches)),
-        ("the output layer", ("multiply", "out", last_bit_in_batches)),
+        ("a pass", ("embedding", "out", last_bit_in_batches)),
+        ("the output layer", ("matmul", "out", last_bit_in_batches)),
     ],
 )
 def test_a_model_whose_bits_follow_the_batch_stops_the_start(name, fault):
@@ -113,7 +125,7 @@ def test_a_model_whose_bits_follow_the_batch_stops_the_start(name, fault):
 
 @needs_interpreter
 def test_a_pass_is_captured_again_once_overlap_is_off(caplog):
-    device = Faulty("look_up", "out", last_bit_in_batches, racy=True)
+    device = Faulty("embedding", "out", last_bit_in_batches, racy=True)
     run = first_use(device)
     alone = run([Span([0], 0, [3])]).clone()
     assert torch.equal(run([Span([0], 0, [3, 4])])[:1], alone)

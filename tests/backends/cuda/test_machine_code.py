@@ -49,21 +49,21 @@ def test_every_kernel_compiles_within_the_shared_memory(compiled, architecture):
     assert {each["kernel"] for each in compiled} == all_kernels()
     assert [each for each in compiled if each["shared"] > limit or not each["bytes"]] == []
 
-    # Hopper starts a kernel early. Until it has waited it may read only the plan, like `scan`.
+    # Hopper starts a kernel early. Before it waits, only attention may read, for its work lists.
     early = {(each["kernel"], access) for each in compiled for access in each["early"]}
-    assert architecture < 90 or early == {("scan", "ld")}
+    assert architecture < 90 or early == {("paged_attention", "ld")}
 
 
 def on_tensor_cores(compiled):
     return [
         each
         for each in compiled
-        if each["kernel"] in ("multiply", "scan") and each["precision"] != "torch.float32"
+        if each["kernel"] in ("matmul", "paged_attention") and each["precision"] != "torch.float32"
     ]
 
 
 def test_no_tile_changes_the_order_of_a_sum(compiled, architecture):
-    """Neither by another instruction, nor by dealing columns to threads in other runs."""
+    """Neither by another instruction, nor by another layout of the columns among threads."""
     ways = defaultdict(set)
     for each in on_tensor_cores(compiled):
         assert each["instructions"] == ["wgmma.mma" if architecture == 90 else "mma.sync"]

@@ -42,9 +42,9 @@ def machine(monkeypatch):
         "get_device_capability": lambda index: gpu.capability,
         "get_device_name": lambda index: facts.name,
         "get_device_properties": lambda index: facts,
-        "memory_reserved": lambda place: gpu.reserved,
-        "max_memory_reserved": lambda place: gpu.peak,
-        "mem_get_info": lambda place: (22 * GIB - gpu.reserved, 24 * GIB),
+        "memory_reserved": lambda torch_device: gpu.reserved,
+        "max_memory_reserved": lambda torch_device: gpu.peak,
+        "mem_get_info": lambda torch_device: (22 * GIB - gpu.reserved, 24 * GIB),
         "CUDAGraph": lambda: SimpleNamespace(replay=None),
         "graph": graph,
         "device": nullcontext,
@@ -128,7 +128,7 @@ def test_a_gpu_spares_its_share_less_the_weights_but_no_more_than_is_free(machin
 class Idle(Device):
     """Computes nothing, on the meta device. It sees any tensor that a model leaves on the host."""
 
-    place, name, shared_bytes, multiprocessors = torch.device("meta"), "idle", 99 << 10, 1
+    torch_device, name, shared_bytes, multiprocessors = torch.device("meta"), "idle", 99 << 10, 1
     capability = 9, 0
 
     def __init__(self):

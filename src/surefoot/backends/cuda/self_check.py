@@ -19,12 +19,12 @@ from surefoot.core.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# Of a row's length. A few roundings of the operands stay well within these.
+# Relative to a row's norm. A few roundings of the operands stay well within these.
 TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 _ROW_COUNTS = (1, 17, 33, 65, 129)  # With the most rows, they reach every variant of a matmul.
 _OTHER_BITS = "gives a row other bits in another batch"
 
-# A probe gives its results, and then any others that must have the bits of their first rows.
+# A probe yields a result, and then smaller batches, which must equal its first rows to the bit.
 Probe = Callable[[Backend], Iterator[Tensor]]
 
 
@@ -35,8 +35,8 @@ class SelfCheckFailed(ConfigError):
     pass
 
 
-def with_fallback(device: Device, check: Callable[[], T]) -> T:
-    """Kernel overlap has never passed on a GPU. So a check that fails is run again without it."""
+def retry_without_overlap(device: Device, check: Callable[[], T]) -> T:
+    """Kernel overlap is untested on real GPUs, so a check that fails is run again without it."""
     try:
         return check()
     except SelfCheckFailed as failure:
@@ -57,7 +57,7 @@ def check_kernels(backend: Backend) -> None:
 
 
 def check_attention(backend: Backend, head_dim: int) -> None:
-    """Each size of head has kernels of its own, so this waits until a model names one."""
+    """Each head size has its own kernels, so this runs when a model allocates its KV."""
     check_probe(backend, "attention", partial(_attention, head_dim))
 
 
@@ -66,13 +66,13 @@ def check_probe(backend: Backend, name: str, probe: Probe) -> None:
         raise _failure(backend, f"{name} {fault}")
 
 
-def check_tiles(
+def check_batch_invariance(
     backend: Backend, name: str, run: Callable[[int], Tensor], max_rows: int = _ROW_COUNTS[-1]
 ) -> None:
     """`run` computes some number of rows, of which the first is always the same.
 
     No document promises that tensor cores add in one order whatever the tile. So this is checked
-    with the very kernels that the model uses.
+    with the same kernels that the model uses.
     """
     counts = sorted({min(count, max_rows) for count in (*_ROW_COUNTS, max_rows)})
     alone, *others = (run(count)[0].view(torch.int32).tolist() for count in counts)
