@@ -30,8 +30,8 @@ from surefoot.models import load_model
 
 # The most that a block may ask for, from the CUDA programming guide's table of limits.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
-# 89 has the limit of 86, and nothing that the kernels use beyond it.
-ARCHITECTURES = {"some": (80, 86, 90), "all": tuple(SHARED_BYTES)}
+# 80 and 89 run the same instructions as 86, which has the least shared memory.
+ARCHITECTURES = {"some": (86, 90), "all": tuple(SHARED_BYTES)}
 LAYER = {
     "num_hidden_layers": 1,
     "hidden_size": 4096,
@@ -93,7 +93,7 @@ def inner_loop(cubin):
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(cubin)
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
-        listing = subprocess.check_output(command, text=True)
+        listing = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
     code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?(\w+)(.*);", listing)
     loops = [
         [name for name, _ in code[int(target[1], 16) // 16 : end + 1]]  # Each takes 16 bytes.

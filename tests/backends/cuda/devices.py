@@ -1,9 +1,11 @@
-"""A device for the interpreter that holds a pass to the rules of CUDA graphs."""
+"""Devices that stand in for a GPU, and refuse what it would refuse."""
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from surefoot.backends.cuda.device import Graph, Interpreter
+from surefoot.backends.cuda.device import Device, Graph, Interpreter
+from surefoot.backends.ops import DeviceMemory
 
 _ALLOCATIONS = torch.ops.aten.empty.memory_format, torch.ops.aten.empty_like.default
 
@@ -29,14 +31,15 @@ class StrictDevice(Interpreter):
     def __init__(self):
         super().__init__()
         self.captures = self.waits = 0
+        self.capturing = False
         self.replayed = []  # The padded row count of each replay.
 
     def upload(self, values, out=None):
-        assert self._captured is None, "an upload during a capture"
+        assert not self.capturing, "an upload during a capture"
         return super().upload(values, out)
 
     def download(self, tensor):
-        assert self._captured is None, "a download during a capture"
+        assert not self.capturing, "a download during a capture"
         wait = super().download(tensor)
 
         def counted():
@@ -47,9 +50,10 @@ class StrictDevice(Interpreter):
 
     def capture(self, passes):
         passes[-1]()  # A GPU runs each pass first. Here the smallest will do.
-        pool = []
+        pool, self.capturing = [], True
         with _OnlyAllocations(pool):
             graphs = super().capture(passes)
+        self.capturing = False
         self.captures += len(graphs)
 
         def spoiling(graph):
@@ -62,3 +66,45 @@ class StrictDevice(Interpreter):
             return Graph(replay, graph.result)
 
         return [spoiling(graph) for graph in graphs]
+
+
+class MetaDevice(Device):
+    """Computes nothing, on torch's meta device, and downloads zeros. Code that reads a tensor in
+    any other way fails, and so does a launch with a tensor that was left on the host."""
+
+    torch_device, name, shared_bytes, multiprocessors = torch.device("meta"), "meta", 99 << 10, 1
+    capability, needs_self_check = (9, 0), False
+
+    def __init__(self):
+        self.most_rows = 0
+        self.events = []  # The name of each kernel that is launched, and "wait".
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        assert all(each.is_meta for each in arguments if isinstance(each, torch.Tensor)), kernel
+        self.most_rows = max(self.most_rows, len(arguments[0]) * (kernel.__name__ == "norm"))
+        self.events.append(kernel.__name__)
+
+    def download(self, tensor):
+        return lambda: self.events.append("wait") or np.zeros(tensor.shape, np.int32)
+
+    def profile(self, step, utilization):
+        step()
+        return DeviceMemory("meta", step=1 << 20, total=8 << 20, free=int(utilization * (8 << 20)))
+
+    def capture(self, passes):
+        raise NotImplementedError
+
+
+class NoBlockingCopies(TorchDispatchMode):
+    """On a GPU, a blocking copy from the host waits for all work that has been queued."""
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        result = op(*arguments, **options or {})
+        if op == torch.ops.aten.copy_.default:
+            _, source, non_blocking = (*arguments, False)[:3]
+        elif op == torch.ops.aten._to_copy.default:
+            source, non_blocking = arguments[0], options.get("non_blocking")
+        else:
+            return result
+        assert non_blocking or source.device == result.device, "a blocking copy"
+        return result

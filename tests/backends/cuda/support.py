@@ -26,16 +26,18 @@ def opened(precision):
     return CudaBackend(precision, new_device())
 
 
-def with_precisions(name, values, first=None):
-    """Each value in every precision on a GPU. Under the interpreter, the precisions take turns.
+def with_precisions(name, values, first=None, quick=None):
+    """Each value in every precision on a GPU. Under the interpreter, the precisions alternate.
 
-    `make gpu` has time for bfloat16 alone, and perhaps only for the `first` values.
+    `make gpu` has time only for bfloat16 and, if given, the `first` values. All values but the
+    `quick` one are marked slow.
     """
     cases = []
     for index, value in enumerate(values):
         for precision in PRECISIONS if ON_GPU else [PRECISIONS[index % 2]]:
             later = ON_GPU and (precision != "bfloat16" or value not in (first or values))
-            cases.append(pytest.param(value, precision, marks=[pytest.mark.exhaustive] * later))
+            marks = [pytest.mark.exhaustive] * later + [pytest.mark.slow] * (value != quick)
+            cases.append(pytest.param(value, precision, marks=marks))
     return pytest.mark.parametrize((name, "precision"), cases)
 
 

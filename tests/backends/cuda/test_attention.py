@@ -1,7 +1,6 @@
 from random import Random
 from unittest.mock import patch
 
-import pytest
 import torch
 
 from surefoot.backends.cuda import metadata
@@ -70,7 +69,7 @@ def random_tree(random, count):
     return branches, paths
 
 
-@with_precisions("shape", SHAPES, FIRST)
+@with_precisions("shape", SHAPES, FIRST, quick="plain")
 def test_attention_matches_the_reference(shape, precision):
     random = Random(0)
     batches = [
@@ -103,7 +102,6 @@ def test_chunks_and_poisoned_neighbours_change_no_bit(shape, precision):
 
 
 @with_precisions("shape", SHAPES if ON_GPU else ["windowed", "skipping"], FIRST)
-@pytest.mark.slow
 def test_a_draft_row_has_the_bits_of_its_path_as_a_prompt(shape, precision):
     for length in (1, 29, 61, 64, 253, 256, 509) if ON_GPU else (61,):
         random = Random(length)
@@ -129,7 +127,6 @@ def test_a_draft_row_has_the_bits_of_its_path_as_a_prompt(shape, precision):
 
 
 @with_precisions("shape", ["plain", "llama", "gemma"] if ON_GPU else ["plain"], FIRST)
-@pytest.mark.slow
 def test_splits_merged_in_registers_have_the_bits_of_those_merged_in_memory(shape, precision):
     """A batch with much work is not split, and one with little is. The KV is written directly."""
     start, count = 2 * RUN - 3, 40
@@ -164,8 +161,9 @@ def depth(pair):
 
 
 @with_precisions("head_dim", [16])
-@pytest.mark.slow
-def test_a_context_that_goes_round_the_splits_in_a_pool_of_over_2_to_31_values(head_dim, precision):
+def test_a_context_that_wraps_around_the_splits_in_a_pool_of_over_2_to_31_values(
+    head_dim, precision
+):
     """Only the pages in use are ever touched. Their KV is written directly."""
     length, count = SPLITS * RUN + RUN - 2, 2**31 // (2 * PAGE_SIZE * head_dim) + 200
     used = pages_for(length + 4) + 1

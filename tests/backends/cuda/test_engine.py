@@ -1,21 +1,28 @@
-"""What the engine makes of a GPU's errors, and how often it waits for the GPU."""
+"""The engine on this backend: its errors, its waits, and its bits."""
 
+import sys
+from collections import Counter
 from random import Random
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from surefoot import LLM, SamplingParams, StructuredOutputsParams
 from surefoot.backends.cuda import start
+from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.cuda.device import Interpreter
 from surefoot.core.batch import Span
 from surefoot.core.config import EngineConfig
+from surefoot.core.draws import Draw, Sampling
 from surefoot.core.errors import DeviceFault
 from surefoot.workers.head_states import StateStore
 from surefoot.workers.local import LocalWorker
 from tests import combination, tiny, tiny_heads
-from tests.backends.cuda.devices import StrictDevice
+from tests.backends.cuda.devices import MetaDevice, NoBlockingCopies, StrictDevice
+from tests.backends.cuda.support import ON_GPU, PRECISIONS, needs_interpreter
 from tests.engine import fake
+from tests.frontend.helpers import totals
 
 TREES = {"speculative_model": "draft", "speculative_policy": "fixed"}
 
@@ -78,6 +85,8 @@ def test_memory_that_runs_out_beside_the_backend_is_a_memory_error_too(
             call()
 
 
+@needs_interpreter
+@pytest.mark.slow
 def test_a_pass_is_verified_with_one_transfer(monkeypatch):
     """The grammar forces drafts, so walks go several rows deep."""
     device, target = (
@@ -96,6 +105,7 @@ def test_a_pass_is_verified_with_one_transfer(monkeypatch):
     assert device.progress > before
 
 
+@needs_interpreter
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("drafter", "ranks"), [*((kind, 1) for kind in tiny_heads.KINDS), ("draft", 2)]
@@ -108,8 +118,88 @@ def test_heads_and_ranks_run_on_this_backend(drafter, ranks):
     def served(device):
         with LLM(**settings | {"device": device, "speculative_quantization": "none"}) as llm:
             (output,) = llm.generate("The sky is", params, use_tqdm=False)[0].outputs
-            return output.token_ids, output.num_accepted, llm._stats().draft_tokens
+            return output.token_ids, output.num_accepted, totals(llm).spec_decode_num_draft_tokens
 
     tokens, accepted, drafted = served("cuda")
     assert (tokens, accepted, drafted) == served("cpu")
     assert drafted > 0
+
+
+@pytest.mark.slow
+def test_trees_preemption_and_padding_give_the_bits_of_a_plain_engine():
+    target = tiny.shared("llama", num_hidden_layers=1, num_key_value_heads=1)
+    corpus = tiny.tokenizer().encode(tiny.CORPUS)
+    prompts = [{"prompt_token_ids": corpus[at : at + 31]} for at in (0, 40)]
+    common = {"max_tokens": 6, "logprobs": 1, "ignore_eos": True}
+    params = [
+        SamplingParams(temperature=0, prompt_logprobs=0, **common),
+        SamplingParams(temperature=0.8, seed=1, top_p=0.9, presence_penalty=0.5, **common),
+    ]
+    base = {"device": "cuda", "dtype": PRECISIONS[0], "max_model_len": 64}
+    plain = {"speculation": False, "enforce_eager": True, "enable_prefix_caching": False}
+    busy = {
+        "speculative_model": str(tiny.shared_draft(target)),
+        "speculative_policy": "fixed",
+        "num_speculative_tokens": 2,
+        "speculative_eagle_topk": 2,
+        "speculative_num_draft_tokens": 5,
+        "max_total_tokens": 3 * 32,
+        "max_num_batched_tokens": 64,
+    }
+
+    def bits(outputs):
+        return [(o.prompt_logprobs, o.outputs[0].token_ids, o.outputs[0].logprobs) for o in outputs]
+
+    with LLM(target, **base, **plain, max_num_seqs=1) as llm:
+        alone = bits(llm.generate(prompts, params, use_tqdm=False))
+    device = StrictDevice()
+    with patch.object(start, "Interpreter", lambda: device), LLM(target, **base, **busy) as llm:
+        assert bits(llm.generate(prompts, params, use_tqdm=False)) == alone
+        stats = totals(llm)
+    assert stats.num_preemptions > 0
+    assert stats.spec_decode_num_draft_tokens > stats.spec_decode_num_accepted_tokens > 0
+    # The prompts have 62 rows, and each tree has 5. So these graphs ran with padding.
+    assert ON_GPU or (64 in device.replayed and {8, 16} & set(device.replayed))
+
+
+@needs_interpreter
+@pytest.mark.parametrize("head", [None, "eagle3"])
+def test_only_collecting_a_step_waits_for_the_device(head, tiny_llama, monkeypatch):
+    monkeypatch.setattr(start, "Interpreter", lambda: device)
+    device, settings = MetaDevice(), {"speculation": False}
+    if head:
+        drafter = str(tiny_heads.shared(head, tiny_llama))
+        settings = {"speculative_model": drafter, "speculative_quantization": "none"}
+    common = {"max_tokens": 5, "ignore_eos": True}
+    params = [
+        SamplingParams(temperature=0, **common),
+        SamplingParams(top_p=0.9, presence_penalty=1, logit_bias={3: 1}, logprobs=1, **common),
+    ]
+    with LLM(tiny_llama, device="cuda", enforce_eager=True, **settings) as llm:
+        device.events.clear()
+        with NoBlockingCopies():
+            outputs = llm.generate(["One", "Two"], params, use_tqdm=False)
+
+    assert [len(output.outputs[0].token_ids) for output in outputs] == [5, 5]
+    if not head:  # Each pass but the first is queued before the host waits for the one before.
+        events = [event for event in device.events if event in ("embedding", "wait")]
+        assert events == ["embedding", *["embedding", "wait"] * 4, "wait"]
+
+
+def test_a_decode_step_calls_no_python_function_per_stream():
+    backend = CudaBackend("float16", MetaDevice())
+    table, sampling = backend.matrix(torch.zeros(8, 16)), Sampling(temperature=1, top_p=0.9)
+    run = backend.compile(lambda rows: backend.embed(table, rows), 512, eager=True)
+
+    def calls(streams):
+        batch, events = [Span(range(17), 512, [1])] * streams, Counter()
+        draws = [Draw(row, 513, sampling, 8) for row in range(streams)]
+        sys.setprofile(lambda frame, event, argument: events.update([event]))
+        try:
+            backend.draw(backend.logits(run(batch), range(streams), table), draws).result()
+        finally:
+            sys.setprofile(None)
+        return events["call"]
+
+    calls(256)
+    assert 0 < calls(512) < calls(256) + 20

@@ -61,7 +61,7 @@ def both(precision, work):
     return work(opened(precision)), work(ReferenceBackend(precision))
 
 
-@with_precisions("format", FORMATS)
+@with_precisions("format", FORMATS, quick="int4 zeros 128")
 def test_every_format_matches_the_reference(format, precision):
     turn = list(FORMATS).index(format)
     activation, gated = [None, "silu", "gelu", "gelu_tanh"][turn % 4], turn % 3 == 1
@@ -80,7 +80,6 @@ def test_every_format_matches_the_reference(format, precision):
     FORMATS if ON_GPU else ["int4 act-order", "float"],
     ["float", "int4 zeros 128", "fp8 blocks"],
 )
-@pytest.mark.slow
 def test_no_row_count_changes_a_bit(format, precision):
     """The narrow matrix is split along its columns, unevenly."""
     shapes = [(70, 1090), *([(4096, 11008), (22016, 4096)] if ON_GPU else [])]
@@ -162,7 +161,7 @@ MIXTURES = {
 }
 
 
-@with_precisions("kind", MIXTURES)
+@with_precisions("kind", MIXTURES, quick="alike")
 def test_experts_match_the_reference_with_the_same_bits_in_any_batch(kind, precision):
     rows = 300 if ON_GPU else 37
     x, logits = randn(rows, 48), randn(rows, len(MIXTURES[kind][0])).round()  # With ties.

@@ -61,6 +61,7 @@ SHAPES = {
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.slow
 def test_top_k_and_top_p_keep_the_tokens_that_the_reference_keeps(shape):
     """Whichever bin of the histogram the cutoff is in, and with ties that span the chunks."""
     logits = SHAPES[shape](randn(VOCABULARY))[None]
@@ -108,6 +109,7 @@ def test_a_drawn_token_scores_the_same_bits_as_a_known_one():
     assert [drawn.score] == backend.score(logits, [1], [drawn.token], report)
 
 
+@pytest.mark.slow
 def test_a_row_without_an_answer_fails_alone():
     backend = opened("float32")
     logits = torch.zeros(4, VOCABULARY, device=backend.device)
@@ -123,6 +125,7 @@ def test_a_row_without_an_answer_fails_alone():
     assert draw(logits) == []
 
 
+@pytest.mark.slow
 def test_extreme_settings_still_give_an_allowed_token():
     draws = [
         Draw(0, 0, sampling, 4, history=[0, 1, 2, 3], banned=[3])

@@ -1,7 +1,5 @@
 """The self-check at start."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -30,6 +28,8 @@ def test_the_check_of_attention_passes(head_dim, precision):
 class Faulty(Interpreter):
     """Spoils what one kernel writes. If `racy`, then only in launches that overlap."""
 
+    needs_self_check = True
+
     def __init__(self, kernel, output, spoil, racy=False):
         super().__init__()
         self.overlaps, self._racy = True, racy
@@ -51,11 +51,9 @@ def open_faulty(monkeypatch, request):
     """Starts as on a GPU that has not been checked yet, with one probe."""
 
     def start_with(probe, *fault, **options):
-        knobs = SimpleNamespace(runtime=SimpleNamespace(interpret=False))
-        monkeypatch.setattr(start, "triton", SimpleNamespace(knobs=knobs))
         monkeypatch.setattr(self_check, "PROBES", {probe: self_check.PROBES[probe]})
         device = Faulty(*fault, **options)
-        monkeypatch.setattr(start, "_gpu", lambda index: device)
+        monkeypatch.setattr(start, "Interpreter", lambda: device)
         open_backend(EngineConfig(model="", device="cuda"), "float16", gpu=id(request.node))
         return device
 

@@ -1,5 +1,6 @@
 """Choosing the device, and sizing its pool."""
 
+import importlib
 import os
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -10,11 +11,11 @@ import triton
 
 from surefoot import ConfigError, backends
 from surefoot.backends.cuda import start
-from surefoot.backends.cuda.device import Device, Gpu
-from surefoot.backends.ops import DeviceMemory
+from surefoot.backends.cuda.device import Gpu
 from surefoot.core.config import EngineConfig
 from surefoot.workers.local import LocalWorker
 from tests import tiny, tiny_heads
+from tests.backends.cuda.devices import MetaDevice
 from tests.backends.cuda.support import needs_interpreter
 
 GIB = 2**30
@@ -24,7 +25,7 @@ pytestmark = needs_interpreter
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Plays one GPU of 24 GiB, of which another process has 2."""
+    """Mocks one GPU of 24 GiB, of which another process has 2."""
     gpu = SimpleNamespace(capability=(8, 6), reserved=0, peak=0, events=[])
     facts = SimpleNamespace(
         name="A10", uuid="GPU-1", shared_memory_per_block_optin=99 << 10, multi_processor_count=72
@@ -59,11 +60,12 @@ def machine(monkeypatch):
     for name, function in (played | dict.fromkeys(idle, lambda *arguments: None)).items():
         monkeypatch.setattr(torch.cuda, name, function)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(backends, "_DRIVER_FILES", [os.devnull])
+    exists = os.path.exists
+    monkeypatch.setattr(os.path, "exists", lambda path: path == "/dev/nvidiactl" or exists(path))
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    backends._has_gpu.cache_clear()
+    importlib.reload(backends)  # It remembers whether there is a GPU.
     yield gpu
-    backends._has_gpu.cache_clear()
+    importlib.reload(backends)
 
 
 def config(**settings):
@@ -116,6 +118,7 @@ def test_a_gpu_runs_every_pass_before_it_captures_any(machine):
     assert machine.events == ["a", "b", "begin", "a", "end", "begin", "b", "end"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("share", "spare"), [(0.5, 12 - 9), (1.0, 22 - 9), (0.25, 0)])
 def test_a_gpu_spares_its_share_less_the_weights_but_no_more_than_is_free(machine, share, spare):
     gpu = Gpu(0)
@@ -125,33 +128,14 @@ def test_a_gpu_spares_its_share_less_the_weights_but_no_more_than_is_free(machin
     assert max(spare - 1, 0) * GIB <= memory.free <= spare * GIB
 
 
-class Idle(Device):
-    """Computes nothing, on the meta device. It sees any tensor that a model leaves on the host."""
-
-    torch_device, name, shared_bytes, multiprocessors = torch.device("meta"), "idle", 99 << 10, 1
-    capability = 9, 0
-
-    def __init__(self):
-        self.most_rows = 0
-
-    def launch(self, kernel, grid, *arguments, **constants):
-        assert all(each.is_meta for each in arguments if isinstance(each, torch.Tensor)), kernel
-        self.most_rows = max(self.most_rows, len(arguments[0]) * (kernel.__name__ == "norm"))
-
-    def download(self, tensor):
-        return torch.zeros(tensor.shape, dtype=torch.int32).numpy
-
-    def profile(self, step, utilization):
-        step()
-        return DeviceMemory("idle", step=1 << 20, total=8 << 20, free=int(utilization * (8 << 20)))
-
-    def capture(self, passes):
-        raise NotImplementedError
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [*tiny.FAMILIES, *tiny_heads.KINDS])
 def test_the_pool_follows_a_profiled_step_with_every_tensor_on_the_device(model, monkeypatch):
-    device, target, head = Idle(), tiny.shared(model if model in tiny.FAMILIES else "llama"), None
+    device, target, head = (
+        MetaDevice(),
+        tiny.shared(model if model in tiny.FAMILIES else "llama"),
+        None,
+    )
     if model in tiny_heads.KINDS:
         head = str(tiny_heads.shared(model, target))
     monkeypatch.setattr(start, "Interpreter", lambda: device)

@@ -39,6 +39,7 @@ class Device(ABC):
     shared_bytes: int  # The shared memory that one program may use.
     multiprocessors: int
     overlaps = False  # Whether a kernel may start early, as `kernels.overlap` describes.
+    needs_self_check = True
     progress = 0
 
     @contextmanager
@@ -166,6 +167,7 @@ class Interpreter(Device):
     capability = 9, 0
     shared_bytes = 99 << 10
     multiprocessors = 1
+    needs_self_check = False  # It would slow every start, and the tests cover the interpreter.
 
     def __init__(self) -> None:
         self._captured: list[Callable[[], object]] | None = None

@@ -27,8 +27,7 @@ def open_cuda_backend(config: EngineConfig, precision: Precision, gpu: int) -> C
             "interpreter, and through the compiler. Here it runs on %s.",
             device.name,
         )
-    # The interpreter would take minutes, and the tests have checked it.
-    self_check = not triton.knobs.runtime.interpret
+    self_check = device.needs_self_check
     if self_check and (gpu, precision) not in _passed:
         logger.info("Checking the kernels. The first start on a machine also compiles them.")
         with device.guard():
