@@ -187,11 +187,10 @@ def server(args):
     reading = once(lambda: [len(load_file(file, shapes.DEVICE)) for file in files])
     torch.cuda.empty_cache()
 
-    main = "import sys; from surefoot.cli.main import main; sys.exit(main())"
     flags = ["--quantization", args.quantization] if args.quantization else []
     flags += ["--device", "cuda", "--dtype", args.dtype, "--port", "{port}"]
     target = Target(
-        "surefoot", shlex.join([sys.executable, "-c", main, "serve", str(folder), *flags])
+        "surefoot", shlex.join([sys.executable, "-m", "surefoot", "serve", str(folder), *flags])
     )
     with open_server(target, model=None, api_key=None, timeout=600, logs=None) as opened:
         ready, url = opened.ready_seconds, f"http://127.0.0.1:{opened.process.args[-1]}"

@@ -1,4 +1,4 @@
-"""The GPU tests that matter most, and then the benchmark, within a limit of time.
+"""The GPU tests that matter most, and then the benchmark, within a time limit.
 
 `make gpu` runs it. Each part has a process of its own, so one that fails or hangs takes no other
 with it. While the tests run, other processes compile the benchmark's kernels, on one layer.
@@ -13,9 +13,15 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.metadata import distributions
 from pathlib import Path
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+BEGUN = time.monotonic()
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 PARTS = ["stream", "passes", "server", "int4", "fp8", "experts"]  # The most important first.
@@ -31,7 +37,7 @@ def options():
     add("--tests", default="", metavar="ARGS", help="more arguments for pytest")
     add("--no-tests", action="store_true")
     add("--parts", nargs="+", choices=[*PARTS, "int8"], default=PARTS, help="of the benchmark")
-    add("--seconds", type=float, default=460, help="the limit of time [460]")
+    add("--seconds", type=float, default=450, help="the time limit [450]")
     add("--layers", type=int, help="fewer, for a smaller GPU")
     add("--repeats", type=int, default=3, help="[3]")
     add("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
@@ -40,6 +46,14 @@ def options():
     args = parser.parse_args()
     vars(args).update(TINY_SIZES | {"dtype": "float16", "repeats": 1} if args.tiny else SIZES)
     return args
+
+
+def missing_packages():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = [*project["dependencies"], *project["optional-dependencies"]["cuda"]]
+    needed = map(Requirement, [*needed, "pytest", "pytest-timeout", "pytest-xdist"])
+    names = {canonicalize_name(r.name) for r in needed if not r.marker or r.marker.evaluate()}
+    return sorted(names - {canonicalize_name(each.name) for each in distributions()})
 
 
 @contextmanager
@@ -55,11 +69,11 @@ def started(command, **streams):
 
 
 def outcome(process, deadline):
-    """What went wrong, if anything."""
+    """Wait for the process. Returns what went wrong, if anything."""
     try:
         return "failed" if process.wait(max(deadline - time.monotonic(), 0)) else None
     except subprocess.TimeoutExpired:
-        process.send_signal(signal.SIGINT)  # Then pytest prints its failures, and a part its place.
+        process.send_signal(signal.SIGINT)  # Then pytest prints its failures, and a part its stack.
         with suppress(subprocess.TimeoutExpired):
             process.wait(8)
         return "ran out of time"
@@ -73,22 +87,15 @@ def pytest(args):
     spare_cores = len(os.sched_getaffinity(0)) - len(args.parts)
     workers = ["--numprocesses", str(min(spare_cores, 10)), "--maxschedchunk", "1"]
     chosen = ["tests/backends/cuda", "-m", "not exhaustive", *shlex.split(args.tests)]
-    return [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-v",
-        "--tb=short",
-        *workers * (spare_cores > 1),
-        *chosen,
-    ]
+    parallel = workers if spare_cores > 1 else []
+    return [sys.executable, "-m", "pytest", "-v", "--tb=short", *parallel, *chosen]
 
 
 def main(args):
-    begun, outcomes = time.monotonic(), {}
+    outcomes = {}
 
     def announce(name):
-        print(f"\n[{time.monotonic() - begun:.0f} s] {name}", flush=True)
+        print(f"\n[{time.monotonic() - BEGUN:.0f} s] {name}", flush=True)
 
     with ExitStack() as running:
         scratch = running.enter_context(tempfile.TemporaryDirectory(dir=args.folder))
@@ -106,13 +113,13 @@ def main(args):
         if not args.no_tests:
             waited = {"tests": running.enter_context(started(pytest(args)))} | waited
         for name, process in waited.items():
-            outcomes[name] = outcome(process, begun + TESTS_SHARE * args.seconds)
+            outcomes[name] = outcome(process, BEGUN + TESTS_SHARE * args.seconds)
         for process in compiling:
             with suppress(subprocess.TimeoutExpired):
-                process.wait(max(begun + TESTS_SHARE * args.seconds - time.monotonic(), 0))
+                process.wait(max(BEGUN + TESTS_SHARE * args.seconds - time.monotonic(), 0))
 
     for name in args.parts:
-        deadline = min(time.monotonic() + PART_SHARE * args.seconds, begun + args.seconds)
+        deadline = min(time.monotonic() + PART_SHARE * args.seconds, BEGUN + args.seconds)
         if deadline <= time.monotonic():
             outcomes[name] = "had no time left"
             continue
@@ -130,6 +137,8 @@ def main(args):
 
 if __name__ == "__main__":
     arguments = options()
+    if missing := missing_packages():
+        sys.exit(f"{sys.executable} lacks these packages: {' '.join(missing)}")
     # From the checkout, so that nothing needs to be built or installed.
     paths = [str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(PYTHONPATH=os.pathsep.join(paths), PYTHONUNBUFFERED="1", HF_HUB_OFFLINE="1")

@@ -96,7 +96,7 @@ def draw_dummy_weights_on_the_gpu(kind):
     """The host would take minutes. With a `kind`, the layers' matrices are as checkpoints of that
     format have them: integers in groups of 128, and fp8 with a scale for each output."""
 
-    def matrix(self, module, outputs, inputs, transposed=False, window=None):
+    def matrix(self, module, outputs, inputs, transposed=False, region=None):
         if kind is None or ".layers." not in module:
             return random(outputs, inputs)
         if kind == "fp8":

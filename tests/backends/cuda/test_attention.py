@@ -161,10 +161,8 @@ def depth(pair):
 
 
 @with_precisions("head_dim", [16])
-def test_a_context_that_wraps_around_the_splits_in_a_pool_of_over_2_to_31_values(
-    head_dim, precision
-):
-    """Only the pages in use are ever touched. Their KV is written directly."""
+def test_a_context_that_wraps_around_the_splits_in_a_huge_pool(head_dim, precision):
+    """It has over 2**31 values. Only the pages in use are touched, and written directly."""
     length, count = SPLITS * RUN + RUN - 2, 2**31 // (2 * PAGE_SIZE * head_dim) + 200
     used = pages_for(length + 4) + 1
     kv = randn(used, 2, 1, PAGE_SIZE, head_dim)

@@ -50,6 +50,15 @@ def test_the_command_for_a_gpu_runs_every_part_from_a_checkout_without_the_cpus_
     assert summary.count("(goal: ") == 10 and "nan" not in summary, summary
 
 
+def test_the_command_for_a_gpu_names_the_packages_that_are_missing(tmp_path):
+    shutil.copytree(ROOT / "scripts", tmp_path / "scripts")
+    project = (ROOT / "pyproject.toml").read_text().replace('"msgspec', '"absent-one", "msgspec')
+    (tmp_path / "pyproject.toml").write_text(project)
+    command = [sys.executable, tmp_path / "scripts/gpu/run.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.endswith("lacks these packages: absent-one\n")
+
+
 def test_the_command_for_a_gpu_ends_in_time_and_says_what_it_left_out():
     command = [sys.executable, ROOT / "scripts/gpu/run.py", "--tiny", "--seconds=0", "--no-tests"]
     done = subprocess.run([*command, "--parts", "stream"], capture_output=True, text=True)

@@ -170,6 +170,7 @@ def test_only_collecting_a_step_waits_for_the_device(head, tiny_llama, monkeypat
     if head:
         drafter = str(tiny_heads.shared(head, tiny_llama))
         settings = {"speculative_model": drafter, "speculative_quantization": "none"}
+        settings["speculative_policy"] = "fixed"
     common = {"max_tokens": 5, "ignore_eos": True}
     params = [
         SamplingParams(temperature=0, **common),
