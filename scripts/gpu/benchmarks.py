@@ -23,10 +23,9 @@ from timing import bandwidth, once, print_profile, seconds
 from surefoot import LLM, SamplingParams
 from surefoot.bench.servers import Target, open_server
 from surefoot.core.batch import PAGE_SIZE, Branch, Span, Step, pages_for
-from surefoot.core.config import EngineConfig
+from surefoot.core.config import EngineConfig, scratch_slots
 from surefoot.core.draws import Draw, Sampling
 from surefoot.workers.local import LocalWorker
-from surefoot.workers.worker import scratch_slots
 
 TREE_NODES = 32
 SPEEDUP_GOALS = {"fp8": 1.6, "int4": 2.5}
@@ -142,7 +141,7 @@ def passes(args):
             first = index * own_pages * PAGE_SIZE
             runner.copy_slots(range(args.context), range(first, first + args.context))
 
-    tree = binary_tree(scratch_slots(config, worker.info.pages))
+    tree = binary_tree(scratch_slots(config))
     root = streams[0].pages, args.context - min(16, args.context // 2), [0]  # Inside a page.
     one, many = step_seconds([Span(*root)]), step_seconds([Span(*root, tree)])
     report(

@@ -1,6 +1,8 @@
 """A worker with no model. A row's state is a hash of the KV that it reads through the page table.
 
-So a wrong page, a stale slot or a lost copy changes the tokens. `expected` gives the right ones.
+It may also have a layer with a window, and a recurrent layer whose state is a hash of its history.
+So a wrong page or state, a stale slot or a lost copy changes the tokens. `expected` gives the
+right ones.
 """
 
 from collections import Counter
@@ -8,15 +10,16 @@ from dataclasses import dataclass, field
 from random import Random
 
 import torch
+from msgspec.structs import replace
 
 from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
-from surefoot.core.batch import PAGE_SIZE
-from surefoot.core.config import EngineConfig
+from surefoot.core.batch import PAGE_SIZE, ZERO_STATE, pages_for
+from surefoot.core.config import EngineConfig, max_draft_rows, scratch_slots
 from surefoot.core.draws import NONE_ALLOWED, NOT_FINITE, Drawn, Ranking, Sampling, Score
 from surefoot.core.messages import Constraints, EngineInfo, Submit, Vocabulary
 from surefoot.engine.engine import Engine
 from surefoot.workers.head_states import own_slots, parent_slots, slots_of
-from surefoot.workers.worker import LOGIT_ROWS, max_draft_rows, scratch_slots
+from surefoot.workers.worker import LOGIT_ROWS
 
 VOCAB = 24
 EOS = 0
@@ -25,6 +28,13 @@ POISON = VOCAB  # A padding id. Rows that have it as their token get logits that
 
 def state_after(kv, token):
     return hash((tuple(kv), token))
+
+
+def read(cache, pages, start):
+    kv = []
+    for page in pages:
+        kv += cache[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
+    return kv[:start]
 
 
 def favourite(state, last, position, sampling, history, barred, predictable):
@@ -65,11 +75,16 @@ class FakeRunner:
 
     def __init__(self, config, pages, context, clock, cost, predictable, wrong=0):
         self.context = context
+        self.recurrent = False
+        self.window = 0
         self.counts = Counter()
-        self._scratch = scratch_slots(config, pages)
+        self._scratch = scratch_slots(config)
         self._max_rows = config.max_num_batched_tokens + max_draft_rows(config)
         self._max_logits = max(LOGIT_ROWS, config.speculative_num_draft_tokens or 0)
-        self._kv = [None] * self._scratch.stop
+        self._kv = [None] * (self._scratch.stop + pages * PAGE_SIZE)
+        self._window_kv = list(self._kv)
+        self._states = {ZERO_STATE: ()}  # Each holds the last row's state, which hashes the path.
+        self._inputs = {}  # What each scratch slot's row started from, and its state.
         self._clock, self._cost = clock, cost
         self._drawn = []
         self.predictable = predictable
@@ -88,21 +103,33 @@ class FakeRunner:
     def forward(self, batch):
         self._rows = []
         writers = {}
+        written_states = Counter(slot for span in batch for _, slot in span.saves)
         for index, span in enumerate(batch):
             assert span.rows
-            kv = []
-            for page in span.pages:
-                kv += self._kv[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
-            del kv[span.start :]
-            for position, token in enumerate(span.tokens, span.start):
-                slot = span.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
+            kv = read(self._kv, span.pages, span.start)
+            if span.window_pages is not None:
+                first = max(span.start - self.window + 1, 0)
+                kv[first:] = read(self._window_kv, span.window_pages, span.start)[first:]
+            if span.saves or (self.recurrent and span.branches and span.state != ZERO_STATE):
+                assert all(written_states[slot] == 1 for _, slot in span.saves)
+                assert written_states[span.state] == (span.state in dict(span.saves[-1:]).values())
+                kv[-1:] = self._states[span.state]
+            for count, token in enumerate(span.tokens, 1):
+                [slot] = slots_of(span.pages, len(kv), len(kv) + 1)
                 assert writers.setdefault(slot, index) == index
                 kv.append(self._compute(kv, token, slot))
+                if span.window_pages is not None:
+                    [slot] = slots_of(span.window_pages, len(kv) - 1, len(kv))
+                    assert writers.setdefault(("window", slot), index) == index
+                    self._window_kv[slot] = kv[-1]
+                self._states |= {slot: (kv[-1],) for after, slot in span.saves if after == count}
             for branch in span.branches:
                 *ancestors, slot = branch.slots
                 assert slot in self._scratch and slot not in writers
                 writers[slot] = index
-                self._compute(kv + [self._kv[s] for s in ancestors], branch.token, slot)
+                path = kv + [self._kv[s] for s in ancestors]
+                self._window_kv[slot] = self._compute(path, branch.token, slot)
+                self._inputs[slot] = tuple(path[-1:]), (self._kv[slot],)
         assert 0 < len(self._rows) <= self._max_rows
         self.counts.update(passes=1, rows=len(self._rows))
         self._clock.now += self._cost(len(self._rows))
@@ -143,11 +170,20 @@ class FakeRunner:
             rankings.append(Ranking(tokens, [0.8, 0.1, 0.05][:count]))
         return rankings
 
-    def copy_slots(self, sources, targets):
+    def copy_slots(self, sources, targets, windowed=False):
+        cache = self._window_kv if windowed else self._kv
         assert set(sources).isdisjoint(targets)
         self.counts["parts copied"] += sources[0] not in self._scratch
         for source, target in zip(sources, targets, strict=True):
-            self._kv[target] = self._kv[source]
+            cache[target] = cache[source]
+
+    def replay(self, replays):
+        self.counts["replays"] += 1
+        for replay in replays:
+            for slot in replay.slots:
+                before, after = self._inputs[slot]
+                assert self._states[replay.state] == before
+                self._states[replay.state] = after
 
     def _favourite(self, draw):
         barred = set(draw.banned)
@@ -200,17 +236,28 @@ class FakeWorker:
         draft_cost=lambda rows: 0.02,
         draft_wrong=20,
         predictable=60,
+        window=0,
+        window_pages=0,
+        recurrent=(),  # Of "target" and "draft".
     ):
         pages, context = config.max_total_tokens // PAGE_SIZE, config.max_model_len
         self.clock = Clock()
         self.info = EngineInfo(config, min(context, pages * PAGE_SIZE), VOCAB + 1, pages, "fake")
+        self.info = replace(
+            self.info,
+            window=window,
+            window_pages=window and max(window_pages, pages_for(window) + 1),
+            states=config.max_mamba_cache_size or 64,
+        )
         self.target = FakeRunner(config, pages, context, self.clock, cost, predictable)
+        self.target.window, self.target.recurrent = window, "target" in recurrent
         self.draft = self.head = None
         if config.speculation and config.speculative_model:
             length = config.speculative_max_model_len or context
             arguments = config, pages, length, self.clock, draft_cost, predictable, draft_wrong
             if config.speculative_model == "draft":
                 self.draft = FakeRunner(*arguments)
+                self.draft.recurrent = "draft" in recurrent
             else:
                 self.head = FakeHead(config.speculative_model, self.target, *arguments)
 

@@ -57,6 +57,15 @@ def random_settings(random):
         "num_speculative_tokens": random.choice([1, 3, 6]),
         "speculative_eagle_topk": random.choice([1, 2, None]),
         "speculative_num_draft_tokens": random.choice([2, 4, 4, 8]),
+        "max_mamba_cache_size": random.choice([2, 3, 5, 64]),
+    }
+
+
+def random_layers(random):
+    return {
+        "window": random.choice([0, 0, 1, 7, 33, 50]),
+        "window_pages": random.choice([0, 4, 6, 40]),
+        "recurrent": random.choice([(), (), ["target"], ["draft"], ["target", "draft"]]),
     }
 
 
@@ -100,7 +109,9 @@ def random_requests(random, limit):
 
 def simulate(case, counts, rogue, steps_in_flight):
     random = Random(case)
-    engine, worker = fake_engine(**random_settings(random), steps_in_flight=steps_in_flight)
+    engine, worker = fake_engine(
+        random_layers(random), **random_settings(random), steps_in_flight=steps_in_flight
+    )
     worker.target.asynchronous = random.random() < 0.3
     if rogue:
         engine.speculator.proposers.append(Rogue(random))
@@ -124,7 +135,7 @@ def simulate(case, counts, rogue, steps_in_flight):
         if not arrivals and not engine.busy:
             break
 
-    counts.update({event: worker.target.counts[event] for event in ("parts copied", "overlapped")})
+    counts.update({event: worker.target.counts[event] for event in ("parts copied", "replays", "overlapped")})
     load = engine.load()
     assert (engine.busy, load.running, load.waiting, load.pool_usage) == (False, 0, 0, 0)
     for request in requests:
@@ -149,7 +160,7 @@ def test_sharing_the_engine_never_changes_an_answer(first_case, steps_in_flight,
             error.add_note(f"in case {case}")
             raise
 
-    events = ("preemptions", "cache_hits", "parts copied", "accepted")
+    events = ("preemptions", "cache_hits", "parts copied", "replays", "accepted")
     for event in (*events, "stop", "length", "error", None):
         assert counts[event] >= 10, f"too few cases had {event}"
     assert bool(counts["overlapped"]) == (steps_in_flight == 2)

@@ -14,9 +14,10 @@ from surefoot.backends import open_backend
 from surefoot.backends.dequantize import dequantize
 from surefoot.backends.ranks import RankSpec, Rendezvous, open_group
 from surefoot.checkpoints import open_checkpoint
-from surefoot.core.batch import PAGE_SIZE, Span
+from surefoot.core.batch import PAGE_SIZE, ZERO_STATE, Span
 from surefoot.core.config import EngineConfig
 from surefoot.models import context_length, load_model
+from surefoot.models.caches import Caches
 from tests import tiny
 
 DEVICES = ("reference", "cpu")
@@ -60,12 +61,11 @@ def logprobs(name, device="reference", tokens=TOKENS, **options):
 def model_logprobs(model, tokens=TOKENS, cuts=None, eager=False):
     """After each token. Each chunk, by default a half, reads those before it from the KV cache."""
     pages = list(reversed(range(len(tokens) // PAGE_SIZE + 1)))
-    caches = [
-        model.ops.kv_cache(len(pages), model.kv_heads, model.head_dim) for _ in range(model.layers)
-    ]
+    caches = Caches(model.ops, model.keeps, len(pages)).layers
     run, results = model.compile(caches, len(tokens), eager), []
     for start, end in pairwise([0, *(cuts or [len(tokens) // 2]), len(tokens)]):
-        states = run([Span(pages, start, tokens[start:end])])
+        state, saves = 0 if start else ZERO_STATE, [(end - start, 0)]
+        states = run([Span(pages, start, tokens[start:end], state=state, saves=saves)])
         results.append(model.logits(states, range(end - start)).log_softmax(-1))
     return torch.cat(results)
 

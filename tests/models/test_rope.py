@@ -8,6 +8,7 @@ from surefoot.checkpoints import open_checkpoint
 from surefoot.core.batch import PAGE_SIZE, Branch, Span
 from surefoot.core.errors import CheckpointError
 from surefoot.models import context_length
+from surefoot.models.caches import Caches
 from tests import tiny
 from tests.models.helpers import TOKENS, copy, distance, load, logprobs, transformers_logprobs
 
@@ -96,7 +97,7 @@ def test_late_positions_match_transformers():
 
 def test_a_draft_may_be_the_first_to_reach_a_position(tiny_llama):
     ops, model = load(tiny_llama, "cpu", max_model_len=2048)
-    caches = [ops.kv_cache(34, model.kv_heads, model.head_dim) for _ in range(model.layers)]
+    caches = Caches(ops, model.keeps, 34).layers
     run, pages = model.compile(caches, 1024, eager=False), range(33)
     run([Span(pages, 0, (TOKENS * 13)[:1024])])
     draft = run([Span(pages, 1024, [], [Branch(7, [33 * PAGE_SIZE])])]).clone()

@@ -8,6 +8,7 @@ from surefoot.core.draws import Report
 from surefoot.models.layers.blocks import Block
 from surefoot.workers import runner
 from surefoot.workers.runner import LocalRunner
+from surefoot.workers.sizing import CacheSizes
 from tests import tiny
 from tests.models.helpers import TOKENS, load
 
@@ -17,7 +18,7 @@ PROMPT_AND_TREE = [Span([0, 1], 0, TOKENS[:40]), Span([2], 0, [5], [Branch(6, [9
 def opened(family, eager=False, **options):
     _, model = load(tiny.shared(family), "cpu", **options)
     config = EngineConfig(model="", enforce_eager=eager, max_num_batched_tokens=64)
-    return LocalRunner(model, config, pages=3, context=64)
+    return LocalRunner(model, config, CacheSizes(pages=3), context=64)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ Activations are float32 `[rows, width]`. Every op computes a row from that row a
 from its path alone, with the same bits for any batch and any number of threads.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
@@ -13,15 +14,16 @@ from torch import Tensor
 
 from surefoot.backends.ranks.group import Group
 from surefoot.backends.weights import Quantized, Weight
-from surefoot.core.batch import Batch
+from surefoot.core.batch import Batch, Replay
 from surefoot.core.config import Precision, Quantization
 from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
 
-Activation = Literal["silu", "gelu_tanh", "gelu"]
+Activation = Literal["silu", "gelu_tanh", "gelu", "sigmoid", "relu2"]
 
 # These belong to the backend that made them. Others only pass them back.
 Matrix = Any
 KVCache = Any  # Of one layer.
+RecurrentCache = Any  # Of one `Recurrent` op.
 Rows = Any  # A batch, in the backend's form.
 
 
@@ -40,16 +42,87 @@ class Attention:
     k_norm: Tensor | None = None
     norm_eps: float = 0.0
     skip: int = 0  # The first positions that no later row sees. A row always sees itself.
+    borrows: bool = False  # It has only queries, and reads the KV that an earlier layer stored.
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A causal depthwise convolution over a row and its ancestors, with zeros before position 0."""
+
+    weight: Tensor  # float32 [taps, channels]. The last tap multiplies the row itself.
+    bias: Tensor | None = None
+    activation: Activation | None = None
+
+    @property
+    def row_floats(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def state_floats(self) -> int:
+        """The inputs of the last rows."""
+        return (len(self.weight) - 1) * self.row_floats
+
+
+@dataclass(frozen=True)
+class LinearAttention:
+    """The gated delta rule, or Mamba2's scan. Each head has a state S of `[key_dim, value_dim]`.
+
+    With `dt = clamp(softplus(gate + dt_bias), *dt_limits)`, a row first multiplies S by
+    `exp(a * dt)`, and then goes on by its rule:
+
+    - "delta": q and k are divided by `sqrt(sum of squares + 1e-6)`, and q by `sqrt(key_dim)` too.
+      S grows by `outer(k, sigmoid(b) * (v - k @ S))`, and the result is `q @ S`.
+    - "mamba2", where q, k and v are its C, B and x: S grows by `outer(k, dt * v)`, and the result
+      is `q @ S + d * v`.
+
+    Every row takes this recurrence, in a prompt too, and S stays in float32. So the bits do not
+    depend on where a prompt is cut into chunks.
+    """
+
+    rule: Literal["delta", "mamba2"]
+    heads: int
+    key_heads: int  # Head `i` takes the q and k of key head `i // (heads // key_heads)`.
+    key_dim: int
+    value_dim: int
+    a: Tensor  # float32 [heads], and negative: `-exp(A_log)`.
+    dt_bias: Tensor  # float32 [heads]
+    d: Tensor | None = None  # float32 [heads], for "mamba2".
+    dt_limits: tuple[float, float] = (0.0, math.inf)
+
+    @property
+    def row_floats(self) -> int:
+        """Its keys, values and gates."""
+        return self.key_heads * self.key_dim + self.heads * (self.value_dim + 2)
+
+    @property
+    def state_floats(self) -> int:
+        return self.heads * self.key_dim * self.value_dim
+
+
+Recurrent = Convolution | LinearAttention
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row chooses its experts, and weighs them. Ties go to the lowest id."""
+
+    top_k: int
+    renormalize: bool  # Whether the chosen scores are divided by their sum plus 1e-20.
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    bias: Tensor | None = None  # float32 [experts]. Added to the scores for the choice alone.
+    # The experts form equal groups, ranked by the sum of their best two biased scores. Only the
+    # experts of the `top_groups` best can be chosen.
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0  # Multiplies the weights, last.
 
 
 @dataclass(frozen=True)
 class Experts:
-    """A mixture of gated MLPs. A row takes the `top_k` experts of its router's softmax."""
+    """MLPs of one shape. Each of `ups` has its activation, and its gate if it has one."""
 
-    gate_ups: Sequence[Matrix]
+    ups: Sequence[Matrix]
     downs: Sequence[Matrix]
-    top_k: int
-    renormalize: bool
 
 
 class DeviceMemory(NamedTuple):
@@ -95,6 +168,13 @@ class Backend(Protocol):
     def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         """Reserve one layer's KV. Memory is taken as pages are first written."""
 
+    def recurrent_cache(self, layer: Recurrent, states: int, scratch: int) -> RecurrentCache:
+        """Reserve slots for `states` states, and for the inputs of `scratch` draft rows.
+
+        A tree keeps no state per node. A branch stores its inputs in its scratch slot, where its
+        descendants and `replay` find them.
+        """
+
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         """The size of one page of one layer."""
 
@@ -125,18 +205,29 @@ class Backend(Protocol):
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        """Element by element. If `y` has one column, that multiplies the whole row."""
+
     def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
         """`activation(x + bias)`, where `bias` is a vector like a norm's weights."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
+        """Each of `groups` equal parts of a row is normed by itself. `weight` spans them all."""
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor: ...
 
+    def route(self, router_logits: Tensor, routing: Routing) -> Tensor:
+        """`[rows, 2 * top_k]`: the ids of each row's experts, best first, and then their weights.
+
+        The ids are valid even if the logits are not finite.
+        """
+
     def experts(
-        self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
-    ) -> Tensor: ...
+        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None = None
+    ) -> Tensor:
+        """The weighted sum of the experts that `route` has chosen."""
 
     def sum_ranks(self, x: Tensor, group: Group) -> Tensor:
         """Add up all ranks' `x`, in the order of the ranks. Waiting for them is not progress."""
@@ -145,6 +236,18 @@ class Backend(Protocol):
         """Store each row's keys and values, and attend to its path.
 
         `qkv` holds all query heads, then all key heads, then all value heads.
+        """
+
+    def convolve(self, x: Tensor, rows: Rows, cache: RecurrentCache) -> Tensor:
+        """Apply the `Convolution` that the cache was made for."""
+
+    def linear_attention(
+        self, qkv: Tensor, gates: Tensor, rows: Rows, cache: RecurrentCache
+    ) -> Tensor:
+        """Apply the `LinearAttention` that the cache was made for. Gives all heads' results.
+
+        `qkv` holds the q of all key heads, then their k, then the v of all heads. `gates` holds
+        each head's gate and then, for the delta rule, each head's b.
         """
 
     def compile(self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool) -> Pass:
@@ -173,6 +276,9 @@ class Backend(Protocol):
     def copy_slots(
         self, caches: Sequence[KVCache], sources: Sequence[int], targets: Sequence[int]
     ) -> None: ...
+
+    def replay(self, caches: Sequence[RecurrentCache], replays: Sequence[Replay]) -> None:
+        """Each state gets the bits that a chain of those rows would have left."""
 
     def progress(self) -> int:
         """A count that rises with every op. Any thread may read it at any time."""

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from surefoot.core.batch import Batch, Span
+from surefoot.core.batch import Batch
 from surefoot.core.draws import Drawn
 
 
@@ -30,6 +31,6 @@ def fill_placeholders(batch: Batch, last_tokens: Tensor | None) -> Batch:
     return [
         span
         if (last := span.tokens[-1]) >= 0  # Only the last can be one.
-        else Span(span.pages, span.start, [*span.tokens[:-1], known[~last]], span.branches)
+        else replace(span, tokens=[*span.tokens[:-1], known[~last]])
         for span in batch
     ]

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 # Tokens per KV page. Slot `s` of the KV is token `s % PAGE_SIZE` of page `s // PAGE_SIZE`.
 PAGE_SIZE = 32
+ZERO_STATE = -1  # In place of a state's slot: the recurrent layers' state before the first token.
 
 
 class Branch(Struct, frozen=True, gc=False):
@@ -29,6 +30,17 @@ class Span(Struct, frozen=True, gc=False):
     tokens: Sequence[int]  # The last may be a placeholder: see `Step`.
     branches: Sequence[Branch] = ()
 
+    # If given, layers with a window use these in place of `pages`. Both are indexed by position,
+    # but entries that lie wholly behind the window are stale, and must not be read.
+    window_pages: Sequence[int] | None = None
+
+    # For recurrent layers: the slot that holds their state after the tokens before `start`.
+    state: int = ZERO_STATE
+    # Pairs of a count of chain rows and the slot that gets the state after that many, in order.
+    # Counts may repeat. Only the last slot may be `state` itself. If there are both a chain and
+    # branches, the last pair is at the chain's end. Branches start from there, and change no state.
+    saves: Sequence[tuple[int, int]] = ()
+
     @property
     def rows(self) -> int:
         return len(self.tokens) + len(self.branches)
@@ -48,6 +60,13 @@ class Step(Struct, frozen=True):
     batch: Batch
     outputs: Sequence[int] = ()  # The rows to compute logits for.
     earlier_draws: int = 0  # How many draws that step had. Zero if there are no placeholders.
+
+
+class Replay(Struct, frozen=True, gc=False):
+    """Moves a recurrent state on by the accepted branches of the last pass, given in order."""
+
+    state: int
+    slots: Sequence[int]  # The scratch slots of those branches.
 
 
 def end_position(batch: Batch) -> int:

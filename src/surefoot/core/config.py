@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from surefoot.core.batch import PAGE_SIZE, pages_for
+
 Precision = Literal["bfloat16", "float16", "float32"]
 Quantization = Literal["int8", "int4"]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
@@ -35,6 +37,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_total_tokens: int | None = None  # The KV pool's size,
     kv_cache_memory_bytes: int | None = None  # and the same in bytes. The smaller one counts.
     gpu_memory_utilization: float | None = None  # The share of each GPU that the engine may fill.
+    swa_full_tokens_ratio: float = 0.5  # The pool of layers with a window, over that of the rest.
+    max_mamba_cache_size: int | None = None  # Slots for the states of recurrent layers.
     enable_prefix_caching: bool = True
 
     seed: int | None = None
@@ -64,3 +68,21 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_queued_sequences: int = 65536  # All unfinished sequences.
     watchdog_timeout: float = 30.0  # Seconds that a busy engine may go without finishing an op.
     disable_log_stats: bool = False
+
+
+def max_draft_rows(config: EngineConfig) -> int:
+    """The most draft rows in a step. They come on top of `max_num_batched_tokens`."""
+    return max(256, config.speculative_num_draft_tokens or 0) if config.speculation else 0
+
+
+def scratch_pages(config: EngineConfig) -> int:
+    """Draft rows write to the first pages of every cache. The pool's pages follow these."""
+    return pages_for(max_draft_rows(config))
+
+
+def scratch_slots(config: EngineConfig) -> range:
+    return range(scratch_pages(config) * PAGE_SIZE)
+
+
+def max_rows(config: EngineConfig) -> int:
+    return config.max_num_batched_tokens + max_draft_rows(config)

@@ -118,3 +118,6 @@ class EngineInfo(Struct, tag=True, frozen=True):
     fingerprint: str  # A hash of all that the bits depend on.
     step_seconds: float = 0.5  # Prompts are cut into chunks that keep a step about this short.
     memory: dict[str, int] = {}  # The bytes that each part takes on rank 0, for the log.
+    window: int = 0  # The target's longest sliding window, if such layers have their own pages,
+    window_pages: int = 0  # and how many of those there are.
+    states: int = 0  # Slots for the states of recurrent layers, if any model has such layers.

@@ -22,6 +22,7 @@ class Seq:
         self.max_length = submit.prompt_length + submit.max_tokens
         self.computed = 0  # A pass counts from when it is launched.
         self.pages = array("i")
+        self.window_pages = array("i")  # Of the layers with a window, if they have their own.
         self.ended = False
         self.cached_tokens: int | None = None  # Known from the first admission on.
         # The first prompt position that has yet to be scored. Preemption does not lower it.
@@ -48,9 +49,6 @@ class Seq:
         if self.tokens[-1] < 0:
             self.tokens.pop()
 
-    def slot(self, position: int) -> int:
-        return self.pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE
-
     def page_key(self, index: int, end: int) -> bytes:
         """The prefix cache's key for page `index`: a hash of the cache salt and of all earlier
         pages, and then the page's own tokens below position `end`.
@@ -61,6 +59,11 @@ class Seq:
             )
         start = index * PAGE_SIZE
         return self._hashes[index] + self.tokens[start : min(start + PAGE_SIZE, end)].tobytes()
+
+
+def page_hash(key: bytes) -> bytes:
+    """The part of a key that stands for the earlier pages."""
+    return key[:_HASH_BYTES]
 
 
 def key_tokens(length: int) -> int:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from surefoot.core.batch import Span
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import (
     Abort,
@@ -20,12 +19,11 @@ from surefoot.core.messages import (
 )
 from surefoot.core.sequence import Seq
 from surefoot.engine.arrivals import Arrivals
-from surefoot.engine.cache.pool import Pool
+from surefoot.engine.cache.manager import CacheManager
 from surefoot.engine.scheduler import Plan, Scheduler
 from surefoot.engine.token_budget import TokenBudget
 from surefoot.sampling.rules import Rules
 from surefoot.sampling.verifier import Verifier
-from surefoot.sampling.walk import Walk
 from surefoot.speculation.speculator import Speculator
 from surefoot.workers.start import open_worker
 from surefoot.workers.worker import Worker
@@ -72,12 +70,10 @@ class Engine:
         self._worker = worker
         self._clock = clock
         self._overlaps = config.steps_in_flight == 2
-        self._pool = Pool(self.info.pages)
-        self._scheduler = Scheduler(
-            self._pool, config.max_num_seqs, config.enable_prefix_caching, worker.target.copy_slots
-        )
+        self._cache = CacheManager(self.info, worker.target)
+        self._scheduler = Scheduler(self._cache, config.max_num_seqs)
         self._budget = TokenBudget(config.max_num_batched_tokens, self.info.step_seconds)
-        self.speculator = Speculator(config, worker, self._pool.draft_marks, clock)
+        self.speculator = Speculator(config, worker, self._cache.full.pool.draft_marks, clock)
         self._arrivals = Arrivals(Vocabulary(self.info.vocab_size, []), self.info)
         self._scheduled: dict[int, Rules] = {}  # Every sequence that the scheduler has, by id.
         self._in_flight: _InFlight | None = None
@@ -107,7 +103,7 @@ class Engine:
                 for request in command.requests:
                     self._arrivals.release(request)
             case FlushCache():
-                self._pool.flush()
+                self._cache.flush()
                 self.speculator.flush()
 
     def prepare_grammars(self) -> None:
@@ -130,10 +126,10 @@ class Engine:
             announce(earlier + positions)
 
         verifier = self._prepare(plan, speculates)
-        launched = bool(plan.chains) and self._fits_memory(verifier.launch, verifier.rows)
+        launched = bool(plan.chains) and self._fits_memory(verifier.launch, plan, verifier.rows)
         updates += self._collect()  # The step before, while this one's pass runs.
-        if launched and self._fits_memory(verifier.sample, verifier.rows):
-            self._scheduler.advance(plan.chains)
+        if launched and self._fits_memory(verifier.sample, plan, verifier.rows):
+            self._cache.advance(plan.chains)
             # After a tree, a sequence's length is not known until the step is collected.
             overlaps = self._overlaps and not speculates
             waiting = verifier.add_placeholders() if overlaps else []
@@ -174,34 +170,25 @@ class Engine:
         scheduled, drafts = self._scheduled, {}
         if speculates:
             drafts = self.speculator.propose([(scheduled[s.id], count) for s, count in plan.chains])
-        batch = [
-            Span(
-                seq.pages,
-                seq.computed,
-                seq.tokens[seq.computed : seq.computed + count],
-                drafts.get(seq.id, ()),
-            )
-            for seq, count in plan.chains
-        ]
         earlier = self._in_flight.verifier if self._in_flight else None
         return Verifier(
             self._worker.target,
             [scheduled[seq.id] for seq, _ in plan.chains],
-            batch,
+            self._cache.spans(plan.chains, drafts),
             drafts.keys(),
             self.speculator.study,
             earlier_draws=earlier.draws if earlier else 0,
         )
 
-    def _fits_memory(self, work: Callable[[], None], rows: int) -> bool:
+    def _fits_memory(self, work: Callable[[], None], plan: Plan, rows: int) -> bool:
         try:
             work()
         except MemoryError:
             if rows == 1:
                 raise
-            # No sequence has changed yet, so the next step simply takes the same rows, or fewer.
             logger.warning("A step of %d rows ran out of memory. Steps shrink for a while.", rows)
             self._budget.shrink(rows)
+            self._scheduler.abandon(plan)
             return False
         return True
 
@@ -214,7 +201,7 @@ class Engine:
             if not seq.ended:
                 seq.tokens.pop()
         updates, walks = step.verifier.commit()
-        self._keep_accepted_rows(walks)
+        self._cache.accept([(w.rules.seq, w.accepted_slots) for w in walks if w.accepted_slots])
         for walk in walks:
             if walk.update.finish:
                 self._remove(walk.update.id)
@@ -229,22 +216,6 @@ class Engine:
         self.speculator.record_step(verifier.batch, verifier.outputs, step.streams, seconds)
         return updates
 
-    def _keep_accepted_rows(self, walks: list[Walk]) -> None:
-        """Copy the accepted drafts' KV from scratch slots to pages, as far as free pages allow."""
-        sources: list[int] = []
-        targets: list[int] = []
-        kept = []
-        for walk in walks:
-            if walk.accepted_slots:
-                seq = walk.rules.seq
-                end = self._scheduler.extend(seq, seq.computed + len(walk.accepted_slots))
-                sources += walk.accepted_slots[: end - seq.computed]
-                targets += map(seq.slot, range(seq.computed, end))
-                kept.append((seq, end - seq.computed))
-        if sources:
-            self._worker.target.copy_slots(sources, targets)
-            self._scheduler.advance(kept)
-
     def _remove(self, seq_id: int) -> None:
         if rules := self._scheduled.pop(seq_id, None):
             rules.seq.end()
@@ -256,7 +227,7 @@ class Engine:
         load = Load(
             running=self._scheduler.running,
             waiting=self._scheduler.waiting + len(self._arrivals),
-            pool_usage=self._pool.held / self._pool.size,
+            pool_usage=self._cache.usage,
             preempted=[seq.id for seq in plan.preempted],
         )
         for seq in plan.admitted:

@@ -8,11 +8,12 @@ import msgspec
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from surefoot.backends.ops import Activation, Backend, KVCache, Matrix, Pass, Rows
+from surefoot.backends.ops import Activation, Backend, Matrix, Pass, Rows
 from surefoot.checkpoints import Checkpoint
 from surefoot.core.batch import Batch
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError
+from surefoot.models.caches import Kept, LayerCaches
 from surefoot.models.layers.blocks import Block, Norm
 from surefoot.models.loader import Loader
 from surefoot.models.shard import WHOLE, Shard
@@ -100,7 +101,14 @@ class Model(ABC):
     def embed(self, rows: Rows) -> Tensor:
         """The residual stream that enters the first layer."""
 
-    def forward(self, rows: Rows, caches: Sequence[KVCache], taps: Sequence[int] = ()) -> Tensor:
+    @property
+    def keeps(self) -> list[tuple[Kept, ...]]:
+        """What each layer keeps between passes."""
+        return [block.attention.keeps for block in self.blocks]
+
+    def forward(
+        self, rows: Rows, caches: Sequence[LayerCaches], taps: Sequence[int] = ()
+    ) -> Tensor:
         """Each row's hidden state after the final norm, concatenated with its state at each tap.
 
         It may call only the backend's ops, because the pass is recorded once and then replayed.
@@ -115,12 +123,12 @@ class Model(ABC):
         return self.ops.concat([final, *(tapped[tap] for tap in taps)]) if taps else final
 
     def compile(
-        self, caches: Sequence[KVCache], max_rows: int, eager: bool, taps: Sequence[int] = ()
+        self, caches: Sequence[LayerCaches], max_rows: int, eager: bool, taps: Sequence[int] = ()
     ) -> Pass:
         """Record `forward` as a function of a batch. Each call overwrites the previous result."""
         return self._compile(lambda rows: self.forward(rows, caches, taps), max_rows, eager)
 
-    def compile_unfinished(self, caches: Sequence[KVCache], max_rows: int, eager: bool) -> Pass:
+    def compile_unfinished(self, caches: Sequence[LayerCaches], max_rows: int, eager: bool) -> Pass:
         """Like `compile`, but the pass stops after the last layer's attention.
 
         The KV is complete by then, so `finish` need run only on the rows that need logits.

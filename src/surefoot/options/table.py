@@ -102,6 +102,10 @@ _BATCHING = [
            unset="32"),
     Option("gpu_memory_utilization", "SHARE", "How much of each GPU to fill", unset="0.9",
            low=0.01, high=1, also="mem_fraction_static mem_fraction"),
+    Option("swa_full_tokens_ratio", "SHARE", "Size of the pool of the layers with a sliding "
+           "window, relative to the KV pool", low=0.01, high=1),
+    Option("max_mamba_cache_size", "N", "How many states of the recurrent layers to keep, for "
+           "running sequences and cached prefixes", unset="from the free memory", low=2),
     Option("enable_prefix_caching", "", "Compute every prompt anew",
            switches={"disable_radix_cache": (False, None)}),
     Option("watchdog_timeout", "SECONDS", "Replace an engine that makes no progress for this long"),

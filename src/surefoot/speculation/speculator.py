@@ -4,7 +4,7 @@ import logging
 from bisect import bisect
 
 from surefoot.core.batch import Batch, Branch
-from surefoot.core.config import EngineConfig
+from surefoot.core.config import EngineConfig, max_draft_rows, max_rows, scratch_slots
 from surefoot.core.draws import Draw, Sampling
 from surefoot.core.errors import EngineUnavailable
 from surefoot.core.messages import Update
@@ -24,7 +24,7 @@ from surefoot.speculation.proposers.lookup import OwnLookup, SharedLookup
 from surefoot.speculation.proposers.recycling import SamePlace, SameToken
 from surefoot.speculation.selection import TreeBuilder
 from surefoot.speculation.tree import Limits, Node, Scratch, Tree
-from surefoot.workers.worker import Worker, max_draft_rows, max_rows, scratch_slots
+from surefoot.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Speculator:
         self._clock = clock
         self._limits = Limits.of(config)
         self._max_rows = max_draft_rows(config)
-        self._scratch = scratch_slots(config, worker.info.pages)
+        self._scratch = scratch_slots(config)
         self._adaptive = config.speculation and config.speculative_policy == "adaptive"
         self._calibrators = [Calibrator(prior) for prior in _TEMPERATURE_BANDS.values()]
         self._drafter: Drafter | None = None

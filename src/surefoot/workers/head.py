@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.faults import device_errors
-from surefoot.backends.ops import KVCache, Rows
+from surefoot.backends.ops import Rows
 from surefoot.core.batch import Batch
-from surefoot.core.config import EngineConfig
+from surefoot.core.config import EngineConfig, max_rows, scratch_slots
 from surefoot.core.draws import Draw, Ranking
+from surefoot.models.caches import Caches, LayerCaches
 from surefoot.models.heads import Head
 from surefoot.workers.head_states import StateStore, own_slots, parent_slots
-from surefoot.workers.worker import kv_pages, max_rows
 
 _UNCOVERED = -1e30  # The logit of a token that the head lacks. An infinity would count as a fault.
 
@@ -24,16 +24,15 @@ class LocalHead:
     which the target has yet to compute, and so will overwrite.
     """
 
+    recurrent = False
+
     def __init__(
         self, head: Head, store: StateStore, config: EngineConfig, pages: int, context: int
     ) -> None:
         self.vocab_size, self.context = head.vocab_size, context
-        self.stages, self.depth, self.attends = len(head.outputs), head.depth, head.layers > 0
+        self.stages, self.depth, self.attends = len(head.outputs), head.depth, bool(head.keeps)
         self._head, self._store, ops = head, store, head.ops
-        caches = [
-            ops.kv_cache(kv_pages(config, pages), head.kv_heads, head.head_dim)
-            for _ in range(head.layers)
-        ]
+        caches = Caches(ops, head.keeps, pages, len(scratch_slots(config))).layers
         taps = len(head.taps)
         tapped = torch.zeros(taps, max_rows(config), store.width // taps, device=ops.device)
         own = torch.zeros(1, max_rows(config), head.hidden_size, device=ops.device)
@@ -83,7 +82,7 @@ class LocalHead:
 
 
 def _compile(
-    head: Head, stage: int, inputs: Tensor, caches: Sequence[KVCache], eager: bool
+    head: Head, stage: int, inputs: Tensor, caches: Sequence[LayerCaches], eager: bool
 ) -> Callable[[Batch, Tensor], Tensor]:
     """One stage, as a function of a batch and of its rows' stored states."""
     parts, rows, width = inputs.shape

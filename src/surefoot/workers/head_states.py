@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from surefoot.backends.ops import KVCache, Pass
+from surefoot.backends.ops import Pass
 from surefoot.core.batch import PAGE_SIZE, Batch
 from surefoot.models import Model
+from surefoot.models.caches import LayerCaches
 
 
 class StateStore:
@@ -26,7 +27,9 @@ class StateStore:
         self._vectors = torch.empty(0, max(self.width, least_width), dtype=dtype)
         self.page_bytes = PAGE_SIZE * self._vectors.shape[1] * dtype.itemsize
 
-    def compile(self, caches: Sequence[KVCache], pages: int, max_rows: int, eager: bool) -> Pass:
+    def compile(
+        self, caches: Sequence[LayerCaches], pages: int, max_rows: int, eager: bool
+    ) -> Pass:
         """Like the target's `compile`, but each pass keeps its states. `pages` is the KV's size."""
         shape = pages * PAGE_SIZE, self._vectors.shape[1]
         self._vectors = self._vectors.new_empty(shape, device=self._device)

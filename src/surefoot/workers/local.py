@@ -20,7 +20,13 @@ from surefoot.workers.head import LocalHead
 from surefoot.workers.loading import Models, load_models, open_sources
 from surefoot.workers.rank_setup import RankSetup
 from surefoot.workers.runner import LocalRunner
-from surefoot.workers.sizing import MemoryProfile, dummy_draws, dummy_pass, profile_memory
+from surefoot.workers.sizing import (
+    CacheSizes,
+    MemoryProfile,
+    dummy_draws,
+    dummy_pass,
+    profile_memory,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -63,17 +69,25 @@ class LocalWorker:
         profile = profile_memory(
             config, models, lambda: self._dummy_step(config, models, setup.rank)
         )
-        pages = setup.pool_pages(config, profile, context)
-        self._open_runners(config, models, pages)
+        sizes = setup.cache_sizes(config, profile, context)
+        pages = sizes.pages
+        self._open_runners(config, models, sizes)
         self.states = models.states
         self.info = EngineInfo(
-            replace(config, max_total_tokens=pages * PAGE_SIZE),
+            replace(
+                config,
+                max_total_tokens=pages * PAGE_SIZE,
+                max_mamba_cache_size=sizes.states or None,
+            ),
             context_limit=min(context, pages * PAGE_SIZE),
             vocab_size=self.target.vocab_size,
             pages=pages,
             fingerprint=fingerprint,
             step_seconds=defaults_for(backend).step_seconds,
-            memory=_memory_by_part(models, profile, pages),
+            memory=_memory_by_part(models, profile, sizes),
+            window=profile.window if sizes.window_pages else 0,
+            window_pages=sizes.window_pages,
+            states=sizes.states,
         )
 
     def progress(self) -> int:
@@ -86,13 +100,18 @@ class LocalWorker:
             self._group.close()
         self._backend = self._group = self.states = None
 
-    def _open_runners(self, config: EngineConfig, models: Models, pages: int) -> None:
-        self.target = LocalRunner(models.target, config, pages, models.context, models.states)
+    def _open_runners(self, config: EngineConfig, models: Models, sizes: CacheSizes) -> None:
+        self.target = LocalRunner(models.target, config, sizes, models.context, models.states)
         self.draft = self.head = None
         if models.draft:
-            self.draft = LocalRunner(models.draft, config, pages, models.draft_context)
+            # A draft keeps all of its KV under the target's `Span.pages`, windows or not.
+            self.draft = LocalRunner(
+                models.draft, config, replace(sizes, window_pages=0), models.draft_context
+            )
         if models.head and models.states:
-            self.head = LocalHead(models.head, models.states, config, pages, models.draft_context)
+            self.head = LocalHead(
+                models.head, models.states, config, sizes.pages, models.draft_context
+            )
         self._runners = [runner for runner in (self.target, self.draft, self.head) if runner]
 
     def _close_runners(self) -> None:
@@ -101,7 +120,7 @@ class LocalWorker:
 
     def _dummy_step(self, config: EngineConfig, models: Models, rank: int) -> None:
         """All ranks do this at once, since a sharded model's passes are collective."""
-        self._open_runners(config, models, pages=1)
+        self._open_runners(config, models, CacheSizes(pages=1, states=1))
         for runner in self._runners:
             dummy_pass(runner, config)
             if rank == 0 and isinstance(runner, LocalRunner):
@@ -109,12 +128,13 @@ class LocalWorker:
         self._close_runners()
 
 
-def _memory_by_part(models: Models, profile: MemoryProfile, pages: int) -> dict[str, int]:
+def _memory_by_part(models: Models, profile: MemoryProfile, sizes: CacheSizes) -> dict[str, int]:
     drafter = models.draft or models.head
     return {
         "weights": models.target.weight_bytes,
         **({"draft": drafter.weight_bytes} if drafter else {}),
-        "KV cache": pages * profile.page,
+        "KV cache": profile.kv_bytes(sizes),
+        **({"recurrent states": sizes.states * profile.state} if sizes.states else {}),
         "step": profile.step,
     }
 

@@ -3,7 +3,7 @@
 from surefoot.backends.ops import Backend
 from surefoot.backends.ranks import Group
 from surefoot.core.config import EngineConfig
-from surefoot.workers.sizing import MemoryProfile, pool_pages
+from surefoot.workers.sizing import CacheSizes, MemoryProfile, cache_sizes
 
 
 class RankSetup:
@@ -18,6 +18,6 @@ class RankSetup:
         """Called before the weights are loaded. All ranks must have the same fingerprint."""
         return None
 
-    def pool_pages(self, config: EngineConfig, profile: MemoryProfile, context: int) -> int:
-        """Called after the weights are loaded. All ranks get the same number of KV pages."""
-        return pool_pages(config, [profile], context)
+    def cache_sizes(self, config: EngineConfig, profile: MemoryProfile, context: int) -> CacheSizes:
+        """Called after the weights are loaded. All ranks get the same sizes."""
+        return cache_sizes(config, [profile], context)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from surefoot.backends.faults import device_errors
-from surefoot.core.batch import Batch, Step
-from surefoot.core.config import EngineConfig
+from surefoot.core.batch import Batch, Replay, Step
+from surefoot.core.config import EngineConfig, max_rows, scratch_pages, scratch_slots
 from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
 from surefoot.models import Model
+from surefoot.models.caches import Caches
 from surefoot.workers.head_states import StateStore
-from surefoot.workers.worker import kv_pages, max_rows
+from surefoot.workers.sizing import CacheSizes
 
 # From this many prompt rows on, skipping most of the last layer saves more than its calls cost.
 _PROMPT_ROWS = 16
@@ -27,7 +28,7 @@ class LocalRunner:
         self,
         model: Model,
         config: EngineConfig,
-        pages: int,
+        sizes: CacheSizes,
         context: int,
         store: StateStore | None = None,
     ) -> None:
@@ -37,20 +38,21 @@ class LocalRunner:
         self._model = model
         self._backend = model.ops
         self._store = store
-        size, rows, eager = kv_pages(config, pages), max_rows(config), config.enforce_eager
-        self._caches = [
-            self._backend.kv_cache(size, model.kv_heads, model.head_dim)
-            for _ in range(model.layers)
-        ]
+        rows, eager, scratch = max_rows(config), config.enforce_eager, len(scratch_slots(config))
+        self._caches = Caches(
+            model.ops, model.keeps, sizes.pages, scratch, sizes.window_pages, sizes.states
+        )
+        self.recurrent = bool(self._caches.recurrent)
+        layers = self._caches.layers
         if store:
-            self._forward = store.compile(self._caches, size, rows, eager)
+            self._forward = store.compile(layers, scratch_pages(config) + sizes.pages, rows, eager)
         else:
-            self._forward = model.compile(self._caches, rows, eager)
+            self._forward = model.compile(layers, rows, eager)
         self._prompt_forward = None
         # A store may need every row's final state, and only rank 0 knows whether there is one. A
         # GPU would need a second set of graphs.
         if not (store or model.shard.group or self.asynchronous):
-            self._prompt_forward = model.compile_unfinished(self._caches, rows, eager)
+            self._prompt_forward = model.compile_unfinished(layers, rows, eager)
         self._states = self._logits = torch.empty(0)
         self._unfinished = False
         self._drawn: list[PendingDraws] = []  # Since the last launch.
@@ -86,10 +88,17 @@ class LocalRunner:
         return self._backend.rank(self._logits, draws, count)
 
     @device_errors()
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        self._backend.copy_slots(self._caches, sources, targets)
-        if self._store:
+    def copy_slots(
+        self, sources: Sequence[int], targets: Sequence[int], windowed: bool = False
+    ) -> None:
+        if caches := self._caches.windowed if windowed else self._caches.paged:
+            self._backend.copy_slots(caches, sources, targets)
+        if self._store and not windowed:
             self._store.copy_slots(sources, targets)
+
+    @device_errors()
+    def replay(self, replays: Sequence[Replay]) -> None:
+        self._backend.replay(self._caches.recurrent, replays)
 
     def close(self) -> None:
         del self._model, self._backend, self._store, self._drawn

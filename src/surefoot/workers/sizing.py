@@ -1,34 +1,58 @@
-"""Sizes the KV pool. Page ids are shared, so all ranks and all models get the same number."""
+"""Sizes the caches. Page and state ids are shared, so all ranks and models get the same sizes."""
 
 import logging
+import math
+from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from surefoot.core.batch import PAGE_SIZE, Span, pages_for
-from surefoot.core.config import EngineConfig
+from surefoot.core.config import EngineConfig, max_draft_rows, max_rows, scratch_pages
 from surefoot.core.draws import Draw, Report, Sampling
 from surefoot.core.errors import ConfigError
+from surefoot.models.caches import group_bytes, longest_window
 from surefoot.system.memory import machine_id, memory
 from surefoot.workers.loading import Models
-from surefoot.workers.worker import LOGIT_ROWS, Ranker, Runner, max_draft_rows, max_rows
+from surefoot.workers.worker import LOGIT_ROWS, Ranker, Runner
 
 logger = logging.getLogger(__name__)
 
 _POOL_SHARE = 0.7  # Of the free memory. The front and the rest of the machine need some too.
 _FLOATS_PER_ROW = 32  # What a row's activations take at once, in units of the hidden size.
+_MAX_PAGES = 1 << 26
+_BYTES_SETTING = "--kv-cache-memory-bytes or VLLM_CPU_KVCACHE_SPACE"
+_OR_STATES = " or --max-mamba-cache-size"
+
+
+class CacheSizes(Struct, frozen=True):
+    """Of each group that `models/caches.py` describes."""
+
+    pages: int
+    window_pages: int = 0  # If zero, layers with a window lie under `pages` too.
+    states: int = 0
 
 
 class MemoryProfile(Struct, frozen=True):
     """What a rank needs, and what it has once its weights are loaded. Sizes are in bytes."""
 
     device_id: str  # A GPU or a machine. Ranks that have the same one share its memory.
-    page: int  # One KV page of all layers, of the target and the drafter.
+    page: int  # One KV page of the target's layers without a window, and of the drafter.
     step: int  # The activations and logits of the largest step.
     total: int
     free: int
     on_gpu: bool = False  # Then `free` is what --gpu-memory-utilization leaves.
+    window: int = 0  # In tokens: the target's longest.
+    window_page: int = 0  # One KV page of the target's layers with a window.
+    state: int = 0  # The state of all recurrent layers, of the target and the drafter.
+
+    def kv_bytes(self, sizes: CacheSizes) -> int:
+        return sizes.pages * self.page + (sizes.window_pages or sizes.pages) * self.window_page
+
+    def cache_bytes(self, sizes: CacheSizes) -> int:
+        return self.kv_bytes(sizes) + sizes.states * self.state
 
 
 def profile_memory(
@@ -36,17 +60,28 @@ def profile_memory(
 ) -> MemoryProfile:
     """A GPU runs `worst_step` to see what it takes. On a CPU, an estimate is enough."""
     backend = models.target.ops
-    loaded = [model for model in (models.target, models.draft, models.head) if model]
-    page = sum(m.layers * backend.page_bytes(m.kv_heads, m.head_dim) for m in loaded if m.layers)
+    drafter = models.draft or models.head
+    target = group_bytes(backend, models.target.keeps)
+    draft = group_bytes(backend, drafter.keeps if drafter else ())
+    page = target.page + draft.page + draft.window_page
     page += models.states.page_bytes if models.states else 0
-    if device := backend.profile(worst_step):
-        return MemoryProfile(device.name, page, device.step, device.total, device.free, on_gpu=True)
+    groups = {
+        "window": longest_window(models.target.keeps),
+        "window_page": target.window_page,
+        "state": target.state + draft.state,
+    }
+    if gpu := backend.profile(worst_step):
+        return MemoryProfile(gpu.name, page, gpu.step, gpu.total, gpu.free, True, **groups)
     logit_rows = max(LOGIT_ROWS, max_draft_rows(config))
-    step = pages_for(max_draft_rows(config)) * page + 4 * sum(
-        max_rows(config) * _FLOATS_PER_ROW * m.hidden_size + logit_rows * m.vocab_size
-        for m in loaded
+    step = scratch_pages(config) * (page + target.window_page)
+    step += max_draft_rows(config) * (target.draft_row + draft.draft_row)
+    step += 4 * sum(
+        max_rows(config) * _FLOATS_PER_ROW * model.hidden_size + logit_rows * model.vocab_size
+        for model in (models.target, drafter)
+        if model
     )
-    return MemoryProfile(machine_id(), page, step, *memory())
+    total, free = memory()
+    return MemoryProfile(machine_id(), page, step, total, free, False, **groups)
 
 
 def dummy_pass(runner: Ranker, config: EngineConfig) -> None:
@@ -68,18 +103,67 @@ def _most_outputs(config: EngineConfig) -> range:
     return range(min(max_rows(config), max(LOGIT_ROWS, nodes)))
 
 
-def pool_pages(config: EngineConfig, profiles: Sequence[MemoryProfile], context: int) -> int:
-    """As many pages as the fullest device can hold."""
-    if config.max_total_tokens or config.kv_cache_memory_bytes:
-        return _given_pages(config, profiles)
-    pages = min(config.max_num_seqs * pages_for(context), *map(_free_pages, _by_device(profiles)))
-    if pages * PAGE_SIZE < context:
+def cache_sizes(
+    config: EngineConfig, profiles: Sequence[MemoryProfile], context: int
+) -> CacheSizes:
+    """Divide the memory of the fullest device: first among the states, and the rest into pages."""
+    devices, given = _by_device(profiles), config.kv_cache_memory_bytes
+    # A size in bytes is each rank's.
+    budgets = [(p, given) for p in profiles] if given else [(d, _free_bytes(d)) for d in devices]
+    states = _states(config, budgets)
+
+    def sizes(pages: int) -> CacheSizes:
+        return CacheSizes(pages, _window_pages(config, pages, profiles[0].window, context), states)
+
+    def too_large(pages: int) -> bool:
+        return any(profile.cache_bytes(sizes(pages)) > budget for profile, budget in budgets)
+
+    # The free memory is only an estimate, so it does not overrule a size that the user has given.
+    asked = pages_for(config.max_total_tokens or 0)
+    most = asked or (_MAX_PAGES if given else config.max_num_seqs * pages_for(context))
+    pages = asked if asked and not given else bisect(range(1, most + 1), False, key=too_large)
+
+    setting = _BYTES_SETTING if given and pages != asked else "--max-total-tokens"
+    if pages < 1 and given:
+        least = max(profile.cache_bytes(sizes(1)) for profile in profiles)
+        raise ConfigError(f"The smallest KV pool takes {least} bytes. Raise {setting}.")
+    for device in devices:
+        if pages < 1 and device.cache_bytes(sizes(1)) > _free_bytes(device):
+            cure = "Raise --gpu-memory-utilization, lower" if device.on_gpu else "Lower"
+            raise ConfigError(
+                f"After the weights, {_gib(device.free)} of memory is free, and a step needs "
+                f"{_gib(device.step + states * device.state)}. {cure} --max-num-batched-tokens"
+                f"{_OR_STATES if states else ''}, use --quantization, or pick a smaller model."
+            )
+        if (needed := device.cache_bytes(sizes(pages))) > device.total:
+            raise ConfigError(
+                f"A KV pool of {pages * PAGE_SIZE} tokens takes {_gib(needed)}, but there is only "
+                f"{_gib(device.total)} of memory. Lower {setting}{_OR_STATES if states else ''}."
+            )
+    if pages * PAGE_SIZE < context and not (asked or given):
         logger.warning(
             "Free memory holds the KV of %d tokens, so the context is limited to that, not %d.",
             pages * PAGE_SIZE,
             context,
         )
-    return pages
+    return sizes(pages)
+
+
+def _states(config: EngineConfig, budgets: list[tuple[MemoryProfile, int]]) -> int:
+    """One for each running sequence and two snapshots beside it, in at most half of the memory."""
+    fitting = [budget // 2 // profile.state for profile, budget in budgets if profile.state]
+    if not fitting:
+        return 0
+    # A sequence that resumes from a snapshot needs both that and a slot of its own.
+    return config.max_mamba_cache_size or max(2, min(3 * config.max_num_seqs + 16, *fitting))
+
+
+def _window_pages(config: EngineConfig, pages: int, window: int, context: int) -> int:
+    """Zero where a pool of their own would save the layers with a window nothing."""
+    one_sequence = pages_for(window) + 1
+    ratio = max(config.swa_full_tokens_ratio, one_sequence / pages_for(context))
+    own = max(math.ceil(ratio * pages), one_sequence)
+    return own if window and own < pages else 0
 
 
 def _by_device(profiles: Sequence[MemoryProfile]) -> list[MemoryProfile]:
@@ -87,53 +171,22 @@ def _by_device(profiles: Sequence[MemoryProfile]) -> list[MemoryProfile]:
     for profile in profiles:
         devices[profile.device_id].append(profile)
     return [
-        MemoryProfile(
-            device_id,
-            page=sum(profile.page for profile in shared),
-            step=sum(profile.step for profile in shared),
+        replace(
+            shared[0],
+            **{
+                size: sum(getattr(profile, size) for profile in shared)
+                for size in ("page", "window_page", "state", "step")
+            },
             total=min(profile.total for profile in shared),
-            free=min(
-                profile.free for profile in shared
-            ),  # The last to load saw everybody's weights.
-            on_gpu=shared[0].on_gpu,
+            # The last rank to load saw everybody's weights.
+            free=min(profile.free for profile in shared),
         )
-        for device_id, shared in devices.items()
+        for shared in devices.values()
     ]
 
 
-def _free_pages(profile: MemoryProfile) -> int:
-    pages = (
-        int((1.0 if profile.on_gpu else _POOL_SHARE) * (profile.free - profile.step))
-        // profile.page
-    )
-    if pages < 1:
-        cure = "Raise --gpu-memory-utilization, lower" if profile.on_gpu else "Lower"
-        raise ConfigError(
-            f"After the weights, {_gib(profile.free)} of memory is free, and a step needs "
-            f"{_gib(profile.step)}. {cure} --max-num-batched-tokens, use --quantization, or pick a "
-            "smaller model."
-        )
-    return pages
-
-
-def _given_pages(config: EngineConfig, profiles: Sequence[MemoryProfile]) -> int:
-    page = max(profile.page for profile in profiles)  # A size in bytes is each rank's.
-    sizes = []
-    if config.max_total_tokens:
-        sizes.append((pages_for(config.max_total_tokens), "--max-total-tokens"))
-    if config.kv_cache_memory_bytes:
-        setting = "--kv-cache-memory-bytes or VLLM_CPU_KVCACHE_SPACE"
-        sizes.append((config.kv_cache_memory_bytes // page, setting))
-    pages, setting = min(sizes)
-    if pages < 1:
-        raise ConfigError(f"One page of the KV pool takes {page} bytes. Raise {setting}.")
-    for profile in _by_device(profiles):
-        if pages * profile.page > profile.total:
-            raise ConfigError(
-                f"A KV pool of {pages * PAGE_SIZE} tokens takes {_gib(pages * profile.page)}, but "
-                f"there is only {_gib(profile.total)} of memory. Lower {setting}."
-            )
-    return pages
+def _free_bytes(device: MemoryProfile) -> int:
+    return int((1.0 if device.on_gpu else _POOL_SHARE) * (device.free - device.step))
 
 
 def _gib(size: int) -> str:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from surefoot.core.batch import PAGE_SIZE, Batch, Step, pages_for
-from surefoot.core.config import EngineConfig
+from surefoot.core.batch import Batch, Replay, Step
 from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
 from surefoot.core.messages import EngineInfo
 
@@ -12,30 +11,12 @@ from surefoot.core.messages import EngineInfo
 LOGIT_ROWS = 128
 
 
-def max_draft_rows(config: EngineConfig) -> int:
-    """The most draft rows in a step. They come on top of `max_num_batched_tokens`."""
-    return max(256, config.speculative_num_draft_tokens or 0) if config.speculation else 0
-
-
-def max_rows(config: EngineConfig) -> int:
-    return config.max_num_batched_tokens + max_draft_rows(config)
-
-
-def kv_pages(config: EngineConfig, pages: int) -> int:
-    """The size of each model's KV, for a pool of `pages`."""
-    return pages + pages_for(max_draft_rows(config))
-
-
-def scratch_slots(config: EngineConfig, pages: int) -> range:
-    """The slots that draft rows write. They follow the pool's pages, in each model's KV."""
-    return range(pages * PAGE_SIZE, kv_pages(config, pages) * PAGE_SIZE)
-
-
 class Ranker(Protocol):
     """One model and its KV, as far as drafting needs them."""
 
     vocab_size: int
     context: int  # Its rows' positions are below this.
+    recurrent: bool  # Whether it has recurrent layers, so that its spans need states.
 
     def forward(self, batch: Batch) -> None:
         """Run a pass, and keep its final states until the next."""
@@ -74,7 +55,12 @@ class Runner(Ranker, Protocol):
         self, rows: Sequence[int], tokens: Sequence[int], report: Report
     ) -> list[Score | None]: ...
 
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None: ...
+    def copy_slots(
+        self, sources: Sequence[int], targets: Sequence[int], windowed: bool = False
+    ) -> None:
+        """Copy KV, in the layers under `Span.pages` or in those under `Span.window_pages`."""
+
+    def replay(self, replays: Sequence[Replay]) -> None: ...
 
 
 class Worker(Protocol):

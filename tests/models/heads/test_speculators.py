@@ -16,7 +16,7 @@ from surefoot.core.batch import Branch, Span
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Draw, Sampling
 from surefoot.workers.local import LocalWorker
-from surefoot.workers.worker import scratch_slots
+from surefoot.core.config import scratch_slots
 from tests import tiny
 from tests.models.heads.support import SETTINGS, ranked_logits
 
@@ -54,7 +54,7 @@ def test_its_heads_give_its_logits(index, saved, caplog):
     pages, known = [3, 1], len(TOKENS) - 2
     with closing(LocalWorker(config)) as worker:
         worker.target.forward([Span(pages, 0, TOKENS[: known - 1])])
-        slots = scratch_slots(config, worker.info.pages)
+        slots = scratch_slots(config)
         branches = [Branch(token, slots[: i + 1]) for i, token in enumerate(TOKENS[known:])]
         spans = [Span(pages, 0, TOKENS[:known]), *(Span(pages, known, [], [b]) for b in branches)]
         for step, span in enumerate(spans):

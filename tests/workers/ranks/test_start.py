@@ -9,7 +9,7 @@ from surefoot import LLM, ConfigError
 from surefoot.core.config import EngineConfig
 from surefoot.workers.ranks import leader
 from surefoot.workers.ranks.messages import Hello
-from surefoot.workers.sizing import MemoryProfile, pool_pages
+from surefoot.workers.sizing import MemoryProfile, cache_sizes
 from tests import tiny
 from tests.servers import free_port
 from tests.workers.ranks.helpers import PAIR, RAY
@@ -35,16 +35,16 @@ def test_the_pool_is_the_largest_that_fits_every_machine(case):
                 return False
         return True
 
-    pages = pool_pages(CONFIG, profiles, context=1 << 20)
+    pages = cache_sizes(CONFIG, profiles, context=1 << 20).pages
     assert fits(pages) and not fits(pages + 1)
 
 
 def test_a_given_pool_must_fit_all_the_ranks_of_a_machine():
     config = EngineConfig(model="none", kv_cache_memory_bytes=600)
     apart = [MemoryProfile("a", 10, 0, 1000, 1000), MemoryProfile("b", 20, 0, 1000, 1000)]
-    assert pool_pages(config, apart, context=32) == 30
+    assert cache_sizes(config, apart, context=32).pages == 30
     with pytest.raises(ConfigError, match="Lower --kv-cache-memory-bytes"):
-        pool_pages(config, [apart[1], apart[1]], context=32)
+        cache_sizes(config, [apart[1], apart[1]], context=32)
 
 
 def test_ranks_divide_only_the_cores_that_they_share():

@@ -1,1 +1,1 @@
-"""The pool of KV pages, and the prefix cache that lives in them."""
+"""Who holds which KV pages and recurrent states, and the prefix cache that lives in them."""

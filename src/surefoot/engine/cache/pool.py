@@ -1,7 +1,7 @@
 """The KV pages, and the prefix cache that lives in them."""
 
 from collections import OrderedDict
-from collections.abc import Reversible
+from collections.abc import Iterable
 
 from surefoot.engine.cache.prefix_index import PrefixIndex
 
@@ -12,15 +12,17 @@ class Pool:
     A full page is shared by reference. A partly filled one is shared by copying its slots.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, first: int = 0) -> None:
+        """The pages' ids start at `first`."""
         self.size = size
+        self._end = first + size
         # How many slots of each page a draft has filled in its own KV. The pool only resets them.
-        self.draft_marks = bytearray(size)
+        self.draft_marks = bytearray(self._end)
         self._ref_counts: dict[int, int] = {}
         self._cached = PrefixIndex()
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._free: list[int] = []
-        self._never_used = 0  # Pages from this one on are unwritten, so take no memory yet.
+        self._never_used = first  # Pages from this one on are unwritten, so take no memory yet.
 
     @property
     def held(self) -> int:
@@ -41,7 +43,7 @@ class Pool:
         """Hold a page for writing. One must be available."""
         if self._free:
             page = self._free.pop()
-        elif self._never_used < self.size:
+        elif self._never_used < self._end:
             page = self._never_used
             self._never_used += 1
         else:
@@ -55,9 +57,9 @@ class Pool:
         self._evictable.pop(page, None)
         self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
 
-    def release(self, pages: Reversible[int]) -> None:
-        # The last page first: it is of no use once an earlier one has been evicted.
-        for page in reversed(pages):
+    def release(self, pages: Iterable[int]) -> None:
+        """Of those that stay cached, the first given is the first evicted."""
+        for page in pages:
             self._ref_counts[page] -= 1
             if self._ref_counts[page] == 0:
                 del self._ref_counts[page]

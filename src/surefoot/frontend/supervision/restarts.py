@@ -85,5 +85,8 @@ class RestartPolicy:
             step,
         )
         return replace(
-            first.config, max_num_batched_tokens=step, max_total_tokens=pages * PAGE_SIZE
+            first.config,
+            max_num_batched_tokens=step,
+            max_total_tokens=pages * PAGE_SIZE,
+            max_mamba_cache_size=max(first.states >> halvings, 2) if first.states else None,
         )

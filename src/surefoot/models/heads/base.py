@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 from msgspec import Struct
 from torch import Tensor
 
-from surefoot.backends.ops import Backend, KVCache, Matrix, Rows
+from surefoot.backends.ops import Backend, Matrix, Rows
 from surefoot.core.batch import Batch
+from surefoot.models.caches import Kept, LayerCaches
 from surefoot.models.loader import Loader
 from surefoot.models.model import FINAL
 
@@ -54,14 +55,14 @@ class Head(ABC):
     taps: Sequence[int] = (FINAL,)  # The target's hidden states that it reads; see `FINAL`.
     depth: int | None = None  # The most tokens that it drafts. If None, its last stage repeats.
     token_ids: Tensor | None = None  # The token of each logit, if it has fewer than the target.
-    layers = kv_heads = head_dim = 0  # The shape of its KV cache, if it has one.
+    keeps: Sequence[tuple[Kept, ...]] = ()  # What each of its layers keeps, if it attends.
 
     @abstractmethod
     def __init__(self, config: Any, load: Loader, target: Target, max_model_len: int) -> None: ...
 
     @abstractmethod
     def forward(
-        self, stage: int, states: Sequence[Tensor], rows: Rows, caches: Sequence[KVCache]
+        self, stage: int, states: Sequence[Tensor], rows: Rows, caches: Sequence[LayerCaches]
     ) -> Tensor:
         """`states` has a tensor for each tap in stage 0, and else one. It may call only ops.
 

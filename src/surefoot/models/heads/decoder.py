@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from surefoot.backends.ops import Matrix
 from surefoot.core.batch import Batch
+from surefoot.models.caches import Paged
 from surefoot.models.families.llama import WindowedConfig, load_gated_mlp
 from surefoot.models.heads.base import Head, Target
 from surefoot.models.layers.blocks import Block, Mlp, Norm, SelfAttention
@@ -35,6 +36,7 @@ class Decoder(Head):
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self.layers, self.kv_heads = config.num_hidden_layers, config.kv_heads
         self.head_dim = config.head_size
+        self.keeps = [(Paged(self.kv_heads, self.head_dim),)] * self.layers
         self.rotations = RopeTables(config.ropes(), max_model_len, self.ops.device)
 
         self.root = load.prefix("fc", "", "model.")

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from surefoot.backends.ops import KVCache, Rows
+from surefoot.backends.ops import Rows
+from surefoot.models.caches import LayerCaches
 from surefoot.models.heads.base import Target
 from surefoot.models.heads.decoder import Decoder, DecoderConfig
 from surefoot.models.loader import Loader
@@ -26,7 +27,7 @@ class Eagle(Decoder):
         self.blocks = self.load_later_blocks(load)
 
     def forward(
-        self, stage: int, states: Sequence[Tensor], rows: Rows, caches: Sequence[KVCache]
+        self, stage: int, states: Sequence[Tensor], rows: Rows, caches: Sequence[LayerCaches]
     ) -> Tensor:
         ops = self.ops
         x = ops.linear(ops.concat([ops.embed(self.embedding, rows), *states]), self.fc)

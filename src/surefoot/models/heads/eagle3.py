@@ -9,7 +9,8 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from surefoot.backends.ops import KVCache, Rows
+from surefoot.backends.ops import Rows
+from surefoot.models.caches import LayerCaches
 from surefoot.models.heads.base import Target, TargetMismatch
 from surefoot.models.heads.decoder import Decoder, DecoderConfig
 from surefoot.models.loader import Loader
@@ -111,7 +112,7 @@ class Eagle3(Decoder):
             self.token_ids = ids
 
     def forward(
-        self, stage: int, states: Sequence[Tensor], rows: Rows, caches: Sequence[KVCache]
+        self, stage: int, states: Sequence[Tensor], rows: Rows, caches: Sequence[LayerCaches]
     ) -> Tensor:
         ops = self.ops
         state = states[0] if stage else self.fuse(states)

@@ -9,7 +9,8 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from surefoot.backends.ops import KVCache, Rows
+from surefoot.backends.ops import Rows
+from surefoot.models.caches import LayerCaches
 from surefoot.models.heads.base import Head, Target
 from surefoot.models.loader import Loader
 from surefoot.models.model import Count, Size
@@ -64,7 +65,7 @@ class MlpSpeculator(Head):
             self.input_gain = torch.full([config.emb_dim], 0.5**0.5, device=self.ops.device)
 
     def forward(
-        self, stage: int, states: Sequence[Tensor], rows: Rows, caches: Sequence[KVCache]
+        self, stage: int, states: Sequence[Tensor], rows: Rows, caches: Sequence[LayerCaches]
     ) -> Tensor:
         ops, (state,) = self.ops, states
         if stage == 0 and self.input_gain is not None:

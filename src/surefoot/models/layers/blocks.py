@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from surefoot.backends.ops import Attention, Backend, Experts, KVCache, Matrix, Rows
+from surefoot.backends.ops import Attention, Backend, Experts, Matrix, Routing, Rows
+from surefoot.models.caches import Kept, LayerCaches, Paged
 from surefoot.models.shard import WHOLE, Shard
 
 
@@ -32,13 +33,22 @@ class SelfAttention:
     out: Matrix
     shard: Shard = WHOLE
 
-    def __call__(
-        self, ops: Backend, x: Tensor, rows: Rows, cache: KVCache, residual: Tensor | None = None
-    ) -> Tensor:
-        return self.project(ops, self.attend(ops, x, rows, cache), residual)
+    @property
+    def keeps(self) -> tuple[Kept, ...]:
+        return (Paged(self.attention.kv_heads, self.attention.head_dim, self.attention.window),)
 
-    def attend(self, ops: Backend, x: Tensor, rows: Rows, cache: KVCache) -> Tensor:
-        return ops.attention(ops.linear(x, self.qkv), rows, cache, self.attention)
+    def __call__(
+        self,
+        ops: Backend,
+        x: Tensor,
+        rows: Rows,
+        caches: LayerCaches,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return self.project(ops, self.attend(ops, x, rows, caches), residual)
+
+    def attend(self, ops: Backend, x: Tensor, rows: Rows, caches: LayerCaches) -> Tensor:
+        return ops.attention(ops.linear(x, self.qkv), rows, caches[0], self.attention)
 
     def project(self, ops: Backend, attended: Tensor, residual: Tensor | None = None) -> Tensor:
         return self.shard.all_reduce(
@@ -60,13 +70,13 @@ class Mlp:
 @dataclass(frozen=True)
 class Mixture:
     router: Matrix
+    routing: Routing
     experts: Experts
     shard: Shard = WHOLE
 
     def __call__(self, ops: Backend, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        part = ops.experts(
-            x, ops.linear(x, self.router), self.experts, self.shard.on_rank_0(residual)
-        )
+        routes = ops.route(ops.linear(x, self.router), self.routing)
+        part = ops.experts(x, routes, self.experts, self.shard.on_rank_0(residual))
         return self.shard.all_reduce(ops, part)
 
 
@@ -77,11 +87,11 @@ class Block:
     mlp_norm: Norm
     mlp: Mlp | Mixture
 
-    def __call__(self, ops: Backend, x: Tensor, rows: Rows, cache: KVCache) -> Tensor:
-        return self.finish(ops, x, self.attend(ops, x, rows, cache))
+    def __call__(self, ops: Backend, x: Tensor, rows: Rows, caches: LayerCaches) -> Tensor:
+        return self.finish(ops, x, self.attend(ops, x, rows, caches))
 
-    def attend(self, ops: Backend, x: Tensor, rows: Rows, cache: KVCache) -> Tensor:
-        return self.attention.attend(ops, self.attention_norm(ops, x), rows, cache)
+    def attend(self, ops: Backend, x: Tensor, rows: Rows, caches: LayerCaches) -> Tensor:
+        return self.attention.attend(ops, self.attention_norm(ops, x), rows, caches)
 
     def finish(self, ops: Backend, x: Tensor, attended: Tensor) -> Tensor:
         """Everything after attention. It needs no KV, so it can run on a subset of the rows."""

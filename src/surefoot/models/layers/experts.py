@@ -1,6 +1,6 @@
 """Loads a mixture of experts, from any of the layouts in which they are stored."""
 
-from surefoot.backends.ops import Experts
+from surefoot.backends.ops import Experts, Routing
 from surefoot.models.families.llama import LlamaConfig, load_gated_mlp
 from surefoot.models.layers.blocks import Mixture
 from surefoot.models.loader import Loader
@@ -36,4 +36,4 @@ def load_mixture(
             load_gated_mlp(load, config, f"{experts}.{i}", width, ups, down) for i in range(count)
         ]
         gate_ups, downs = [mlp.up for mlp in mlps], [mlp.down for mlp in mlps]
-    return Mixture(router, Experts(gate_ups, downs, top_k, renormalize), load.shard)
+    return Mixture(router, Routing(top_k, renormalize), Experts(gate_ups, downs), load.shard)

@@ -9,7 +9,7 @@ import time
 import traceback
 from typing import NoReturn
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from surefoot.backends.cpu.threads import pinned
 from surefoot.backends.ops import Backend
@@ -21,8 +21,10 @@ from surefoot.workers.local import LocalWorker
 from surefoot.workers.rank_setup import RankSetup
 from surefoot.workers.ranks.messages import (
     HEARTBEAT_SECONDS,
+    Allocate,
     Assignment,
     BackendOpen,
+    CopySlots,
     Heartbeat,
     Hello,
     Launch,
@@ -32,7 +34,7 @@ from surefoot.workers.ranks.messages import (
     ToFollower,
 )
 from surefoot.workers.ranks.page_tables import ReceivedTables
-from surefoot.workers.sizing import MemoryProfile
+from surefoot.workers.sizing import CacheSizes, MemoryProfile
 
 
 def follow(connection: socket.socket) -> NoReturn:
@@ -62,9 +64,12 @@ def _serve(channel: Channel) -> NoReturn:
         channel.send(Ready())
         while True:
             match channel.receive():
-                case Launch(role, copies, step, extends):
-                    for sources, targets in copies:
-                        runners[role].copy_slots(sources, targets)
+                case Launch(role, updates, step, extends):
+                    for update in updates:
+                        if isinstance(update, CopySlots):
+                            runners[role].copy_slots(*astuple(update))
+                        else:
+                            runners[role].replay(update)
                     batch = tables[role].restore(step.batch, extends)
                     runners[role].launch(replace(step, batch=batch))
                 case Project(role, rows):
@@ -82,9 +87,10 @@ class _FollowerSetup(RankSetup):
         self._channel.receive()
         return open_group(self._spec, backend)
 
-    def pool_pages(self, config: EngineConfig, profile: MemoryProfile, context: int) -> int:
+    def cache_sizes(self, config: EngineConfig, profile: MemoryProfile, context: int) -> CacheSizes:
         self._channel.send(Loaded(profile))
-        return int(self._channel.receive().pages)
+        allocate: Allocate = self._channel.receive()
+        return allocate.sizes
 
 
 def _send_heartbeats(channel: Channel) -> NoReturn:

@@ -31,7 +31,7 @@ from surefoot.workers.ranks.messages import (
 from surefoot.workers.ranks.processes import ProcessExecutor
 from surefoot.workers.ranks.ray.executor import RayExecutor
 from surefoot.workers.ranks.sharded import ShardedRunner
-from surefoot.workers.sizing import MemoryProfile, pool_pages
+from surefoot.workers.sizing import CacheSizes, MemoryProfile, cache_sizes
 from surefoot.workers.worker import Runner
 
 logger = logging.getLogger(__name__)
@@ -124,11 +124,11 @@ class _LeaderSetup(RankSetup):
         )
         return group
 
-    def pool_pages(self, config: EngineConfig, profile: MemoryProfile, context: int) -> int:
+    def cache_sizes(self, config: EngineConfig, profile: MemoryProfile, context: int) -> CacheSizes:
         profiles = [profile, *(loaded.profile for loaded in self._followers.gather(Loaded))]
-        pages = pool_pages(config, profiles, context)
-        self._followers.broadcast(Allocate(pages))
-        return pages
+        sizes = cache_sizes(config, profiles, context)
+        self._followers.broadcast(Allocate(sizes))
+        return sizes
 
 
 def _with_absolute_paths(config: EngineConfig) -> EngineConfig:

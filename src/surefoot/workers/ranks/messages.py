@@ -7,11 +7,11 @@ from typing import Literal, Self
 from msgspec import Struct
 
 from surefoot.backends.ranks import RankSpec
-from surefoot.core.batch import Step
+from surefoot.core.batch import Replay, Step
 from surefoot.core.config import EngineConfig
 from surefoot.system.channel import Failure, Log
 from surefoot.system.memory import machine_id
-from surefoot.workers.sizing import MemoryProfile
+from surefoot.workers.sizing import CacheSizes, MemoryProfile
 
 HEARTBEAT_SECONDS = 0.5
 
@@ -52,7 +52,7 @@ class Loaded(Struct, tag=True):
 
 
 class Allocate(Struct, tag=True):
-    pages: int
+    sizes: CacheSizes
 
 
 class Ready(Struct, tag=True):
@@ -62,11 +62,17 @@ class Ready(Struct, tag=True):
 # The commands. None has an answer: the collectives in them keep the ranks in step.
 
 
+class CopySlots(Struct):
+    sources: Sequence[int]
+    targets: Sequence[int]
+    windowed: bool
+
+
 class Launch(Struct, tag=True):
     """A pass. A plain step needs no other command."""
 
     role: Role
-    copies: list[tuple[Sequence[int], Sequence[int]]]  # Slots to copy first: sources and targets.
+    updates: list[CopySlots | list[Replay]]  # What rank 0 did to its caches since the last pass.
     step: Step  # Each span has only its new pages, as `page_tables.py` describes.
     extends: list[int]
 

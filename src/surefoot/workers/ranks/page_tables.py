@@ -1,12 +1,15 @@
 """Followers keep the page tables of the last pass, so rank 0 sends only the pages that are new.
 
 A span comes with the number of the span in the last pass whose table it extends, or with -1.
+`Span.window_pages` is sent whole.
 """
 
 from array import array
 from collections.abc import Sequence
 
-from surefoot.core.batch import Batch, Span
+from msgspec.structs import replace
+
+from surefoot.core.batch import Batch
 
 
 class SentTables:
@@ -23,7 +26,7 @@ class SentTables:
             number, known = self._last.get(id(span.pages), (-1, ()))
             if span.pages[: len(known)] != known:
                 number, known = -1, ()
-            spans.append(Span(span.pages[len(known) :], span.start, span.tokens, span.branches))
+            spans.append(replace(span, pages=span.pages[len(known) :]))
             extends.append(number)
         self._last = {id(span.pages): (number, span.pages[:]) for number, span in enumerate(batch)}
         return spans, extends
@@ -40,7 +43,4 @@ class ReceivedTables:
             array("i", span.pages) if number < 0 else self._last[number] + array("i", span.pages)
             for span, number in zip(batch, extends, strict=True)
         ]
-        return [
-            Span(pages, span.start, span.tokens, span.branches)
-            for span, pages in zip(batch, self._last, strict=True)
-        ]
+        return [replace(span, pages=pages) for span, pages in zip(batch, self._last, strict=True)]

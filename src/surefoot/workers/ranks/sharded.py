@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from surefoot.backends.cpu.threads import confined
-from surefoot.core.batch import Batch, Step
+from surefoot.core.batch import Batch, Replay, Step
 from surefoot.core.draws import Draw, Drawn, PendingDraws, Ranking, Report, Score
 from surefoot.workers.ranks.followers import Followers
-from surefoot.workers.ranks.messages import Launch, Project, Role
+from surefoot.workers.ranks.messages import CopySlots, Launch, Project, Role
 from surefoot.workers.ranks.page_tables import SentTables
 from surefoot.workers.worker import Runner
 
@@ -22,12 +22,13 @@ class ShardedRunner:
         self.vocab_size = own.vocab_size
         self.context = own.context
         self.asynchronous = own.asynchronous
+        self.recurrent = own.recurrent
         self._role = role
         self._own = own
         self._followers = followers
         self._cpus = cpus
         self._tables = SentTables()
-        self._unsent_copies: list[tuple[Sequence[int], Sequence[int]]] = []
+        self._unsent: list[CopySlots | list[Replay]] = []
 
     def forward(self, batch: Batch) -> None:
         self.launch(Step(batch))
@@ -35,9 +36,9 @@ class ShardedRunner:
     def launch(self, step: Step) -> None:
         with self._in_lockstep():
             batch, extends = self._tables.shorten(step.batch)
-            copies, self._unsent_copies = self._unsent_copies, []
+            updates, self._unsent = self._unsent, []
             self._followers.broadcast(
-                Launch(self._role, copies, replace(step, batch=batch), extends)
+                Launch(self._role, updates, replace(step, batch=batch), extends)
             )
             self._own.launch(step)
 
@@ -46,11 +47,19 @@ class ShardedRunner:
             self._followers.broadcast(Project(self._role, rows))
             self._own.project(rows)
 
-    def copy_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        # Only a pass reads the KV, so the followers can copy when they get the next one.
-        self._unsent_copies.append((sources, targets))
+    # Only a pass reads the caches, so the followers can change theirs when they get the next one.
+
+    def copy_slots(
+        self, sources: Sequence[int], targets: Sequence[int], windowed: bool = False
+    ) -> None:
+        self._unsent.append(CopySlots(sources, targets, windowed))
         with self._in_lockstep():
-            self._own.copy_slots(sources, targets)
+            self._own.copy_slots(sources, targets, windowed)
+
+    def replay(self, replays: Sequence[Replay]) -> None:
+        self._unsent.append(list(replays))
+        with self._in_lockstep():
+            self._own.replay(replays)
 
     # A GPU only queues its work, so these are where it waits for the other ranks.
 

@@ -6,29 +6,32 @@ Each op computes in float64 and rounds its result to float32, which hides the or
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from surefoot.backends.dequantize import dequantize
-from surefoot.backends.ops import Activation, Attention, Experts, Pass
+from surefoot.backends.ops import (
+    Activation,
+    Attention,
+    Convolution,
+    Experts,
+    Pass,
+    Recurrent,
+    Routing,
+)
 from surefoot.backends.ranks.group import Group
+from surefoot.backends.reference.recurrent import States
+from surefoot.backends.reference.sampler import best_first, draw_token, rank_tokens, score_token
 from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
 from surefoot.backends.weights import Quantized, Weight
-from surefoot.core.batch import PAGE_SIZE, Batch
+from surefoot.core.batch import PAGE_SIZE, Batch, Replay, Span
 from surefoot.core.config import Precision, Quantization
 from surefoot.core.draws import (
-    NONE_ALLOWED,
-    NOT_FINITE,
     Draw,
-    Drawn,
     Ranking,
     Report,
-    Sampling,
     Score,
 )
 
@@ -37,6 +40,8 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "relu2": lambda x: x.relu().square(),
 }
 
 
@@ -54,6 +59,8 @@ class _Rows:
     tokens: Tensor
     positions: Tensor
     paths: list[Tensor]  # Each row's KV slots, from position 0 to its own.
+    window_paths: list[Tensor]  # The same, for layers with a window.
+    batch: Batch
 
 
 class ReferenceBackend:
@@ -96,6 +103,9 @@ class ReferenceBackend:
     def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> Tensor:
         return torch.empty(pages * PAGE_SIZE, 2, kv_heads, head_dim, dtype=self._dtype)
 
+    def recurrent_cache(self, layer: Recurrent, states: int, scratch: int) -> States:
+        return States(layer)
+
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         return PAGE_SIZE * 2 * kv_heads * head_dim * self._dtype.itemsize
 
@@ -121,11 +131,15 @@ class ReferenceBackend:
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._result(x + y)
 
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._result(x * y)
+
     def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
         return self._result(_ACTIVATIONS[activation](x.double() + bias))
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._result(_rms_norm(x.double(), weight, eps))
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
+        parts = x.double().unflatten(1, (groups, -1))
+        return self._result(_rms_norm(parts, weight.view(groups, -1), eps).flatten(1))
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         centred = x.double() - x.double().mean(-1, keepdim=True)
@@ -146,18 +160,30 @@ class ReferenceBackend:
             y = _ACTIVATIONS[matrix.activation](y)
         return self._result(y if residual is None else y + residual)
 
+    def route(self, router_logits: Tensor, routing: Routing) -> Tensor:
+        logits = router_logits.double()
+        scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+        biased = scores if routing.bias is None else scores + routing.bias
+        if routing.top_groups < routing.groups:
+            grouped = biased.unflatten(1, (routing.groups, -1))
+            worst = best_first(grouped.topk(2).values.sum(-1))[:, routing.top_groups :]
+            barred = worst[..., None].expand(-1, -1, grouped.shape[-1])
+            biased = grouped.scatter(1, barred, -math.inf).flatten(1)
+        chosen = best_first(biased)[:, : routing.top_k]
+        weights = scores.gather(1, chosen)
+        if routing.renormalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return self._result(torch.cat([chosen, weights * routing.scale], dim=1))
+
     def experts(
-        self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
+        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None = None
     ) -> Tensor:
-        chosen = _best_first(router_logits)[:, : experts.top_k]
-        shares = router_logits.double().softmax(-1).gather(1, chosen)
-        if experts.renormalize:
-            shares = shares / shares.sum(-1, keepdim=True)
+        chosen, shares = routes.double().chunk(2, dim=1)
         y = torch.zeros(len(x), len(experts.downs[0].weight), dtype=torch.float64)
-        for expert, (gate_up, down) in enumerate(zip(experts.gate_ups, experts.downs, strict=True)):
+        for expert, (up, down) in enumerate(zip(experts.ups, experts.downs, strict=True)):
             rows, ranks = torch.where(chosen == expert)
             if len(rows):
-                output = self.linear(self.linear(x[rows], gate_up), down)
+                output = self.linear(self.linear(x[rows], up), down)
                 y[rows] += shares[rows, ranks, None] * output
         return self._result(y if residual is None else y + residual)
 
@@ -167,25 +193,32 @@ class ReferenceBackend:
         return self._result(out)
 
     def attention(self, qkv: Tensor, rows: _Rows, cache: Tensor, layer: Attention) -> Tensor:
+        def prepared(heads: Tensor, norm: Tensor | None) -> Tensor:
+            heads = heads if norm is None else _rms_norm(heads, norm, layer.norm_eps)
+            return heads if layer.rope is None else _rotate(heads, layer.rope[rows.positions])
+
         heads = qkv.double().reshape(len(qkv), -1, layer.head_dim)
-        q, k, v = heads.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
-        if layer.q_norm is not None:
-            q = _rms_norm(q, layer.q_norm, layer.norm_eps)
-        if layer.k_norm is not None:
-            k = _rms_norm(k, layer.k_norm, layer.norm_eps)
-        if layer.rope is not None:
-            q, k = _rotate(q, layer.rope[rows.positions]), _rotate(k, layer.rope[rows.positions])
-        own_slots = torch.stack([path[-1] for path in rows.paths])
-        cache[own_slots] = torch.stack([k, v], dim=1).float().to(cache.dtype)
+        paths = rows.window_paths if layer.window else rows.paths
+        if not layer.borrows:
+            k, v = heads[:, layer.heads :].chunk(2, dim=1)
+            stored = torch.stack([prepared(k, layer.k_norm), v], dim=1).float().to(cache.dtype)
+            cache[torch.stack([path[-1] for path in paths])] = stored
 
         outputs = []
-        for query, path in zip(q, rows.paths, strict=True):
+        for query, path in zip(prepared(heads[:, : layer.heads], layer.q_norm), paths, strict=True):
             seen = min(layer.window or len(path), len(path) - layer.skip)
             visible = path[-max(seen, 1) :]
             keys, values = cache[visible].double().permute(1, 2, 0, 3)  # [kv_heads, path, head_dim]
             scores = query.reshape(layer.kv_heads, -1, layer.head_dim) @ keys.mT * layer.scale
             outputs.append((scores.softmax(-1) @ values).flatten())
         return self._result(torch.stack(outputs))
+
+    def convolve(self, x: Tensor, rows: _Rows, cache: States) -> Tensor:
+        assert isinstance(cache.layer, Convolution)
+        return self._result(_ACTIVATIONS[cache.layer.activation](cache.run(x, rows.batch)))
+
+    def linear_attention(self, qkv: Tensor, gates: Tensor, rows: _Rows, cache: States) -> Tensor:
+        return self._result(cache.run(torch.cat([qkv, gates], dim=1), rows.batch))
 
     def compile(self, forward: Callable[[_Rows], Tensor], max_rows: int, eager: bool) -> Pass:
         def run(batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
@@ -200,20 +233,22 @@ class ReferenceBackend:
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> FinishedDraws:
         self._progress += 1
-        return FinishedDraws([_draw(logits[draw.row].double(), draw) for draw in draws])
+        return FinishedDraws([draw_token(logits[draw.row].double(), draw) for draw in draws])
 
     def score(
         self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], report: Report
     ) -> list[Score | None]:
         self._progress += 1
         return [
-            _score(logits[row].double(), token, report) if logits[row].isfinite().all() else None
+            score_token(logits[row].double(), token, report)
+            if logits[row].isfinite().all()
+            else None
             for row, token in zip(rows, tokens, strict=True)
         ]
 
     def rank(self, logits: Tensor, draws: Sequence[Draw], count: int) -> list[Ranking]:
         self._progress += 1
-        return [_rank(logits[draw.row].double(), draw, count) for draw in draws]
+        return [rank_tokens(logits[draw.row].double(), draw, count) for draw in draws]
 
     def copy_slots(
         self, caches: Sequence[Tensor], sources: Sequence[int], targets: Sequence[int]
@@ -221,6 +256,12 @@ class ReferenceBackend:
         self._progress += 1
         for cache in caches:
             cache[list(targets)] = cache[list(sources)]
+
+    def replay(self, caches: Sequence[States], replays: Sequence[Replay]) -> None:
+        self._progress += 1
+        for cache in caches:
+            for replay in replays:
+                cache.replay(replay)
 
     def progress(self) -> int:
         return self._progress
@@ -231,16 +272,19 @@ class ReferenceBackend:
 
 
 def _rows(batch: Batch) -> _Rows:
-    tokens: list[int] = []
-    paths = []
-    for span in batch:
-        positions = torch.arange(span.start + len(span.tokens))
-        pages = torch.tensor(list(span.pages), dtype=torch.int64)
-        chain = pages[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-        tokens += [*span.tokens, *(branch.token for branch in span.branches)]
-        paths += [chain[: span.start + i + 1] for i in range(len(span.tokens))]
-        paths += [torch.cat([chain, torch.tensor(list(b.slots))]) for b in span.branches]
-    return _Rows(torch.tensor(tokens), torch.tensor([len(path) - 1 for path in paths]), paths)
+    tokens = [t for span in batch for t in (*span.tokens, *(b.token for b in span.branches))]
+    paths = [path for span in batch for path in _paths(span, span.pages)]
+    window_paths = [path for s in batch for path in _paths(s, s.window_pages or s.pages)]
+    positions = torch.tensor([len(path) - 1 for path in paths])
+    return _Rows(torch.tensor(tokens), positions, paths, window_paths, batch)
+
+
+def _paths(span: Span, pages: Sequence[int]) -> list[Tensor]:
+    positions = torch.arange(span.start + len(span.tokens))
+    table = torch.tensor(list(pages), dtype=torch.int64)
+    chain = table[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+    paths = [chain[: span.start + i + 1] for i in range(len(span.tokens))]
+    return paths + [torch.cat([chain, torch.tensor(list(b.slots))]) for b in span.branches]
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -251,117 +295,3 @@ def _rotate(heads: Tensor, rope: Tensor) -> Tensor:
     cos, sin, half = rope[:, None, 0], rope[:, None, 1], rope.shape[-1]
     a, b, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
-
-
-def _best_first(values: Tensor) -> Tensor:
-    """Ids by falling value. Ties go to the lowest id."""
-    return values.argsort(dim=-1, descending=True, stable=True)
-
-
-def _top(values: Tensor, count: int) -> list[int]:
-    best = _best_first(values)[:count]
-    return best[values[best] > -math.inf].tolist()
-
-
-def _draw(raw: Tensor, draw: Draw) -> Drawn:
-    if not raw.isfinite().all():
-        return Drawn(NOT_FINITE)
-    logits = _apply_rules(raw, draw)
-    if logits.max() == -math.inf:
-        return Drawn(NONE_ALLOWED)
-    if draw.sampling.temperature == 0:
-        token = int(logits.argmax())
-    else:
-        logits = _truncate(logits / draw.sampling.temperature, draw.sampling)
-        token = int((logits - logits.max() + _noise(draw, len(logits))).argmax())
-    if draw.report is None:
-        return Drawn(token)
-    reported = raw if draw.report.mode.startswith("raw") else logits
-    return Drawn(token, _score(reported, token, draw.report))
-
-
-def _rank(raw: Tensor, draw: Draw, count: int) -> Ranking:
-    if not raw.isfinite().all():
-        return Ranking([], [])
-    logits = _apply_rules(raw, draw)
-    if draw.sampling.temperature:
-        logits = logits / draw.sampling.temperature + _noise(draw, len(logits))
-    tokens = _top(logits, count)
-    return Ranking(tokens, logits.softmax(0)[tokens].float().tolist())
-
-
-def _score(logits: Tensor, token: int, report: Report) -> Score:
-    values = (logits.log_softmax(0) if report.mode.endswith("logprobs") else logits).float()
-    top = _top(logits, report.top)
-    return Score(
-        token,
-        logprob=float(values[token]),
-        rank=1 + int((logits > logits[token]).sum()),
-        top_tokens=top,
-        top_logprobs=values[top].tolist(),
-        asked_logprobs=values[list(report.token_ids)].tolist(),
-    )
-
-
-def _apply_rules(raw: Tensor, draw: Draw) -> Tensor:
-    """Apply the bias and the penalties, and set barred tokens to minus infinity."""
-    size, sampling = len(raw), draw.sampling
-
-    def counts(tokens: Sequence[int]) -> Tensor:
-        # A draft's vocabulary may be smaller than its target's, so ids may lie past its end.
-        return torch.tensor(list(tokens), dtype=torch.int64).bincount(minlength=size)[:size]
-
-    logits = raw.clone()
-    for token, bias in sampling.logit_bias.items():
-        if token < size:
-            logits[token] += bias
-
-    generated = counts(draw.history[draw.prompt_length :]).double()
-    seen = counts(draw.history) if sampling.penalize_prompt else generated
-    penalty = sampling.repetition_penalty
-    logits = torch.where(seen > 0, (logits / penalty).where(logits > 0, logits * penalty), logits)
-    logits -= sampling.frequency_penalty * generated
-    logits -= sampling.presence_penalty * generated.sign()
-
-    barred = (torch.arange(size) >= draw.vocab_size) | (counts(draw.banned) > 0)
-    if draw.allowed is not None:
-        mask = np.frombuffer(draw.allowed.ljust(size // 8 + 1, b"\0"), np.uint8)
-        barred |= torch.from_numpy(np.unpackbits(mask, count=size, bitorder="little") == 0)
-    return logits.masked_fill(barred, -math.inf)
-
-
-def _truncate(logits: Tensor, sampling: Sampling) -> Tensor:
-    """Apply min_p, top_k and top_p, in that order."""
-    order = _best_first(logits)
-    mass = (logits[order] - logits.max()).exp()
-    kept = mass >= sampling.min_p
-    if sampling.top_k:
-        kept[sampling.top_k :] = False
-    if sampling.top_p < 1:
-        reached = (mass * kept).cumsum(0)
-        kept[1:] &= reached[:-1] < sampling.top_p * reached[-1]
-    return logits.index_fill(0, order[~kept], -math.inf)
-
-
-def _noise(draw: Draw, size: int) -> Tensor:
-    """Gumbel noise for each token id. It is finite for every output of the generator."""
-    key = _mix64(_mix64(draw.sampling.seed + 0x9E3779B97F4A7C15) + draw.position)
-    low, high = np.uint32(key & 0xFFFFFFFF), np.uint32(key >> 32)
-    bits = _mix32(_mix32(np.arange(size, dtype=np.uint32) ^ low) + high)
-    uniform = np.minimum((bits + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    return torch.from_numpy(-np.log(-np.log1p(-uniform)))
-
-
-def _mix64(z: int) -> int:
-    """The finalizer of SplitMix64."""
-    z %= 2**64
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
-    return z ^ z >> 31
-
-
-def _mix32(h: NDArray[Any]) -> NDArray[Any]:
-    """The finalizer of MurmurHash3, on uint32."""
-    h = (h ^ h >> 16) * np.uint32(0x85EBCA6B)
-    h = (h ^ h >> 13) * np.uint32(0xC2B2AE35)
-    return np.asarray(h ^ h >> 16)
