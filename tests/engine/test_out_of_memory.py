@@ -8,6 +8,7 @@ from surefoot.engine.token_budget import RECOVERY_STEPS, TokenBudget
 from tests.engine import fake
 
 TREES = {"speculative_model": "draft", "speculative_policy": "fixed"}
+HYBRID = {"recurrent": ["target", "draft"], "window": 40, "window_pages": 6}
 
 
 def requests(count):
@@ -30,8 +31,9 @@ def limit_memory(runner, most_rows):
 
 @pytest.mark.parametrize("most_rows", [1, 5, 40])
 @pytest.mark.parametrize("settings", [TREES, {"speculation": False, "steps_in_flight": 2}])
-def test_a_step_that_runs_out_of_memory_shrinks_and_changes_no_token(most_rows, settings):
-    engine, worker = fake.fake_engine(max_total_tokens=256, **settings)
+@pytest.mark.parametrize("layers", [{}, HYBRID])
+def test_a_step_that_runs_out_of_memory_shrinks_and_changes_no_token(most_rows, settings, layers):
+    engine, worker = fake.fake_engine(layers, max_total_tokens=256, **settings)
     failures, submits = limit_memory(worker.target, most_rows), requests(6)
 
     assert fake.run(engine, submits) == list(map(fake.expected, submits))
@@ -57,8 +59,9 @@ def test_no_memory_for_one_row_ends_the_engine():
 
 
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
-def test_memory_may_run_out_at_any_call_of_a_step(steps_in_flight):
-    engine, worker = fake.fake_engine(speculation=False, steps_in_flight=steps_in_flight)
+@pytest.mark.parametrize("layers", [{}, HYBRID])
+def test_memory_may_run_out_at_any_call_of_a_step(steps_in_flight, layers):
+    engine, worker = fake.fake_engine(layers, speculation=False, steps_in_flight=steps_in_flight)
     random, failures = Random(0), []
 
     def unreliable(call):

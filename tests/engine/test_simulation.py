@@ -135,7 +135,9 @@ def simulate(case, counts, rogue, steps_in_flight):
         if not arrivals and not engine.busy:
             break
 
-    counts.update({event: worker.target.counts[event] for event in ("parts copied", "replays", "overlapped")})
+    counts.update(
+        {event: worker.target.counts[event] for event in ("parts copied", "replays", "overlapped")}
+    )
     load = engine.load()
     assert (engine.busy, load.running, load.waiting, load.pool_usage) == (False, 0, 0, 0)
     for request in requests:

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from surefoot.core.config import scratch_slots
 from surefoot.core.draws import Sampling
 from surefoot.speculation.control.controller import Controller
 from surefoot.speculation.control.costs import CostModel, Work
 from surefoot.speculation.proposers.base import Proposer
 from surefoot.speculation.selection import TreeBuilder
-from surefoot.workers.worker import scratch_slots
 from tests.engine.fake import VOCAB, fake_engine, noisy, run, submit
 from tests.speculation.test_proposers import root
 
@@ -155,7 +155,7 @@ def test_a_stall_during_the_first_timings_is_not_taken_for_the_price_of_a_row():
     stalls = {4: 3}
     engine, worker = fake_engine({"cost": lambda rows: (0.13 + 0.003 * rows) * stalls.pop(rows, 1)})
     stalls[4] = 3
-    scratch = scratch_slots(engine.info.config, engine.info.pages)
+    scratch = scratch_slots(engine.info.config)
     costs = CostModel.measure(worker.target, scratch, worker.clock)
     assert not stalls
     assert costs.added_seconds(1, 20, 3)[3] < 0.05

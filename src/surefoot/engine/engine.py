@@ -20,6 +20,7 @@ from surefoot.core.messages import (
 from surefoot.core.sequence import Seq
 from surefoot.engine.arrivals import Arrivals
 from surefoot.engine.cache.manager import CacheManager
+from surefoot.engine.cache.states import StateCache
 from surefoot.engine.scheduler import Plan, Scheduler
 from surefoot.engine.token_budget import TokenBudget
 from surefoot.sampling.rules import Rules
@@ -73,7 +74,9 @@ class Engine:
         self._cache = CacheManager(self.info, worker.target)
         self._scheduler = Scheduler(self._cache, config.max_num_seqs)
         self._budget = TokenBudget(config.max_num_batched_tokens, self.info.step_seconds)
-        self.speculator = Speculator(config, worker, self._cache.full.pool.draft_marks, clock)
+        draft_marks = self._cache.full.pool.draft_marks
+        draft_states = StateCache(self.info.states, config.enable_prefix_caching)
+        self.speculator = Speculator(config, worker, draft_marks, draft_states, clock)
         self._arrivals = Arrivals(Vocabulary(self.info.vocab_size, []), self.info)
         self._scheduled: dict[int, Rules] = {}  # Every sequence that the scheduler has, by id.
         self._in_flight: _InFlight | None = None

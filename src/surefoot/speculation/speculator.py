@@ -2,6 +2,7 @@
 
 import logging
 from bisect import bisect
+from typing import TYPE_CHECKING
 
 from surefoot.core.batch import Batch, Branch
 from surefoot.core.config import EngineConfig, max_draft_rows, max_rows, scratch_slots
@@ -21,10 +22,14 @@ from surefoot.speculation.proposers.draft_head import DraftHead
 from surefoot.speculation.proposers.draft_model import DraftModel
 from surefoot.speculation.proposers.forced import Forced
 from surefoot.speculation.proposers.lookup import OwnLookup, SharedLookup
+from surefoot.speculation.proposers.recurrent_draft import RecurrentDraft
 from surefoot.speculation.proposers.recycling import SamePlace, SameToken
 from surefoot.speculation.selection import TreeBuilder
 from surefoot.speculation.tree import Limits, Node, Scratch, Tree
 from surefoot.workers.worker import Worker
+
+if TYPE_CHECKING:
+    from surefoot.engine.cache.states import StateCache
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +74,12 @@ class Speculator:
     """In each step the engine calls `propose`, then `study` for each group, then `settle`."""
 
     def __init__(
-        self, config: EngineConfig, worker: Worker, draft_marks: bytearray, clock: Clock
+        self,
+        config: EngineConfig,
+        worker: Worker,
+        draft_marks: bytearray,
+        draft_states: "StateCache",
+        clock: Clock,
     ) -> None:
         self.proposers = _proposers(config)
         self._worker = worker
@@ -82,7 +92,11 @@ class Speculator:
         self._drafter: Drafter | None = None
         if worker.draft:
             rows = config.max_num_batched_tokens
-            self._drafter = DraftModel(worker.draft, draft_marks, self._scratch, rows)
+            arguments = worker.draft, draft_marks, self._scratch, rows
+            recurrent = worker.draft.recurrent
+            self._drafter = (
+                RecurrentDraft(*arguments, draft_states) if recurrent else DraftModel(*arguments)
+            )
         elif worker.head:
             self._drafter = DraftHead(worker.head, draft_marks, self._scratch, max_rows(config))
         self._controller: Controller | None = None
@@ -198,10 +212,14 @@ class Speculator:
         for proposer in self.proposers if self._max_rows else ():
             with self._harmless:
                 proposer.forget(seq)
+        if self._drafter:
+            self._drafter.forget(seq)
         if self._drafting:
             self._drafting.forget(seq)
 
     def flush(self) -> None:
+        if self._drafter:
+            self._drafter.flush()
         for proposer in self.proposers:
             with self._harmless:
                 proposer.flush()

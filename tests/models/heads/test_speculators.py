@@ -13,10 +13,9 @@ import pytest
 from safetensors.torch import load_file
 
 from surefoot.core.batch import Branch, Span
-from surefoot.core.config import EngineConfig
+from surefoot.core.config import EngineConfig, scratch_slots
 from surefoot.core.draws import Draw, Sampling
 from surefoot.workers.local import LocalWorker
-from surefoot.core.config import scratch_slots
 from tests import tiny
 from tests.models.heads.support import SETTINGS, ranked_logits
 

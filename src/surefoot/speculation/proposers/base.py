@@ -49,3 +49,9 @@ class Drafter(Protocol):
 
     def learn(self, tree: Tree, tokens: list[int]) -> None:
         """These tokens really followed the tree's root."""
+
+    def forget(self, seq: Seq) -> None:
+        """The sequence has ended."""
+
+    def flush(self) -> None:
+        """Drop all that outlasts a sequence."""

@@ -81,6 +81,16 @@ class DraftModel:
             if shares := self._shares.pop((tree, tuple(tokens[:depth])), None):
                 self._scaling.learn(shares, token)
 
+    def forget(self, seq: Seq) -> None:
+        pass  # Its KV goes with the target's pages.
+
+    def flush(self) -> None:
+        pass
+
+    def _chain_start(self, seq: Seq) -> int | None:
+        """Where it goes on reading, if it can. The last token must run, to give logits."""
+        return min(self._filled(seq), len(seq.tokens) - 1)
+
     def _filled(self, seq: Seq) -> int:
         for index, page in enumerate(seq.pages):
             if self._marks[page] < PAGE_SIZE:
@@ -100,7 +110,8 @@ class DraftModel:
         rows = self._max_chain_rows
         written: set[int] = set()
         for seq in seqs:
-            start = min(self._filled(seq), len(seq.tokens) - 1)
+            if (start := self._chain_start(seq)) is None:
+                continue
             end = min(len(seq.tokens) - hold_back, start + rows)
             if start < end and written.isdisjoint(seq.pages):
                 written.update(seq.pages[start // PAGE_SIZE : pages_for(end)])
