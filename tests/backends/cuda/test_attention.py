@@ -1,3 +1,4 @@
+from dataclasses import replace
 from random import Random
 from unittest.mock import patch
 
@@ -118,7 +119,8 @@ def test_a_draft_row_has_the_bits_of_its_path_as_a_prompt(shape, precision):
         assert length != 61 or len(path) > 3, "the path must cross into the next block"
         places = [divmod(length + depth, PAGE_SIZE) for depth in range(len(path))]
         targets = [pages[page] * PAGE_SIZE + at for page, at in places]
-        layer.backend.copy_slots([torch.zeros_like(layer.cache), layer.cache], slots, targets)
+        narrow = layer.backend.kv_cache(PAGES, 1, 4)
+        layer.backend.copy_slots([narrow, layer.cache * 0, layer.cache], slots, targets)
         following = layer(Span(pages, length + len(path), [5]))
 
         assert torch.equal(following[0], layer(Span(pages, length, [*path, 5]))[-1])
@@ -154,6 +156,31 @@ def test_long_prompts_and_many_streams_keep_few_partial_results():
     assert split_rows(*[stream] * 256, long_stream) == 1
     assert split_rows(*[stream] * 8) == 8
     assert max(split_rows(Span(range(512), 999, [1] * n)) for n in range(64, 2048, 64)) <= 512
+
+
+@with_precisions("head_dim", [16], quick=16)
+def test_a_window_reads_its_own_pages_and_a_borrower_reads_the_same(head_dim, precision):
+    """The pages behind the window are given back, and their entries point outside the cache."""
+    tokens, tree = random_tokens(Random(3), 72), [Branch(1, [3]), Branch(2, [3, 1])]
+    owner = Attention(2, 1, head_dim, 0.25, window=6)
+
+    def work(backend, stale):
+        qkv, queries = (backend.matrix(randn(TOKENS, n * head_dim, seed=n)) for n in (4, 2))
+        cache = backend.kv_cache(6, 1, head_dim).fill_(torch.nan)
+
+        def forward(rows):
+            own = backend.attention(backend.embed(qkv, rows), rows, cache, owner)
+            borrower = replace(owner, borrows=True)
+            return backend.concat(
+                [own, backend.attention(backend.embed(queries, rows), rows, cache, borrower)]
+            )
+
+        run, unused = backend.compile(forward, 70, eager=True), [stale] * 3
+        first = run([Span(unused, 0, tokens[:70], window_pages=[4, 1, 3])]).clone()
+        later = Span(unused, 70, tokens[70:], tree, window_pages=[stale, stale, 3])
+        return torch.cat([first, run([Span([5], 0, [7]), later])])
+
+    assert_close(work(opened(precision), 2**25), work(ReferenceBackend(precision), 2), precision)
 
 
 def depth(pair):

@@ -8,7 +8,7 @@ from surefoot.backends.cuda import graphs
 from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.cuda.graphs import GRAPH_ROWS, GraphRunner
 from surefoot.backends.cuda.metadata import Field
-from surefoot.backends.ops import Attention, Experts
+from surefoot.backends.ops import Attention, Experts, Routing
 from surefoot.core.batch import PAGE_SIZE, Branch, Span, pages_for
 from tests.backends.cuda.devices import StrictDevice
 from tests.backends.cuda.support import ON_GPU, needs_interpreter, new_device, randn
@@ -110,7 +110,7 @@ def every_op(backend, max_rows, eager):
     gated = {"activation": "silu", "gated": True}
     table, positions, qkv, router = matrix(50), matrix(max_rows), matrix(64), matrix(2)
     ups, downs = [matrix(32, 32, i, **gated) for i in (1, 2)], [matrix(32, 16, i) for i in (3, 4)]
-    experts, layer = Experts(ups, downs, 1, True), Attention(2, 1, 16, 0.25)
+    experts, layer = Experts(ups, downs), Attention(2, 1, 16, 0.25)
     cache = backend.kv_cache(2 * max_rows, 1, 16).zero_()
     fed, (scale, bias) = randn(max_rows, 32).to(backend.device), randn(2, 32).to(backend.device)
 
@@ -118,7 +118,9 @@ def every_op(backend, max_rows, eager):
         x = backend.add_positions(backend.embed(table, rows), positions, rows)
         x = backend.rms_norm(backend.add(x, backend.feed(fed, rows)), scale, 1e-5)
         x = backend.attention(backend.linear(x, qkv), rows, cache, layer)
-        y = backend.experts(x, backend.linear(x, router), experts, x)
+        y = backend.experts(
+            x, backend.route(backend.linear(x, router), Routing(1, True)), experts, x
+        )
         return backend.concat([x, backend.activate(y, bias, "gelu")])
 
     return backend.compile(forward, max_rows, eager), cache

@@ -1,11 +1,12 @@
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 import torch
 
 from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.dequantize import dequantize
-from surefoot.backends.ops import Experts
+from surefoot.backends.ops import Activation, Experts, Routing
 from surefoot.backends.reference import ReferenceBackend
 from surefoot.backends.weights import Quantized
 from surefoot.core.batch import Span
@@ -140,24 +141,68 @@ def test_norms_and_sums_match_the_reference(precision, width):
     def work(backend):
         x, scale, bias = (t.to(backend.device) for t in (randn(3, width) + 2, *randn(2, width)))
         normed = backend.rms_norm(x, scale, 1e-5), backend.layer_norm(x, scale, bias, 1e-5)
-        return backend.concat([*normed, backend.add(*normed), backend.activate(x, bias, "gelu")])
+        return [
+            *normed,
+            backend.rms_norm(x, scale, 1e-5, groups=4),
+            backend.add(*normed),
+            backend.multiply(*normed),
+            backend.multiply(x, x[:, :1].contiguous()),
+            *(backend.activate(x, bias, activation) for activation in get_args(Activation)),
+        ]
 
-    assert_close(*both(precision, work), "float32")
+    for ours, expected in zip(*both(precision, work), strict=True):
+        assert_close(ours, expected, "float32")
 
 
-def mixture(backend, formats, top_k, renormalize):
-    gate_ups, downs = [], []
+ROUTINGS = {
+    "softmax": (5, Routing(2, False)),
+    "renormalized": (128, Routing(8, True)),
+    "sigmoid": (7, Routing(3, True, "sigmoid", scale=2.5)),
+    "biased softmax": (6, Routing(2, False, bias=randn(6) / 4)),
+    "groups": (15, Routing(4, True, "sigmoid", randn(15) / 4 - 1, 3, 2, 2.5)),
+    "tied groups": (16, Routing(3, False, "sigmoid", None, 4, 1)),
+    "all groups": (8, Routing(3, True, "sigmoid", randn(8), 2, 2)),
+}
+
+
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_routes_match_the_reference_and_stay_valid_without_finite_logits(name):
+    (count, routing), backend = ROUTINGS[name], opened("float32")
+    logits, top_k = randn(40, count).round(), routing.top_k  # With ties.
+    if routing.bias is None and routing.groups > 1:
+        logits = logits.clamp(0, 1)  # Otherwise, sums that are equal might round differently.
+    logits[0], logits[1], logits[2, 1], logits[3] = torch.nan, torch.inf, torch.nan, -torch.inf
+    expected = ReferenceBackend("float32").route(logits, routing)[4:]
+    if routing.bias is not None:
+        routing = replace(routing, bias=routing.bias.to(backend.device))
+
+    ours = backend.route(logits.to(backend.device), routing).cpu()
+
+    assert torch.equal(ours[4:, :top_k], expected[:, :top_k])
+    assert_close(ours[4:, top_k:], expected[:, top_k:], "float32")
+    assert all(len(set(ids) & set(range(count))) == top_k for ids in ours[:, :top_k].tolist())
+    assert ours[0, top_k:].isnan().all() and ours[2, top_k:].isnan().any()
+
+
+def mixture(backend, formats, top_k, gated):
+    ups, downs, outputs = [], [], 80 if gated else 40
     for seed, options in enumerate(FORMATS[name] for name in formats):
-        bias = randn(80, seed=seed) if renormalize else None
-        stored = weight(80, 48, seed, **options)
-        gate_ups.append(backend.matrix(stored, bias, activation="silu", gated=True))
+        bias, activation = (randn(outputs, seed=seed), "silu") if gated else (None, "relu2")
+        stored = weight(outputs, 48, seed, **options)
+        ups.append(backend.matrix(stored, bias, activation=activation, gated=gated))
         downs.append(backend.matrix(weight(48, 40, seed + 10, **options)))
-    return Experts(gate_ups, downs, top_k, renormalize)
+    experts, routing = Experts(ups, downs), Routing(top_k, renormalize=gated)
+
+    def run(x, logits):
+        x, logits = x.to(backend.device), logits.to(backend.device)
+        return backend.experts(x, backend.route(logits, routing), experts, x)
+
+    return run
 
 
 MIXTURES = {
     "alike": (["float"] * 5, 2, True),
-    "mixed": (["int4 act-order", "float", "int4 act-order", "int8 channels"], 3, False),
+    "mixed and ungated": (["int4 act-order", "float", "int4 act-order", "int8 channels"], 3, False),
 }
 
 
@@ -166,19 +211,13 @@ def test_experts_match_the_reference_with_the_same_bits_in_any_batch(kind, preci
     rows = 300 if ON_GPU else 37
     x, logits = randn(rows, 48), randn(rows, len(MIXTURES[kind][0])).round()  # With ties.
     logits[:, 2] += 2  # One expert gets more than a tile, and more than its share.
-    backend, reference = opened(precision), ReferenceBackend(precision)
-    expected = reference.experts(x, logits, mixture(reference, *MIXTURES[kind]), x)
-    experts, x, logits = (
-        mixture(backend, *MIXTURES[kind]),
-        x.to(backend.device),
-        logits.to(backend.device),
-    )
+    ours, reference = both(precision, lambda backend: mixture(backend, *MIXTURES[kind]))
 
-    whole = backend.experts(x, logits, experts, x)
-    assert_close(whole, expected, precision)
+    whole = ours(x, logits)
+    assert_close(whole, reference(x, logits), precision)
 
     logits[1] = torch.nan
-    few = backend.experts(x[:3], logits[:3], experts, x[:3])
+    few = ours(x[:3], logits[:3])
     assert few[1].isnan().all() and torch.equal(few[::2], whole[:3:2])
 
 

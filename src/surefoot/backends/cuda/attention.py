@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections import defaultdict
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -20,16 +21,18 @@ _NO_WINDOW = 2**30
 
 def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attention) -> Tensor:
     count, heads, kv_heads, shape = rows.padded, layer.heads, layer.kv_heads, _head_shape(cache)
-    dims, rope = shape["DIMS"], layer.rope
+    dims, rope, windowed = shape["DIMS"], layer.rope, bool(layer.window)
+    stored_heads = 0 if layer.borrows else kv_heads
 
     queries = device.empty(count, heads, layer.head_dim, dtype=cache.dtype)
     units = max(1, _TILE // dims)
     device.launch(
         kernels.rope_and_cache,
-        [cdiv(count * (heads + kv_heads), units)],
-        *(qkv, rows.metadata, rows.at(Field.END), rows.at(Field.SLOT)),
+        [cdiv(count * (heads + stored_heads), units)],
+        *(qkv, rows.metadata, rows.at(Field.END)),
+        rows.at(Field.WINDOW_SLOT if windowed else Field.SLOT),
         *(rope, 0 if rope is None else len(rope), layer.q_norm, layer.k_norm),
-        *(float(layer.norm_eps), queries, cache, count, heads, kv_heads),
+        *(float(layer.norm_eps), queries, cache, count, heads, stored_heads),
         **shape,
         HALF=0 if rope is None else rope.shape[-1],
         UNITS=units,
@@ -53,7 +56,7 @@ def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attent
             *(rows.at(Field.POSITION), rows.at(limits), rows.at(Field.PARTIAL)),
             *(*partials, *results),
             *(layer.scale * math.log2(math.e), min(layer.window or _NO_WINDOW, _NO_WINDOW)),
-            *(layer.skip, heads // kv_heads, kv_heads),
+            *(int(windowed), layer.skip, heads // kv_heads, kv_heads),
             **shape,
             PATHS=items == PATHS,
             QUERIES=queries_per_tile,
@@ -85,16 +88,20 @@ def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attent
 def copy_slots(
     device: Device, caches: Sequence[Tensor], sources: Sequence[int], targets: Sequence[int]
 ) -> None:
-    """The caches have one shape, and no source is also a target."""
-    first, shape = caches[0], _head_shape(caches[0])
-    indices = array("q", [*sources, *targets, *(pointer_offset(first, cache) for cache in caches)])
-    device.launch(
-        kernels.copy_slots,
-        (len(sources), len(caches)),
-        *(first, device.upload(indices), first.shape[2]),
-        **shape,
-        UNITS=max(1, _TILE // shape["DIMS"]),
-    )
+    """No source is also a target. One launch serves all caches whose pages have one shape."""
+    alike = defaultdict(list)
+    for cache in caches:
+        alike[cache.shape[1:]].append(cache)
+    for group in alike.values():
+        first, shape = group[0], _head_shape(group[0])
+        offsets = (pointer_offset(first, cache) for cache in group)
+        device.launch(
+            kernels.copy_slots,
+            (len(sources), len(group)),
+            *(first, device.upload(array("q", [*sources, *targets, *offsets])), first.shape[2]),
+            **shape,
+            UNITS=max(1, _TILE // shape["DIMS"]),
+        )
 
 
 def _head_shape(cache: Tensor) -> dict[str, int]:

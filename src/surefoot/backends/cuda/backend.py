@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surefoot.backends.cuda import attention, matmul, sampler
 from surefoot.backends.cuda.device import Device
-from surefoot.backends.cuda.experts import FusedExperts
+from surefoot.backends.cuda.experts import FusedExperts, route
 from surefoot.backends.cuda.graphs import GraphRunner
 from surefoot.backends.cuda.kernels import rowwise as kernels
 from surefoot.backends.cuda.matrix import Layout, Matrix, pack
@@ -22,7 +22,7 @@ from surefoot.backends.cuda.self_check import (
     check_batch_invariance,
     retry_without_overlap,
 )
-from surefoot.backends.ops import Activation, Attention, DeviceMemory, Experts, Pass
+from surefoot.backends.ops import Activation, Attention, DeviceMemory, Experts, Pass, Routing
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Span
 from surefoot.core.config import Precision, Quantization
@@ -117,6 +117,12 @@ class CudaBackend:
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._add(x, y, y.shape[1], None)
 
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        arguments = x, y, out, with_rounded_copy(out, self._dtype)
+        launch_tiles(self._device, kernels.multiply, x.shape, *arguments, PER_ROW=y.shape[1] == 1)
+        return out
+
     def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
         return self._add(x, bias, 0, activation)
 
@@ -125,22 +131,25 @@ class CudaBackend:
         self._device.enqueue(group.sum, x, out)
         return out
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._norm(x, weight, None, eps)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
+        return self._norm(x, weight, None, eps, groups)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return self._norm(x, weight, bias, eps)
+        return self._norm(x, weight, bias, eps, 1)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         x = rounded(self._device, x, self._dtype, orders=matrix.order)
         return matmul.linear(self._device, x, matrix, residual)
 
+    def route(self, router_logits: Tensor, routing: Routing) -> Tensor:
+        return route(self._device, router_logits, routing)
+
     def experts(
-        self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
+        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None = None
     ) -> Tensor:
         if id(experts) not in self._fused_experts:  # In the pass that precedes any capture.
             self._fused_experts[id(experts)] = FusedExperts(self._device, experts, self._dtype)
-        return self._fused_experts[id(experts)](x, router_logits, residual)
+        return self._fused_experts[id(experts)](x, routes, residual)
 
     def attention(self, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attention) -> Tensor:
         return attention.attend(self._device, qkv, rows, cache, layer)
@@ -191,7 +200,7 @@ class CudaBackend:
         self, caches: Sequence[Tensor], sources: Sequence[int], targets: Sequence[int]
     ) -> None:
         with self._device.guard():
-            if caches and sources:
+            if sources:
                 attention.copy_slots(self._device, caches, sources, targets)
 
     def progress(self) -> int:
@@ -202,8 +211,10 @@ class CudaBackend:
         launch_tiles(self._device, kernels.add, x.shape, x, y, y_stride, out, ACTIVATION=activation)
         return out
 
-    def _norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-        out = torch.empty_like(x)
+    def _norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, groups: int
+    ) -> Tensor:
+        out, shape = torch.empty_like(x), (len(x) * groups, x.shape[1] // groups)
         arguments = x, weight, bias, float(eps), out, with_rounded_copy(out, self._dtype)
-        launch_tiles(self._device, kernels.norm, x.shape, *arguments, whole_rows=True)
+        launch_tiles(self._device, kernels.norm, shape, *arguments, whole_rows=True, GROUPS=groups)
         return out

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from triton import next_power_of_2
 
 from surefoot.backends.cuda import matmul
 from surefoot.backends.cuda.device import Device, pointer_offset
 from surefoot.backends.cuda.kernels import experts as kernels
 from surefoot.backends.cuda.matrix import Matrix
 from surefoot.backends.cuda.rowwise import launch_tiles, rounded
-from surefoot.backends.ops import Experts
+from surefoot.backends.ops import Experts, Routing
 
 
 class _ExpertGroup(NamedTuple):
@@ -24,29 +25,38 @@ class _ExpertGroup(NamedTuple):
     orders: Tensor | None  # [all experts, columns]
 
 
+def route(device: Device, logits: Tensor, routing: Routing) -> Tensor:
+    rows, count = logits.shape
+    groups = routing.groups if routing.top_groups < routing.groups else 1
+    routes, columns = device.empty(rows, 2 * routing.top_k), next_power_of_2(count // groups)
+    launch_tiles(
+        *(device, kernels.route, (rows, groups * columns), logits, routing.bias, routes),
+        *(routing.top_k, routing.top_groups, float(routing.scale)),
+        whole_rows=True,
+        SOFTMAX=routing.scoring == "softmax",
+        RENORMALIZE=routing.renormalize,
+        GROUPS=groups,
+        GROUP_SIZE=count // groups,
+        GROUP_COLUMNS=columns,
+    )
+    return routes
+
+
 class FusedExperts:
     def __init__(self, device: Device, experts: Experts, dtype: torch.dtype) -> None:
         self._device = device
         self._experts = experts  # Also keeps alive the tensors that the groups point to.
         self._dtype = dtype
-        self._gate_ups = _group_by_layout(device, experts.gate_ups)
+        self._ups = _group_by_layout(device, experts.ups)
         self._downs = _group_by_layout(device, experts.downs)
 
-    def __call__(self, x: Tensor, logits: Tensor, residual: Tensor | None) -> Tensor:
-        device, top_k, (rows, count) = self._device, self._experts.top_k, logits.shape
-        expert_ids, weights = (
-            device.empty(rows * top_k, dtype=torch.int32),
-            device.empty(rows * top_k),
-        )
-        launch_tiles(
-            *(device, kernels.route, logits.shape, logits, expert_ids, weights, top_k),
-            whole_rows=True,
-            RENORMALIZE=self._experts.renormalize,
-        )
+    def __call__(self, x: Tensor, routes: Tensor, residual: Tensor | None) -> Tensor:
+        device, count = self._device, len(self._experts.ups)
+        rows, top_k = len(routes), routes.shape[1] // 2
+        expert_ids = device.empty(rows * top_k, dtype=torch.int32)
         expert_rows = device.empty(count, rows + 1, dtype=torch.int32)
-        device.launch(
-            kernels.group_by_expert, [count], expert_ids, expert_rows, top_k, rows, PAIRS=1024
-        )
+        arguments = routes, expert_ids, expert_rows, top_k, rows
+        device.launch(kernels.group_by_expert, [count], *arguments, PAIRS=1024)
 
         def layer(
             x: Tensor, groups: list[_ExpertGroup], repeats: int, dtype: torch.dtype
@@ -59,15 +69,13 @@ class FusedExperts:
                     inputs = rounded(
                         device, x, self._dtype, repeats=repeats, orders=orders, which=expert_ids
                     )
-                routing = matmul.Routing(
-                    expert_table, expert_rows, repeats if orders is None else 1
-                )
-                matmul.grouped(device, inputs, first, routing, out)
+                queues = matmul.Queues(expert_table, expert_rows, repeats if orders is None else 1)
+                matmul.grouped(device, inputs, first, queues, out)
             return out
 
-        results = layer(layer(x, self._gate_ups, top_k, self._dtype), self._downs, 1, torch.float32)
+        results = layer(layer(x, self._ups, top_k, self._dtype), self._downs, 1, torch.float32)
         out = device.empty(rows, results.shape[1])
-        launch_tiles(device, kernels.combine, out.shape, results, weights, residual, out, top_k)
+        launch_tiles(device, kernels.combine, out.shape, results, routes, residual, out, top_k)
         return out
 
 

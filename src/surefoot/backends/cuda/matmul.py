@@ -28,8 +28,8 @@ class Tile(NamedTuple):
 TILES = (Tile(16, 64, 4), Tile(32, 64, 4), Tile(64, 64, 4), Tile(128, 128, 8))
 
 
-class Routing(NamedTuple):
-    """Sends rows to experts. `kernels.matmul` describes the fields."""
+class Queues(NamedTuple):
+    """The rows of each expert. `kernels.matmul` describes the fields."""
 
     expert_table: Tensor
     expert_rows: Tensor
@@ -72,18 +72,18 @@ def linear(device: Device, x: Tensor, matrix: Matrix, residual: Tensor | None) -
     return out
 
 
-def grouped(device: Device, x: Tensor, first: Matrix, routing: Routing, out: Tensor) -> None:
+def grouped(device: Device, x: Tensor, first: Matrix, queues: Queues, out: Tensor) -> None:
     """Each expert computes its rows of `out`. How many those are, only the device knows."""
-    experts, capacity = routing.expert_rows.shape
+    experts, capacity = queues.expert_rows.shape
     mean_rows = cdiv(len(out), experts)
     tile = _tile(min(2 * mean_rows, capacity - 1), x.dtype)
     grid = (
         cdiv(mean_rows, tile.rows),
         cdiv(first.layout.outputs, tile.outputs),
-        len(routing.expert_table),
+        len(queues.expert_table),
     )
     epilogue = first.bias, None, out, None
-    _launch(device, grid, tile, x, first, epilogue, capacity - 1, 1, routing=routing)
+    _launch(device, grid, tile, x, first, epilogue, capacity - 1, 1, queues=queues)
 
 
 def embedding(
@@ -128,7 +128,7 @@ def _launch(
     rows: int,
     splits: int,
     partials: Tensor | None = None,
-    routing: Routing | None = None,
+    queues: Queues | None = None,
 ) -> None:
     layout, finishes = matrix.layout, partials is None
     assert x.shape[1] == layout.columns
@@ -141,7 +141,7 @@ def _launch(
     device.launch(
         kernels.matmul,
         grid,
-        *(x, matrix.packed, matrix.scales, *epilogue, partials, *(routing or (None, None, 1))),
+        *(x, matrix.packed, matrix.scales, *epilogue, partials, *(queues or (None, None, 1))),
         *(rows, layout.columns, layout.width, layout.blocks, splits, prefetch_blocks),
         **_format(layout),
         ACTIVATION=layout.activation if finishes else None,

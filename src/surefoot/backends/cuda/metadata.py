@@ -43,8 +43,9 @@ class Field(IntEnum):
     END = 2  # One past the position. Zero marks a row of padding.
     SHARED_END = 3  # Where the SHARED list's part of the row's KV ends.
     SLOT = 4
-    ORDER = 5  # Row numbers, permuted so that each path's rows are adjacent.
-    PARTIAL = 6  # Where the partial results of the row's splits go. Negative if it is not split.
+    WINDOW_SLOT = 5  # For the layers with a window.
+    ORDER = 6  # Row numbers, permuted so that each path's rows are adjacent.
+    PARTIAL = 7  # Where the partial results of the row's splits go. Negative if it is not split.
 
 
 class Item(NamedTuple):
@@ -57,6 +58,7 @@ class Item(NamedTuple):
     stop: int
     chain_end: int  # Positions before this are in the pages, and the others in the path's slots.
     pages_at: int
+    window_pages_at: int
     path_at: int
 
 
@@ -80,10 +82,14 @@ def build_metadata(batch: Batch, padded: int) -> tuple[Integers, int]:
     for span in batch:
         sizes += span.start, len(span.tokens), len(span.branches), len(pages)
         pages.extend(span.pages)
+        sizes.append(len(pages) if span.window_pages else sizes[-1])
+        if span.window_pages:
+            pages.extend(span.window_pages)
         tokens.extend(span.tokens)
         if span.branches:
             tokens.extend([branch.token for branch in span.branches])
-    starts, chained, drafts, first_pages = np.array(array("i", sizes)).reshape(-1, 4).T
+    by_span = np.array(array("i", sizes)).reshape(-1, 5).T
+    (starts, chained, drafts), tables = by_span[:3], by_span[3:]  # Both page tables' offsets.
     counts, ends = chained + drafts, starts + chained
     first_rows = counts.cumsum() - counts
 
@@ -93,14 +99,14 @@ def build_metadata(batch: Batch, padded: int) -> tuple[Integers, int]:
     offsets = rows - first_rows[spans]
     positions, all_pages = starts[spans] + offsets, np.asarray(pages)
     # These are right for the rows of chains. Those of trees are then written over.
-    own_pages = all_pages.take(first_pages[spans] + positions // PAGE_SIZE, mode="clip")
+    own_pages = all_pages.take(tables[:, spans] + positions // PAGE_SIZE, mode="clip")
     fields[Field.TOKEN], fields[Field.POSITION], fields[Field.ORDER] = tokens, positions, rows
     fields[Field.END] = fields[Field.SHARED_END] = positions + 1
-    fields[Field.SLOT] = own_pages * PAGE_SIZE + positions % PAGE_SIZE
+    fields[Field.SLOT : Field.WINDOW_SLOT + 1] = own_pages * PAGE_SIZE + positions % PAGE_SIZE
 
-    pages_at, trees = len(head) + first_pages, _Trees(paths_at=len(head) + len(pages))
+    pages_at, trees = len(head) + tables.T, _Trees(paths_at=len(head) + len(pages))
     for index in drafts.nonzero()[0].tolist():
-        trees.add(batch[index], int(first_rows[index] + chained[index]), int(pages_at[index]))
+        trees.add(batch[index], int(first_rows[index] + chained[index]), pages_at[index].tolist())
     is_draft = offsets >= chained[spans]
     trees.write(fields, is_draft)
 
@@ -141,7 +147,7 @@ def _shared_items(
     items = np.zeros((len(tile), len(Item._fields)), np.int32)
     items[:, 0], items[:, 1] = tiles[tile], heights[tile]
     items[:, 2], items[:, 4] = np.where(is_split[tile], splits, ALL_SPLITS), stops[tile]
-    items[:, 5], items[:, 6] = ends[spans[tile]], pages_at[spans[tile]]
+    items[:, 5], items[:, 6:8] = ends[spans[tile]], pages_at[spans[tile]]
     return items, int(np.count_nonzero(is_large[tile])), int(np.count_nonzero(split_rows))
 
 
@@ -155,17 +161,17 @@ class _Trees:
         self._rows: list[int] = []  # The END, SHARED_END and SLOT of each.
         self._order: list[int] = []
 
-    def add(self, span: Span, first_row: int, pages_at: int) -> None:
+    def add(self, span: Span, first_row: int, tables: list[int]) -> None:
         end = span.start + len(span.tokens)
         shared = end // BLOCK * BLOCK
         for branch in span.branches:
             self._rows += end + len(branch.slots), shared, branch.slots[-1]
         at = first_row
-        for rows, slots in _paths(span, first_row):
+        for rows, slots in tree_paths(span, first_row):
             stop, path_at = end + len(slots), self._paths_at + len(self.paths)
             for run in range(shared // RUN, -(-stop // RUN))[:SPLITS]:
-                item = Item(at, len(rows), run % SPLITS, shared, stop, end, pages_at, path_at)
-                self.items.extend(item)
+                item = at, len(rows), run % SPLITS, shared, stop, end, *tables, path_at
+                self.items.extend(Item(*item))
             self.paths.extend(slots)
             self._order += rows
             at += len(rows)
@@ -174,10 +180,10 @@ class _Trees:
         if self._order:
             ends, shared_ends, slots = np.array(self._rows).reshape(-1, 3).T
             # From POSITION to ORDER.
-            fields[1:6, is_draft] = ends - 1, ends, shared_ends, slots, self._order
+            fields[1:7, is_draft] = ends - 1, ends, shared_ends, slots, slots, self._order
 
 
-def _paths(span: Span, first_row: int) -> Iterable[tuple[list[int], Sequence[int]]]:
+def tree_paths(span: Span, first_row: int) -> Iterable[tuple[list[int], Sequence[int]]]:
     """Covers a tree with paths. Each has the rows that no other has, and its last row's slots."""
     paths: dict[int, tuple[list[int], Sequence[int]]] = {}  # By the last slot.
     for row, branch in enumerate(span.branches, first_row):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.cuda.device import Device
-from surefoot.backends.ops import Attention, Backend, Experts, Rows
+from surefoot.backends.ops import Attention, Backend, Experts, Routing, Rows
 from surefoot.backends.reference import ReferenceBackend
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Branch, Span
@@ -136,17 +136,25 @@ def _mlp(backend: Backend) -> Iterator[Tensor]:
     for x in (inputs, inputs[:1]):
         y = backend.linear(backend.linear(backend.rms_norm(x, weight, 1e-5), up), down)
         y = backend.layer_norm(backend.add(x, y), weight, bias, 1e-5)
-        yield backend.concat([y, backend.activate(y, bias, "gelu")])
+        gated = backend.multiply(backend.rms_norm(x, weight, 1e-5, groups=2), y)
+        yield backend.concat([y, backend.activate(y, bias, "gelu"), gated])
 
 
 def _experts(backend: Backend) -> Iterator[Tensor]:
     gated = partial(backend.matrix, activation="silu", gated=True)
     gate_ups = [gated(_weight("float", 128, 64, seed)) for seed in range(3)]
     downs = [backend.matrix(_weight("float", 64, 64, seed)) for seed in range(3, 6)]
-    experts = Experts(gate_ups, downs, top_k=2, renormalize=True)
+    experts, routing = Experts(gate_ups, downs), Routing(top_k=2, renormalize=True)
     x, logits = _random(40, 64).to(backend.device), _random(40, 3).to(backend.device)
     for rows in (40, 1):
-        yield backend.experts(x[:rows], logits[:rows], experts, x[:rows])
+        yield backend.experts(x[:rows], backend.route(logits[:rows], routing), experts, x[:rows])
+
+
+def _grouped_routing(backend: Backend) -> Iterator[Tensor]:
+    bias, logits = (t.to(backend.device) for t in (_random(16, seed=1) / 4, _random(9, 16)))
+    routing = Routing(3, True, "sigmoid", bias, groups=4, top_groups=2, scale=8.0)
+    for rows in (9, 1):
+        yield backend.route(logits[:rows], routing)
 
 
 def _attention(head_dim: int, backend: Backend) -> Iterator[Tensor]:
@@ -213,5 +221,6 @@ PROBES: dict[str, Probe] = {
     **{f"the {kind} matmul": partial(_matmul, kind) for kind in ("float", "int8", "int4", "fp8")},
     "an MLP with its norms": _mlp,
     "the mixture of experts": _experts,
+    "routing by groups": _grouped_routing,
     "the sampler": _sampler,
 }

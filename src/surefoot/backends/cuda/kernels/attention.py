@@ -57,7 +57,10 @@ def rope_and_cache(
     UNITS: tl.constexpr,
     DIMS: tl.constexpr,
 ):
-    """Norm and rotate, and write the KV. A unit is a row's query head, or its key and value."""
+    """Norm and rotate, and write the KV. A unit is a row's query head, or its key and value.
+
+    A layer that borrows its KV passes zero for `kv_heads`.
+    """
     overlap.begin()
     unit = (tl.program_id(0) * UNITS + tl.arange(0, UNITS))[:, None]
     row, head = unit // (heads + kv_heads), unit % (heads + kv_heads)
@@ -155,6 +158,7 @@ def _store_output(out, rounded, unit, dim, acc, exp_sum, valid, HEAD_DIM: tl.con
         "limits_at",
         "partials_at",
         "window",
+        "windowed",
         "skip",
         "group",
         "kv_heads",
@@ -176,6 +180,7 @@ def paged_attention(
     rounded,
     scale,
     window,
+    windowed,
     skip,
     group,
     kv_heads,
@@ -206,7 +211,7 @@ def paged_attention(
         item = items + tl.where(is_large, piece // group, piece - large * (group - 1)) * _ITEM
         first_row, count, split = tl.load(item), tl.load(item + 1) * group, tl.load(item + 2)
         begin, stop = tl.load(item + 3), tl.load(item + 4)
-        kv = cache, metadata, item, head, kv_heads
+        kv = cache, metadata, item, windowed, head, kv_heads
         first = tl.where(is_large, piece % group * _TILE_ROWS, 0)
         count = tl.where(is_large, tl.minimum(first + _TILE_ROWS, count), count)
 
@@ -276,8 +281,9 @@ def _scan_split(
     PER_RUN: tl.constexpr = RUN // BLOCK
     max_score, exp_sum, left_acc, right_acc = state
     query, scale, oldest, limit, low, high = tile
-    cache, metadata, item, head, kv_heads = kv
-    chain_end, pages_at, path_at = tl.load(item + 5), tl.load(item + 6), tl.load(item + 7)
+    cache, metadata, item, windowed, head, kv_heads = kv
+    chain_end, path_at = tl.load(item + 5), tl.load(item + 8)
+    pages_at = tl.load(item + 6 + windowed)
     DIMS: tl.constexpr = query.shape[1]
     dim = tl.arange(0, DIMS)[None, :]
     left, right = tl.arange(0, DIMS // 2)[None, :], tl.arange(DIMS // 2, DIMS)[None, :]
@@ -286,6 +292,7 @@ def _scan_split(
     for i in range(first, _blocks_before((high + BLOCK - 1) // BLOCK, split, PER_RUN)):
         block = i + (i // PER_RUN * (SPLITS - 1) + split) * PER_RUN
         position = block * BLOCK + tl.arange(0, BLOCK)
+        # Nothing is loaded from outside this range, where a window's pages may be stale.
         written = (position >= low) & (position < high)
         if PATHS:
             paged = position < chain_end

@@ -14,6 +14,10 @@ def activated(x, ACTIVATION: tl.constexpr):
         x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
     elif ACTIVATION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)  # Unlike a maximum, this keeps a NaN.
     return x
 
 
@@ -34,12 +38,27 @@ def tile(rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def norm(
-    x, weight, bias, eps, out, rounded, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    x,
+    weight,
+    bias,
+    eps,
+    out,
+    rounded,
+    rows,
+    width,
+    GROUPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
-    """An RMS norm or, with a bias, a layer norm. COLUMNS covers the width."""
+    """An RMS norm or, with a bias, a layer norm. COLUMNS covers the width.
+
+    Each of an activation's GROUPS parts counts as a row here, and has its own weights.
+    """
     overlap.begin()
     row, column, mask = tile(rows, width, ROWS, COLUMNS)
     value = tl.load(x + row * width + column, mask, 0.0)
+    if GROUPS > 1:
+        weight += row % GROUPS * width
     scale = tl.load(weight + column, column < width, 0.0)  # Under way while the row is summed.
     if bias is not None:
         value = tl.where(mask, value - tl.sum(value, 1)[:, None] / width, 0.0)
@@ -67,6 +86,26 @@ def add(
     value = tl.load(x + row * width + column, mask, 0.0)
     value += tl.load(y + row * y_stride + column, mask, 0.0)
     tl.store(out + row * width + column, activated(value, ACTIVATION), mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def multiply(
+    x,
+    y,
+    out,
+    rounded,
+    rows,
+    width,
+    PER_ROW: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """If PER_ROW, `y` has one column."""
+    overlap.begin()
+    row, column, mask = tile(rows, width, ROWS, COLUMNS)
+    at = row * width + column
+    factor = tl.load(y + row, row < rows, 0.0) if PER_ROW else tl.load(y + at, mask, 0.0)
+    store_activation(out, rounded, at, tl.load(x + at, mask, 0.0) * factor, mask)
 
 
 @triton.jit(do_not_specialize=["repeats", "rows"])
