@@ -42,6 +42,8 @@ The system tells the assistant what the user wants, and then the assistant answe
 One two three four five six seven eight nine ten. 안녕하세요 안녕 🙂 🙂 café café
 """
 
+_EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight", "wte.weight")
+
 _DECODER = {
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -49,6 +51,23 @@ _DECODER = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "tie_word_embeddings": False,
+}
+
+_DELTA_NET = _DECODER | {
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+}
+_SHARED_EXPERT = {
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
 }
 
 # Each family's `model_type`, and a config with the quirks of its real models.
@@ -84,8 +103,30 @@ _CONFIGS = {
         | {"head_dim": 32, "query_pre_attn_scalar": 24, "tie_word_embeddings": True}
         | {"num_hidden_layers": 3, "sliding_window": 24, "sliding_window_pattern": 2},
     ),
+    "qwen3_5": ("qwen3_5_text", _DELTA_NET),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DELTA_NET | _SHARED_EXPERT),
+    "qwen3_next": (
+        "qwen3_next",
+        _DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [1], "rope_parameters": None},
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        _DECODER
+        | {"hybrid_override_pattern": "M-*ME", "num_hidden_layers": 5, "head_dim": 32}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 2}
+        | {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+        | {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 64}
+        | {"routed_scaling_factor": 2.5, "chunk_size": 32},
+    ),
+    "lfm2": (
+        "lfm2",
+        _DECODER
+        | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+        | {"intermediate_size": 180, "block_multiple_of": 128, "tie_word_embeddings": True},
+    ),
 }
 FAMILIES = tuple(_CONFIGS)
+HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "lfm2")  # With recurrent layers.
 
 # For `shared_quantized`. Their packers are in tests/checkpoints/packers.py.
 FORMATS = (
@@ -99,6 +140,8 @@ FORMATS = (
     "compressed-fp8",
     "fp8-block",
 )
+# Every family and every format, at least once.
+FAMILIES_IN_FORMATS = list(zip(FAMILIES, (*FORMATS, *FORMATS[1::2], "awq"), strict=True))
 
 
 @functools.cache
@@ -163,21 +206,25 @@ def _randomize(model, generator):
     """Let every weight matter, and make the logits sharp enough that greedy text is varied."""
     import torch
 
-    gemma, gpt2 = (model.config.model_type.startswith(name) for name in ("gemma", "gpt2"))
-    for name, parameter in model.named_parameters():
+    gpt2 = model.config.model_type == "gpt2"
+    adds_one = model.config.model_type.startswith(("gemma", "qwen3_5", "qwen3_next"))  # Its norms.
+    biases = [(name, each) for name, each in model.named_buffers() if name.endswith("_bias")]
+    for name, parameter in [*model.named_parameters(), *biases]:
         noise = torch.randn(parameter.shape, generator=generator)
-        if name.endswith("bias"):
+        if name.endswith("A_log"):
+            value = 0.5 * noise - 4.5  # Decays near 0.99, so that a wrong state shows for long.
+        elif name.endswith("bias"):
             value = 0.1 * noise
         elif parameter.ndim == 1:
-            value = 0.2 * noise + (0 if gemma else 1)
+            value = 0.2 * noise + (0 if adds_one and "linear_attn" not in name else 1)
             if model.config.tie_word_embeddings and name.endswith(
-                ("model.norm.weight", "f.weight")
+                ("model.norm.weight", "f.weight", "embedding_norm.weight")
             ):
                 # Mixed signs, or else a tied model would predict its own input for ever.
-                value = 2 * noise.sign() + 0.2 * noise - int(gemma)
+                value = 2 * noise.sign() + 0.2 * noise - int(adds_one)
         elif "lm_head" in name:
             value = 2.5 * noise / parameter.shape[-1] ** 0.5
-        elif name.endswith(("embed_tokens.weight", "wte.weight", "wpe.weight")):
+        elif name.endswith((*_EMBEDDINGS, "wpe.weight")):
             value = noise * (0.15 if model.config.tie_word_embeddings else 1.0)
         else:
             value = noise / parameter.shape[0 if gpt2 else -1] ** 0.5
@@ -201,7 +248,7 @@ def build_draft(folder, target, *, noise=0.06, seed=1, vocab_padding=None, conte
     for file in sorted(folder.glob("*.safetensors")):
         tensors = {}
         for name, tensor in sorted(load_file(file).items()):
-            if name.endswith(("embed_tokens.weight", "wte.weight", "lm_head.weight")):
+            if name.endswith((*_EMBEDDINGS, "lm_head.weight")):
                 tensor = tensor[torch.arange(config["vocab_size"]) % len(tensor)]
             elif name.endswith("wpe.weight"):
                 tensor = tensor[torch.arange(config["n_positions"]) % len(tensor)]

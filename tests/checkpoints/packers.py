@@ -155,9 +155,12 @@ FORMATS = {
     ),
 }
 
+# Routers and gates, which published checkpoints do not quantize.
+LEFT_IN_FLOATS = ("gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba")
+
 
 def quantize_checkpoint(source, folder, settings, packer, twin=None, special=None):
-    """Copy a float checkpoint with its layers' matrices packed, routers aside.
+    """Copy a float checkpoint with its layers' matrices packed, but for `LEFT_IN_FLOATS`.
 
     `twin` gets a float checkpoint of the dequantized weights. `special` maps the last part of a
     module's name to another packer, or to None to leave it in floats.
@@ -166,7 +169,8 @@ def quantize_checkpoint(source, folder, settings, packer, twin=None, special=Non
     for name, tensor in load_file(source / "model.safetensors").items():
         module, _, _ = name.rpartition(".")
         last = module.rpartition(".")[2]
-        ordinary = tensor.ndim == 2 and {"layers", "h"} & set(module.split(".")) and last != "gate"
+        ordinary = tensor.ndim == 2 and {"layers", "h"} & set(module.split("."))
+        ordinary = ordinary and last not in LEFT_IN_FLOATS
         pack = (special or {}).get(last, packer if ordinary else None)
         if pack is None or not name.endswith(".weight"):
             stored[name] = dense[name] = tensor

@@ -167,7 +167,7 @@ def test_a_quantized_model_computes_what_its_twin_does(quantized, variant, devic
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("family", "format"), list(zip(tiny.FAMILIES, tiny.FORMATS, strict=True)))
+@pytest.mark.parametrize(("family", "format"), tiny.FAMILIES_IN_FORMATS)
 def test_every_family_can_be_quantized(quantized, family, format, device):
     assert_like_twin(*quantized(*packers.FORMATS[format], family), device)
 

@@ -110,7 +110,7 @@ def test_defaults_are_those_of_transformers(tmp_path, model_type):
     shared = {key for key in given if getattr(theirs, key, None) is not None}
     assert len(shared) >= 8
     assert {k: given[k] for k in shared} == {k: getattr(theirs, k) for k in shared}
-    if model_type == "gpt2":
+    if model_type in ("gpt2", "nemotron_h"):
         return
     usual_head = theirs.hidden_size // theirs.num_attention_heads
     assert ours.kv_heads == theirs.num_key_value_heads

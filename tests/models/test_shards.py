@@ -85,7 +85,7 @@ def test_sizes_that_do_not_divide(options, sizes):
     assert_like_whole(tiny.shared("llama", **options), sizes=sizes)
 
 
-@pytest.mark.parametrize(("family", "format"), list(zip(tiny.FAMILIES, tiny.FORMATS, strict=True)))
+@pytest.mark.parametrize(("family", "format"), tiny.FAMILIES_IN_FORMATS)
 @pytest.mark.slow
 def test_every_format(family, format):
     assert_like_whole_in_integers(tiny.shared_quantized(format, family))

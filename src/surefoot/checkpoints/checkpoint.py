@@ -66,7 +66,11 @@ class Checkpoint:
     def text_config(self) -> dict[str, Any]:
         """The language model's settings, which a multimodal checkpoint nests."""
         nested = self.config.get("text_config")
-        return nested if isinstance(nested, dict) else self.config
+        if not isinstance(nested, dict):
+            return self.config
+        # The output layer belongs to the outer model, so its config may be the one that ties it.
+        tied = self.config.get("tie_word_embeddings") is True
+        return nested | {"tie_word_embeddings": True} if tied else nested
 
     @property
     def precision(self) -> Precision:

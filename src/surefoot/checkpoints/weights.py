@@ -37,7 +37,7 @@ _IGNORED_ENDINGS = (
     ".k_zero_point",
     ".v_zero_point",
 )
-_IGNORED_PARTS = {"vision_tower", "multi_modal_projector"}
+_IGNORED_PARTS = {"vision_tower", "multi_modal_projector", "visual"}
 
 
 class Weights(Protocol):
@@ -144,8 +144,16 @@ class StoredWeights:
     def _matters(self, name: str) -> bool:
         if name.endswith(_IGNORED_ENDINGS) or _IGNORED_PARTS & set(name.split(".")):
             return False
+        if self._is_of_mtp_head(name):
+            return False
         # Old GPTQ exports give every layer a bias, of zeros.
         return not name.endswith(".bias") or bool(self._tensors.read(name, None).any())
+
+    def _is_of_mtp_head(self, name: str) -> bool:
+        """Qwen and Nemotron store one under `mtp`, DeepSeek and GLM as a layer with an `enorm`."""
+        parts = name.split(".")
+        modules = (".".join(parts[:end]) for end in range(1, len(parts)))
+        return "mtp" in parts or any(f"{each}.enorm.weight" in self._tensors for each in modules)
 
 
 class RandomWeights:

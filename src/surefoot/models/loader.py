@@ -52,9 +52,10 @@ class Loader:
         """Exporters nest modules differently. Find the prefix of `name`, or else take the first."""
         return next((prefix for prefix in candidates if self.has(prefix + name)), candidates[0])
 
-    def vector(self, name: str, size: int) -> Tensor:
-        self.bytes_loaded += 4 * size
-        return self._weights.tensor(name, size).to(self.backend.device, torch.float32, copy=True)
+    def vector(self, name: str, *shape: int) -> Tensor:
+        """A small tensor, which stays in float32."""
+        self.bytes_loaded += 4 * math.prod(shape)
+        return self._weights.tensor(name, *shape).to(self.backend.device, torch.float32, copy=True)
 
     def integers(self, name: str, size: int) -> Tensor:
         return self._weights.integers(name, size)
@@ -79,11 +80,14 @@ class Loader:
         transposed: bool = False,
         rows: Tensor | None = None,
         columns: Tensor | None = None,
+        quantize: bool = True,
     ) -> Matrix:
         """One matrix from the modules in `parts`, each given with its number of outputs.
 
         A rank may take only some `rows` of the result, or only some `columns`, for a partial sum.
+        `quantize` is False for small matrices that rounding would hurt, such as routers.
         """
+        partial_sum, kind = columns is not None, self._quantization if quantize else None
         rows = _rows(rows, sum(parts.values()), gated)
         columns = torch.arange(inputs) if columns is None else columns
         rounded, start = [], 0
@@ -92,7 +96,7 @@ class Loader:
             own = rows[(start <= rows) & (rows < start + size)] - start
             read = partial(self._weights.matrix, name, size, inputs, transposed)
             region = Region(compact(own), compact(columns))
-            rounded.append(self._read(name, read, region, self._quantization))
+            rounded.append(self._read(name, read, region, kind))
             start += size
         weight = fuse(rounded, len(columns))
         if isinstance(weight, Tensor) and any(isinstance(part, Quantized) for part in rounded):
@@ -104,7 +108,6 @@ class Loader:
         del rounded
         biases = [self.vector(f"{name}.bias", size) for name, size in parts.items() if bias]
         added = torch.cat(biases)[rows] if bias else None
-        partial_sum = len(columns) < inputs
         return self._pack(
             weight, self.shard.on_rank_0(added) if partial_sum else added, activation, gated
         )
@@ -128,10 +131,6 @@ class Loader:
             self._pack(self._read(name, read, region, self._quantization), None, activation, gated)
             for read in reads
         ]
-
-    def unquantized(self, module: str, outputs: int, inputs: int) -> Matrix:
-        """A small matrix that is never quantized at load: a router, or learned positions."""
-        return self._pack(self._weights.matrix(module, outputs, inputs))
 
     def embedding_and_head(
         self, embedding: str, head: str, shape: tuple[int, int], tied: bool

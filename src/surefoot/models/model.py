@@ -14,15 +14,15 @@ from surefoot.core.batch import Batch
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError
 from surefoot.models.caches import Kept, LayerCaches
-from surefoot.models.layers.blocks import Block, Norm
+from surefoot.models.layers.blocks import AnyBlock, MixerBlock, Norm
 from surefoot.models.loader import Loader
 from surefoot.models.shard import WHOLE, Shard
 
 # The bounds lie far above any real model. They keep a typo from allocating gigabytes of indices
 # before the first tensor's shape is checked.
-MAX_COUNT, MAX_LENGTH = 4096, 2**31 - 1
+MAX_COUNT, MAX_SIZE, MAX_LENGTH = 4096, 2**22, 2**31 - 1
 Count = Annotated[int, Meta(gt=0, le=MAX_COUNT)]  # Of layers or heads.
-Size = Annotated[int, Meta(gt=0, le=2**22)]  # Of one side of a matrix.
+Size = Annotated[int, Meta(gt=0, le=MAX_SIZE)]  # Of one side of a matrix.
 Length = Annotated[int, Meta(gt=0, le=MAX_LENGTH)]  # In tokens.
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
 
@@ -39,6 +39,8 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "sigmoid": "sigmoid",
+    "relu2": "relu2",
 }
 
 
@@ -79,10 +81,8 @@ class Model(ABC):
     vocab_size: int
     hidden_size: int
     layers: int
-    shard: Shard = WHOLE  # `kv_heads`, `embedding`, `head` and `weight_bytes` are per rank.
-    kv_heads: int
-    head_dim: int
-    blocks: Sequence[Block]
+    shard: Shard = WHOLE  # `keeps`, `embedding`, `head` and `weight_bytes` are per rank.
+    blocks: Sequence[AnyBlock]
     norm: Norm
     embedding: Matrix
     head: Matrix
@@ -104,7 +104,7 @@ class Model(ABC):
     @property
     def keeps(self) -> list[tuple[Kept, ...]]:
         """What each layer keeps between passes."""
-        return [block.attention.keeps for block in self.blocks]
+        return [block.keeps for block in self.blocks]
 
     def forward(
         self, rows: Rows, caches: Sequence[LayerCaches], taps: Sequence[int] = ()
@@ -129,24 +129,27 @@ class Model(ABC):
         return self._compile(lambda rows: self.forward(rows, caches, taps), max_rows, eager)
 
     def compile_unfinished(self, caches: Sequence[LayerCaches], max_rows: int, eager: bool) -> Pass:
-        """Like `compile`, but the pass stops after the last layer's attention.
+        """Like `compile`, but the pass stops after the last mixer, before its projection.
 
-        The KV is complete by then, so `finish` need run only on the rows that need logits.
+        The caches are complete by then, so `finish` need run only on the rows that need logits.
         """
 
         def forward(rows: Rows) -> Tensor:
-            x, (*earlier, last) = self.embed(rows), self.blocks
-            for block, cache in zip(earlier, caches[:-1], strict=True):
+            x, (layer, last) = self.embed(rows), self._last_mixer()
+            for block, cache in zip(self.blocks[:layer], caches, strict=False):
                 x = block(self.ops, x, rows, cache)
-            return self.ops.concat([x, last.attend(self.ops, x, rows, caches[-1])])
+            return self.ops.concat([x, last.mix(self.ops, x, rows, caches[layer])])
 
         return self._compile(forward, max_rows, eager)
 
     def finish(self, unfinished: Tensor, rows: Sequence[int]) -> Tensor:
         """Complete some rows of a `compile_unfinished` pass, bit for bit as `forward` would."""
         picked, hidden = unfinished[list(rows)], self.hidden_size
-        x, attended = picked[:, :hidden].contiguous(), picked[:, hidden:].contiguous()
-        return self.norm(self.ops, self.blocks[-1].finish(self.ops, x, attended))
+        layer, last = self._last_mixer()
+        x = last.finish(self.ops, picked[:, :hidden].contiguous(), picked[:, hidden:].contiguous())
+        for block in self.blocks[layer + 1 :]:
+            x = block(self.ops, x, None, ())  # Without a mixer, it reads neither rows nor caches.
+        return self.norm(self.ops, x)
 
     def logits(self, states: Tensor, rows: Sequence[int]) -> Tensor:
         """A collective whose result is on rank 0. The next call, on any model, overwrites it."""
@@ -154,6 +157,9 @@ class Model(ABC):
 
     def prepare(self, batch: Batch) -> None:  # noqa: B027
         """Runs before each pass, for work that cannot be recorded, as on the rope table."""
+
+    def _last_mixer(self) -> tuple[int, MixerBlock]:
+        return [(i, each) for i, each in enumerate(self.blocks) if isinstance(each, MixerBlock)][-1]
 
     def _compile(self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool) -> Pass:
         run = self.ops.compile(forward, max_rows, eager)

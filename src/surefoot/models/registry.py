@@ -13,13 +13,18 @@ from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError, ConfigError
 from surefoot.models.families.gemma3 import Gemma3
 from surefoot.models.families.gpt2 import Gpt2
+from surefoot.models.families.lfm2 import Lfm2
 from surefoot.models.families.llama import Llama
 from surefoot.models.families.mistral import Mistral
 from surefoot.models.families.mixtral import Mixtral
+from surefoot.models.families.nemotron_h import NemotronH
 from surefoot.models.families.phi3 import Phi3
 from surefoot.models.families.qwen2 import Qwen2
 from surefoot.models.families.qwen3 import Qwen3
+from surefoot.models.families.qwen3_5 import Qwen35
+from surefoot.models.families.qwen3_5_moe import Qwen35Moe
 from surefoot.models.families.qwen3_moe import Qwen3Moe
+from surefoot.models.families.qwen3_next import Qwen3Next
 from surefoot.models.loader import Loader
 from surefoot.models.model import Config, Model, parse_config
 
@@ -30,6 +35,11 @@ FAMILIES: tuple[type[Model], ...] = (
     Qwen2,
     Qwen3,
     Qwen3Moe,
+    Qwen3Next,
+    Qwen35,
+    Qwen35Moe,
+    NemotronH,
+    Lfm2,
     Phi3,
     Gemma3,
     Gpt2,

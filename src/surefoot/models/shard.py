@@ -1,8 +1,8 @@
 """Which part of a model one rank holds, and how the ranks' results are joined.
 
-Attention is split by heads, an MLP or an expert by its intermediate dimension, and the embedding
-and the LM head by vocabulary. The ranks' outputs are summed, except that logits are gathered.
-Everything else is replicated.
+Attention and linear attention are split by heads, a short convolution by channels, an MLP or an
+expert by its intermediate dimension, and the embedding and the LM head by vocabulary. The ranks'
+outputs are summed, except that logits are gathered. Everything else is replicated.
 """
 
 from collections.abc import Sequence
@@ -43,21 +43,22 @@ class Shard:
         """This rank's slice of an MLP's intermediate dimension, or of the vocabulary."""
         return _rank_slice(width, self.rank, self.size)
 
-    def heads(self, heads: int, kv_heads: int, head_dim: int) -> Heads:
+    def own_heads(self, heads: int, kv_heads: int) -> tuple[range, range]:
         """A rank has whole KV heads with all of their queries, or shares one with other ranks."""
         per_kv = heads // kv_heads
         if self.size <= kv_heads:
             kv = _share(kv_heads, self.rank, self.size)
-            first, count = kv.start * per_kv, len(kv) * per_kv
-        else:
-            replicas = [_share(self.size, head, kv_heads) for head in range(kv_heads)]
-            head, ranks = next((h, ranks) for h, ranks in enumerate(replicas) if self.rank in ranks)
-            own = _share(per_kv, ranks.index(self.rank), len(ranks))
-            kv, first, count = range(head, head + 1), head * per_kv + own.start, len(own)
-        queries = torch.arange(first * head_dim, (first + count) * head_dim)
-        keys = torch.arange(kv.start * head_dim, kv.stop * head_dim) + heads * head_dim
+            return range(kv.start * per_kv, kv.stop * per_kv), kv
+        replicas = [_share(self.size, head, kv_heads) for head in range(kv_heads)]
+        head, ranks = next((h, ranks) for h, ranks in enumerate(replicas) if self.rank in ranks)
+        own = _share(per_kv, ranks.index(self.rank), len(ranks))
+        return range(head * per_kv + own.start, head * per_kv + own.stop), range(head, head + 1)
+
+    def heads(self, heads: int, kv_heads: int, head_dim: int) -> Heads:
+        own, kv = self.own_heads(heads, kv_heads)
+        queries, keys = head_indices(own, head_dim), head_indices(kv, head_dim) + heads * head_dim
         rows = torch.cat([queries, keys, keys + kv_heads * head_dim])
-        return Heads(count, len(kv), rows, queries)
+        return Heads(len(own), len(kv), rows, queries)
 
     def on_rank_0(self, term: Tensor | None) -> Tensor | None:
         """Only rank 0 adds a residual or a bias, so that the all-reduce counts it once."""
@@ -84,6 +85,11 @@ class Shard:
 
 
 WHOLE = Shard()
+
+
+def head_indices(heads: range, size: int) -> Tensor:
+    """Where some heads lie, among heads of `size` values each."""
+    return torch.arange(heads.start * size, heads.stop * size)
 
 
 def _share(count: int, index: int, shares: int) -> range:

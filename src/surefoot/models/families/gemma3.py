@@ -65,8 +65,8 @@ class _SandwichBlock(Block):
     attended_norm: Norm
     mlp_output_norm: Norm
 
-    def finish(self, ops: Backend, x: Tensor, attended: Tensor) -> Tensor:
-        x = ops.add(x, self.attended_norm(ops, self.attention.project(ops, attended)))
+    def finish(self, ops: Backend, x: Tensor, mixed: Tensor) -> Tensor:
+        x = ops.add(x, self.attended_norm(ops, self.mixer.project(ops, mixed)))
         return ops.add(x, self.mlp_output_norm(ops, self.mlp(ops, self.mlp_norm(ops, x))))
 
 
@@ -75,7 +75,7 @@ class Gemma3(Llama):
     model_types = ("gemma3_text", "gemma3")
     config_type = Gemma3Config
     prefixes = ("model.", "language_model.model.", "model.language_model.", "")
-    qk_norm = True
+    qk_norms = ("q_norm", "k_norm")
 
     def __init__(self, config: Gemma3Config, load: Loader, max_model_len: int) -> None:
         super().__init__(config, load, max_model_len)
@@ -93,8 +93,8 @@ class Gemma3(Llama):
             return self.config.load_norm(load, f"{name}.{part}_layernorm")
 
         return _SandwichBlock(
-            attention_norm=norm("input"),
-            attention=self.load_attention(load, f"{name}.self_attn", layer),
+            mixer_norm=norm("input"),
+            mixer=self.load_attention(load, f"{name}.self_attn", layer),
             attended_norm=norm("post_attention"),
             mlp_norm=norm("pre_feedforward"),
             mlp=self.load_mlp(load, name, layer),

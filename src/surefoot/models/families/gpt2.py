@@ -51,11 +51,12 @@ class Gpt2(Model):
         self.vocab_size, self.hidden_size = config.vocab_size, config.n_embd
         self.layers, self.head_dim = config.n_layer, config.n_embd // config.n_head
         self._heads = load.shard.heads(config.n_head, config.n_head, self.head_dim)
-        self.shard, self.kv_heads = load.shard, self._heads.kv
+        self.shard = load.shard
 
         self.embedding, self.head = self.load_tables(config, load)
         root = _root(load)
-        self.positions = load.unquantized(f"{root}wpe", config.n_positions, self.hidden_size)
+        positions = {f"{root}wpe": config.n_positions}
+        self.positions = load.linear(positions, self.hidden_size, quantize=False)
         self.blocks = [self._load_block(load, f"{root}h.{i}", i) for i in range(self.layers)]
         self.norm = self._load_norm(load, f"{root}ln_f")
 

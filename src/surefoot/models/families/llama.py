@@ -8,7 +8,7 @@ from torch import Tensor
 
 from surefoot.backends.ops import Attention, Matrix, Rows
 from surefoot.core.batch import Batch
-from surefoot.models.layers.blocks import Block, Mixture, Mlp, Norm, SelfAttention
+from surefoot.models.layers.blocks import AnyBlock, Block, Mixture, Mlp, Norm, SelfAttention
 from surefoot.models.layers.rope import Rope, RopeTables, warn_of_long_frequencies
 from surefoot.models.loader import Loader
 from surefoot.models.model import (
@@ -148,26 +148,29 @@ class Llama(Model):
     config_type: ClassVar[type[Config]] = LlamaConfig
 
     prefixes: ClassVar[tuple[str, ...]] = ("model.", "")
-    qk_norm: ClassVar[bool] = False
+    embedding_name: ClassVar[str] = "embed_tokens"
+    norm_name: ClassVar[str] = "norm"  # The final one.
+    out_name: ClassVar[str] = "o_proj"
+    qk_norms: ClassVar[tuple[str, str] | None] = None  # The names of the heads' norms, if any.
 
     def __init__(self, config: LlamaConfig, load: Loader, max_model_len: int) -> None:
         self.config, self.ops = config, load.backend
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self.layers, self.head_dim = config.num_hidden_layers, config.head_size
-        self.shard, self.kv_heads = load.shard, self.own_heads(load).kv
+        self.shard = load.shard
         self.rotations = RopeTables(config.ropes(), max_model_len, self.ops.device)
         if load.shard.rank == 0:
             warn_of_long_frequencies(self.rotations, max_model_len)
 
         self.embedding, self.head = self.load_tables(config, load)
-        root = load.prefix("norm", *self.prefixes)
+        root = load.prefix(self.norm_name, *self.prefixes)
         self.blocks = [self.load_block(load, f"{root}layers.{i}", i) for i in range(self.layers)]
-        self.norm = config.load_norm(load, f"{root}norm")
+        self.norm = config.load_norm(load, root + self.norm_name)
 
     @classmethod
     def load_tables(cls, config: LlamaConfig, load: Loader) -> tuple[Matrix, Matrix]:
         return load.embedding_and_head(
-            load.prefix("norm", *cls.prefixes) + "embed_tokens",
+            load.prefix(cls.norm_name, *cls.prefixes) + cls.embedding_name,
             load.prefix("lm_head", "", "language_model.") + "lm_head",
             (config.vocab_size, config.hidden_size),
             config.tie_word_embeddings,
@@ -183,7 +186,7 @@ class Llama(Model):
         config = self.config
         return load.shard.heads(config.num_attention_heads, config.kv_heads, config.head_size)
 
-    def load_block(self, load: Loader, name: str, layer: int) -> Block:
+    def load_block(self, load: Loader, name: str, layer: int) -> AnyBlock:
         return Block(
             self.config.load_norm(load, f"{name}.input_layernorm"),
             self.load_attention(load, f"{name}.self_attn", layer),
@@ -195,13 +198,13 @@ class Llama(Model):
         config, heads = self.config, self.own_heads(load)
         queries, keys = config.num_attention_heads * self.head_dim, config.kv_heads * self.head_dim
         q_norm, k_norm = (
-            config.load_norm(load, f"{name}.{norm}", self.head_dim).weight if self.qk_norm else None
-            for norm in ("q_norm", "k_norm")
+            config.load_norm(load, f"{name}.{norm}", self.head_dim).weight if norm else None
+            for norm in self.qk_norms or (None, None)
         )
         whole = config.attention(layer, self.rotations, q_norm, k_norm)
         attention = replace(whole, heads=heads.queries, kv_heads=heads.kv)
         qkv = self.load_qkv(load, name, queries, keys)
-        parts = {f"{name}.o_proj": self.hidden_size}
+        parts = {f"{name}.{self.out_name}": self.hidden_size}
         out = load.linear(parts, queries, bias=config.attention_bias, columns=heads.out_columns)
         return SelfAttention(qkv, attention, out, load.shard)
 

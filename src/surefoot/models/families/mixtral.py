@@ -1,5 +1,6 @@
 """Mixtral: Mistral with a mixture of experts in every layer."""
 
+from surefoot.backends.ops import Routing
 from surefoot.models.families.llama import Llama
 from surefoot.models.families.mistral import MistralConfig
 from surefoot.models.layers.blocks import Mixture
@@ -34,6 +35,5 @@ class Mixtral(Llama):
             load.prefix(".gate", f"{block}.block_sparse_moe", f"{block}.mlp"),
             count=self.config.num_local_experts,
             width=self.config.intermediate_size,
-            top_k=self.config.num_experts_per_tok,
-            renormalize=True,
+            routing=Routing(self.config.num_experts_per_tok, renormalize=True),
         )

@@ -13,4 +13,4 @@ class Qwen3(Llama):
     architectures = ("Qwen3ForCausalLM",)
     model_types = ("qwen3",)
     config_type = Qwen3Config
-    qk_norm = True
+    qk_norms = ("q_norm", "k_norm")

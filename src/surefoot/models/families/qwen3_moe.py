@@ -1,5 +1,6 @@
 """Qwen3 with a mixture of experts in some or all layers."""
 
+from surefoot.backends.ops import Routing
 from surefoot.models.families.llama import Llama
 from surefoot.models.families.qwen2 import Qwen2Config
 from surefoot.models.layers.blocks import Mixture, Mlp
@@ -39,7 +40,7 @@ class Qwen3Moe(Llama):
     model_types = ("qwen3_moe",)
     config_type = Qwen3MoeConfig
     config: Qwen3MoeConfig
-    qk_norm = True
+    qk_norms = ("q_norm", "k_norm")
 
     def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp | Mixture:
         config = self.config
@@ -51,6 +52,5 @@ class Qwen3Moe(Llama):
             f"{block}.mlp",
             count=config.num_experts,
             width=config.moe_intermediate_size,
-            top_k=config.num_experts_per_tok,
-            renormalize=config.norm_topk_prob,
+            routing=Routing(config.num_experts_per_tok, config.norm_topk_prob),
         )

@@ -1,8 +1,10 @@
 """The layers that families share. Each adds its result to `residual`, if one is given.
 
-On a rank, a layer holds its shard of the matrices, and still returns the whole result.
+A block is a mixer, which is attention or a recurrent layer, and then a feed-forward part. On a
+rank, a layer holds its shard of the matrices, and still returns the whole result.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -19,23 +21,31 @@ class Norm:
     weight: Tensor
     eps: float
     bias: Tensor | None = None
+    groups: int = 1  # Of an RMS norm: equal parts of a row that are normed apart.
 
     def __call__(self, ops: Backend, x: Tensor) -> Tensor:
         if self.bias is None:
-            return ops.rms_norm(x, self.weight, self.eps)
+            return ops.rms_norm(x, self.weight, self.eps, self.groups)
         return ops.layer_norm(x, self.weight, self.bias, self.eps)
 
 
-@dataclass(frozen=True)
-class SelfAttention:
-    qkv: Matrix
-    attention: Attention
+class Mixer(ABC):
+    """The part of a block in which a row reads earlier rows."""
+
     out: Matrix
-    shard: Shard = WHOLE
+    shard: Shard
 
     @property
-    def keeps(self) -> tuple[Kept, ...]:
-        return (Paged(self.attention.kv_heads, self.attention.head_dim, self.attention.window),)
+    @abstractmethod
+    def keeps(self) -> tuple[Kept, ...]: ...
+
+    @abstractmethod
+    def mix(self, ops: Backend, x: Tensor, rows: Rows, caches: LayerCaches) -> Tensor:
+        """Everything before the output projection. `caches` matches `keeps`."""
+
+    def project(self, ops: Backend, mixed: Tensor, residual: Tensor | None = None) -> Tensor:
+        part = ops.linear(mixed, self.out, self.shard.on_rank_0(residual))
+        return self.shard.all_reduce(ops, part)
 
     def __call__(
         self,
@@ -45,15 +55,26 @@ class SelfAttention:
         caches: LayerCaches,
         residual: Tensor | None = None,
     ) -> Tensor:
-        return self.project(ops, self.attend(ops, x, rows, caches), residual)
+        return self.project(ops, self.mix(ops, x, rows, caches), residual)
 
-    def attend(self, ops: Backend, x: Tensor, rows: Rows, caches: LayerCaches) -> Tensor:
-        return ops.attention(ops.linear(x, self.qkv), rows, caches[0], self.attention)
 
-    def project(self, ops: Backend, attended: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.shard.all_reduce(
-            ops, ops.linear(attended, self.out, self.shard.on_rank_0(residual))
-        )
+@dataclass(frozen=True)
+class SelfAttention(Mixer):
+    qkv: Matrix
+    attention: Attention
+    out: Matrix
+    shard: Shard = WHOLE
+    output_gate: Matrix | None = None  # With its activation.
+
+    @property
+    def keeps(self) -> tuple[Kept, ...]:
+        return (Paged(self.attention.kv_heads, self.attention.head_dim, self.attention.window),)
+
+    def mix(self, ops: Backend, x: Tensor, rows: Rows, caches: LayerCaches) -> Tensor:
+        attended = ops.attention(ops.linear(x, self.qkv), rows, caches[0], self.attention)
+        if self.output_gate is None:
+            return attended
+        return ops.multiply(attended, ops.linear(x, self.output_gate))
 
 
 @dataclass(frozen=True)
@@ -73,27 +94,71 @@ class Mixture:
     routing: Routing
     experts: Experts
     shard: Shard = WHOLE
+    shared: Mlp | None = None  # An expert that every row takes.
+    shared_gate: Matrix | None = None  # Its one output weighs the shared expert, which has no bias.
+    latent: tuple[Matrix, Matrix] | None = None  # Into the routed experts' own width, and back.
 
     def __call__(self, ops: Backend, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        part = self.shard.on_rank_0(residual)
+        if self.shared is not None:
+            inner = ops.linear(x, self.shared.up)
+            if self.shared_gate is not None:
+                inner = ops.multiply(inner, ops.linear(x, self.shared_gate))
+            part = ops.linear(inner, self.shared.down, part)
         routes = ops.route(ops.linear(x, self.router), self.routing)
-        part = ops.experts(x, routes, self.experts, self.shard.on_rank_0(residual))
+        if self.latent is None:
+            part = ops.experts(x, routes, self.experts, part)
+        else:
+            into, back = self.latent
+            part = ops.linear(ops.experts(ops.linear(x, into), routes, self.experts), back, part)
         return self.shard.all_reduce(ops, part)
 
 
 @dataclass(frozen=True)
-class Block:
-    attention_norm: Norm
-    attention: SelfAttention
+class MixerBlock:
+    """A block without a feed-forward part."""
+
+    mixer_norm: Norm
+    mixer: Mixer
+
+    @property
+    def keeps(self) -> tuple[Kept, ...]:
+        return self.mixer.keeps
+
+    def __call__(self, ops: Backend, x: Tensor, rows: Rows, caches: LayerCaches) -> Tensor:
+        return self.finish(ops, x, self.mix(ops, x, rows, caches))
+
+    def mix(self, ops: Backend, x: Tensor, rows: Rows, caches: LayerCaches) -> Tensor:
+        return self.mixer.mix(ops, self.mixer_norm(ops, x), rows, caches)
+
+    def finish(self, ops: Backend, x: Tensor, mixed: Tensor) -> Tensor:
+        """Everything after `mix`. It needs no cache, so it can run on a subset of the rows."""
+        return self.mixer.project(ops, mixed, residual=x)
+
+
+@dataclass(frozen=True)
+class Block(MixerBlock):
     mlp_norm: Norm
     mlp: Mlp | Mixture
 
-    def __call__(self, ops: Backend, x: Tensor, rows: Rows, caches: LayerCaches) -> Tensor:
-        return self.finish(ops, x, self.attend(ops, x, rows, caches))
-
-    def attend(self, ops: Backend, x: Tensor, rows: Rows, caches: LayerCaches) -> Tensor:
-        return self.attention.attend(ops, self.attention_norm(ops, x), rows, caches)
-
-    def finish(self, ops: Backend, x: Tensor, attended: Tensor) -> Tensor:
-        """Everything after attention. It needs no KV, so it can run on a subset of the rows."""
-        x = self.attention.project(ops, attended, residual=x)
+    def finish(self, ops: Backend, x: Tensor, mixed: Tensor) -> Tensor:
+        x = super().finish(ops, x, mixed)
         return self.mlp(ops, self.mlp_norm(ops, x), residual=x)
+
+
+@dataclass(frozen=True)
+class FeedForwardBlock:
+    """A block without a mixer."""
+
+    mlp_norm: Norm
+    mlp: Mlp | Mixture
+
+    @property
+    def keeps(self) -> tuple[Kept, ...]:
+        return ()
+
+    def __call__(self, ops: Backend, x: Tensor, rows: Rows, caches: LayerCaches) -> Tensor:
+        return self.mlp(ops, self.mlp_norm(ops, x), residual=x)
+
+
+AnyBlock = MixerBlock | FeedForwardBlock

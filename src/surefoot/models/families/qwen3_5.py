@@ -1,0 +1,158 @@
+"""Qwen3.5 to 3.8: mostly gated delta nets, and in every few layers attention with an output gate.
+
+For text, their M-RoPE is plain rope.
+"""
+
+from dataclasses import replace
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor
+
+from surefoot.backends.ops import LinearAttention, Matrix
+from surefoot.models.families.llama import Llama, LlamaConfig, load_gated_mlp
+from surefoot.models.layers.blocks import Block, Mixer, Mixture, Mlp, Norm, SelfAttention
+from surefoot.models.layers.recurrent import GatedLinearAttention, load_convolution, load_decay
+from surefoot.models.layers.rope import RopeTables
+from surefoot.models.loader import Loader
+from surefoot.models.model import Config, Count, Length, Positive, Size, activation
+from surefoot.models.shard import head_indices
+
+
+class Qwen35Config(LlamaConfig, kw_only=True):
+    vocab_size: Size = 248320
+    intermediate_size: Size = 12288
+    num_attention_heads: Count = 16
+    num_key_value_heads: Count | None = 4
+    head_dim: Size | None = 256
+    max_position_embeddings: Length = 32768
+    partial_rotary_factor: Positive | None = 0.25
+
+    layer_types: list[Literal["full_attention", "linear_attention"]] | None = None
+    full_attention_interval: Count = 4
+    linear_conv_kernel_dim: Count = 4
+    linear_key_head_dim: Count = 128
+    linear_value_head_dim: Count = 128
+    linear_num_key_heads: Count = 16
+    linear_num_value_heads: Count = 32
+    output_gate_type: Literal["silu", "swish", "sigmoid"] = "silu"  # Of the gated delta nets.
+
+    def __post_init__(self) -> None:
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have num_hidden_layers entries")
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
+        super().__post_init__()
+
+    @property
+    def linear_keys(self) -> int:
+        return self.linear_num_key_heads * self.linear_key_head_dim
+
+    @property
+    def linear_values(self) -> int:
+        return self.linear_num_value_heads * self.linear_value_head_dim
+
+    def max_ranks(self) -> int:
+        return min(super().max_ranks(), self.linear_num_value_heads)
+
+    def attends(self, layer: int) -> bool:
+        if self.layer_types:
+            return self.layer_types[layer] == "full_attention"
+        return (layer + 1) % self.full_attention_interval == 0
+
+    def load_norm(self, load: Loader, name: str, size: int | None = None) -> Norm:
+        stored = super().load_norm(load, name, size)
+        return Norm(1 + stored.weight, stored.eps)
+
+    def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp | Mixture:
+        return load_gated_mlp(load, self, f"{block}.mlp", self.intermediate_size)
+
+
+class Qwen35(Llama):
+    architectures: ClassVar[tuple[str, ...]] = (
+        "Qwen3_5ForConditionalGeneration",
+        "Qwen3_5ForCausalLM",
+    )
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5_text", "qwen3_5")
+    config_type: ClassVar[type[Config]] = Qwen35Config
+    config: Qwen35Config
+    prefixes = ("model.", "model.language_model.", "language_model.model.", "")
+
+    def load_block(self, load: Loader, name: str, layer: int) -> Block:
+        if self.config.attends(layer):
+            return load_attention_block(load, self.config, name, self.rotations, layer)
+        mixer = self._load_delta_net(load, f"{name}.linear_attn")
+        return _load_block(load, self.config, name, mixer, layer)
+
+    def load_delta_inputs(
+        self, load: Loader, name: str, channels: Tensor, values: Tensor, heads: Tensor
+    ) -> tuple[Matrix, Matrix, Matrix]:
+        """This rank's `channels` of q, k and v, a and b of its `heads`, and its `values` of z."""
+        config, hidden, count = self.config, self.hidden_size, self.config.linear_num_value_heads
+        qkv = {f"{name}.in_proj_qkv": 2 * config.linear_keys + config.linear_values}
+        ab = {f"{name}.in_proj_a": count, f"{name}.in_proj_b": count}
+        z, then = {f"{name}.in_proj_z": config.linear_values}, activation(config.output_gate_type)
+        return (
+            load.linear(qkv, hidden, rows=channels),
+            load.linear(ab, hidden, rows=torch.cat([heads, heads + count]), quantize=False),
+            load.linear(z, hidden, rows=values, activation=then),
+        )
+
+    def _load_delta_net(self, load: Loader, name: str) -> GatedLinearAttention:
+        config, count = self.config, self.config.linear_num_value_heads
+        key_dim, value_dim = config.linear_key_head_dim, config.linear_value_head_dim
+        own, own_keys = load.shard.own_heads(count, config.linear_num_key_heads)
+        heads, values = head_indices(own, 1), head_indices(own, value_dim)
+        keys, width = head_indices(own_keys, key_dim), config.linear_keys
+        channels = torch.cat([keys, keys + width, values + 2 * width])
+        shape = 2 * width + config.linear_values, config.linear_conv_kernel_dim
+        then, decay = activation(config.hidden_act), load_decay(load, name, count, heads)
+        # Unlike the model's other norms, this one multiplies by w and not by 1 + w.
+        norm = load.vector(f"{name}.norm.weight", value_dim).repeat(len(own))
+        out = {f"{name}.out_proj": self.hidden_size}
+        return GatedLinearAttention(
+            *self.load_delta_inputs(load, name, channels, values, heads),
+            load_convolution(load, f"{name}.conv1d", *shape, channels, activation=then),
+            LinearAttention("delta", len(own), len(own_keys), key_dim, value_dim, *decay),
+            Norm(norm, config.rms_norm_eps, groups=len(own)),
+            load.linear(out, config.linear_values, columns=values),
+            load.shard,
+        )
+
+
+def load_attention_block(
+    load: Loader, config: Qwen35Config, block: str, rotations: RopeTables, layer: int
+) -> Block:
+    """One of the model's blocks with full attention, or that of its MTP head."""
+    name, hidden, size = f"{block}.self_attn", config.hidden_size, config.head_size
+    queries, keys, bias = (
+        config.num_attention_heads * size,
+        config.kv_heads * size,
+        config.attention_bias,
+    )
+    heads = load.shard.heads(config.num_attention_heads, config.kv_heads, size)
+    norms = (config.load_norm(load, f"{name}.{norm}", size).weight for norm in ("q_norm", "k_norm"))
+    whole = config.attention(layer, rotations, *norms)
+
+    # For each head, q_proj holds the query and then the output gate.
+    q_proj = {f"{name}.q_proj": 2 * queries}
+    own = heads.out_columns + heads.out_columns // size * size
+    rows = torch.cat([own, heads.qkv_rows[len(own) :] + queries])
+    qkv = q_proj | {f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+    attention = SelfAttention(
+        load.linear(qkv, hidden, bias=bias, rows=rows),
+        replace(whole, heads=heads.queries, kv_heads=heads.kv),
+        load.linear({f"{name}.o_proj": hidden}, queries, bias=bias, columns=heads.out_columns),
+        load.shard,
+        output_gate=load.linear(q_proj, hidden, bias=bias, activation="sigmoid", rows=own + size),
+    )
+    return _load_block(load, config, block, attention, layer)
+
+
+def _load_block(load: Loader, config: Qwen35Config, name: str, mixer: Mixer, layer: int) -> Block:
+    return Block(
+        config.load_norm(load, f"{name}.input_layernorm"),
+        mixer,
+        config.load_norm(load, f"{name}.post_attention_layernorm"),
+        config.load_mlp(load, name, layer),
+    )
