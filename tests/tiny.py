@@ -116,7 +116,7 @@ _CONFIGS = {
         | {"mamba_num_heads": 4, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 2}
         | {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
         | {"moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 64}
-        | {"routed_scaling_factor": 2.5, "chunk_size": 32},
+        | {"routed_scaling_factor": 1.25, "chunk_size": 32},
     ),
     "lfm2": (
         "lfm2",
@@ -222,6 +222,8 @@ def _randomize(model, generator):
             ):
                 # Mixed signs, or else a tied model would predict its own input for ever.
                 value = 2 * noise.sign() + 0.2 * noise - int(adds_one)
+        elif name.endswith("conv.conv.weight"):
+            value = 0.25 * noise  # Its layer is cubic, and would magnify rounding errors.
         elif "lm_head" in name:
             value = 2.5 * noise / parameter.shape[-1] ** 0.5
         elif name.endswith((*_EMBEDDINGS, "wpe.weight")):

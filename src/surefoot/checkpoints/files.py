@@ -78,9 +78,16 @@ def check_file_type(path: Path) -> None:
 def read_json(path: Path) -> dict[str, Any]:
     check_file_type(path)
     try:
-        value = json.loads(path.read_bytes())  # Given bytes, it honours a BOM and UTF-16.
+        # Given bytes, it honours a BOM and UTF-16.
+        value = json.loads(path.read_bytes(), object_hook=_special_float)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
     return value
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
+    name = value.get("__float__")
+    return float(name) if name in ("Infinity", "-Infinity", "NaN") else value
