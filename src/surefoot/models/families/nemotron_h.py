@@ -156,7 +156,7 @@ class NemotronH(Llama):
                 load, f"{name}.conv1d", *shape, channels, bias=config.use_conv_bias, activation=then
             ),
             LinearAttention("mamba2", *sizes, *decay, d, config.time_step_limit),
-            Norm(norm[values], config.rms_norm_eps, groups=len(groups)),
+            Norm(norm[values], config.rms_norm_eps),
             load.linear(out, width, bias=config.use_bias, columns=values),
             load.shard,
         )

@@ -114,7 +114,7 @@ class Qwen35(Llama):
             *self.load_delta_inputs(load, name, channels, values, heads),
             load_convolution(load, f"{name}.conv1d", *shape, channels, activation=then),
             LinearAttention("delta", len(own), len(own_keys), key_dim, value_dim, *decay),
-            Norm(norm, config.rms_norm_eps, groups=len(own)),
+            Norm(norm, config.rms_norm_eps),
             load.linear(out, config.linear_values, columns=values),
             load.shard,
         )

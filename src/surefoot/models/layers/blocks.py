@@ -21,11 +21,10 @@ class Norm:
     weight: Tensor
     eps: float
     bias: Tensor | None = None
-    groups: int = 1  # Of an RMS norm: equal parts of a row that are normed apart.
 
     def __call__(self, ops: Backend, x: Tensor) -> Tensor:
         if self.bias is None:
-            return ops.rms_norm(x, self.weight, self.eps, self.groups)
+            return ops.rms_norm(x, self.weight, self.eps)
         return ops.layer_norm(x, self.weight, self.bias, self.eps)
 
 

@@ -32,9 +32,10 @@ class GatedLinearAttention(Mixer):
         qkv, gates = ops.linear(x, self.qkv), ops.linear(x, self.gates)
         output_gate = ops.linear(x, self.output_gate)
         y = ops.linear_attention(ops.convolve(qkv, rows, caches[0]), gates, rows, caches[1])
-        if self.attention.rule == "mamba2":
-            return self.norm(ops, ops.multiply(y, output_gate))
-        return ops.multiply(self.norm(ops, y), output_gate)
+        weight, eps = self.norm.weight, self.norm.eps
+        if self.attention.rule == "mamba2":  # It gates first, and then norms each group of heads.
+            return ops.rms_norm(ops.multiply(y, output_gate), weight, eps, self.attention.key_heads)
+        return ops.multiply(ops.rms_norm(y, weight, eps, self.attention.heads), output_gate)
 
 
 @dataclass(frozen=True)
