@@ -20,13 +20,14 @@ from triton.backends.compiler import GPUTarget
 
 from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.cuda.device import Device
-from surefoot.backends.ops import Attention
+from surefoot.backends.ops import Attention, Convolution, LinearAttention, Routing
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints import open_checkpoint
 from surefoot.checkpoints.weights import RandomWeights
-from surefoot.core.batch import Span
+from surefoot.core.batch import Replay, Span
 from surefoot.core.draws import Draw, Report, Sampling
 from surefoot.models import load_model
+from surefoot.models.caches import Caches
 
 # The most that a block may ask for, from the CUDA programming guide's table of limits.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
@@ -41,6 +42,7 @@ LAYER = {
     "vocab_size": 128256,
 }
 MODELS = [LAYER | {"model_type": "llama"}, LAYER | {"model_type": "mixtral"}]
+RECURRENT = [("delta", 48, 16, 128, 128), ("mamba2", 64, 8, 128, 64)]  # Qwen3.8-27B, Nemotron 3.
 
 
 class AbsentGpu(Device):
@@ -78,7 +80,10 @@ class AbsentGpu(Device):
             facts["early"] = sorted(set(re.findall(r"(ld|st|atom|shared)\.global", early)))
             facts["precision"] = str(arguments[0].dtype)
             facts["shared"], facts["bytes"] = compiled.metadata.shared, len(compiled.asm["cubin"])
-            facts["loop"] = Counter(inner_loop(compiled.asm["cubin"]))
+            code = machine_code(compiled.asm["cubin"])
+            marks = {"FFMA"} if compiled.name == "scan_states" else {"HMMA", "HGMMA"}
+            facts["loop"] = Counter(inner_loop(code, marks))
+            facts["spills"] = sum(name in ("STL", "LDL") for name, _ in code)
             print(json.dumps(facts), flush=True)
 
     def download(self, tensor):
@@ -88,19 +93,23 @@ class AbsentGpu(Device):
         return []
 
 
-def inner_loop(cubin):
-    """The names of the machine instructions in the shortest loop that uses the tensor cores."""
+def machine_code(cubin):
+    """Each instruction's name, and the rest of it."""
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(cubin)
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
         listing = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
-    code = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?(\w+)(.*);", listing)
+    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+ )?(\w+)(.*);", listing)
+
+
+def inner_loop(code, marks):
+    """The names of the instructions in the shortest loop that has one of those in `marks`."""
     loops = [
         [name for name, _ in code[int(target[1], 16) // 16 : end + 1]]  # Each takes 16 bytes.
         for end, (name, rest) in enumerate(code)
         if name == "BRA" and (target := re.search(r"0x(\w+)", rest))
     ]
-    return min((loop for loop in loops if {"HMMA", "HGMMA"} & set(loop)), key=len, default=[])
+    return min((loop for loop in loops if marks & set(loop)), key=len, default=[])
 
 
 def run_model(backend, config, row_counts):
@@ -108,13 +117,13 @@ def run_model(backend, config, row_counts):
         (Path(folder) / "config.json").write_text(json.dumps(config))
         with patch.object(RandomWeights, "tensor", lambda self, name, *shape: absent(*shape)):
             model = load_model(open_checkpoint(folder), backend, max_model_len=4096, dummy=True)
-    caches = [backend.kv_cache(10**5, model.kv_heads, model.head_dim)]
-    run = model.compile(caches, max(row_counts), eager=True)
+    caches = Caches(backend, model.keeps, 10**5)
+    run = model.compile(caches.layers, max(row_counts), eager=True)
     for count in row_counts:
         states = run([Span(range(99), 0, [0] * count)], absent(1, dtype=torch.int32))
         logits = backend.logits(states, range(count), model.head)
     backend.draw(logits, [Draw(0, 0, Sampling(temperature=1, top_k=5), 128256, report=Report())])
-    backend.copy_slots(caches, [0], [1])
+    backend.copy_slots(caches.paged, [0], [1])
 
 
 def run_format(backend, kind, group, row_counts):
@@ -134,6 +143,24 @@ def run_head(backend, head_dim):
     run([Span([0], 0, [0])])
 
 
+def run_recurrent(backend, rule, heads, key_heads, key_dim, value_dim):
+    """Two layers, in passes of several sizes and in a replay."""
+    width, vector = 2 * key_heads * key_dim + heads * value_dim, absent(heads)
+    d, bias = (vector, absent(width)) if rule == "mamba2" else (None, None)
+    layer = LinearAttention(rule, heads, key_heads, key_dim, value_dim, vector, vector, d)
+    layers = [Convolution(absent(4, width), bias, "silu"), layer] * 2
+    caches = [backend.recurrent_cache(each, 1000, 256) for each in layers]
+
+    def forward(rows):
+        qkv = backend.convolve(absent(rows.padded, width), rows, caches[0])
+        x = backend.linear_attention(qkv, absent(rows.padded, 2 * heads), rows, caches[1])
+        return backend.multiply(backend.rms_norm(x, absent(x.shape[1]), 1e-6, heads), x)
+
+    for count in (1, 16, 512):
+        backend.compile(forward, count, eager=True)([Span(range(99), 0, [0] * count)])
+    backend.replay(caches, [Replay(0, [1])])
+
+
 def absent(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -151,6 +178,9 @@ def main(extent, *architectures):
             for kind, group in [("int4", 32), ("int8", 32), ("fp8", 128), ("int4", 128)]:
                 if extent == "all" or (kind, group) != ("int4", 128):
                     run_format(backend, kind, group, counts)
+            for shape in RECURRENT:
+                run_recurrent(backend, *shape)
+            backend.route(absent(1, 256), Routing(8, True, "sigmoid", absent(256), 8, 4, 2.5))
             backend.add(absent(1, 4096), absent(1, 4096))
             for head_dim in (64, 96, 256) if extent == "all" else ():
                 run_head(backend, head_dim)

@@ -87,3 +87,13 @@ def test_attention_spills_nothing_in_its_loop_over_the_kv(compiled):
     assert scans
     for each in scans:
         assert each["loop"] and not {"STL", "LDL"} & each["loop"].keys(), each
+
+
+def test_one_kernel_scans_chains_trees_and_replays_with_the_state_in_registers(compiled):
+    scans = [each for each in compiled if each["kernel"] == "scan_states"]
+    assert len(scans) == len(compile_ahead.RECURRENT)
+    for each in scans:
+        # A value is decayed, changed and read once, and once more by the delta rule.
+        least = (3 + each["DELTA"]) * each["COLUMNS"] * each["KEY_DIM"] // 32
+        assert least <= sum(each["loop"].values()) <= 2 * least, each
+        assert not each["spills"] and "LDG" not in each["loop"], each  # Inputs are prefetched.

@@ -6,6 +6,7 @@ from surefoot.backends.reference import ReferenceBackend
 from surefoot.checkpoints import open_checkpoint
 from surefoot.core.batch import Span
 from surefoot.models import load_model
+from surefoot.models.caches import Caches
 from tests import tiny
 from tests.backends.cuda.support import ON_GPU, opened, with_precisions
 
@@ -19,7 +20,7 @@ def test_logits_match_the_reference(model, precision):
 
     def logits(backend):
         loaded = load_model(open_checkpoint(str(folder)), backend, max_model_len=128)
-        caches = [backend.kv_cache(4, loaded.kv_heads, loaded.head_dim) for _ in loaded.blocks]
+        caches = Caches(backend, loaded.keeps, 4).layers
         states = loaded.compile(caches, 128, eager=False)([Span([2, 0, 3, 1], 0, tokens)])
         return backend.logits(states, range(len(tokens)), loaded.head).cpu()
 

@@ -8,6 +8,7 @@ from surefoot.backends import open_backend
 from surefoot.backends.cuda import self_check, start
 from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.cuda.device import Interpreter
+from surefoot.backends.ops import Convolution, LinearAttention
 from surefoot.core.batch import Span
 from surefoot.core.config import EngineConfig
 from tests.backends.cuda.support import needs_interpreter, opened, randn, with_precisions
@@ -23,6 +24,19 @@ def test_the_self_check_passes(probe, precision):
 @with_precisions("head_dim", [16])
 def test_the_check_of_attention_passes(head_dim, precision):
     self_check.check_attention(opened(precision), head_dim)
+
+
+ONES = torch.ones(2)
+RECURRENT = {
+    "the convolution": Convolution(torch.ones(4, 16), activation="silu"),
+    "linear attention": LinearAttention("delta", 1, 1, 16, 16, ONES[:1], ONES[:1]),
+    "mamba2": LinearAttention("mamba2", 2, 1, 8, 8, ONES, ONES, ONES),
+}
+
+
+@with_precisions("layer", RECURRENT)
+def test_the_check_of_a_recurrent_layer_passes(layer, precision):
+    self_check.check_recurrent(opened(precision), RECURRENT[layer])
 
 
 class Faulty(Interpreter):
@@ -119,6 +133,17 @@ def first_use(device, attention=False):
 def test_a_model_whose_bits_follow_the_batch_stops_the_start(name, fault):
     with pytest.raises(ConfigError, match=f"{name} gives a row other bits"):
         first_use(Faulty(*fault), attention=name == "attention")
+
+
+@needs_interpreter
+@pytest.mark.parametrize(
+    ("name", "kernel"), [("the convolution", "save_inputs"), ("linear attention", "scan_states")]
+)
+def test_a_wrong_state_stops_the_start(name, kernel):
+    device = Faulty(kernel, "states", lambda states: states.mul_(1.001))
+    device.overlaps = False
+    with pytest.raises(ConfigError, match=f"{name} gives a row other bits"):
+        CudaBackend("float16", device, self_check=True).recurrent_cache(RECURRENT[name], 1, 0)
 
 
 @needs_interpreter

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from surefoot.backends.cuda import attention, matmul, sampler
+from surefoot.backends.cuda import attention, matmul, recurrent, sampler
 from surefoot.backends.cuda.device import Device
 from surefoot.backends.cuda.experts import FusedExperts, route
 from surefoot.backends.cuda.graphs import GraphRunner
@@ -20,11 +20,20 @@ from surefoot.backends.cuda.rowwise import launch_tiles, rounded, with_rounded_c
 from surefoot.backends.cuda.self_check import (
     check_attention,
     check_batch_invariance,
+    check_recurrent,
     retry_without_overlap,
 )
-from surefoot.backends.ops import Activation, Attention, DeviceMemory, Experts, Pass, Routing
+from surefoot.backends.ops import (
+    Activation,
+    Attention,
+    DeviceMemory,
+    Experts,
+    Pass,
+    Recurrent,
+    Routing,
+)
 from surefoot.backends.weights import Quantized, Weight
-from surefoot.core.batch import PAGE_SIZE, Span
+from surefoot.core.batch import PAGE_SIZE, Replay, Span
 from surefoot.core.config import Precision, Quantization
 from surefoot.core.draws import Draw, Ranking, Report, Score
 
@@ -50,8 +59,9 @@ class CudaBackend:
         utilization: float = DEFAULT_UTILIZATION,
         self_check: bool = False,
     ) -> None:
-        """With `self_check`, attention, each pass and the output layer are checked before their
-        first use, which also compiles them. The checks overwrite the first slot of the KV.
+        """With `self_check`, attention, recurrent layers, each pass and the output layer are
+        checked before their first use, which also compiles them. The checks overwrite the first
+        slot of the KV.
         """
         self.precision = precision
         self.isa = device.name
@@ -60,6 +70,7 @@ class CudaBackend:
         self._utilization = utilization
         self._self_check = self_check
         self._checked_head_dims: set[int] = set()
+        self._recurrent_shapes: set[tuple[object, ...]] = set()
         self._checked_outputs: set[Layout] = set()
         self._dtype: torch.dtype = getattr(torch, precision)
         self._fused_experts: dict[int, FusedExperts] = {}  # By the id of their `Experts`.
@@ -86,6 +97,15 @@ class CudaBackend:
                 plain = CudaBackend(self.precision, self._device)
                 retry_without_overlap(self._device, partial(check_attention, plain, head_dim))
             return self._device.empty(pages, 2, kv_heads, PAGE_SIZE, head_dim, dtype=self._dtype)
+
+    def recurrent_cache(self, layer: Recurrent, states: int, scratch: int) -> recurrent.States:
+        with self._device.guard():
+            cache = recurrent.new_states(self._device, layer, states, scratch)
+            if self._self_check and cache.shape not in self._recurrent_shapes:
+                plain = CudaBackend(self.precision, self._device)
+                retry_without_overlap(self._device, partial(check_recurrent, plain, layer))
+            self._recurrent_shapes.add(cache.shape)
+            return cache
 
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         return 2 * kv_heads * PAGE_SIZE * head_dim * self._dtype.itemsize
@@ -154,8 +174,17 @@ class CudaBackend:
     def attention(self, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attention) -> Tensor:
         return attention.attend(self._device, qkv, rows, cache, layer)
 
+    def convolve(self, x: Tensor, rows: Rows, cache: recurrent.ConvolutionStates) -> Tensor:
+        return cache(x, rows)
+
+    def linear_attention(
+        self, qkv: Tensor, gates: Tensor, rows: Rows, cache: recurrent.LinearAttentionStates
+    ) -> Tensor:
+        return cache(qkv, gates, rows)
+
     def compile(self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool) -> Pass:
-        new_runner = partial(GraphRunner, self._device, forward, max_rows, eager)
+        has_states = bool(self._recurrent_shapes)
+        new_runner = partial(GraphRunner, self._device, forward, max_rows, eager, has_states)
 
         def checked() -> Pass:
             run = new_runner()  # Again for a retry, since graphs capture the overlap setting.
@@ -202,6 +231,11 @@ class CudaBackend:
         with self._device.guard():
             if sources:
                 attention.copy_slots(self._device, caches, sources, targets)
+
+    def replay(self, caches: Sequence[recurrent.States], replays: Sequence[Replay]) -> None:
+        with self._device.guard():
+            if caches and replays:
+                recurrent.replay(self._device, caches, replays)
 
     def progress(self) -> int:
         return self._device.progress

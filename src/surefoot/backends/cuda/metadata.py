@@ -66,6 +66,7 @@ class Rows(NamedTuple):
     metadata: Tensor
     padded: int
     split_rows: int  # At most this many have partial results.
+    scans: Tensor | None = None  # For recurrent layers: see `surefoot.backends.cuda.scans`.
 
     def at(self, field: Field) -> int:
         return _HEADER + field * self.padded

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from surefoot.backends.cuda.device import Device
-from surefoot.backends.ops import Attention, Backend, Experts, Routing, Rows
+from surefoot.backends.ops import Attention, Backend, Convolution, Experts, Recurrent, Routing, Rows
 from surefoot.backends.reference import ReferenceBackend
 from surefoot.backends.weights import Quantized, Weight
-from surefoot.core.batch import PAGE_SIZE, Branch, Span
+from surefoot.core.batch import PAGE_SIZE, Branch, Replay, Span
 from surefoot.core.draws import Draw, Report, Sampling, Score
 from surefoot.core.errors import ConfigError
 
@@ -59,6 +59,12 @@ def check_kernels(backend: Backend) -> None:
 def check_attention(backend: Backend, head_dim: int) -> None:
     """Each head size has its own kernels, so this runs when a model allocates its KV."""
     check_probe(backend, "attention", partial(_attention, head_dim))
+
+
+def check_recurrent(backend: Backend, layer: Recurrent) -> None:
+    """Each shape has its own kernels, so this runs when a model allocates its states."""
+    name = "the convolution" if isinstance(layer, Convolution) else "linear attention"
+    check_probe(backend, name, partial(_recurrent, layer))
 
 
 def check_probe(backend: Backend, name: str, probe: Probe) -> None:
@@ -181,6 +187,40 @@ def _attention(head_dim: int, backend: Backend) -> Iterator[Tensor]:
     backend.copy_slots([cache], scratch, [pages[page] * PAGE_SIZE + at for page, at in places])
     last_tokens = torch.tensor([0, length - 1], dtype=torch.int32, device=backend.device)
     yield torch.cat([drafted, run([Span(pages, length - 1, [~1])], last_tokens)]).flip(0)
+
+
+def _recurrent(layer: Recurrent, backend: Backend) -> Iterator[Tensor]:
+    """A prompt. Then the same from a graph: a chunk, a tree, and a row after the tree's replay.
+
+    Only the layer's shape is used, so that a checkpoint's weights cannot fail the check.
+    """
+
+    def drawn(like: Tensor | None, seed: int) -> Any:
+        return None if like is None else _random(*like.shape, seed=seed).to(backend.device)
+
+    if isinstance(layer, Convolution):
+        layer = replace(layer, weight=drawn(layer.weight, 1), bias=drawn(layer.bias, 2))
+        op: Callable[..., Tensor] = backend.convolve
+        widths = [layer.row_floats]
+    else:
+        a = -drawn(layer.a, 1).abs() / 10
+        layer = replace(layer, a=a, dt_bias=drawn(layer.dt_bias, 2), d=drawn(layer.d, 3))
+        qkv = 2 * layer.key_heads * layer.key_dim + layer.heads * layer.value_dim
+        op, widths = backend.linear_attention, [qkv, layer.heads * (1 + (layer.rule == "delta"))]
+    tables = [backend.matrix(_random(9, width)) for width in widths]
+    cache = backend.recurrent_cache(layer, states=2, scratch=4)
+
+    def forward(rows: Rows) -> Tensor:
+        return op(*[backend.embed(table, rows) for table in tables], rows, cache)
+
+    yield backend.compile(forward, 9, eager=True)([Span([0], 0, range(9))])
+
+    run = backend.compile(forward, 8, eager=False)
+    chunk = run([Span([0], 0, range(4), saves=[(3, 0)])])[:3].clone()
+    tree = [Branch(5, [2]), Branch(6, [2, 0]), Branch(7, [2, 0, 3]), Branch(0, [2, 1])]
+    drafted = run([Span([0], 3, [3, 4], tree, state=0, saves=[(2, 1)])])[:5].clone()
+    backend.replay([cache], [Replay(1, [2, 0, 3])])
+    yield torch.cat([chunk, drafted, run([Span([0], 8, [8], state=1, saves=[(1, 1)])])])
 
 
 def _sampler(backend: Backend) -> Iterator[Tensor]:
