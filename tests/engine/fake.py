@@ -23,6 +23,7 @@ from surefoot.workers.worker import LOGIT_ROWS
 
 VOCAB = 24
 EOS = 0
+MAX_WINDOW_PAGES = 40
 POISON = VOCAB  # A padding id. Rows that have it as their token get logits that are not finite.
 
 
@@ -82,7 +83,7 @@ class FakeRunner:
         self._max_rows = config.max_num_batched_tokens + max_draft_rows(config)
         self._max_logits = max(LOGIT_ROWS, config.speculative_num_draft_tokens or 0)
         self._kv = [None] * (self._scratch.stop + pages * PAGE_SIZE)
-        self._window_kv = list(self._kv)
+        self._window_kv = self._kv + [None] * (MAX_WINDOW_PAGES * PAGE_SIZE)
         self._states = {ZERO_STATE: ()}  # Each holds the last row's state, which hashes the path.
         self._inputs = {}  # What each scratch slot's row started from, and its state.
         self._clock, self._cost = clock, cost

@@ -38,7 +38,7 @@ _NO_EFFECT = {
         allowed_local_media_path=X mm_processor_kwargs=X mm_processor_cache_gb=X
         mm_processor_cache_type=X mm_encoder_tp_mode=X mm_encoder_attn_backend=X
         mm_enable_dp_encoder disable_chunked_mm_input video_pruning_rate=X""",
-    "recurrent states are always cached, exact and in float32": """mamba_backend=X mamba_cache_mode=X
+    "recurrent states are always cached, exactly, in float32": """mamba_backend=X mamba_cache_mode=X
         mamba_scheduler_strategy=X mamba_ssm_cache_dtype,mamba_ssm_dtype=X mamba_ssu_algorithm=X
         enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds=X""",
     "no LoRA adapters are loaded": "max_loras=X max_cpu_loras=X max_lora_rank=X",
