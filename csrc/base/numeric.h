@@ -73,7 +73,7 @@ INLINE Floats log(Floats x) {
   return fma(to_floats(exponent), splat(0.693147181f), series * s);
 }
 
-enum class Activation { none, silu, gelu_tanh, gelu };
+enum class Activation { none, silu, gelu_tanh, gelu, sigmoid, relu2 };
 
 INLINE Floats activate(Activation activation, Floats x) {
   switch (activation) {
@@ -91,8 +91,18 @@ INLINE Floats activate(Activation activation, Floats x) {
       Floats tail = 0.5f * series * exp(-0.5f * x * x);
       return x * (x < 0.0f ? tail : 1.0f - tail);
     }
+    case Activation::sigmoid:
+      return 1.0f / (1.0f + exp(-x));
+    case Activation::relu2:
+      return x < 0.0f ? Floats{} : x * x;
   }
   return x;
+}
+
+inline void activate(Activation activation, float* x, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    store_some(x + i, activate(activation, load_some(x + i, count - i)), count - i);
+  }
 }
 
 INLINE Floats from_bf16(Halves v) { return (Floats)(widen(v) << 16); }

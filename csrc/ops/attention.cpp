@@ -46,7 +46,7 @@ class Attender {
         cache_(cache),
         task_(task),
         rows_(&batch.rows[task.first_row], task.rows),
-        pages_(batch.pages_of(*task.span)),
+        pages_(batch.pages_of(*task.span, layer.is_windowed())),
         group_(layer.heads / cache.heads),
         queries_(task.rows * group_),
         page_size_(queries_ * kPageSize) {
@@ -55,7 +55,7 @@ class Attender {
       lowest = std::min(lowest, row.position);
       highest = std::max(highest, row.position);
     }
-    first_page_ = oldest_seen(lowest) / kPageSize;
+    first_page_ = layer.oldest_seen(lowest) / kPageSize;
     end_page_ = highest / kPageSize + 1;
     // From the page on which the drafts begin, the rows' paths differ.
     shared_end_ = rows_.back().drafts ? task.span->end / kPageSize : end_page_;
@@ -80,9 +80,6 @@ class Attender {
     return buffers;
   }
 
-  int oldest_seen(int position) const {
-    return std::max(std::min(layer_.skip, position), position - (layer_.window - 1));
-  }
   float* scores_of(int page) const { return scores_ + size_t(page - first_page_) * page_size_; }
 
   Inputs<F> read_queries(In qkv) {
@@ -172,7 +169,7 @@ class Attender {
     float* scores = scores_of(page);
     for (int row = 0, query = 0; row < task_.rows; ++row) {
       int newest = rows_[row].position - page * kPageSize;
-      int oldest = oldest_seen(rows_[row].position) - page * kPageSize;
+      int oldest = layer_.oldest_seen(rows_[row].position) - page * kPageSize;
       bool whole = oldest <= 0 && newest >= kPageSize - 1;
       for (int head = 0; head < group_; ++head, ++query, scores += kPageSize) {
         Floats peak = peaks_[query];
@@ -289,13 +286,34 @@ void write_head(const Attention& layer, const Rows& batch, KVCache& cache, In qk
   int size = cache.head_dim;
   alignas(64) float key[kMaxHeadDim], value[kMaxHeadDim];
   std::fill(value + size, value + round_up(size, kBlock), 0.0f);
-  for (int i = 0; i < batch.count(); ++i) {
-    const float* from = qkv[i] + (layer.heads + head) * size;
-    const float* later = qkv[std::min(i + 4, batch.count() - 1)] + (layer.heads + head) * size;
-    prefetch_head(later, size), prefetch_head(later + cache.heads * size, size);
-    prepare_head(layer, layer.k_norm, batch.rows[i].position, from, size, key);
-    std::copy_n(from + cache.heads * size, size, value);
-    cache.write<F>(batch.rows[i].slot, head, key, value);
+  for (const Span& span : batch.spans) {
+    const int* pages = batch.pages_of(span, layer.is_windowed());
+    for (int i = span.first_row; i < span.first_row + span.rows; ++i) {
+      const Row& row = batch.rows[i];
+      const float* from = qkv[i] + (layer.heads + head) * size;
+      const float* later = qkv[std::min(i + 4, batch.count() - 1)] + (layer.heads + head) * size;
+      prefetch_head(later, size), prefetch_head(later + cache.heads * size, size);
+      prepare_head(layer, layer.k_norm, row.position, from, size, key);
+      std::copy_n(from + cache.heads * size, size, value);
+      int slot = row.drafts ? batch.drafts_of(row).back()
+                            : pages[row.position / kPageSize] * kPageSize + row.position % kPageSize;
+      cache.write<F>(slot, head, key, value);
+    }
+  }
+}
+
+// Entries behind the window may hold anything, since no row reads them.
+void require_pages(const Attention& layer, const Rows& batch, const KVCache& cache) {
+  require(batch.last_draft < cache.pages * kPageSize, "a scratch slot lies outside the KV");
+  for (const Span& span : batch.spans) {
+    int oldest = INT32_MAX;
+    for (const Row& row : batch.rows_of(span)) {
+      oldest = std::min(oldest, layer.oldest_seen(row.position));
+    }
+    const int* pages = batch.pages_of(span, layer.is_windowed());
+    for (int i = oldest / kPageSize; i < ceil_div(span.end, kPageSize); ++i) {
+      require(pages[i] >= 0 && pages[i] < cache.pages, "a page lies outside the KV");
+    }
   }
 }
 
@@ -311,11 +329,11 @@ int rows_per_task(int group, int context) {
 void attend(Machine& machine, const Attention& layer, const Rows& rows, KVCache& cache, In qkv,
             Out out) {
   require(cache.head_dim <= kMaxHeadDim, "the heads are too large");
-  require(rows.last_page < cache.pages, "a page lies outside the KV");
+  require_pages(layer, rows, cache);
   require(!layer.rope || rows.last_position < layer.rope_positions, "a position is past the limit");
   with_float_format(cache.format, [&]<Format F>() {
     // Neighbouring tokens share lanes, so only the heads are written in parallel.
-    machine.pool.for_each(cache.heads,
+    machine.pool.for_each(layer.borrows ? 0 : cache.heads,
                           [&](int head) { write_head<F>(layer, rows, cache, qkv, head); });
 
     std::vector<Task> tasks;

@@ -17,6 +17,12 @@ struct Attention {
   const float *q_norm = nullptr, *k_norm = nullptr;
   float norm_eps = 0;
   int skip = 0;  // The first positions, which no later row sees.
+  bool borrows = false;
+
+  bool is_windowed() const { return window < INT32_MAX; }
+  int oldest_seen(int position) const {
+    return std::max(std::min(skip, position), position - (window - 1));
+  }
 };
 
 void attend(Machine& machine, const Attention& layer, const Rows& rows, KVCache& cache, In qkv,

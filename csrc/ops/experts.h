@@ -4,13 +4,23 @@
 
 namespace surefoot {
 
-struct Experts {
-  std::vector<std::shared_ptr<Matrix>> gate_ups, downs;
+// As in backends/ops.py.
+struct Routing {
   int top_k;
-  bool renormalize;
+  bool renormalize, sigmoid;
+  const float* bias = nullptr;
+  int groups = 1, top_groups = 1;
+  float scale = 1;
 };
 
-void mix_experts(Machine& machine, const Experts& experts, In x, In router_logits, int rows,
-                 Out out, In residual);
+struct Experts {
+  std::vector<std::shared_ptr<Matrix>> ups, downs;
+};
+
+// Each row of `routes` holds the ids of its experts, and then their weights.
+void route(Machine& machine, const Routing& routing, In router_logits, int rows, Out routes);
+
+void mix_experts(Machine& machine, const Experts& experts, In x, In routes, int rows, Out out,
+                 In residual);
 
 }  // namespace surefoot

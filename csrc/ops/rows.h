@@ -9,56 +9,99 @@
 namespace surefoot {
 
 constexpr int kPageSize = kBlock;
+constexpr int kZeroState = -1;
 
 struct Row {
-  int token, position, slot;
+  int token, position;
   int first_draft = 0, drafts = 0;  // Its path's scratch slots, its own included.
+};
+
+// The slot that gets the recurrent state after `count` rows of a chain.
+struct Save {
+  int count, slot;
 };
 
 struct Span {
   int first_row, rows;
-  int first_page;
-  int end;  // The positions before this are in the span's pages, and the rest in scratch slots.
+  int chain;  // How many of the rows are not drafts. They come first.
+  int end;    // The positions before this are in the span's pages, and the rest in scratch slots.
+  int first_page, first_window_page;
+  int state = kZeroState, first_save = 0, saves = 0;
 };
 
 class Rows {
  public:
   std::vector<Row> rows;
   std::vector<Span> spans;
-  int last_token = 0, last_position = 0, last_page = 0;  // For each op to check against its own.
+  // For each op to check against its own limits. Attention checks the pages that it reads.
+  int last_token = 0, last_position = 0, last_draft = -1, last_state = kZeroState;
 
   int count() const { return static_cast<int>(rows.size()); }
-  const int* pages_of(const Span& span) const { return pages_.data() + span.first_page; }
+  std::span<const Row> rows_of(const Span& span) const {
+    return {rows.data() + span.first_row, size_t(span.rows)};
+  }
+  const int* pages_of(const Span& span, bool windowed) const {
+    return pages_.data() + (windowed ? span.first_window_page : span.first_page);
+  }
   std::span<const int> drafts_of(const Row& row) const {
     return {drafts_.data() + row.first_draft, size_t(row.drafts)};
   }
+  std::span<const Save> saves_of(const Span& span) const {
+    return {saves_.data() + span.first_save, size_t(span.saves)};
+  }
 
   void clear() {
-    rows.clear(), spans.clear(), pages_.clear(), drafts_.clear();
-    last_token = last_position = last_page = 0;
+    rows.clear(), spans.clear(), pages_.clear(), drafts_.clear(), saves_.clear();
+    last_token = last_position = 0, last_draft = -1, last_state = kZeroState;
   }
 
   void add_span(std::span<const int> pages, int start, std::span<const int> tokens) {
-    require(start >= 0 && start + tokens.size() <= pages.size() * kPageSize,
-            "a span's pages do not cover its positions");
-    int end = start + int(tokens.size());
-    spans.push_back({count(), 0, int(pages_.size()), end});
-    for (int page : pages.first(ceil_div(end, kPageSize))) pages_.push_back(page), note_page(page);
-    for (int position = start; position < end; ++position) {
-      int slot = pages[position / kPageSize] * kPageSize + position % kPageSize;
-      add_row({tokens[position - start], position, slot});
+    require(start >= 0, "a position is negative");
+    int chain = int(tokens.size()), first_page = add_pages(pages, start + chain);
+    spans.push_back({count(), 0, chain, start + chain, first_page, first_page});
+    for (int i = 0; i < chain; ++i) add_row({tokens[i], start + i});
+  }
+
+  // The methods below add to the latest span.
+
+  void set_window_pages(std::span<const int> pages) {
+    spans.back().first_window_page = add_pages(pages, spans.back().end);
+  }
+
+  void set_state(int state, std::span<const Save> saves) {
+    Span& span = spans.back();
+    require(state >= kZeroState, "a state's slot is negative");
+    span.state = state, span.first_save = int(saves_.size()), span.saves = int(saves.size());
+    last_state = std::max(last_state, state);
+    for (int earlier = 0; const Save& save : saves) {
+      require(save.count >= earlier && save.count <= span.chain,
+              "saves must be in order, and within the chain");
+      require(save.slot >= 0, "a state's slot is negative");
+      require(save.slot != state || &save == &saves.back(),
+              "only the last save may replace the span's state");
+      saves_.push_back(save);
+      earlier = save.count, last_state = std::max(last_state, save.slot);
     }
   }
 
-  // Adds a draft to the latest span.
   void add_branch(int token, std::span<const int> slots) {
     require(!spans.empty() && !slots.empty(), "a branch needs a span and a slot");
     int depth = int(slots.size());
-    add_row({token, spans.back().end + depth - 1, slots.back(), int(drafts_.size()), depth});
-    for (int slot : slots) drafts_.push_back(slot), note_page(slot < 0 ? -1 : slot / kPageSize);
+    add_row({token, spans.back().end + depth - 1, int(drafts_.size()), depth});
+    for (int slot : slots) {
+      require(slot >= 0, "a scratch slot is negative");
+      drafts_.push_back(slot), last_draft = std::max(last_draft, slot);
+    }
   }
 
  private:
+  int add_pages(std::span<const int> pages, int end) {
+    size_t first = pages_.size(), used = ceil_div(end, kPageSize);
+    require(used <= pages.size(), "a span's pages do not cover its positions");
+    pages_.insert(pages_.end(), pages.begin(), pages.begin() + used);
+    return int(first);
+  }
+
   void add_row(Row row) {
     require(row.token >= 0, "a token id is negative");
     last_token = std::max(last_token, row.token);
@@ -67,12 +110,8 @@ class Rows {
     ++spans.back().rows;
   }
 
-  void note_page(int page) {
-    require(page >= 0 && page < INT32_MAX / kPageSize, "a page is out of range");
-    last_page = std::max(last_page, page);
-  }
-
   std::vector<int> pages_, drafts_;
+  std::vector<Save> saves_;
 };
 
 }  // namespace surefoot

@@ -7,6 +7,7 @@
 #include "ops/exchange.h"
 #include "ops/experts.h"
 #include "ops/norms.h"
+#include "ops/recurrent.h"
 #include "python/bindings.h"
 
 namespace surefoot {
@@ -93,21 +94,30 @@ class Program {
     });
   }
 
-  void activate(Activations x, Vector bias, Activation activation, Activations out) {
-    require_weights(bias, x.shape(1), out);
-    for_each_row(x, {}, out, [=](int, const float* from, int width, float* to) {
-      for (int i = 0; i < width; i += kLanes) {
-        int left = width - i;
-        Floats sum = load_some(from + i, left) + load_some(bias.data() + i, left);
-        store_some(to + i, surefoot::activate(activation, sum), left);
-      }
+  void multiply(Activations x, Activations y, Activations out) {
+    if (y.shape(1) != 1) require_width(y, x.shape(1));
+    for_each_row(x, {y}, out, [=](int row, const float* from, int width, float* to) {
+      const float* factors = view(y)[row];
+      if (y.shape(1) != 1) std::transform(from, from + width, factors, to, std::multiplies{});
+      else std::transform(from, from + width, to, [by = *factors](float v) { return v * by; });
     });
   }
 
-  void rms_norm(Activations x, Vector weight, float eps, Activations out) {
-    require_weights(weight, x.shape(1), out);
+  void activate(Activations x, Vector bias, Activation activation, Activations out) {
+    require_weights(bias, x.shape(1), out);
     for_each_row(x, {}, out, [=](int, const float* from, int width, float* to) {
-      surefoot::rms_norm(from, width, weight.data(), eps, to);
+      std::transform(from, from + width, bias.data(), to, std::plus{});
+      surefoot::activate(activation, to, width);
+    });
+  }
+
+  void rms_norm(Activations x, Vector weight, float eps, int groups, Activations out) {
+    require_weights(weight, x.shape(1), out);
+    require(groups > 0 && x.shape(1) % groups == 0, "the groups must divide the width");
+    for_each_row(x, {}, out, [=](int, const float* from, int width, float* to) {
+      for (int i = 0, size = width / groups; i < width; i += size) {
+        surefoot::rms_norm(from + i, size, weight.data() + i, eps, to + i);
+      }
     });
   }
 
@@ -128,22 +138,37 @@ class Program {
     });
   }
 
-  void experts(Activations x, Activations router_logits, std::vector<MatrixRef> gate_ups,
-               std::vector<MatrixRef> downs, int top_k, bool renormalize, Residual residual,
-               Activations out) {
-    require_width(router_logits, gate_ups.size());
-    require(downs.size() == gate_ups.size(), "each expert needs both of its matrices");
-    require(top_k > 0 && size_t(top_k) <= downs.size(), "top_k exceeds the number of experts");
+  void route(Activations router_logits, int top_k, bool renormalize, bool sigmoid,
+             std::optional<Vector> bias, int groups, int top_groups, float scale, Activations out) {
+    int count = view(router_logits).width;
+    require(groups > 0 && count % groups == 0, "the groups must divide the experts");
+    require(top_groups > 0 && top_groups <= groups, "top_groups exceeds the number of groups");
+    require(top_groups == groups || count / groups >= 2, "a group needs two experts");
+    require(top_k > 0 && top_k <= count / groups * top_groups,
+            "top_k exceeds the number of experts to choose from");
+    require_width(out, 2 * top_k);
+    if (bias) require_weights(*bias, count, out);
+    append({router_logits}, out, [=](Machine& machine, int rows) {
+      const float* biases = bias ? bias->data() : nullptr;
+      Routing routing{top_k, renormalize, sigmoid, biases, groups, top_groups, scale};
+      surefoot::route(machine, routing, view(router_logits), rows, view(out));
+    });
+  }
+
+  void experts(Activations x, Activations routes, std::vector<MatrixRef> ups,
+               std::vector<MatrixRef> downs, Residual residual, Activations out) {
+    require(view(routes).width % 2 == 0, "each of a route's experts needs a weight");
+    require(downs.size() == ups.size(), "each expert needs both of its matrices");
     for (size_t id = 0; id < downs.size(); ++id) {
-      require(gate_ups[id] && downs[id] && gate_ups[id]->accepts(view(x).width) &&
-                  downs[id]->accepts(gate_ups[id]->width),
+      require(ups[id] && downs[id] && ups[id]->accepts(view(x).width) &&
+                  downs[id]->accepts(ups[id]->width),
               "the input does not fit an expert");
       require_width(out, downs[id]->width);
     }
     if (residual) require_width(*residual, out.shape(1));
-    Experts experts{gate_ups, downs, top_k, renormalize};
-    append({x, router_logits, residual}, out, [=](Machine& machine, int rows) {
-      mix_experts(machine, experts, view(x), view(router_logits), rows, view(out), view(residual));
+    Experts experts{ups, downs};
+    append({x, routes, residual}, out, [=](Machine& machine, int rows) {
+      mix_experts(machine, experts, view(x), view(routes), rows, view(out), view(residual));
     });
   }
 
@@ -173,11 +198,11 @@ class Program {
   void attention(Activations qkv, RowsRef batch, std::shared_ptr<KVCache> cache, int heads,
                  float scale, std::optional<int> window, int skip, std::optional<Activations> rope,
                  std::optional<Vector> q_norm, std::optional<Vector> k_norm, float norm_eps,
-                 Activations out) {
+                 bool borrows, Activations out) {
     size_t head_dim = cache->head_dim;
     require(heads > 0 && heads <= kMaxHeads, "the number of heads is out of range");
     require(heads % cache->heads == 0, "the KV heads must divide the query heads");
-    require_width(qkv, (heads + 2 * size_t(cache->heads)) * head_dim);
+    require_width(qkv, (heads + (borrows ? 0 : 2 * size_t(cache->heads))) * head_dim);
     require_width(out, heads * head_dim);
     require(!window || *window > 0, "the window must hold the row itself");
     require(skip >= 0, "the number of skipped positions is negative");
@@ -200,8 +225,29 @@ class Program {
                       q_norm ? q_norm->data() : nullptr,
                       k_norm ? k_norm->data() : nullptr,
                       norm_eps,
-                      skip};
+                      skip,
+                      borrows};
       attend(machine, layer, *batch, *cache, view(qkv), view(out));
+    });
+  }
+
+  void convolve(Activations x, RowsRef batch, std::shared_ptr<Convolution> cache, Activations out) {
+    require_width(x, cache->channels);
+    require_width(out, cache->channels);
+    append({x}, out, [=](Machine& machine, int rows) {
+      require_batch(*batch, rows);
+      cache->run(machine, *batch, view(x), view(out));
+    });
+  }
+
+  void linear_attention(Activations qkv, Activations gates, RowsRef batch,
+                        std::shared_ptr<LinearAttention> cache, Activations out) {
+    require_width(qkv, 2 * cache->layer.keys() + cache->layer.values());
+    require_width(gates, cache->layer.gates());
+    require_width(out, cache->layer.values());
+    append({qkv, gates}, out, [=](Machine& machine, int rows) {
+      require_batch(*batch, rows);
+      cache->run(machine, *batch, view(qkv), view(gates), view(out));
     });
   }
 
@@ -249,16 +295,22 @@ void bind_ops(nb::module_& module) {
       .def("concat", &Program::concat, "parts"_a.noconvert(), out)
       .def("activate", &Program::activate, x, "bias"_a, "activation"_a, out)
       .def("add", &Program::add, x, "y"_a.noconvert(), out)
-      .def("rms_norm", &Program::rms_norm, x, "weight"_a, "eps"_a, out)
+      .def("multiply", &Program::multiply, x, "y"_a.noconvert(), out)
+      .def("rms_norm", &Program::rms_norm, x, "weight"_a, "eps"_a, "groups"_a, out)
       .def("layer_norm", &Program::layer_norm, x, "weight"_a, "bias"_a, "eps"_a, out)
       .def("linear", &Program::linear, x, "matrix"_a, residual, out)
-      .def("experts", &Program::experts, x, "router_logits"_a.noconvert(), "gate_ups"_a, "downs"_a,
-           "top_k"_a, "renormalize"_a, residual, out)
+      .def("route", &Program::route, "router_logits"_a.noconvert(), "top_k"_a, "renormalize"_a,
+           "sigmoid"_a, "bias"_a.none(), "groups"_a, "top_groups"_a, "scale"_a, out)
+      .def("experts", &Program::experts, x, "routes"_a.noconvert(), "ups"_a, "downs"_a, residual,
+           out)
       .def("sum_ranks", &Program::sum_ranks, x, "exchange"_a, out)
       .def("call", &Program::call, x, "function"_a, out)
       .def("attention", &Program::attention, "qkv"_a.noconvert(), "rows"_a, "cache"_a, "heads"_a,
            "scale"_a, "window"_a.none(), "skip"_a, "rope"_a.none(), "q_norm"_a.none(),
-           "k_norm"_a.none(), "norm_eps"_a, out);
+           "k_norm"_a.none(), "norm_eps"_a, "borrows"_a, out)
+      .def("convolve", &Program::convolve, x, "rows"_a, "cache"_a, out)
+      .def("linear_attention", &Program::linear_attention, "qkv"_a.noconvert(),
+           "gates"_a.noconvert(), "rows"_a, "cache"_a, out);
 }
 
 }  // namespace surefoot

@@ -1,7 +1,8 @@
-// What the ops read: matrices, the KV and the batch.
+// What the ops read: matrices, the KV, recurrent states and the batch.
 #include "matmul/linear.h"
 #include "ops/attention.h"
 #include "ops/kv_cache.h"
+#include "ops/recurrent.h"
 #include "python/bindings.h"
 
 namespace surefoot {
@@ -83,6 +84,56 @@ size_t page_bytes(Format format, int heads, int head_dim) {
   return KVCache::page_bytes(format, heads, head_dim);
 }
 
+std::vector<float> copy_of(const Vector& weights, size_t length) {
+  require(weights.size() == length, "a vector of weights has the wrong length");
+  require_aligned(weights);
+  return {weights.data(), weights.data() + length};
+}
+
+void require_slots(int states, int scratch) {
+  require(states < kSizeLimit && scratch < kSizeLimit, "a recurrent cache has too many slots");
+}
+
+void make_convolution(Convolution* self, Array<const float, 2> weight, std::optional<Vector> bias,
+                      Activation activation, int states, int scratch) {
+  int taps = extent(weight.shape(0)), channels = extent(weight.shape(1));
+  require(taps > 0 && taps <= kMaxTaps, "a convolution must have 1 to 32 taps");
+  require(channels > 0, "a convolution needs a channel");
+  require_aligned(weight);
+  require_slots(states, scratch);
+  std::vector<float> biases = bias ? copy_of(*bias, channels) : std::vector<float>(channels);
+  new (self) Convolution({weight.data(), channels}, taps, biases, activation, states, scratch);
+}
+
+void make_linear_attention(LinearAttention* self, int heads, int key_heads, int key_dim,
+                           int value_dim, Vector a, Vector dt_bias, std::optional<Vector> d,
+                           float least_dt, float most_dt, int states, int scratch) {
+  require_heads(key_heads, key_dim), require_heads(heads, value_dim);
+  require(heads % key_heads == 0, "the key heads must divide the heads");
+  require(least_dt <= most_dt, "the limits of dt are out of order");
+  require_slots(states, scratch);
+  LinearAttention::Layer layer{heads,
+                               key_heads,
+                               key_dim,
+                               value_dim,
+                               copy_of(a, heads),
+                               copy_of(dt_bias, heads),
+                               d ? copy_of(*d, heads) : std::vector<float>{},
+                               least_dt,
+                               most_dt};
+  new (self) LinearAttention(layer, states, scratch);
+}
+
+std::vector<Save> saves_of(nb::handle span) {
+  std::vector<Save> saves;
+  for (nb::handle save : attribute(span, "saves")) {
+    std::vector<int> pair = ints(save, "saves");
+    require(pair.size() == 2, "a save is a count and a slot");
+    saves.push_back({pair[0], pair[1]});
+  }
+  return saves;
+}
+
 void load_batch(Rows& rows, nb::handle batch) {
   rows.clear();
   try {
@@ -90,6 +141,10 @@ void load_batch(Rows& rows, nb::handle batch) {
       int start = field<int>(span, "start");
       require(start < kSizeLimit, "a position is past the limit");
       rows.add_span(int_field(span, "pages"), start, int_field(span, "tokens"));
+      if (nb::object pages = attribute(span, "window_pages"); !pages.is_none()) {
+        rows.set_window_pages(ints(pages, "window_pages"));
+      }
+      rows.set_state(field<int>(span, "state"), saves_of(span));
       for (nb::handle branch : attribute(span, "branches")) {
         rows.add_branch(field<int>(branch, "token"), int_field(branch, "slots"));
       }
@@ -116,6 +171,27 @@ void copy_slots(Machine& machine, const std::vector<KVCache*>& caches, nb::handl
   });
 }
 
+void replay(Machine& machine, const std::vector<Recurrent*>& caches, nb::handle sequence) {
+  std::vector<Replay> replays;
+  std::vector<int> states;
+  for (nb::handle each : sequence) {
+    replays.push_back({field<int>(each, "state"), int_field(each, "slots")});
+    states.push_back(replays.back().state);
+  }
+  std::ranges::sort(states);
+  require(std::ranges::adjacent_find(states) == states.end(), "a state is named twice");
+  for (const Recurrent* cache : caches) {
+    require(cache, "a cache is missing");
+    require(std::ranges::count(caches, cache) == 1, "a cache is named twice");
+    require_below(states, cache->states, "a state's slot lies outside the cache");
+    for (const Replay& each : replays) {
+      require_below(each.slots, cache->scratch, "a scratch slot lies outside the cache");
+    }
+  }
+  nb::gil_scoped_release unlocked;
+  for (Recurrent* cache : caches) cache->replay(machine, replays);
+}
+
 }  // namespace
 
 void bind_storage(nb::module_& module) {
@@ -130,7 +206,9 @@ void bind_storage(nb::module_& module) {
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("gelu", Activation::gelu);
+      .value("gelu", Activation::gelu)
+      .value("sigmoid", Activation::sigmoid)
+      .value("relu2", Activation::relu2);
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix, "machine"_a, "format"_a, "values"_a.noconvert(),
@@ -142,6 +220,14 @@ void bind_storage(nb::module_& module) {
   nb::class_<KVCache>(module, "KVCache")
       .def("__init__", make_cache)
       .def_static("page_bytes", page_bytes);
+  nb::class_<Recurrent>(module, "Recurrent");
+  nb::class_<Convolution, Recurrent>(module, "Convolution")
+      .def("__init__", make_convolution, "weight"_a, "bias"_a.none(), "activation"_a, "states"_a,
+           "scratch"_a);
+  nb::class_<LinearAttention, Recurrent>(module, "LinearAttention")
+      .def("__init__", make_linear_attention, "heads"_a, "key_heads"_a, "key_dim"_a, "value_dim"_a,
+           "a"_a, "dt_bias"_a, "d"_a.none(), "least_dt"_a, "most_dt"_a, "states"_a, "scratch"_a)
+      .def_prop_ro("width", [](const LinearAttention& self) { return self.layer.values(); });
   nb::class_<Rows>(module, "Rows")
       .def(nb::init<>())
       .def("load", load_batch)
@@ -149,6 +235,7 @@ void bind_storage(nb::module_& module) {
   module.def("quantize", quantize_into, "machine"_a, "weights"_a, "bits"_a, "values"_a.noconvert(),
              "scales"_a.noconvert());
   module.def("copy_slots", copy_slots);
+  module.def("replay", replay);
 }
 
 }  // namespace surefoot

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -26,7 +27,7 @@ pytestmark = [
 
 
 class Layer:
-    """Attention over a table of each token's queries, keys and values."""
+    """Attention over a table of each token's queries, keys and values, and a borrower of its KV."""
 
     def __init__(self, backend, heads, kv_heads, head_dim, rotated=0, window=None, normed=False):
         torch.manual_seed(0)
@@ -38,11 +39,15 @@ class Layer:
         layer = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, rope, *norms, 1e-6)
         qkv = backend.matrix(table)
         self.backend, self.cache = backend, backend.kv_cache(PAGES, kv_heads, head_dim)
-        self._run = backend.compile(
-            lambda rows: backend.attention(backend.embed(qkv, rows), rows, self.cache, layer),
-            max_rows=PAGES * PAGE_SIZE,
-            eager=False,
-        )
+        queries = backend.matrix(torch.randn(TOKENS, heads * head_dim))
+
+        def forward(rows):
+            own = backend.attention(backend.embed(qkv, rows), rows, self.cache, layer)
+            borrower = replace(layer, borrows=True)
+            borrowed = backend.attention(backend.embed(queries, rows), rows, self.cache, borrower)
+            return backend.concat([own, borrowed])
+
+        self._run = backend.compile(forward, max_rows=PAGES * PAGE_SIZE, eager=False)
 
     def __call__(self, *spans):
         return self._run(spans).clone()
@@ -93,6 +98,23 @@ def test_chunks_threads_and_stale_slots_change_no_bit(isa, precision, shape):
         assert torch.equal(out[2:], whole[start : start + len(chunk)]), start
         assert out[0].isfinite().all() and out[1].isnan().all()
         start += len(chunk)
+
+
+def test_a_window_takes_its_own_pages_and_reads_none_behind_it(isa, precision, shape):
+    random, window = Random(2), SHAPES[shape].get("window")
+    tokens, branches = random_tokens(random, 150), random_tree(random, 20)[0]
+    layer = Layer(CpuBackend(precision, isa, 2), **SHAPES[shape])
+    whole = layer(Span(range(5), 0, tokens, branches))
+    layer(Span(range(PAGES), 0, [POISON] * (PAGES * PAGE_SIZE)))
+
+    # Neither the table that the layer should ignore nor a stale entry names a page that exists.
+    for start in range(0, 150, 15):
+        behind = max(0, start + 1 - window) // PAGE_SIZE if window else 0
+        own, other = [PAGES] * behind + [9, 3, 7, 9 if window else 1, 4][behind:], [PAGES] * 5
+        pages, window_pages = (other, own) if window else (own, other)
+        tree = branches if start == 135 else ()
+        out = layer(Span(pages, start, tokens[start : start + 15], tree, window_pages))
+        assert torch.equal(out, whole[start : start + len(out)]), start
 
 
 @pytest.mark.parametrize("length", [1, 29, 64, 95])

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from surefoot.backends.cpu import isa as instruction_sets
-from surefoot.core.batch import Branch, Span
+from surefoot.core.batch import Branch, Replay, Span
 from surefoot.core.draws import Draw, Report, Sampling
 
 INT_MAX = 2**31 - 1
-SPAN = Span([1], 0, [3, 9], [Branch(4, [0])])
+SPAN = Span([1], 0, [3, 9], [Branch(4, [0])], window_pages=[1], saves=[(1, 0), (2, 1)])
 SAMPLING = Sampling(
     logit_bias={1: 2.0}, repetition_penalty=1.2, temperature=0.8, min_p=0.01, top_k=5, top_p=0.9
 )
@@ -27,6 +27,10 @@ def floats(*shape):
 
 def octets(*shape):
     return np.ones(shape, np.uint8)
+
+
+def routes(*ids):
+    return np.array([[*ids, *[0.5] * len(ids)]] * 4, np.float32)
 
 
 def misaligned(array):
@@ -43,6 +47,10 @@ def good_calls(native, folder):
 
     def cache():
         return native.KVCache(formats.bfloat16, 2, 1, 8)
+
+    def recurrent(kind, **arguments):
+        """A good call that makes a cache, and the cache."""
+        return binding(lambda *values: bool(kind(*values)), **arguments), kind(*arguments.values())
 
     def exchange(name, rank=0, size=1):
         (folder / name).touch()
@@ -69,6 +77,15 @@ def good_calls(native, folder):
 
     x, vector, table, rows = floats(4, 8), floats(8), matrix(10, 8), native.Rows()
     alone, heads = exchange("alone"), dict(heads=1, head_dim=8)
+    slots = dict(states=2, scratch=3)
+    make_convolution, convolution = recurrent(
+        native.Convolution, weight=floats(4, 8), bias=vector, activation=silu, **slots
+    )
+    make_scan, scan = recurrent(
+        native.LinearAttention,
+        **dict(heads=2, key_heads=1, key_dim=3, value_dim=4, a=-abs(floats(2)), dt_bias=floats(2)),
+        **dict(d=floats(2), least_dt=0.0, most_dt=9.0, **slots),
+    )
     return {
         "Machine": binding(lambda threads: native.Machine(threads).progress, threads=2),
         "Exchange": binding(lambda *seat: exchange("other", *seat).leave(), rank=1, size=2),
@@ -83,6 +100,11 @@ def good_calls(native, folder):
         ),
         "KVCache": binding(
             lambda *shape: bool(native.KVCache(*shape)), format=formats.float16, pages=2, **heads
+        ),
+        "Convolution": make_convolution,
+        "LinearAttention": make_scan,
+        "replay": binding(
+            native.replay, machine=machine, caches=[convolution, scan], replays=[Replay(1, [0, 2])]
         ),
         "page_bytes": binding(native.KVCache.page_bytes, format=formats.float16, **heads),
         "quantize": binding(
@@ -104,13 +126,20 @@ def good_calls(native, folder):
         "concat": op("concat", 11, parts=[x, floats(4, 3)]),
         "add": op("add", x=x, y=floats(5, 8)),
         "activate": op("activate", x=x, bias=vector, activation=silu),
-        "rms_norm": op("rms_norm", x=x, weight=vector, eps=1e-5),
+        "multiply": op("multiply", x=x, y=floats(4, 1)),
+        "rms_norm": op("rms_norm", x=x, weight=vector, eps=1e-5, groups=2),
         "layer_norm": op("layer_norm", x=x, weight=vector, bias=vector, eps=1e-5),
         "linear": op("linear", 10, x=x, matrix=table, residual=floats(4, 10)),
+        "route": op(
+            "route",
+            4,
+            **dict(router_logits=x, top_k=2, renormalize=True, sigmoid=True, bias=vector),
+            **dict(groups=4, top_groups=2, scale=2.5),
+        ),
         "experts": op(
             "experts",
-            **dict(x=x, router_logits=floats(4, 2), gate_ups=[matrix(12, 8, True)] * 2),
-            **dict(downs=[matrix(8, 6)] * 2, top_k=2, renormalize=True, residual=x),
+            **dict(x=x, routes=routes(1, 0), ups=[matrix(12, 8, True)] * 2),
+            **dict(downs=[matrix(8, 6)] * 2, residual=x),
         ),
         "sum_ranks": op("sum_ranks", x=x, exchange=alone),
         "call": op("call", x=x, function=lambda part, out: np.copyto(out, part)),
@@ -119,6 +148,11 @@ def good_calls(native, folder):
             16,
             **dict(qkv=floats(4, 32), rows=rows, cache=cache(), heads=2, scale=0.3, window=40),
             **dict(skip=1, rope=floats(40, 8), q_norm=vector, k_norm=vector, norm_eps=1e-5),
+            borrows=False,
+        ),
+        "convolve": op("convolve", x=x, rows=rows, cache=convolution),
+        "linear_attention": op(
+            "linear_attention", qkv=floats(4, 14), gates=floats(4, 2), rows=rows, cache=scan
         ),
     }
 
@@ -165,6 +199,19 @@ MISTAKES = [
     ("KVCache", dict(pages=INT_MAX), "too many pages"),
     ("KVCache", dict(heads=INT_MAX), "number of heads"),
     ("KVCache", dict(head_dim=INT_MAX), "size of a head"),
+    ("Convolution", dict(weight=floats(33, 8)), "1 to 32 taps"),
+    ("Convolution", dict(weight=floats(4, 0), bias=None), "needs a channel"),
+    ("Convolution", dict(bias=floats(7)), "wrong length"),
+    ("Convolution", dict(states=-1), "negative"),
+    ("Convolution", dict(scratch=INT_MAX), "too many slots"),
+    ("LinearAttention", dict(key_heads=3), "must divide the heads"),
+    ("LinearAttention", dict(key_dim=0), "size of a head"),
+    ("LinearAttention", dict(d=floats(0)), "wrong length"),
+    ("LinearAttention", dict(most_dt=-1.0), "out of order"),
+    ("replay", dict(caches=[None]), "missing"),
+    ("replay", dict(replays=[Replay(-1, [0])]), "state's slot lies outside"),
+    ("replay", dict(replays=[Replay(0, [3])]), "scratch slot lies outside"),
+    ("replay", dict(replays=[Replay(0, [0]), Replay(0, [1])]), "named twice"),
     ("page_bytes", dict(heads=-1), "number of heads"),
     ("quantize", dict(bits=5), "4 or 8 bits"),
     ("quantize", dict(out=octets(3, 80)[:, ::2]), "incompatible"),
@@ -205,7 +252,17 @@ MISTAKES = [
     ("linear", dict(x=floats(4, 9)), "does not fit the matrix"),
     ("linear", dict(x=TOO_WIDE, count=0), "too wide"),
     ("linear", dict(residual=floats(2, 10)), "more rows"),
-    ("experts", dict(top_k=3), "top_k"),
+    ("multiply", dict(y=floats(4, 2)), "wrong width"),
+    ("rms_norm", dict(groups=3), "must divide the width"),
+    ("route", dict(top_k=5, out=floats(4, 10)), "top_k"),
+    ("route", dict(groups=3), "must divide the experts"),
+    ("route", dict(groups=8), "needs two experts"),
+    ("route", dict(top_groups=5), "top_groups"),
+    ("route", dict(bias=floats(7)), "wrong length"),
+    ("experts", dict(routes=routes(0, 2)), "does not exist"),
+    ("experts", dict(routes=routes(0, np.nan)), "does not exist"),
+    ("experts", dict(routes=routes(1, 1)), "twice"),
+    ("experts", dict(routes=floats(4, 3)), "needs a weight"),
     ("experts", dict(downs=[None, None]), "does not fit an expert"),
     ("experts", dict(x=SHARED, out=SHARED), "overlaps"),
     ("attention", dict(heads=0), "number of heads"),
@@ -213,12 +270,26 @@ MISTAKES = [
     ("attention", dict(skip=-64), "skipped positions"),
     ("attention", dict(rope=floats(40, 10)), "rope does not fit"),
     ("attention", dict(rope=floats(2, 8)), "past the limit"),
-    ("attention", batch(pages=[2]), "outside the KV"),
-    ("attention", batch(pages=[-1]), "out of range"),
+    ("attention", dict(borrows=True), "wrong width"),
+    ("attention", batch(pages=[2], window_pages=None), "outside the KV"),
+    ("attention", batch(window_pages=[-1]), "outside the KV"),
+    ("attention", batch(window_pages=[]), "do not cover"),
     ("attention", batch(start=31), "do not cover"),
     ("attention", batch(start=INT_MAX), "past the limit"),
     ("attention", batch(branches=[Branch(1, [64])]), "outside the KV"),
     ("attention", batch(branches=[Branch(1, [])]), "needs a span and a slot"),
+    ("convolve", dict(x=floats(4, 9)), "wrong width"),
+    ("convolve", batch(state=2), "state's slot lies outside"),
+    ("convolve", batch(state=-2), "negative"),
+    ("convolve", batch(state=0), "only the last save"),
+    ("convolve", batch(saves=[(2, -1)]), "negative"),
+    ("convolve", batch(saves=[(3, 0)]), "within the chain"),
+    ("convolve", batch(saves=[(2, 0), (1, 1)]), "in order"),
+    ("convolve", batch(saves=[(2,)]), "a count and a slot"),
+    ("linear_attention", dict(gates=floats(4, 4)), "wrong width"),
+    ("linear_attention", batch(saves=[(2, 2)]), "state's slot lies outside"),
+    ("linear_attention", batch(branches=[Branch(1, [3, 0])]), "scratch slot lies outside"),
+    ("linear_attention", batch(branches=[Branch(1, [-1])]), "negative"),
 ]
 
 
@@ -230,8 +301,9 @@ def test_each_mistake_is_refused_for_its_own_reason(calls):
             pytest.fail(f"{name} took {mistake}")
 
 
-def test_two_threads_are_not_given_one_cache(calls):
-    function, good = calls["copy_slots"]
+@pytest.mark.parametrize("name", ["copy_slots", "replay"])
+def test_a_cache_is_not_changed_twice_in_one_call(calls, name):
+    function, good = calls[name]
     with pytest.raises(ValueError, match="named twice"):
         function(*(good | {"caches": good["caches"][:1] * 2}).values())
 
@@ -266,6 +338,8 @@ def spoiled(value, random):
             at = random.randrange(len(value))
             middle = random.choice([[], [value[at]] * 40, *[[spoiled(value[at], random)]] * 4])
             return [*value[:at], *middle, *value[at + 1 :]]
+        case tuple() if value:
+            return spoiled(list(value), random)
         case msgspec.Struct():
             name = random.choice(value.__struct_fields__)
             return changed(value, **{name: spoiled(getattr(value, name), random)})

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from surefoot.backends.cpu.backend import CpuBackend
-from surefoot.backends.ops import Experts
+from surefoot.backends.ops import Experts, Routing
 from surefoot.backends.reference import ReferenceBackend
 from surefoot.backends.weights import Quantized
 from surefoot.core.batch import Span
@@ -159,16 +159,17 @@ def test_quantizing_does_not_hide_a_damaged_weight(isa, damage):
 
 
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "int4"])
-@pytest.mark.parametrize("renormalize", [False, True])
-def test_experts_match_the_reference_and_ignore_the_batch(isa, kind, renormalize):
-    weights = [(random_weight(kind, 100, 40), random_weight(kind, 40, 50)) for _ in range(6)]
-    x, router, residual = torch.randn(23, 40), torch.randn(23, 6), torch.randn(23, 40) / 10
-    router[0] = 1  # A tie goes to the lowest ids.
+@pytest.mark.parametrize("gated", [False, True])
+def test_experts_match_the_reference_and_ignore_the_batch(isa, kind, gated):
+    inner, activation = (100, "silu") if gated else (50, "relu2")
+    weights = [(random_weight(kind, inner, 40), random_weight(kind, 40, 50)) for _ in range(6)]
+    x, residual = torch.randn(23, 40), torch.randn(23, 40) / 10
+    routes = ReferenceBackend("float32").route(torch.randn(23, 6), Routing(3, renormalize=True))
 
     def mix(backend, rows):
-        gate_ups = [backend.matrix(w, activation="silu", gated=True) for w, _ in weights]
-        experts = Experts(gate_ups, [backend.matrix(w) for _, w in weights], 3, renormalize)
-        parts = zip(x.split(rows), router.split(rows), residual.split(rows), strict=True)
+        ups = [backend.matrix(w, activation=activation, gated=gated) for w, _ in weights]
+        experts = Experts(ups, [backend.matrix(w) for _, w in weights])
+        parts = zip(x.split(rows), routes.split(rows), residual.split(rows), strict=True)
         return torch.cat([backend.experts(a, b, experts, c) for a, b, c in parts])
 
     precision = precision_of(kind)
@@ -176,6 +177,40 @@ def test_experts_match_the_reference_and_ignore_the_batch(isa, kind, renormalize
 
     assert error(ours, mix(ReferenceBackend(precision), 23)) < TOLERANCE.get(kind, 2e-2)
     assert torch.equal(ours, mix(CpuBackend(precision, isa, 1), 1))
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("groups", [(1, 1), (4, 2)])
+def test_routing_matches_the_reference(isa, scoring, renormalize, biased, groups):
+    bias = torch.randn(24) / 10 - 1 if biased else None
+    routing, logits = Routing(5, renormalize, scoring, bias, *groups, 2.5), torch.randn(200, 24)
+    logits[0] = 1  # A tie goes to the lowest ids.
+    logits[1] += 20  # In float32 these sigmoids would tie.
+    logits[-3:, 7] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+
+    ours = CpuBackend("float32", isa, 2).route(logits, routing)
+
+    expected = ReferenceBackend("float32").route(logits, routing)
+    torch.testing.assert_close(ours[:-3], expected[:-3], rtol=1e-6, atol=0)
+    assert all(len(set(ids) & set(range(24))) == 5 for ids in ours[-3:, :5].tolist())
+    assert ours[-3, 5:].isnan().any()
+
+
+@pytest.mark.parametrize("width", [1, 7, 577])
+@pytest.mark.parametrize("activation", ["sigmoid", "relu2"])
+def test_gating_and_norms_by_group_match_the_reference(isa, width, activation):
+    x, gate, factor = torch.randn(40, 3 * width), torch.randn(40, 3 * width), torch.randn(40, 1)
+    weight, bias = torch.randn(2, 3 * width)
+
+    def gated(backend):
+        normed = backend.multiply(backend.rms_norm(x, weight, 1e-5, groups=3), factor)
+        return backend.multiply(normed, backend.activate(gate, bias, activation))
+
+    ours, expected = gated(CpuBackend("float32", isa, 2)), gated(ReferenceBackend("float32"))
+
+    torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("width", [1, 7, 64, 577])

@@ -8,12 +8,24 @@ from torch import Tensor
 
 from surefoot.backends.cpu.isa import kernels
 from surefoot.backends.cpu.recording import Recording
-from surefoot.backends.ops import Activation, Attention, Experts, KVCache, Matrix, Pass, Rows
+from surefoot.backends.ops import (
+    Activation,
+    Attention,
+    Convolution,
+    Experts,
+    KVCache,
+    Matrix,
+    Pass,
+    Recurrent,
+    RecurrentCache,
+    Routing,
+    Rows,
+)
 from surefoot.backends.ranks.group import Group
 from surefoot.backends.ranks.shared import SharedGroup
 from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
 from surefoot.backends.weights import Quantized, Weight
-from surefoot.core.batch import Batch
+from surefoot.core.batch import Batch, Replay
 from surefoot.core.config import Precision, Quantization
 from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
 
@@ -80,6 +92,17 @@ class CpuBackend:
     def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> KVCache:
         return self._native.KVCache(self._format, pages, kv_heads, head_dim)
 
+    def recurrent_cache(self, layer: Recurrent, states: int, scratch: int) -> RecurrentCache:
+        if isinstance(layer, Convolution):
+            activation = self._native.Activation[layer.activation or "none"]
+            weights = _array(layer.weight), _array(layer.bias)
+            return self._native.Convolution(*weights, activation, states, scratch)
+        if (layer.d is None) != (layer.rule == "delta"):
+            raise ValueError("Mamba2's scan needs d, and the delta rule takes none.")
+        shape = layer.heads, layer.key_heads, layer.key_dim, layer.value_dim
+        vectors = map(_array, (layer.a, layer.dt_bias, layer.d))
+        return self._native.LinearAttention(*shape, *vectors, *layer.dt_limits, states, scratch)
+
     def page_bytes(self, kv_heads: int, head_dim: int) -> int:
         return int(self._native.KVCache.page_bytes(self._format, kv_heads, head_dim))
 
@@ -104,11 +127,14 @@ class CpuBackend:
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._issue("add", x.shape, x, y)
 
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._issue("multiply", x.shape, x, y)
+
     def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
         return self._issue("activate", x.shape, x, bias, self._native.Activation[activation])
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._issue("rms_norm", x.shape, x, weight, eps)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
+        return self._issue("rms_norm", x.shape, x, weight, eps, groups)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return self._issue("layer_norm", x.shape, x, weight, bias, eps)
@@ -116,12 +142,17 @@ class CpuBackend:
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         return self._issue("linear", (len(x), matrix.width), x, matrix, residual)
 
+    def route(self, router_logits: Tensor, routing: Routing) -> Tensor:
+        choice = routing.top_k, routing.renormalize, routing.scoring == "sigmoid", routing.bias
+        groups = routing.groups, routing.top_groups
+        shape = len(router_logits), 2 * routing.top_k
+        return self._issue("route", shape, router_logits, *choice, *groups, routing.scale)
+
     def experts(
-        self, x: Tensor, router_logits: Tensor, experts: Experts, residual: Tensor | None = None
+        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None = None
     ) -> Tensor:
-        mixture = experts.gate_ups, experts.downs, experts.top_k, experts.renormalize
         shape = len(x), experts.downs[0].width
-        return self._issue("experts", shape, x, router_logits, *mixture, residual)
+        return self._issue("experts", shape, x, routes, experts.ups, experts.downs, residual)
 
     def sum_ranks(self, x: Tensor, group: Group) -> Tensor:
         if isinstance(group, SharedGroup):
@@ -137,7 +168,15 @@ class CpuBackend:
         settings = layer.heads, layer.scale, layer.window, layer.skip, rope
         norms = layer.q_norm, layer.k_norm, layer.norm_eps
         shape = len(qkv), layer.heads * layer.head_dim
-        return self._issue("attention", shape, qkv, rows, cache, *settings, *norms)
+        return self._issue("attention", shape, qkv, rows, cache, *settings, *norms, layer.borrows)
+
+    def convolve(self, x: Tensor, rows: Rows, cache: RecurrentCache) -> Tensor:
+        return self._issue("convolve", x.shape, x, rows, cache)
+
+    def linear_attention(
+        self, qkv: Tensor, gates: Tensor, rows: Rows, cache: RecurrentCache
+    ) -> Tensor:
+        return self._issue("linear_attention", (len(qkv), cache.width), qkv, gates, rows, cache)
 
     def compile(self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool) -> Pass:
         rows, machine = self._native.Rows(), self._machine
@@ -193,6 +232,9 @@ class CpuBackend:
         self, caches: Sequence[KVCache], sources: Sequence[int], targets: Sequence[int]
     ) -> None:
         self._native.copy_slots(self._machine, caches, sources, targets)
+
+    def replay(self, caches: Sequence[RecurrentCache], replays: Sequence[Replay]) -> None:
+        self._native.replay(self._machine, caches, replays)
 
     def progress(self) -> int:
         return int(self._machine.progress)

@@ -1,0 +1,88 @@
+// Every row sums its taps in order, from float32 inputs, whether those come from the batch, from a
+// state or from scratch slots. Threads split the channels.
+#include "ops/recurrent.h"
+
+namespace surefoot {
+
+Convolution::Convolution(In weight, int taps, std::vector<float> bias, Activation activation,
+                         int states, int scratch)
+    : Recurrent(states, size_t(taps - 1) * weight.width, scratch, weight.width),
+      taps(taps),
+      channels(weight.width),
+      weight_(weight[0], weight[taps]),
+      bias_(std::move(bias)),
+      activation_(activation) {}
+
+template <class Visit>
+void Convolution::for_each_part(Machine& machine, int sequences, const Visit& visit) const {
+  constexpr int kChannels = 1024;
+  int parts = ceil_div(channels, kChannels);
+  machine.pool.for_each(sequences * parts, [&](int task) {
+    int first = task % parts * kChannels;
+    visit(task / parts, Channels{first, std::min(kChannels, channels - first)});
+  });
+}
+
+// `input(index)` gives the rows that follow a state. Negative indices reach back into that state.
+template <class Input>
+const float* Convolution::input_at(int index, int slot, const Input& input) const {
+  return index < 0 ? state(slot) + size_t(taps - 1 + index) * channels : input(index);
+}
+
+// Inputs only move towards the start of a state, so `to` may be `from`.
+template <class Input>
+void Convolution::save(Channels part, int from, int count, const Input& input, int to) const {
+  for (int tap = 0; tap < taps - 1; ++tap) {
+    const float* source = input_at(count - (taps - 1) + tap, from, input) + part.first;
+    std::memmove(state(to) + size_t(tap) * channels + part.first, source,
+                 part.count * sizeof(float));
+  }
+}
+
+void Convolution::apply(Channels part, const float* const* inputs, float* out) const {
+  In weight{weight_.data(), channels};
+  int end = part.first + part.count;
+  for (int i = part.first; i < end; i += kLanes) {
+    int left = end - i;
+    Floats sum = load_some(bias_.data() + i, left);
+    for (int tap = 0; tap < taps; ++tap) {
+      sum = fma(load_some(inputs[tap] + i, left), load_some(weight[tap] + i, left), sum);
+    }
+    store_some(out + i, sum, left);
+  }
+  activate(activation_, out + part.first, part.count);
+}
+
+void Convolution::run(Machine& machine, const Rows& rows, In x, Out out) {
+  require_slots(rows);
+  for_each_part(machine, int(rows.spans.size()), [&](int index, Channels part) {
+    const Span& span = rows.spans[index];
+    In own = x.from(span.first_row);
+    for (int i = span.chain; i < span.rows; ++i) {
+      int slot = rows.drafts_of(rows.rows_of(span)[i]).back();
+      std::copy_n(own[i] + part.first, part.count, draft(slot) + part.first);
+    }
+    std::span<const int> path;
+    auto input = [&](int i) { return i < span.chain ? own[i] : draft(path[i - span.chain]); };
+    for (int i = 0; i < span.rows; ++i) {
+      path = rows.drafts_of(rows.rows_of(span)[i]);
+      int end = std::min(i + 1, span.chain) + int(path.size());
+      const float* inputs[kMaxTaps];
+      for (int tap = 0; tap < taps; ++tap) {
+        inputs[tap] = input_at(end - taps + tap, span.state, input);
+      }
+      apply(part, inputs, out[span.first_row + i]);
+    }
+    for (auto [count, slot] : rows.saves_of(span)) save(part, span.state, count, input, slot);
+  });
+}
+
+void Convolution::replay(Machine& machine, std::span<const Replay> replays) {
+  for_each_part(machine, int(replays.size()), [&](int index, Channels part) {
+    const Replay& replay = replays[index];
+    auto input = [&](int i) { return draft(replay.slots[i]); };
+    save(part, replay.state, int(replay.slots.size()), input, replay.state);
+  });
+}
+
+}  // namespace surefoot
