@@ -1,6 +1,6 @@
 """The parts of the benchmark. `run.py` gives each a process: `benchmarks.py NAME OPTIONS_AS_JSON`.
 
-Each figure is a ratio to something measured on the same GPU in the same run.
+Each goal is a ratio to something measured on the same GPU in the same run.
 """
 
 import json
@@ -17,13 +17,14 @@ from urllib.request import ProxyHandler, Request, build_opener
 import baseline
 import shapes
 import torch
+from msgspec.structs import replace
 from safetensors.torch import load_file
 from timing import bandwidth, once, print_profile, seconds
 
 from surefoot import LLM, SamplingParams
 from surefoot.bench.servers import Target, open_server
-from surefoot.core.batch import PAGE_SIZE, Branch, Span, Step, pages_for
-from surefoot.core.config import EngineConfig, scratch_slots
+from surefoot.core.batch import PAGE_SIZE, ZERO_STATE, Branch, Replay, Span, Step, pages_for
+from surefoot.core.config import EngineConfig, scratch_pages, scratch_slots
 from surefoot.core.draws import Draw, Sampling
 from surefoot.workers.local import LocalWorker
 
@@ -61,7 +62,7 @@ def random_tokens(shape, count, seed=0):
 
 def one_stream(args, kind=None, experts=False):
     """Through the whole engine, without speculation."""
-    shape = shapes.shape_of(args, experts)
+    shape = shapes.shape_of(args, shapes.QWEN3_30B_A3B if experts else shapes.LLAMA_3_1_8B)
     settings = {"speculation": False, "max_total_tokens": 2 * (args.context + args.tokens)}
     prompt = {"prompt_token_ids": random_tokens(shape, args.context - args.tokens // 2)}
     name = "Qwen3-30B-A3B's shape" if experts else kind or args.dtype
@@ -88,40 +89,90 @@ def one_stream(args, kind=None, experts=False):
         print_profile(f"One stream, {name}", partial(generate, args.steps), args.steps)
 
 
-def passes(args):
-    """The worker alone, with two steps in flight."""
-    shape, own_pages = shapes.shape_of(args), pages_for(args.context + 1)
-    pool = max(args.streams * own_pages, pages_for(max(args.prompts)))
-    config = EngineConfig(
-        **dummy_model(args, shape, args.quantization),
-        max_total_tokens=pool * PAGE_SIZE,
-        max_num_seqs=args.streams,
-    )
-    worker = LocalWorker(config)
-    config, runner, size = worker.info.config, worker.target, shape["vocab_size"]
-    report(args, f"{config.isa}, torch {torch.__version__}, {args.quantization or args.dtype}")
-    torch_seconds = partial(baseline.step_seconds, shape, args.dtype, repeats=args.repeats)
+class Passes:
+    """The worker alone, with two steps in flight. Stream `i` has state `i`, if there are states."""
 
-    def run(steps, **settings):
-        sampling, last = Sampling(**settings), runner.draw([])
+    def __init__(self, args, shape):
+        self._args, self._shape, self._own_pages = args, shape, pages_for(args.context + 1)
+        pool = max(args.streams * self._own_pages, pages_for(max(args.prompts)))
+        config = EngineConfig(
+            **dummy_model(args, shape, args.quantization),
+            max_total_tokens=pool * PAGE_SIZE,
+            max_num_seqs=args.streams,
+            max_mamba_cache_size=args.streams,
+        )
+        worker = LocalWorker(config)
+        self.config, self._runner = worker.info.config, worker.target
+
+    def run(self, steps, replays=(), **settings):
+        runner, sampling = self._runner, Sampling(**settings)
+        last = runner.draw([])
         for step in steps:
             runner.launch(step)
             last.result()
             rows = range(len(step.outputs))
-            last = runner.draw([Draw(row, row, sampling, size) for row in rows])
+            last = runner.draw([Draw(row, row, sampling, runner.vocab_size) for row in rows])
+            runner.replay(replays)
         assert all(drawn.token >= 0 for drawn in last.result()), "the logits are not finite"
 
-    def prompt(pages, length):
-        tokens, chunk = random_tokens(shape, length, pages[0]), config.max_num_batched_tokens
-        spans = [Span(pages, at, tokens[at : at + chunk]) for at in range(0, length, chunk)]
-        return [Step([span], [span.rows - 1] if span is spans[-1] else []) for span in spans]
+    def step_seconds(self, batch, **settings):
+        args, step = self._args, Step(batch, range(sum(span.rows for span in batch)))
+        work = partial(self.run, [step] * args.steps, **settings)
+        return seconds(work, args.repeats) / args.steps
 
-    def step_seconds(batch, **sampling):
-        steps = [Step(batch, range(sum(span.rows for span in batch)))] * args.steps
-        return seconds(partial(run, steps, **sampling), args.repeats) / args.steps
+    def prompt(self, length, states=1):
+        """The first stream's steps. The first `states` streams all get its last state."""
+        tokens, chunk = random_tokens(self._shape, length), self.config.max_num_batched_tokens
+        steps, pages = [], self._pages(0, pages_for(length))
+        for at in range(0, length, chunk):
+            count, is_last = min(chunk, length - at), at + chunk >= length
+            saves = [(count, slot) for slot in reversed(range(states if is_last else 1))]
+            state = 0 if at else ZERO_STATE
+            span = Span(pages, at, tokens[at : at + chunk], state=state, saves=saves)
+            steps.append(Step([span], [count - 1] if is_last else []))
+        return steps
+
+    def streams(self):
+        """One prompt fills the first stream's KV, and the others get copies."""
+        context, spans = self._args.context, []
+        self.run(self.prompt(context, self._args.streams))
+        for index, token in enumerate(random_tokens(self._shape, self._args.streams)):
+            pages = self._pages(index * self._own_pages, self._own_pages)
+            spans.append(Span(pages, context, [token], state=index, saves=[(1, index)]))
+            if index:
+                source, target = (span.pages[0] * PAGE_SIZE for span in (spans[0], spans[-1]))
+                self._runner.copy_slots(
+                    range(source, source + context), range(target, target + context)
+                )
+        return spans
+
+    def tree(self, stream, title):
+        """The seconds of one row, and of a tree with the replay of its deepest path."""
+        root = replace(stream, start=stream.start - min(16, stream.start // 2))  # Inside a page.
+        tree = replace(root, branches=binary_tree(scratch_slots(self.config)))
+        replays = [Replay(tree.state, tree.branches[-1].slots)]
+        both = self.step_seconds([root]), self.step_seconds([tree], replays=replays)
+        print_profile(title, partial(self.run, [Step([tree], range(tree.rows))], replays), 1)
+        return both
+
+    def profile(self, batch, title):
+        steps = [Step(batch, range(len(batch)))] * self._args.steps
+        print_profile(title, partial(self.run, steps, temperature=1.0), len(steps))
+
+    def _pages(self, first, count):
+        first += scratch_pages(self.config)
+        return range(first, first + count)
+
+
+def passes(args):
+    shape = shapes.shape_of(args)
+    model = Passes(args, shape)
+    step_seconds, isa = model.step_seconds, model.config.isa
+    report(args, f"{isa}, torch {torch.__version__}, {args.quantization or args.dtype}")
+    torch_seconds = partial(baseline.step_seconds, shape, args.dtype, repeats=args.repeats)
 
     for length in args.prompts:
-        work = partial(run, prompt(range(pages_for(length)), length))
+        work = partial(model.run, model.prompt(length))
         ours, theirs = seconds(work, args.repeats), torch_seconds(1, length, 0)
         report(
             args,
@@ -130,26 +181,14 @@ def passes(args):
         )
         print_profile(f"A prompt of {length}", work, 1)
 
-    # One prompt fills the first stream's KV, and the others get copies.
-    run(prompt(range(own_pages), args.context))
-    streams = []
-    for index, token in enumerate(random_tokens(shape, args.streams)):
-        streams.append(
-            Span(range(index * own_pages, (index + 1) * own_pages), args.context, [token])
-        )
-        if index:
-            first = index * own_pages * PAGE_SIZE
-            runner.copy_slots(range(args.context), range(first, first + args.context))
-
-    tree = binary_tree(scratch_slots(config))
-    root = streams[0].pages, args.context - min(16, args.context // 2), [0]  # Inside a page.
-    one, many = step_seconds([Span(*root)]), step_seconds([Span(*root, tree)])
+    streams = model.streams()
+    one, many = model.tree(streams[0], "A tree")
     report(
         args,
         f"A tree of {TREE_NODES}: {1e3 * many:.2f} ms, {many / one:.2f} times one row's "
         f"{1e3 * one:.2f} ms (goal: 1.15)",
     )
-    print_profile("A tree", partial(run, [Step([Span(*root, tree)], range(TREE_NODES))]), 1)
+    remember(args, "tree", many / one)
 
     for batch in (streams[:1], streams):
         plain = step_seconds(batch, temperature=1.0)
@@ -162,8 +201,26 @@ def passes(args):
         )
     remember(args, "step", plain)
     remember(args, "torch step", torch_seconds(args.streams, 1, args.context))
-    work = partial(run, [Step(streams, range(args.streams))] * args.steps, temperature=1.0)
-    print_profile(f"{args.streams} streams", work, args.steps)
+    model.profile(streams, f"{args.streams} streams")
+
+
+def hybrid(args):
+    """Mostly for its profiles, which show what the recurrent kernels take of a step."""
+    model, length = Passes(args, shapes.hybrid_shape(args)), args.prompts[0]
+    work = partial(model.run, model.prompt(length))
+    report(args, f"Hybrid, a prompt of {length}: {1e3 * seconds(work, args.repeats):.1f} ms")
+    print_profile(f"Hybrid, a prompt of {length}", work, 1)
+
+    streams = model.streams()
+    one, many = model.tree(streams[0], "Hybrid, a tree")
+    report(
+        args,
+        f"Hybrid, a tree of {TREE_NODES} and its replay: {many / one:.2f} times one row's "
+        f"{1e3 * one:.2f} ms, and {many / one / recall(args, 'tree'):.2f} times the dense model's "
+        "ratio (goal: 1.2)",
+    )
+    model.profile(streams[:1], "Hybrid, one stream")
+    model.profile(streams, f"Hybrid, {args.streams} streams")
 
 
 def binary_tree(slots):
@@ -235,6 +292,7 @@ def stream_all(url, prompts, count):
 PARTS = {
     "stream": one_stream,
     "passes": passes,
+    "hybrid": hybrid,
     "checkpoint": write_checkpoint,
     "server": server,
     "experts": partial(one_stream, experts=True),

@@ -24,7 +24,15 @@ from packaging.utils import canonicalize_name
 BEGUN = time.monotonic()
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-PARTS = ["stream", "passes", "server", "int4", "fp8", "experts"]  # The most important first.
+PARTS = [
+    "stream",
+    "passes",
+    "server",
+    "int4",
+    "fp8",
+    "hybrid",
+    "experts",
+]  # The most important first.
 TESTS_SHARE = 0.42  # Of the time. The compiling for the benchmark must end by then too.
 PART_SHARE = 0.22  # The most that one part of the benchmark may take.
 SIZES = {"context": 512, "prompts": [2048, 16384], "streams": 256, "tokens": 128, "steps": 8}
@@ -41,7 +49,7 @@ def options():
     add("--layers", type=int, help="fewer, for a smaller GPU")
     add("--repeats", type=int, default=3, help="[3]")
     add("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
-    add("--quantization", choices=["int8", "int4"], help="for the parts `passes` and `server`")
+    add("--quantization", choices=["int8", "int4"], help="for the `passes`, `hybrid` and `server`")
     add("--tiny", action="store_true", help="tiny sizes under Triton's interpreter, without a GPU")
     args = parser.parse_args()
     vars(args).update(TINY_SIZES | {"dtype": "float16", "repeats": 1} if args.tiny else SIZES)

@@ -36,6 +36,20 @@ QWEN3_30B_A3B = LLAMA_3_1_8B | {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+QWEN3_8_27B_QUARTER = LLAMA_3_1_8B | {  # 16 of its 64 layers, so that 256 states fit beside it.
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 16,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "vocab_size": 248320,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 TINY = {
     "hidden_size": 32,
     "intermediate_size": 32,
@@ -47,14 +61,24 @@ TINY = {
     "num_experts_per_tok": 1,
     "moe_intermediate_size": 32,
     "num_hidden_layers": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
 }
 
 
-def shape_of(args, experts=False):
-    shape = QWEN3_30B_A3B if experts else LLAMA_3_1_8B
+def shape_of(args, shape=LLAMA_3_1_8B):
     if args.tiny:
         shape = {key: TINY.get(key, value) for key, value in shape.items()}
     return shape | {"num_hidden_layers": args.layers or shape["num_hidden_layers"]}
+
+
+def hybrid_shape(args):
+    """Every fourth layer attends. With fewer layers than that, there is one of each kind."""
+    shape = shape_of(args, QWEN3_8_27B_QUARTER)
+    few = {"num_hidden_layers": 2, "full_attention_interval": 2}
+    return shape | few if shape["num_hidden_layers"] < 4 else shape
 
 
 def layer_matrices(shape):
