@@ -1,17 +1,20 @@
 """Tiny draft heads in their published layouts, trained for a moment on a tiny float target.
 
     head = tiny_heads.shared("eagle", tiny.shared("llama"))
+    model = tiny_heads.with_mtp(tiny.shared("qwen3_5"))
 
 Their guesses are right often enough to be accepted. Importing this module is cheap.
 """
 
 import functools
 import json
+import shutil
 from pathlib import Path
 
 from tests import tiny
 
 KINDS = ("eagle", "eagle3", "mlp")
+_MTP_FORMS = {"qwen3_5": "qwen", "qwen3_next": "qwen", "nemotron_h": "nemotron"}
 _LESSON = 40  # Tokens.
 
 
@@ -44,11 +47,54 @@ def build(folder, kind, target, *, steps=30, **settings):
 
 def oracle(kind, folder, target):
     """A function of a sequence's tokens and a drafted path: the head's logits, in plain torch."""
-    import torch
     from safetensors.torch import load_file
 
     config = json.loads((folder / "config.json").read_text())
-    head = _plain(kind, config, load_file(folder / "model.safetensors"), target)
+    return _oracle(_plain(kind, config, load_file(folder / "model.safetensors"), target), target)
+
+
+@functools.cache
+def with_mtp(target, form=None, steps=30):
+    """A copy of an unsharded float `target` with an MTP head, by default in its family's form.
+
+    It is built once per process. Do not change the files.
+    """
+    from safetensors.torch import load_file, save_file
+
+    folder = Path(shutil.copytree(target, tiny.scratch_folder() / f"{target.name}-mtp"))
+    config = json.loads((folder / "config.json").read_text())
+    usual = (form for start, form in _MTP_FORMS.items() if config["model_type"].startswith(start))
+    entries, tensors = _mtp(target, steps).published(form or next(usual, "deepseek"))
+    config.get("text_config", config).update(entries)
+    (folder / "config.json").write_text(json.dumps(config))
+    stored = load_file(target / "model.safetensors")
+    dtype = next(iter(stored.values())).dtype
+    stored |= {name: tensor.to(dtype) for name, tensor in tensors.items()}
+    save_file(stored, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def mtp_oracle(target, steps=30):
+    """Like `oracle`, for `with_mtp(target, steps=steps)`, by transformers' `MtpLayer`."""
+    return _oracle(_mtp(target, steps), target)
+
+
+@functools.cache
+def _mtp(target, steps):
+    import torch
+
+    from tests.models.heads.mtp_twin import Mtp
+
+    generator = torch.Generator().manual_seed(0)
+    with torch.random.fork_rng():
+        head = Mtp(_model(target), generator)
+    _train(head, dict(head.layer.named_parameters()), target, steps, generator)
+    head.layer.requires_grad_(False)
+    return head
+
+
+def _oracle(head, target):
+    import torch
 
     @functools.cache
     def states(tokens):

@@ -51,6 +51,7 @@ def test_a_keyword_without_meaning_here_gets_one_log_line(caplog):
         ({"tp": 4, "speculative_draft_tensor_parallel_size": 2}, "which is 4"),
         ({"mem_fraction_static": 90}, "from 0.01 to 1"),
         ({"speculative_config": {"method": "wibble"}}, "wibble"),
+        ({"speculative_config": {"method": "mtp"}, "mtp": False}, "needs mtp, which is off"),
         ({"speculative_config": {"method": "draft_model"}}, "needs speculative_model"),
         ({"speculative_config": "{"}, "JSON object"),
         ({"max_num_seqs": 0}, "max_num_seqs must be from 1"),

@@ -66,8 +66,9 @@ def read(line):
         ("m --num-gpu-blocks-override 10", {"max_total_tokens": 320}),
         ("m --block-size 16 --num-gpu-blocks-override 10", {"max_total_tokens": 160}),
         ("m --max-total-tokens 64 --num-gpu-blocks-override 10", {"max_total_tokens": 64}),
-        ("m --speculative-model [ngram]", {}),
-        ("m --speculative-config.method ngram", {}),
+        ("m --speculative-model [ngram]", {"mtp": False}),
+        ("m --speculative-config.method ngram", {"mtp": False}),
+        ("m --speculative-config.method ngram --mtp", {"mtp": True}),
         (
             """m -sc '{"model": "d", "revision": "v1"}' -sc.num_speculative_tokens=3""",
             {"speculative_model": "d", "speculative_revision": "v1", "num_speculative_tokens": 3},

@@ -51,6 +51,24 @@ def read(line):
             {"speculative_model": "d", "num_speculative_tokens": 2},
         ),
         (
+            "m -sc.method mtp -sc.num_speculative_tokens 1",
+            {"mtp": True, "num_speculative_tokens": 1},
+        ),
+        ("""m --speculative-config '{"method": "qwen3_next_mtp"}'""", {"mtp": True}),
+        ("""m --speculative-config '{"method": "deepseek_mtp", "model": "m"}'""", {"mtp": True}),
+        ("m -sc.method qwen3_5_mtp -sc.model base", {"mtp": True, "speculative_model": "base"}),
+        (
+            "--model-path m --speculative-algorithm EAGLE --speculative-num-steps 2",
+            {"mtp": True, "num_speculative_tokens": 2},
+        ),
+        ("--model m --speculative-algo EAGLE --speculative-draft-model-path m", {"mtp": True}),
+        (
+            "--model-path m --speculative-algorithm NEXTN --speculative-eagle-topk 1"
+            " --max-mamba-cache-size 64 --swa-full-tokens-ratio 0.3",
+            {"mtp": True, "speculative_eagle_topk": 1}
+            | {"max_mamba_cache_size": 64, "swa_full_tokens_ratio": 0.3},
+        ),
+        (
             "--model-path m --tp 2 --ep 2 --dp 1 --mem-frac 0.75 --moe-runner-backend triton"
             """ --model-loader-extra-config '{"num_threads": 8}' --enable-symm-mem""",
             {"tensor_parallel_size": 2, "gpu_memory_utilization": 0.75},
@@ -72,8 +90,8 @@ def test_a_recipe_starts(line, fields):
         ("m -dp 4 --enable-expert-parallel", "data parallelism"),
         ("--model-path m --tp 4 --dp 4 --enable-dp-attention", "data parallelism"),
         ("m --nnodes 2 --master-addr head --headless", "joining machines"),
-        ("m -sc.method mtp -sc.num_speculative_tokens 1", "the speculative method 'mtp'"),
-        ("--model-path m --speculative-algorithm EAGLE --speculative-num-steps 2", "MTP heads"),
+        ("m -sc.method medusa -sc.model d", "the speculative method 'medusa'"),
+        ("m --speculative-algorithm EAGLE --enable-multi-layer-eagle", "another MTP layer"),
         ("m --reasoning-parser-plugin parser.py --reasoning-parser mine", "plugins"),
         ("m --logits-processors package:First package:Second", "plugins"),
         ("m --omni", "diffusion models"),

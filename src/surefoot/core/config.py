@@ -47,6 +47,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     speculation: bool = True
     lookup: bool = True
     shared_lookup: bool = False
+    mtp: bool | None = None  # None: if the model has an MTP head and no other draft is named.
     speculative_model: str | None = None
     speculative_revision: str | None = None
     speculative_quantization: Quantization | Literal["auto", "none"] = "auto"

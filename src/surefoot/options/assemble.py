@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 
 _LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
 _DRAFT_METHODS = ("draft_model", "standalone", "eagle", "eagle3", "mlp_speculator")
+_MTP_METHODS = re.compile(r"(\w+_)?mtp|nextn")  # vLLM has a name for each family's.
 
 
 def assemble(values: dict[str, Any], spell: Callable[[str], str]) -> EngineConfig:
@@ -52,18 +53,26 @@ def _choose_drafter(values: dict[str, Any], spell: Callable[[str], str]) -> None
         del values["speculative_model"]
         method = method or "ngram"
     draft = values.get("speculative_model")
+    is_own = draft in (None, values["model"])
 
-    if method and method not in _LOOKUP_METHODS + _DRAFT_METHODS:
+    # SGLang's EAGLE means MTP, unless it is given another checkpoint.
+    if _MTP_METHODS.fullmatch(method) or (method == "eagle" and is_own):
+        if not values.setdefault("mtp", True):
+            raise ConfigError(
+                f"The speculative method {method} needs {spell('mtp')}, which is off."
+            )
+        if is_own and not values.get("speculative_revision"):
+            values.pop("speculative_model", None)
+    elif method in _LOOKUP_METHODS:
+        values.setdefault("mtp", False)
+    elif method and method not in _DRAFT_METHODS:
         raise ConfigError(
             f"Surefoot does not support the speculative method {method!r}. "
-            "It has ngram (lookup, which is on by default), draft_model, eagle, eagle3 and "
+            "It has ngram (lookup, which is on by default), mtp, draft_model, eagle, eagle3 and "
             "mlp_speculator."
         )
-    if method in _DRAFT_METHODS and not draft:
-        raise ConfigError(
-            f"The speculative method {method} needs {spell('speculative_model')}: "
-            "Surefoot does not support MTP heads inside the model's own checkpoint."
-        )
+    elif method and not draft:
+        raise ConfigError(f"The speculative method {method} needs {spell('speculative_model')}.")
     if method in _LOOKUP_METHODS and draft:
         raise ConfigError(f"The speculative method {method} takes no model, but got {draft!r}.")
     if values.get("num_speculative_tokens") == 0:

@@ -77,7 +77,7 @@ _MISSING = {
     "images and audio": "enable_multimodal",
     "embeddings as prompts": "enable_prompt_embeds",
     "diffusion models": "omni diffusion_config=X dllm_algorithm=X",
-    "MTP draft heads": "enable_multi_layer_eagle",
+    "another MTP layer for each depth": "enable_multi_layer_eagle",
     "tasks other than generation": """task=auto,generate runner=auto,generate convert=auto,none
         pooler_config,override_pooler_config=X""",
     "other libraries' model code": "model_impl=auto",

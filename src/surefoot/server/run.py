@@ -57,7 +57,8 @@ def _log_engine(info: EngineInfo, seconds: float) -> None:
     facts += [f"{ranks} ranks" if ranks > 1 else None]
     logger.info("Loaded %s in %.1f s (%s).", config.model, seconds, ", ".join(filter(None, facts)))
 
-    proposers = [config.speculative_model, "prompt lookup" if config.lookup else None]
+    drafter = "the MTP head" if config.mtp else config.speculative_model
+    proposers = [drafter, "prompt lookup" if config.lookup else None]
     speculation = config.speculation and " and ".join(filter(None, proposers))
     logger.info("Speculation: %s.", speculation or "off")
 

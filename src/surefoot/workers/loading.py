@@ -9,8 +9,9 @@ from surefoot.backends.ops import Backend
 from surefoot.backends.ranks import Group
 from surefoot.checkpoints import Checkpoint, open_checkpoint, open_target
 from surefoot.core.config import EngineConfig, Quantization
+from surefoot.core.errors import CheckpointError, ConfigError
 from surefoot.models import Model, check_ranks, context_length, load_model
-from surefoot.models.heads import Head, is_head, load_head
+from surefoot.models.heads import Head, announces_mtp, check_mtp, is_head, load_head, load_mtp
 from surefoot.workers.head_states import StateStore
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ class Sources(NamedTuple):
     target: Checkpoint
     draft: Checkpoint | None = None
     head: Checkpoint | None = None
+    mtp: bool = False  # `head` is a whole model's checkpoint, which should have an MTP head.
 
 
 class Models(NamedTuple):
@@ -36,13 +38,24 @@ def shards_draft(config: EngineConfig) -> bool:
 
 
 def open_sources(config: EngineConfig, rank: int) -> Sources:
-    """The checkpoints that this rank has a part in. Only their small files are read."""
-    target = open_target(config)
-    name = config.speculative_model
-    if not (config.speculation and name and (rank == 0 or shards_draft(config))):
+    """The checkpoints that this rank has a part in. No tensor is read."""
+    target, dummy = open_target(config), config.load_format == "dummy"
+    name, is_sharded = config.speculative_model, shards_draft(config) and not config.mtp
+    if not config.speculation or (rank and not (name and is_sharded)):
         return Sources(target)
-    draft = open_checkpoint(name, config.speculative_revision, config.download_dir)
-    if is_head(draft, config.load_format == "dummy"):
+    draft = (
+        open_checkpoint(name, config.speculative_revision, config.download_dir) if name else None
+    )
+    if config.mtp:
+        try:
+            check_mtp(draft or target, target, dummy)
+        except CheckpointError as error:
+            raise ConfigError(f"MTP was asked for, but cannot be used: {error}") from None
+        return Sources(target, head=draft or target, mtp=True)
+    if draft is None:
+        by_default = config.mtp is None and announces_mtp(target)
+        return Sources(target, head=target, mtp=True) if by_default else Sources(target)
+    if is_head(draft, dummy):
         return Sources(target, head=draft if rank == 0 else None)
     return Sources(target, draft)
 
@@ -74,15 +87,7 @@ def load_models(
         sources.target, max_model_len=context, quantization=config.quantization, group=group
     )
     length = min(context, config.speculative_max_model_len or context)
-    if sources.head:
-        head = load_head(
-            sources.head,
-            sources.target,
-            target,
-            max_model_len=length,
-            quantization=_draft_quantization(config, sources.head),
-            dummy=dummy,
-        )
+    if head := _load_head(config, sources, target, length):
         states = StateStore(target, head.taps, head.hidden_size)
         return Models(target, context, states, head=head, draft_context=length)
 
@@ -99,9 +104,28 @@ def load_models(
     return models._replace(draft=draft, draft_context=length)
 
 
-def _draft_quantization(config: EngineConfig, draft: Checkpoint) -> Quantization | None:
+def _load_head(config: EngineConfig, sources: Sources, target: Model, length: int) -> Head | None:
+    if sources.head is None:
+        return None
+    checkpoints, dummy = (sources.head, sources.target), config.load_format == "dummy"
+    # A quantized model often leaves its MTP head in floats, so its config says nothing of that.
+    quantization = _draft_quantization(config, None if sources.mtp else sources.head)
+    if not sources.mtp:
+        return load_head(
+            *checkpoints, target, max_model_len=length, quantization=quantization, dummy=dummy
+        )
+    try:
+        return load_mtp(*checkpoints, target, quantization=quantization, dummy=dummy)
+    except CheckpointError as error:
+        if config.mtp:
+            raise
+        logger.warning("Starting without MTP, as with --no-mtp: %s", error)
+        return None
+
+
+def _draft_quantization(config: EngineConfig, draft: Checkpoint | None) -> Quantization | None:
     if config.speculative_quantization == "auto":
         # A draft's pass is bound by memory bandwidth, and quantizing it cannot change the output.
         # int8 keeps the acceptance rate. int4 loses about as much acceptance as it saves time.
-        return None if "quantization_config" in draft.config else "int8"
+        return None if draft and "quantization_config" in draft.config else "int8"
     return None if config.speculative_quantization == "none" else config.speculative_quantization

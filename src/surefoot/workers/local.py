@@ -78,6 +78,7 @@ class LocalWorker:
                 config,
                 max_total_tokens=pages * PAGE_SIZE,
                 max_mamba_cache_size=sizes.states or None,
+                mtp=sources.mtp and models.head is not None,
             ),
             context_limit=min(context, pages * PAGE_SIZE),
             vocab_size=self.target.vocab_size,

@@ -34,7 +34,10 @@ class Served(NamedTuple):
 
 
 def start(target, head, **settings):
-    config = EngineConfig(model=str(target), speculative_model=str(head), **SETTINGS | settings)
+    """Without a `head`, the target's own MTP head drafts, if it has one."""
+    config = EngineConfig(
+        model=str(target), speculative_model=head and str(head), **SETTINGS | settings
+    )
     engine = Engine(config)
     engine.handle(Vocabulary(tiny.VOCAB_SIZE, []))
     return engine

@@ -11,7 +11,7 @@ from tests import tiny, tiny_heads
 from tests.engine.fake import submit
 from tests.models.heads.support import serve, worst_error
 
-pytestmark = pytest.mark.parametrize("kind", tiny_heads.KINDS)
+pytestmark = pytest.mark.parametrize("kind", [*tiny_heads.KINDS, "mtp"])
 
 STEM = Random(0).choices(range(tiny.VOCAB_SIZE), k=64)
 LENGTH = 70
@@ -23,10 +23,18 @@ def requests(mark=0):
     return [submit(i, prompt, LENGTH) for i, prompt in enumerate(prompts)]
 
 
+def models(kind):
+    """The target, the head, and a function that gives the head's logits in plain torch."""
+    target = tiny.shared("llama")
+    if kind == "mtp":
+        return tiny_heads.with_mtp(target), None, tiny_heads.mtp_oracle(target)
+    head = tiny_heads.shared(kind, target)
+    return target, head, tiny_heads.oracle(kind, head, target)
+
+
 def chains(kind, *rounds, **settings):
     """With one guess at each depth, what is drafted depends on the head's logits alone."""
-    target = tiny.shared("llama")
-    head = tiny_heads.shared(kind, target)
+    target, head, _ = models(kind)
     return serve(target, head, *rounds, speculative_eagle_topk=1, **settings)
 
 
@@ -78,9 +86,9 @@ def test_shared_noise_keeps_a_head_right_at_a_high_temperature(kind):
 
 
 @pytest.mark.slow
-def test_lookup_and_large_trees_feed_a_head_the_right_states(kind, tiny_llama):
-    head = tiny_heads.shared(kind, tiny_llama)
+def test_lookup_and_large_trees_feed_a_head_the_right_states(kind):
+    target, head, oracle = models(kind)
     trees = {"speculative_eagle_topk": 8, "speculative_num_draft_tokens": 64}
-    served = serve(tiny_llama, head, requests(), lookup=True, max_total_tokens=5 * 32, **trees)
+    served = serve(target, head, requests(), lookup=True, max_total_tokens=5 * 32, **trees)
     assert served.counts["preemptions"] > 0
-    assert worst_error(served.logits, tiny_heads.oracle(kind, head, tiny_llama)) < 1e-3
+    assert worst_error(served.logits, oracle) < 1e-3

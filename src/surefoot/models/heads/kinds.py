@@ -9,13 +9,15 @@ from surefoot.checkpoints import Checkpoint
 from surefoot.checkpoints.weights import RandomWeights, StoredWeights, Weights
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError, ConfigError
+from surefoot.models.families.llama import Llama, LlamaConfig
 from surefoot.models.heads.base import Head, Target, TargetMismatch
 from surefoot.models.heads.eagle import Eagle
 from surefoot.models.heads.eagle3 import Eagle3
 from surefoot.models.heads.mlp import MlpSpeculator
+from surefoot.models.heads.mtp import Layout, Mtp, announces_mtp, layouts
 from surefoot.models.loader import Loader
 from surefoot.models.model import Model, parse_config
-from surefoot.models.registry import load_vocabulary
+from surefoot.models.registry import load_vocabulary, read_config
 
 # `surefoot train-draft` writes this into config.json. Later releases must still read it.
 FORMAT_KEY, FORMAT = "surefoot_head_format", 1
@@ -57,6 +59,46 @@ def load_head(
         weights.check_all_used()
     head.weight_bytes = load.bytes_loaded
     return head
+
+
+def check_mtp(checkpoint: Checkpoint, target_checkpoint: Checkpoint, dummy: bool = False) -> None:
+    """Refuse a checkpoint that has no MTP head. Only the tensors' names are read."""
+    with closing(_weights(checkpoint, dummy)) as weights:
+        _mtp_layout(checkpoint, target_checkpoint, weights)
+
+
+def load_mtp(
+    checkpoint: Checkpoint,
+    target_checkpoint: Checkpoint,
+    model: Model,
+    *,
+    quantization: Quantization | None = None,
+    dummy: bool = False,
+) -> Head:
+    """Like `load_head`. `checkpoint` is the target's own, or that of a model of the same shape."""
+    target = _target(model, target_checkpoint, quantization, dummy)
+    with closing(_weights(checkpoint, dummy)) as weights:
+        layout = _mtp_layout(checkpoint, target_checkpoint, weights)
+        assert isinstance(model, Llama)
+        load = Loader(weights, model.ops, quantization)
+        head = Mtp(layout, load, target, model)
+    head.weight_bytes = load.bytes_loaded
+    return head
+
+
+def _mtp_layout(checkpoint: Checkpoint, target_checkpoint: Checkpoint, weights: Weights) -> Layout:
+    config, announced = read_config(target_checkpoint), announces_mtp(checkpoint)
+    if not isinstance(config, LlamaConfig):
+        raise CheckpointError(f"{target_checkpoint.name} is of a family that has no MTP heads.")
+    for layout in layouts(config):
+        if announced if isinstance(weights, RandomWeights) else weights.has(layout.fc):
+            return layout
+    if announced:
+        raise CheckpointError(
+            f"{checkpoint.name} has no MTP head, although its config.json describes one. "
+            "Fine-tuning and quantizing often drop those tensors."
+        )
+    raise CheckpointError(f"{checkpoint.name} has no MTP head.")
 
 
 def _kind(checkpoint: Checkpoint, dummy: bool) -> type[Head] | None:
