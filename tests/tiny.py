@@ -122,7 +122,7 @@ _CONFIGS = {
         "lfm2",
         _DECODER
         | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
-        | {"intermediate_size": 180, "block_multiple_of": 128, "tie_word_embeddings": True},
+        | {"intermediate_size": 180, "block_multiple_of": 128},
     ),
 }
 FAMILIES = tuple(_CONFIGS)

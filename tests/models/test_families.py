@@ -43,6 +43,27 @@ QUIRKS = {
     "phi3 short": ("phi3", {"original_max_position_embeddings": 512}),
     "phi3 partial rope": ("phi3", {"num_attention_heads": 2, "partial_rotary_factor": 0.5}),
     "gemma stretched": ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "qwen3.5 biases": ("qwen3_5", {"attention_bias": True, "tie_word_embeddings": True}),
+    "qwen3.5 interval": (
+        "qwen3_5",
+        {"layer_types": None, "full_attention_interval": 3, "linear_conv_kernel_dim": 2},
+    ),
+    "qwen3-next heads": (
+        "qwen3_next",
+        {"linear_num_key_heads": 3, "linear_num_value_heads": 9, "linear_value_head_dim": 24}
+        | {"norm_topk_prob": False, "decoder_sparse_step": 3},
+    ),
+    "nemotron latent": (
+        "nemotron_h",
+        {"moe_latent_size": 32, "mlp_bias": True, "use_bias": True, "n_group": 1, "topk_group": 1},
+    ),
+    "nemotron limits": (
+        "nemotron_h",
+        {"time_step_limit": [0.4, 0.9], "use_conv_bias": False, "norm_topk_prob": False}
+        | {"hybrid_override_pattern": "E*M-M", "n_groups": 1},
+    ),
+    "lfm2 tied": ("lfm2", {"tie_word_embeddings": True, "conv_bias": True, "conv_L_cache": 4}),
+    "lfm2 width": ("lfm2", {"block_auto_adjust_ff_dim": False}),
     "gpt2 scales": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 96}),
     "gpt2 untied": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
 }
@@ -110,7 +131,7 @@ def test_defaults_are_those_of_transformers(tmp_path, model_type):
     shared = {key for key in given if getattr(theirs, key, None) is not None}
     assert len(shared) >= 8
     assert {k: given[k] for k in shared} == {k: getattr(theirs, k) for k in shared}
-    if model_type in ("gpt2", "nemotron_h"):
+    if model_type in ("gpt2", "nemotron_h"):  # They have no rope.
         return
     usual_head = theirs.hidden_size // theirs.num_attention_heads
     assert ours.kv_heads == theirs.num_key_value_heads

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from surefoot.models.families.llama import Llama, LlamaConfig, load_gated_mlp
-from surefoot.models.layers.blocks import Block
+from surefoot.models.layers.blocks import Block, Mixer
 from surefoot.models.layers.recurrent import ShortConvolution, load_convolution
 from surefoot.models.loader import Loader
 from surefoot.models.model import MAX_SIZE, Count, Length, Positive, Size
@@ -71,14 +71,15 @@ class Lfm2(Llama):
         config, mlp = self.config, f"{name}.feed_forward"
         return Block(
             config.load_norm(load, f"{name}.operator_norm"),
-            self.load_attention(load, f"{name}.self_attn", layer)
-            if config.attends(layer)
-            else self._load_convolution(load, f"{name}.conv"),
+            self.load_mixer(load, name, layer),
             config.load_norm(load, f"{name}.ffn_norm"),
             load_gated_mlp(load, config, mlp, config.mlp_width, ("w1", "w3"), "w2"),
         )
 
-    def _load_convolution(self, load: Loader, name: str) -> ShortConvolution:
+    def load_mixer(self, load: Loader, block: str, layer: int) -> Mixer:
+        if self.config.attends(layer):
+            return super().load_mixer(load, block, layer)
+        name = f"{block}.conv"
         hidden, taps, bias = self.hidden_size, self.config.conv_L_cache, self.config.conv_bias
         own = load.mlp_indices(f"{name}.out_proj", hidden)
         b, c, x = (

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from surefoot.backends.ops import Attention, Matrix, Rows
 from surefoot.core.batch import Batch
-from surefoot.models.layers.blocks import AnyBlock, Block, Mixture, Mlp, Norm, SelfAttention
+from surefoot.models.layers.blocks import AnyBlock, Block, Mixer, Mixture, Mlp, Norm, SelfAttention
 from surefoot.models.layers.rope import Rope, RopeTables, warn_of_long_frequencies
 from surefoot.models.loader import Loader
 from surefoot.models.model import (
@@ -189,10 +189,13 @@ class Llama(Model):
     def load_block(self, load: Loader, name: str, layer: int) -> AnyBlock:
         return Block(
             self.config.load_norm(load, f"{name}.input_layernorm"),
-            self.load_attention(load, f"{name}.self_attn", layer),
+            self.load_mixer(load, name, layer),
             self.config.load_norm(load, f"{name}.post_attention_layernorm"),
             self.load_mlp(load, name, layer),
         )
+
+    def load_mixer(self, load: Loader, block: str, layer: int) -> Mixer:
+        return self.load_attention(load, f"{block}.self_attn", layer)
 
     def load_attention(self, load: Loader, name: str, layer: int) -> SelfAttention:
         config, heads = self.config, self.own_heads(load)

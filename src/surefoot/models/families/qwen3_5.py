@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.ops import LinearAttention, Matrix
-from surefoot.models.families.llama import Llama, LlamaConfig, load_gated_mlp
-from surefoot.models.layers.blocks import Block, Mixer, Mixture, Mlp, Norm, SelfAttention
+from surefoot.models.families.llama import Llama, LlamaConfig
+from surefoot.models.layers.blocks import Mixer, Norm
 from surefoot.models.layers.recurrent import GatedLinearAttention, load_convolution, load_decay
-from surefoot.models.layers.rope import RopeTables
 from surefoot.models.loader import Loader
 from surefoot.models.model import Config, Count, Length, Positive, Size, activation
 from surefoot.models.shard import head_indices
@@ -64,9 +63,6 @@ class Qwen35Config(LlamaConfig, kw_only=True):
         stored = super().load_norm(load, name, size)
         return Norm(1 + stored.weight, stored.eps)
 
-    def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp | Mixture:
-        return load_gated_mlp(load, self, f"{block}.mlp", self.intermediate_size)
-
 
 class Qwen35(Llama):
     architectures: ClassVar[tuple[str, ...]] = (
@@ -77,12 +73,31 @@ class Qwen35(Llama):
     config_type: ClassVar[type[Config]] = Qwen35Config
     config: Qwen35Config
     prefixes = ("model.", "model.language_model.", "language_model.model.", "")
+    qk_norms = ("q_norm", "k_norm")
 
-    def load_block(self, load: Loader, name: str, layer: int) -> Block:
-        if self.config.attends(layer):
-            return load_attention_block(load, self.config, name, self.rotations, layer)
-        mixer = self._load_delta_net(load, f"{name}.linear_attn")
-        return _load_block(load, self.config, name, mixer, layer)
+    def load_mixer(self, load: Loader, block: str, layer: int) -> Mixer:
+        if not self.config.attends(layer):
+            return self._load_delta_net(load, f"{block}.linear_attn")
+        name, config = f"{block}.self_attn", self.config
+        output_gate = load.linear(
+            {f"{name}.q_proj": 2 * config.num_attention_heads * self.head_dim},
+            self.hidden_size,
+            bias=config.attention_bias,
+            activation="sigmoid",
+            rows=self._query_rows(load) + self.head_dim,
+        )
+        return replace(self.load_attention(load, name, layer), output_gate=output_gate)
+
+    def load_qkv(self, load: Loader, name: str, queries: int, keys: int) -> Matrix:
+        parts = {f"{name}.q_proj": 2 * queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        own = self._query_rows(load)
+        rows = torch.cat([own, self.own_heads(load).qkv_rows[len(own) :] + queries])
+        return load.linear(parts, self.hidden_size, bias=self.config.attention_bias, rows=rows)
+
+    def _query_rows(self, load: Loader) -> Tensor:
+        """This rank's queries in q_proj, where each head's query is followed by its output gate."""
+        own = self.own_heads(load).out_columns
+        return own + own // self.head_dim * self.head_dim
 
     def load_delta_inputs(
         self, load: Loader, name: str, channels: Tensor, values: Tensor, heads: Tensor
@@ -118,41 +133,3 @@ class Qwen35(Llama):
             load.linear(out, config.linear_values, columns=values),
             load.shard,
         )
-
-
-def load_attention_block(
-    load: Loader, config: Qwen35Config, block: str, rotations: RopeTables, layer: int
-) -> Block:
-    """One of the model's blocks with full attention, or that of its MTP head."""
-    name, hidden, size = f"{block}.self_attn", config.hidden_size, config.head_size
-    queries, keys, bias = (
-        config.num_attention_heads * size,
-        config.kv_heads * size,
-        config.attention_bias,
-    )
-    heads = load.shard.heads(config.num_attention_heads, config.kv_heads, size)
-    norms = (config.load_norm(load, f"{name}.{norm}", size).weight for norm in ("q_norm", "k_norm"))
-    whole = config.attention(layer, rotations, *norms)
-
-    # For each head, q_proj holds the query and then the output gate.
-    q_proj = {f"{name}.q_proj": 2 * queries}
-    own = heads.out_columns + heads.out_columns // size * size
-    rows = torch.cat([own, heads.qkv_rows[len(own) :] + queries])
-    qkv = q_proj | {f"{name}.k_proj": keys, f"{name}.v_proj": keys}
-    attention = SelfAttention(
-        load.linear(qkv, hidden, bias=bias, rows=rows),
-        replace(whole, heads=heads.queries, kv_heads=heads.kv),
-        load.linear({f"{name}.o_proj": hidden}, queries, bias=bias, columns=heads.out_columns),
-        load.shard,
-        output_gate=load.linear(q_proj, hidden, bias=bias, activation="sigmoid", rows=own + size),
-    )
-    return _load_block(load, config, block, attention, layer)
-
-
-def _load_block(load: Loader, config: Qwen35Config, name: str, mixer: Mixer, layer: int) -> Block:
-    return Block(
-        config.load_norm(load, f"{name}.input_layernorm"),
-        mixer,
-        config.load_norm(load, f"{name}.post_attention_layernorm"),
-        config.load_mlp(load, name, layer),
-    )

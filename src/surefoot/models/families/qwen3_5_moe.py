@@ -1,12 +1,14 @@
 """Qwen3.5 to 3.8 with a mixture of experts, beside which a gated shared expert runs."""
 
+from typing import ClassVar
+
 from surefoot.backends.ops import Routing
 from surefoot.models.families.llama import load_gated_mlp
 from surefoot.models.families.qwen3_5 import Qwen35, Qwen35Config
 from surefoot.models.layers.blocks import Mixture, Mlp
 from surefoot.models.layers.experts import load_mixture
 from surefoot.models.loader import Loader
-from surefoot.models.model import Count, Size
+from surefoot.models.model import Config, Count, Size
 
 
 class Qwen35MoeConfig(Qwen35Config, kw_only=True):
@@ -30,22 +32,26 @@ class Qwen35MoeConfig(Qwen35Config, kw_only=True):
     def routing(self) -> Routing:
         return Routing(self.num_experts_per_tok, renormalize=True)
 
-    def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp | Mixture:
-        name, width = f"{block}.mlp", self.shared_expert_intermediate_size
-        gate = {f"{name}.shared_expert_gate": 1}
-        return load_mixture(
-            load,
-            self,
-            name,
-            count=self.num_experts,
-            width=self.moe_intermediate_size,
-            routing=self.routing(),
-            shared=load_gated_mlp(load, self, f"{name}.shared_expert", width),
-            shared_gate=load.linear(gate, self.hidden_size, activation="sigmoid", quantize=False),
-        )
-
 
 class Qwen35Moe(Qwen35):
-    architectures = ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM")
-    model_types = ("qwen3_5_moe_text", "qwen3_5_moe")
-    config_type = Qwen35MoeConfig
+    architectures: ClassVar[tuple[str, ...]] = (
+        "Qwen3_5MoeForConditionalGeneration",
+        "Qwen3_5MoeForCausalLM",
+    )
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5_moe_text", "qwen3_5_moe")
+    config_type: ClassVar[type[Config]] = Qwen35MoeConfig
+    config: Qwen35MoeConfig
+
+    def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp | Mixture:
+        config, name = self.config, f"{block}.mlp"
+        gate, width = {f"{name}.shared_expert_gate": 1}, config.shared_expert_intermediate_size
+        return load_mixture(
+            load,
+            config,
+            name,
+            count=config.num_experts,
+            width=config.moe_intermediate_size,
+            routing=config.routing(),
+            shared=load_gated_mlp(load, config, f"{name}.shared_expert", width),
+            shared_gate=load.linear(gate, self.hidden_size, activation="sigmoid", quantize=False),
+        )

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.ops import Matrix, Routing
-from surefoot.models.families.qwen3_5 import Qwen35, Qwen35Config
-from surefoot.models.families.qwen3_5_moe import Qwen35MoeConfig
+from surefoot.models.families.llama import load_gated_mlp
+from surefoot.models.families.qwen3_5_moe import Qwen35Moe, Qwen35MoeConfig
 from surefoot.models.layers.blocks import Mixture, Mlp
 from surefoot.models.loader import Loader
 from surefoot.models.model import Count, Size, activation
@@ -24,16 +24,18 @@ class Qwen3NextConfig(Qwen35MoeConfig, kw_only=True):
     def routing(self) -> Routing:
         return Routing(self.num_experts_per_tok, self.norm_topk_prob)
 
-    def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp | Mixture:
-        if (layer + 1) % self.decoder_sparse_step or layer in (self.mlp_only_layers or ()):
-            return Qwen35Config.load_mlp(self, load, block, layer)
-        return super().load_mlp(load, block, layer)
 
-
-class Qwen3Next(Qwen35):
+class Qwen3Next(Qwen35Moe):
     architectures = ("Qwen3NextForCausalLM",)
     model_types = ("qwen3_next",)
     config_type = Qwen3NextConfig
+    config: Qwen3NextConfig
+
+    def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp | Mixture:
+        config = self.config
+        if (layer + 1) % config.decoder_sparse_step or layer in (config.mlp_only_layers or ()):
+            return load_gated_mlp(load, config, f"{block}.mlp", config.intermediate_size)
+        return super().load_mlp(load, block, layer)
 
     def load_delta_inputs(
         self, load: Loader, name: str, channels: Tensor, values: Tensor, heads: Tensor
