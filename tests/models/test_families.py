@@ -60,7 +60,7 @@ QUIRKS = {
     "nemotron limits": (
         "nemotron_h",
         {"time_step_limit": [0.4, 0.9], "use_conv_bias": False, "norm_topk_prob": False}
-        | {"hybrid_override_pattern": "E*M-M", "n_groups": 1},
+        | {"hybrid_override_pattern": "M*E-M", "n_groups": 1},
     ),
     "lfm2 tied": ("lfm2", {"tie_word_embeddings": True, "conv_bias": True, "conv_L_cache": 4}),
     "lfm2 width": ("lfm2", {"block_auto_adjust_ff_dim": False}),
