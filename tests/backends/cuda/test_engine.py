@@ -12,6 +12,7 @@ from surefoot import LLM, SamplingParams, StructuredOutputsParams
 from surefoot.backends.cuda import start
 from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.cuda.device import Interpreter
+from surefoot.backends.ops import Convolution
 from surefoot.core.batch import Span
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Draw, Sampling
@@ -125,9 +126,22 @@ def test_heads_and_ranks_run_on_this_backend(drafter, ranks):
     assert drafted > 0
 
 
+SMALLEST = {
+    "llama": {"num_hidden_layers": 1},
+    "qwen3_5": {
+        "num_hidden_layers": 2,
+        "layer_types": None,
+        "full_attention_interval": 2,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+    },
+}
+
+
 @pytest.mark.slow
-def test_trees_preemption_and_padding_give_the_bits_of_a_plain_engine():
-    target = tiny.shared("llama", num_hidden_layers=1, num_key_value_heads=1)
+@pytest.mark.parametrize("family", SMALLEST)
+def test_trees_preemption_and_padding_give_the_bits_of_a_plain_engine(family):
+    target = tiny.shared(family, num_key_value_heads=1, **SMALLEST[family])
     corpus = tiny.tokenizer().encode(tiny.CORPUS)
     prompts = [{"prompt_token_ids": corpus[at : at + 31]} for at in (0, 40)]
     common = {"max_tokens": 6, "logprobs": 1, "ignore_eos": True}
@@ -163,12 +177,15 @@ def test_trees_preemption_and_padding_give_the_bits_of_a_plain_engine():
 
 
 @needs_interpreter
-@pytest.mark.parametrize("head", [None, "eagle3"])
-def test_only_collecting_a_step_waits_for_the_device(head, tiny_llama, monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "head"), [("llama", None), ("llama", "eagle3"), ("qwen3_5", None)]
+)
+def test_only_collecting_a_step_waits_for_the_device(family, head, monkeypatch):
     monkeypatch.setattr(start, "Interpreter", lambda: device)
     device, settings = MetaDevice(), {"speculation": False}
+    target = tiny.shared(family)
     if head:
-        drafter = str(tiny_heads.shared(head, tiny_llama))
+        drafter = str(tiny_heads.shared(head, target))
         settings = {"speculative_model": drafter, "speculative_quantization": "none"}
         settings["speculative_policy"] = "fixed"
     common = {"max_tokens": 5, "ignore_eos": True}
@@ -176,7 +193,7 @@ def test_only_collecting_a_step_waits_for_the_device(head, tiny_llama, monkeypat
         SamplingParams(temperature=0, **common),
         SamplingParams(top_p=0.9, presence_penalty=1, logit_bias={3: 1}, logprobs=1, **common),
     ]
-    with LLM(tiny_llama, device="cuda", enforce_eager=True, **settings) as llm:
+    with LLM(target, device="cuda", enforce_eager=True, **settings) as llm:
         device.events.clear()
         with NoBlockingCopies():
             outputs = llm.generate(["One", "Two"], params, use_tqdm=False)
@@ -189,11 +206,12 @@ def test_only_collecting_a_step_waits_for_the_device(head, tiny_llama, monkeypat
 
 def test_a_decode_step_calls_no_python_function_per_stream():
     backend = CudaBackend("float16", MetaDevice())
+    backend.recurrent_cache(Convolution(torch.zeros(4, 16)), 1, 0)  # So that passes list scans.
     table, sampling = backend.matrix(torch.zeros(8, 16)), Sampling(temperature=1, top_p=0.9)
     run = backend.compile(lambda rows: backend.embed(table, rows), 512, eager=True)
 
     def calls(streams):
-        batch, events = [Span(range(17), 512, [1])] * streams, Counter()
+        batch, events = [Span(range(17), 512, [1], saves=[(1, 0)])] * streams, Counter()
         draws = [Draw(row, 513, sampling, 8) for row in range(streams)]
         sys.setprofile(lambda frame, event, argument: events.update([event]))
         try:

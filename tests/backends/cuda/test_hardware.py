@@ -21,6 +21,7 @@ from tests.backends.cuda.support import ON_GPU, needs_gpu, opened, randn
 
 FEATURES = {name: v for name, v in combination.ENGINE_FEATURES.items() if name != "threads"}
 CASES = combination.pairwise(FEATURES) if ON_GPU else []
+HYBRID_CASE = next((c for c in CASES if (c["model"], c["drafter"]) == ("qwen3_5", "draft")), None)
 
 pytestmark = needs_gpu
 
@@ -121,7 +122,7 @@ def test_preemption_under_large_trees(drafter, caplog):
 @pytest.mark.parametrize(
     "case",
     [
-        exhaustive_unless(c["model"] == "bfloat16", c)
+        exhaustive_unless(c["model"] == "bfloat16" or c is HYBRID_CASE, c)
         for c in sorted(CASES, key=itemgetter("model"))
     ],
     ids=combination.case_id,

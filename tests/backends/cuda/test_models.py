@@ -10,10 +10,12 @@ from surefoot.models.caches import Caches
 from tests import tiny
 from tests.backends.cuda.support import ON_GPU, opened, with_precisions
 
-MODELS = [*tiny.FAMILIES, *tiny.FORMATS] if ON_GPU else ["gpt2", "gemma3", "mixtral"]
+MODELS = [*tiny.FAMILIES, *tiny.FORMATS]
+if not ON_GPU:
+    MODELS = ["gpt2", "gemma3", "nemotron_h", "qwen3_5_moe"]
 
 
-@with_precisions("model", MODELS, ["llama", "qwen3_moe"])
+@with_precisions("model", MODELS, ["llama", "qwen3_5_moe"])
 def test_logits_match_the_reference(model, precision):
     folder = tiny.shared_quantized(model) if model in tiny.FORMATS else tiny.shared(model)
     tokens = tiny.tokenizer().encode(tiny.CORPUS)[: 100 if ON_GPU else 7]
