@@ -35,6 +35,15 @@ LAYERS = {
     "uneven delta": lambda: linear_attention("delta", 3, 1, 21, 83),
     "mamba2": lambda: linear_attention("mamba2", 6, 2, 20, 40, dt_limits=(0.2, 1.5)),
 }
+# Small enough for Triton's interpreter, and as large as real models have them.
+OTHER_SIZES = {
+    "small convolution": lambda: convolution(4, 520, True, "silu"),
+    "small delta": lambda: linear_attention("delta", 2, 1, 40, 12),
+    "small mamba2": lambda: linear_attention("mamba2", 2, 2, 8, 6, dt_limits=(0.2, 1.5)),
+    "long keys": lambda: linear_attention("delta", 1, 1, 128, 24),
+    "qwen3.8": lambda: linear_attention("delta", 48, 16, 128, 128),
+    "nemotron": lambda: linear_attention("mamba2", 64, 8, 128, 64),
+}
 
 
 class Layer:
@@ -42,7 +51,7 @@ class Layer:
 
     def __init__(self, backend, name, eager=False):
         torch.manual_seed(0)
-        layer = LAYERS[name]()
+        layer = (LAYERS | OTHER_SIZES)[name]()
         if isinstance(layer, Convolution):
             op, widths = backend.convolve, [layer.row_floats]
         else:
@@ -53,11 +62,11 @@ class Layer:
         matrices = [backend.matrix(table) for table in tables]
         on_device = {k: v.to(backend.device) for k, v in vars(layer).items() if torch.is_tensor(v)}
         self._backend = backend
-        self._cache = backend.recurrent_cache(
+        self.cache = backend.recurrent_cache(
             type(layer)(**vars(layer) | on_device), STATES, SCRATCH
         )
         self._run = backend.compile(
-            lambda rows: op(*(backend.embed(each, rows) for each in matrices), rows, self._cache),
+            lambda rows: op(*(backend.embed(each, rows) for each in matrices), rows, self.cache),
             MAX_ROWS,
             eager,
         )
@@ -66,7 +75,7 @@ class Layer:
         return self._run(spans).cpu().clone()
 
     def replay(self, *replays):
-        self._backend.replay([self._cache], replays)
+        self._backend.replay([self.cache], replays)
 
     def poison(self):
         """Fill every state and scratch slot with NaNs, as a failed request might."""

@@ -133,13 +133,13 @@ SMALLEST = {
         "layer_types": None,
         "full_attention_interval": 2,
         "linear_num_key_heads": 1,
-        "linear_num_value_heads": 1,
+        "linear_num_value_heads": 2,
     },
 }
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", SMALLEST)
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_5", marks=pytest.mark.thorough)])
 def test_trees_preemption_and_padding_give_the_bits_of_a_plain_engine(family):
     target = tiny.shared(family, num_key_value_heads=1, **SMALLEST[family])
     corpus = tiny.tokenizer().encode(tiny.CORPUS)
