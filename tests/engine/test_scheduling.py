@@ -248,6 +248,6 @@ def test_the_pool_reuses_blank_pages_then_takes_new_ones_then_evicts_the_stalest
     keys = [Seq(submit(0, text(64))).page_key(index, 64) for index in range(2)]
     pool.publish(first, keys[0])
     pool.publish(second, keys[1])
-    pool.release([first, second, blank])
+    pool.release([blank, second, first])
     assert [pool.allocate() for _ in range(3)] == [blank, 3, second]
     assert (pool.find(keys[0]), pool.find(keys[1])[0]) == ((32, first), 0)
