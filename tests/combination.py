@@ -14,16 +14,19 @@ from random import Random
 
 from surefoot import LLM, SamplingParams
 from tests import tiny, tiny_heads
+from tests.checkpoints import packers
 
 CONTEXT = 128
 MODELS = [*tiny.FAMILIES, *tiny.FORMATS, "bfloat16", "float16", "int8", "int4"]
+MODELS += ["qwen3_5 in bfloat16", "qwen3_5 in int4"]  # Otherwise a format is tried on a Llama.
 
 ENGINE_FEATURES = {
     "model": MODELS,
-    "drafter": ["none", "draft", *tiny_heads.KINDS],
+    "drafter": ["none", "draft", "mtp", *tiny_heads.KINDS],
     "lookup": ["none", "own", "shared"],
     "tree": ["adaptive", "chain", "64 nodes"],
     "max_total_tokens": [5 * 32, 4096],
+    "max_mamba_cache_size": [3, None],
     "max_num_batched_tokens": [7, 33, 1024],
     "max_num_seqs": [1, 128],
     "enable_prefix_caching": [False, True],
@@ -89,19 +92,23 @@ def pairwise(features):
     return cases
 
 
-def checkpoints(model):
+@functools.cache
+def checkpoints(model, mtp=False):
     """The target's folder, that of its float source, and the settings that the bits depend on."""
     settings = {"device": "cpu", "max_model_len": CONTEXT}
-    if model in tiny.FORMATS:
-        return tiny.shared_quantized(model), tiny.shared_wide("llama"), settings
-    if model not in tiny.FAMILIES:
-        settings["quantization" if model.startswith("int") else "dtype"] = model
-    target = tiny.shared(model if model in tiny.FAMILIES else "llama")
-    return target, target, settings
+    family, _, format = (model, "", "") if model in tiny.FAMILIES else model.rpartition(" in ")
+    source = (tiny.shared_wide if format in tiny.FORMATS else tiny.shared)(family or "llama")
+    target = tiny_heads.with_mtp(source) if mtp else source
+    if format in tiny.FORMATS:
+        folder = tiny.scratch_folder() / f"{target.name}-{format}"
+        target = packers.quantize_checkpoint(target, folder, *packers.FORMATS[format])
+    elif format:
+        settings["quantization" if format.startswith("int") else "dtype"] = format
+    return target, source, settings
 
 
 def drafter(kind, source):
-    if kind == "none":
+    if kind in ("none", "mtp"):
         return None
     return str(tiny.shared_draft(source) if kind == "draft" else tiny_heads.shared(kind, source))
 
@@ -111,7 +118,9 @@ def speculates(case):
 
 
 def engine_settings(case, **base):
-    target, source, settings = checkpoints(case["model"])
+    if (case["model"], case["drafter"]) == ("gpt2", "mtp"):  # No such checkpoint format exists.
+        case = case | {"drafter": "draft"}
+    target, source, settings = checkpoints(case["model"], mtp=case["drafter"] == "mtp")
     return {
         **settings,
         **base,
