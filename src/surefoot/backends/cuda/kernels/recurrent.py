@@ -212,7 +212,7 @@ def _read(state, vector):
     return tl.sum(products, 1)[:, None]
 
 
-@triton.jit(do_not_specialize=["list_at"])
+@triton.jit(do_not_specialize=["list_at"], do_not_specialize_on_alignment=["d"])
 def scan_states(
     queries,
     records,
