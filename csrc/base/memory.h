@@ -24,6 +24,11 @@ using Memory = std::shared_ptr<std::byte>;
 
 constexpr size_t kCacheLine = 64, kHugePage = 2 << 20;
 
+// For activations: their rows lie pages apart, where the hardware fetches nothing ahead.
+INLINE void prefetch_floats(const float* start, int count) {
+  for (int i = 0; i < count; i += kCacheLine / sizeof(float)) __builtin_prefetch(start + i);
+}
+
 // AddressSanitizer knows the bounds of mapped memory only if it is told them.
 #ifdef __SANITIZE_ADDRESS__
 constexpr bool kSanitized = true;

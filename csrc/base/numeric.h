@@ -99,12 +99,6 @@ INLINE Floats activate(Activation activation, Floats x) {
   return x;
 }
 
-inline void activate(Activation activation, float* x, int count) {
-  for (int i = 0; i < count; i += kLanes) {
-    store_some(x + i, activate(activation, load_some(x + i, count - i)), count - i);
-  }
-}
-
 INLINE Floats from_bf16(Halves v) { return (Floats)(widen(v) << 16); }
 
 // An e4m3 number is a half with a shorter exponent, so this gives its value divided by 256.

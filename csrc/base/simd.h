@@ -70,8 +70,10 @@ INLINE Ints lane_numbers() {
   return numbers;
 }
 
-// Stops the compiler from regrouping a chain of integer sums into more terms than it has registers.
-INLINE void keep_in_register([[maybe_unused]] Ints& value) {
+// Stops the compiler from loading a value once for each use, or from regrouping a chain of integer
+// sums into more terms than it has registers.
+template <class V>
+INLINE void keep_in_register([[maybe_unused]] V& value) {
 #if defined(__x86_64__)
   asm("" : "+v"(value));
 #endif

@@ -15,11 +15,6 @@ struct Task {
   int first_row, rows, head;
 };
 
-// Rows lie pages apart, where the hardware fetches nothing ahead.
-INLINE void prefetch_head(const float* start, int size) {
-  for (int i = 0; i < size; i += kCacheLine / sizeof(float)) __builtin_prefetch(start + i);
-}
-
 // Norms and rotates one head's vector, and pads it to whole blocks.
 void prepare_head(const Attention& layer, const float* norm, int position, const float* from,
                   int head_dim, float* to) {
@@ -86,7 +81,7 @@ class Attender {
     Inputs<F> queries{buffers_.queries.template get<Input<F>>(cache_.steps * page_size_), queries_};
     int width = group_ * cache_.head_dim;
     for (int row = 0; row < task_.rows; ++row) {
-      prefetch_head(qkv[task_.first_row + row] + task_.head * width, width);
+      prefetch_floats(qkv[task_.first_row + row] + task_.head * width, width);
     }
     for (int query = 0; query < queries_; ++query) {
       int row = query / group_, head = task_.head * group_ + query % group_;
@@ -292,11 +287,12 @@ void write_head(const Attention& layer, const Rows& batch, KVCache& cache, In qk
       const Row& row = batch.rows[i];
       const float* from = qkv[i] + (layer.heads + head) * size;
       const float* later = qkv[std::min(i + 4, batch.count() - 1)] + (layer.heads + head) * size;
-      prefetch_head(later, size), prefetch_head(later + cache.heads * size, size);
+      prefetch_floats(later, size), prefetch_floats(later + cache.heads * size, size);
       prepare_head(layer, layer.k_norm, row.position, from, size, key);
       std::copy_n(from + cache.heads * size, size, value);
-      int slot = row.drafts ? batch.drafts_of(row).back()
-                            : pages[row.position / kPageSize] * kPageSize + row.position % kPageSize;
+      int slot = row.drafts
+                     ? batch.drafts_of(row).back()
+                     : pages[row.position / kPageSize] * kPageSize + row.position % kPageSize;
       cache.write<F>(slot, head, key, value);
     }
   }

@@ -40,17 +40,33 @@ void Convolution::save(Channels part, int from, int count, const Input& input, i
 }
 
 void Convolution::apply(Channels part, const float* const* inputs, float* out) const {
+  constexpr int kVectors = 4;
   In weight{weight_.data(), channels};
-  int end = part.first + part.count;
-  for (int i = part.first; i < end; i += kLanes) {
-    int left = end - i;
-    Floats sum = load_some(bias_.data() + i, left);
+  auto apply_from = [&](int first, int left) __attribute__((always_inline)) {
+    auto read = [=](const float* row, int v) {
+      return v * kLanes < left ? load_some(row + first + v * kLanes, left - v * kLanes) : Floats{};
+    };
+    Floats sums[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) sums[v] = read(bias_.data(), v);
     for (int tap = 0; tap < taps; ++tap) {
-      sum = fma(load_some(inputs[tap] + i, left), load_some(weight[tap] + i, left), sum);
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[v] = fma(read(inputs[tap], v), read(weight[tap], v), sums[v]);
+      }
     }
-    store_some(out + i, sum, left);
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      if (v * kLanes >= left) break;
+      store_some(out + first + v * kLanes, activate(activation_, sums[v]), left - v * kLanes);
+    }
+  };
+  constexpr int kStep = kVectors * kLanes;
+  int first = part.first, end = first + part.count;
+  for (; first + kStep <= end; first += kStep) {
+    // The next row of a prompt.
+    prefetch_floats(inputs[taps - 1] + channels + first, kStep);
+    prefetch_floats(out + channels + first, kStep);
+    apply_from(first, kStep);
   }
-  activate(activation_, out + part.first, part.count);
+  if (first < end) apply_from(first, end - first);
 }
 
 void Convolution::run(Machine& machine, const Rows& rows, In x, Out out) {

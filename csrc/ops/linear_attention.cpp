@@ -131,36 +131,51 @@ class Tile {
         layer_(layer) {}
 
   const int head, key_head, columns, first_value;
-  const size_t offset, floats;  // Within a state.
+  const size_t offset, floats;   // Within a state.
+  const float* ahead = nullptr;  // The tile that this thread expects to read next.
 
   // Writes the row's result if there is a query, and the next state unless `to` is null. `to` may
-  // be `from`. Meanwhile a tile's worth of memory is fetched from `ahead`.
+  // be `from`. The first step also fetches `ahead`.
   [[gnu::noinline]] void step(const float* from, float* to, Update update, const Query* query,
-                              float* results, const float* ahead) const {
+                              float* results) {
     with_rows<kStateVectors>(ceil_div(columns, kLanes), [&]<int kVectors>() {
       Floats change[kVectors];
       if (!layer_.is_delta()) {
-        if (query) read<kVectors, false, true>(from, update, query, results, ahead, change);
-        else read<kVectors, false, false>(from, update, query, results, ahead, change);
+        if (query) read<kVectors, false, true>(from, update, query, results, change);
+        else read<kVectors, false, false>(from, update, query, results, change);
       } else {
-        if (query) read<kVectors, true, true>(from, update, query, results, ahead, change);
-        else read<kVectors, true, false>(from, update, query, results, ahead, change);
+        if (query) read<kVectors, true, true>(from, update, query, results, change);
+        else read<kVectors, true, false>(from, update, query, results, change);
       }
       if (to) write<kVectors>(from, to, update, change);
     });
+    ahead = nullptr;
+  }
+
+  void prefetch(Update update, Query query, const float* results) const {
+    prefetch_floats(update.k + key_head * layer_.key_dim, layer_.key_dim);
+    prefetch_floats(query.q + key_head * layer_.key_dim, layer_.key_dim);
+    prefetch_floats(update.v + first_value, columns);
+    prefetch_floats(results + first_value, columns);
+    for (float* one : {update.decay + head, update.feedback + head, query.q_dot_k + key_head}) {
+      __builtin_prefetch(one);
+    }
   }
 
  private:
   template <int kVectors, bool kFeedback, bool kResult>
   INLINE void read(const float* state, Update update, const Query* query, float* results,
-                   const float* ahead, Floats* change) const {
+                   Floats* change) const {
     int size = layer_.key_dim;
     const float *k = update.k + key_head * size, *q = kResult ? query->q + key_head * size : k;
     Floats by_k[kVectors] = {}, by_q[kVectors] = {};
-    for (int key = 0; key < size; ++key, state += kVectors * kLanes, ahead += kVectors * kLanes) {
+    for (int key = 0; key < size; ++key, state += kVectors * kLanes) {
       UNROLL for (int i = 0; i < kVectors; ++i) {
-        if (i * sizeof(Floats) % kCacheLine == 0) __builtin_prefetch(ahead + i * kLanes, 0, 2);
+        if (ahead && i * sizeof(Floats) % kCacheLine == 0) {
+          __builtin_prefetch(ahead + (key * kVectors + i) * kLanes, 0, 2);
+        }
         Floats entry = load(state + i * kLanes);
+        keep_in_register(entry);
         if constexpr (kFeedback) by_k[i] = fma(splat(k[key]), entry, by_k[i]);
         if constexpr (kResult) by_q[i] = fma(splat(q[key]), entry, by_q[i]);
       }
@@ -192,8 +207,7 @@ class Tile {
   const Layer& layer_;
 };
 
-// Calls visit(sequence, tile, ahead), where `ahead` is the tile that this thread expects to read
-// next, if any. `state_of(sequence)` gives the state that a sequence starts from.
+// Calls visit(sequence, tile). `state_of(sequence)` gives the state that a sequence starts from.
 template <class StateOf, class VisitTile>
 void for_each_tile(Machine& machine, const Layer& layer, int sequences, const StateOf& state_of,
                    const VisitTile& visit) {
@@ -201,9 +215,11 @@ void for_each_tile(Machine& machine, const Layer& layer, int sequences, const St
   require(int64_t{sequences} * tiles <= INT32_MAX, "the batch has too many sequences");
   machine.pool.for_each(sequences * tiles, [&](int task) {
     FlushSubnormals flush;  // Entries that only decay would otherwise slow every later row.
-    int next = Pool::upcoming() < 0 ? task : Pool::upcoming();
-    const float* ahead = state_of(next / tiles) + Tile(layer, next % tiles).offset;
-    visit(task / tiles, Tile(layer, task % tiles), ahead);
+    Tile tile(layer, task % tiles);
+    if (int next = Pool::upcoming(); next >= 0) {
+      tile.ahead = state_of(next / tiles) + Tile(layer, next % tiles).offset;
+    }
+    visit(task / tiles, tile);
   });
 }
 
@@ -235,16 +251,17 @@ void LinearAttention::run(Machine& machine, const Rows& rows, In qkv, In gates, 
   }
 
   auto state_of = [&](int index) { return state(rows.spans[index].state); };
-  auto run_tile = [&](int index, const Tile& tile, const float* ahead) {
+  auto run_tile = [&](int index, Tile& tile) {
     const Span& span = rows.spans[index];
     thread_local Scratch memory;
     float* stack = memory.get<float>(levels * tile.floats);
     const float* current = state(span.state) + tile.offset;
 
     auto step = [&](const float* from, float* to, Update update, int row) {
-      Query query = query_of(std::max(row, 0));
-      tile.step(from, to, update, row < 0 ? nullptr : &query, out[std::max(row, 0)], ahead);
-      if (row < 0 || layer.is_delta()) return;
+      if (row < 0) return tile.step(from, to, update, nullptr, nullptr);
+      Query query = query_of(row);
+      tile.step(from, to, update, &query, out[row]);
+      if (layer.is_delta()) return;
       const float* v = qkv[row] + 2 * layer.keys();
       for (int i = tile.first_value; i < tile.first_value + tile.columns; ++i) {
         out[row][i] += layer.d[tile.head] * v[i];
@@ -260,7 +277,10 @@ void LinearAttention::run(Machine& machine, const Rows& rows, In qkv, In gates, 
       }
       if (count == span.chain) break;
       float* next = is_saved(count + 1) ? state(saves[0].slot) + tile.offset : stack;
-      step(current, next, update_of(span.first_row + count), span.first_row + count);
+      int row = span.first_row + count;
+      if (count + 1 < span.chain)
+        tile.prefetch(update_of(row + 1), query_of(row + 1), out[row + 1]);
+      step(current, next, update_of(row), row);
       current = next;
     }
     for (const Visit& visit : walks[index]) {
@@ -274,10 +294,10 @@ void LinearAttention::run(Machine& machine, const Rows& rows, In qkv, In gates, 
 
 void LinearAttention::replay(Machine& machine, std::span<const Replay> replays) {
   auto state_of = [&](int index) { return state(replays[index].state); };
-  auto replay_tile = [&](int index, const Tile& tile, const float* ahead) {
+  auto replay_tile = [&](int index, Tile& tile) {
     float* own = state_of(index) + tile.offset;
     for (int slot : replays[index].slots) {
-      tile.step(own, own, Update(layer, draft(slot)), nullptr, nullptr, ahead);
+      tile.step(own, own, Update(layer, draft(slot)), nullptr, nullptr);
     }
   };
   for_each_tile(machine, layer, int(replays.size()), state_of, replay_tile);

@@ -106,8 +106,11 @@ class Program {
   void activate(Activations x, Vector bias, Activation activation, Activations out) {
     require_weights(bias, x.shape(1), out);
     for_each_row(x, {}, out, [=](int, const float* from, int width, float* to) {
-      std::transform(from, from + width, bias.data(), to, std::plus{});
-      surefoot::activate(activation, to, width);
+      for (int i = 0; i < width; i += kLanes) {
+        int left = width - i;
+        Floats sum = load_some(from + i, left) + load_some(bias.data() + i, left);
+        store_some(to + i, surefoot::activate(activation, sum), left);
+      }
     });
   }
 
