@@ -4,9 +4,11 @@
 #include <numeric>
 #include <string>
 
+#include "base/subnormals.h"
 #include "matmul/linear.h"
 #include "ops/attention.h"
 #include "ops/norms.h"
+#include "ops/recurrent.h"
 #include "sampler/sampler.h"
 
 using namespace surefoot;
@@ -77,6 +79,61 @@ void exercise_attention(Format format, Machine& one, Machine& many) {
   print("attention" + std::to_string(int(format)), chain);
 }
 
+// A prompt, against the same rows as a chain, a path of drafts, its replay and a last chain.
+template <class Run>
+void exercise_recurrent(const char* name, Recurrent& cache, int width, Machine& one, Machine& many,
+                        const Run& run) {
+  constexpr int kRows = 30, kChain = 11, kDrafts = 9;
+  Numbers prompt(kRows * width), parts = prompt;
+  std::vector<int> tokens(kRows), pages{0}, path;
+  Rows whole, first, last;
+  whole.add_span(pages, 0, tokens);
+  run(many, whole, 0, Out{prompt.data(), width});
+
+  first.add_span(pages, 0, std::span(tokens).first(kChain));
+  first.set_state(kZeroState, std::vector<Save>{{kChain, 0}});
+  for (int i = 0; i < kDrafts; ++i) path.push_back(i), first.add_branch(0, path);
+  run(one, first, 0, Out{parts.data(), width});
+  cache.replay(many, std::vector<Replay>{{0, path}});
+  last.add_span(pages, kChain + kDrafts, std::span(tokens).subspan(kChain + kDrafts));
+  last.set_state(0, {});
+  run(one, last, kChain + kDrafts, Out{parts.data(), width}.from(kChain + kDrafts));
+  require(prompt == parts, "a recurrent op depends on its batch");
+  print(name, prompt);
+}
+
+void exercise_recurrent(Machine& one, Machine& many) {
+  constexpr int kHeads = 4, kKeyDim = 10, kValueDim = 22, kValues = kHeads * kValueDim;
+  constexpr int kWidth = 4 * kKeyDim + kValues, kScratch = 9;
+  Numbers x = random_numbers(30 * kWidth), gates = random_numbers(30 * 2 * kHeads);
+  Numbers weight = random_numbers(4 * kWidth);
+  In in{x.data(), kWidth};
+  Convolution convolution(In{weight.data(), kWidth}, 4, random_numbers(kWidth), Activation::silu, 1,
+                          kScratch);
+  exercise_recurrent("convolution", convolution, kWidth, one, many,
+                     [&](Machine& machine, const Rows& rows, int first, Out out) {
+                       convolution.run(machine, rows, in.from(first), out);
+                     });
+  for (Numbers d : {Numbers{}, random_numbers(kHeads)}) {
+    Numbers a(kHeads, -0.02f), dt_bias = random_numbers(kHeads);
+    LinearAttention attention({kHeads, 2, kKeyDim, kValueDim, a, dt_bias, d}, 1, kScratch);
+    exercise_recurrent(d.empty() ? "delta" : "mamba2", attention, kValues, one, many,
+                       [&](Machine& machine, const Rows& rows, int first, Out out) {
+                         In all_gates{gates.data(), attention.layer.gates()};
+                         attention.run(machine, rows, in.from(first), all_gates.from(first), out);
+                       });
+  }
+}
+
+void exercise_subnormals() {
+  volatile float tiny = 1e-40f, doubled;
+  {
+    FlushSubnormals flush;
+    doubled = tiny * 2;
+  }
+  require(doubled == 0 && tiny * 2 > 0, "subnormals are not flushed, or stay so");
+}
+
 void exercise_sampler() {
   Numbers results;
   for (int i = 0; i < 60; ++i) {
@@ -96,5 +153,7 @@ int main() {
     exercise_linear(Format(i), one, many);
     if (!is_scaled(Format(i))) exercise_attention(Format(i), one, many);
   }
+  exercise_recurrent(one, many);
+  exercise_subnormals();
   exercise_sampler();
 }

@@ -8,7 +8,7 @@ from torch import Tensor
 from surefoot.backends.cpu import isa
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.backends.cpu.threads import default_threads
-from surefoot.backends.ops import Attention, Rows
+from surefoot.backends.ops import Attention, Convolution, LinearAttention, Rows
 from surefoot.core.batch import Span
 from surefoot.core.config import EngineConfig, Precision
 
@@ -40,12 +40,20 @@ def _probe(backend: CpuBackend) -> Tensor:
     down = backend.matrix(backend.quantize(weight(width), "int4"))
     cache = backend.kv_cache(pages=2, kv_heads=1, head_dim=32)
     attention = Attention(heads=2, kv_heads=1, head_dim=32, scale=0.2)
+    decays = torch.tensor([-0.1], dtype=torch.float32)
+    convolution = backend.recurrent_cache(Convolution(weight(4) * 4), states=1, scratch=0)
+    delta = LinearAttention("delta", 1, 1, width // 2, width, a=decays, dt_bias=decays)
+    state, gates = backend.recurrent_cache(delta, states=1, scratch=0), backend.matrix(weight(2))
 
     def forward(rows: Rows) -> Tensor:
         ones = torch.ones(width, dtype=torch.float32)
         x = backend.rms_norm(backend.embed(table, rows), ones, 1e-5)
-        x = backend.attention(backend.linear(x, qkv), rows, cache, attention)
+        attended = backend.attention(backend.linear(x, qkv), rows, cache, attention)
+        mixed = backend.linear(backend.convolve(x, rows, convolution), qkv)
+        recalled = backend.linear_attention(mixed, backend.linear(x, gates), rows, state)
+        x = backend.add(attended, recalled)
         return backend.linear(backend.linear(x, up), down)
 
     run = backend.compile(forward, tokens, eager=True)
-    return torch.cat([run([Span([0, 1], 0, range(tokens))]), run([Span([0, 1], tokens, [0])])])
+    prompt = run([Span([0, 1], 0, range(tokens), saves=[(tokens, 0)])])
+    return torch.cat([prompt, run([Span([0, 1], tokens, [0], state=0)])])
