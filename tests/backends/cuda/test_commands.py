@@ -47,7 +47,7 @@ def test_the_command_for_a_gpu_runs_every_part_from_a_checkout_without_the_cpus_
     assert done.returncode == 0, done.stdout + done.stderr
     assert " 1 passed" in done.stdout and "by kernel" in done.stdout
     summary = done.stdout.partition("] summary")[2]
-    assert summary.count("(goal: ") == 11 and "nan" not in summary, summary
+    assert summary.count("(goal: ") == 12 and "nan" not in summary, summary
 
 
 def test_the_command_for_a_gpu_names_the_packages_that_are_missing(tmp_path):
