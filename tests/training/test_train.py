@@ -13,8 +13,10 @@ import msgspec
 import pytest
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 
 from surefoot import LLM, SamplingParams
+from surefoot.checkpoints import open_checkpoint
 from surefoot.cli.main import main
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import SurefootError
@@ -27,7 +29,8 @@ from surefoot.training.data.generation import SampleGenerator
 from surefoot.training.data.samples import SampleStore
 from surefoot.training.eagle3.trainer import Trainer
 from surefoot.training.run_folder import RunFolder, RunRecord
-from tests import tiny
+from surefoot.training.target import read_target
+from tests import tiny, tiny_heads
 from tests.frontend.helpers import totals
 
 HEAD_FILES = ["config.json", "model.safetensors", "training.json"]
@@ -88,8 +91,23 @@ def record(out):
     return json.loads((out / "training.json").read_text())
 
 
-def test_a_trained_head_is_accepted_by_the_engine(tiny_llama, prompts, tmp_path, capsys):
-    arguments = command(tiny_llama, tmp_path, 4, "--prompts", prompts)
+def hybrid():
+    """It has an MTP head, which must not get in the way of training or of serving."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    folder = tiny.build(tiny.scratch_folder(), "qwen3_5", **layers)
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    # At full strength, a random delta net is too erratic to be learned in 20 steps.
+    tensors["model.layers.0.linear_attn.out_proj.weight"] /= 4
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return tiny_heads.with_mtp(folder, steps=0)
+
+
+@pytest.mark.parametrize(
+    ("build", "least"), [(tiny.shared, 1.4), pytest.param(hybrid, 1.25, marks=pytest.mark.slow)]
+)
+def test_a_trained_head_is_accepted_by_the_engine(build, least, prompts, tmp_path, capsys):
+    model = build()
+    arguments = command(model, tmp_path, 4, "--prompts", prompts)
     assert main(arguments) == 0
     assert sorted(os.listdir(tmp_path)) == HEAD_FILES
     shown = capsys.readouterr()
@@ -98,12 +116,12 @@ def test_a_trained_head_is_accepted_by_the_engine(tiny_llama, prompts, tmp_path,
 
     chats = [[user(text)] for text in sentences(8, seed=1)]
     limits = {"speculative_policy": "fixed", "speculative_num_draft_tokens": 16}
-    with LLM(tiny_llama, speculative_model=str(tmp_path), lookup=False, threads=1, **limits) as llm:
+    with LLM(model, speculative_model=str(tmp_path), lookup=False, threads=1, **limits) as llm:
         llm.chat(chats, SamplingParams(temperature=0, max_tokens=48), use_tqdm=False)
         stats = totals(llm)
     steps = stats.generation_tokens - stats.spec_decode_num_accepted_tokens
     served = stats.generation_tokens / steps
-    assert served > 1.4
+    assert served > least
     assert record(tmp_path)["curve"][-1]["tokens_per_step"] == pytest.approx(served, rel=0.3)
 
     weights = (tmp_path / "model.safetensors").read_bytes()
@@ -112,7 +130,9 @@ def test_a_trained_head_is_accepted_by_the_engine(tiny_llama, prompts, tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("family", "sizes"), [("gpt2", {"n_layer": 1, "n_embd": 16}), ("gemma3", {})], ids=str
+    ("family", "sizes"),
+    [("gpt2", {"n_layer": 1, "n_embd": 16}), ("gemma3", {}), ("nemotron_h", {})],
+    ids=str,
 )
 def test_a_model_of_any_size_can_write_its_own_prompts(family, sizes, tmp_path):
     model = tiny.build(tmp_path / "model", family, **sizes)
@@ -122,11 +142,25 @@ def test_a_model_of_any_size_can_write_its_own_prompts(family, sizes, tmp_path):
     assert record(tmp_path / "head")["curve"][-1]["steps"] >= 1
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_answers_hold_the_targets_states_even_under_preemption(tiny_llama, ranks, monkeypatch):
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_tables_of_each_family_are_found(family):
     from transformers import AutoModelForCausalLM
 
-    config = EngineConfig(model=str(tiny_llama), speculation=False, threads=1, max_total_tokens=128)
+    target = read_target(open_checkpoint(str(tiny.shared(family))))
+    model = AutoModelForCausalLM.from_pretrained(tiny.shared(family))
+    assert torch.equal(target.embedding, model.get_input_embeddings().weight)
+    assert torch.equal(target.output, model.get_output_embeddings().weight)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [("llama", 1), ("qwen3_5", 1), pytest.param("llama", 2, marks=pytest.mark.slow)],
+)
+def test_answers_hold_the_targets_states_even_under_preemption(family, ranks, monkeypatch):
+    from transformers import AutoModelForCausalLM
+
+    folder = tiny.shared(family)
+    config = EngineConfig(model=str(folder), speculation=False, threads=1, max_total_tokens=128)
     config = replace(config, tensor_parallel_size=ranks)
     kept, preempted, step = {}, [], Engine.step
 
@@ -145,12 +179,11 @@ def test_answers_hold_the_targets_states_even_under_preemption(tiny_llama, ranks
             generator.step()
 
     assert preempted
-    model = AutoModelForCausalLM.from_pretrained(tiny_llama)
+    model = AutoModelForCausalLM.from_pretrained(folder)
     for tokens, prompt_length, states in kept.values():
-        expected = model(tokens[None], output_hidden_states=True)
-        torch.testing.assert_close(
-            states.float(), torch.cat(expected.hidden_states).transpose(0, 1), atol=1e-2, rtol=1e-2
-        )
+        layers = model(tokens[None], output_hidden_states=True).hidden_states
+        expected = torch.cat(layers)[[0, 1, -1]].transpose(0, 1)
+        torch.testing.assert_close(states.float(), expected, atol=1e-2, rtol=1e-2)
         assert tiny.tokenizer().decode(tokens[:prompt_length]).endswith("assistant\n")
 
 

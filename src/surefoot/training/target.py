@@ -13,8 +13,15 @@ from surefoot.models.families.gpt2 import Gpt2Config
 from surefoot.models.families.llama import LlamaConfig
 from surefoot.models.registry import read_config
 
-_ROOTS = ("model.", "language_model.model.", "model.language_model.", "transformer.", "")
-_EMBEDDINGS = [root + name for root in _ROOTS for name in ("embed_tokens", "wte")]
+_ROOTS = (
+    "model.",
+    "language_model.model.",
+    "model.language_model.",
+    "transformer.",
+    "backbone.",
+    "",
+)
+_EMBEDDINGS = [root + name for root in _ROOTS for name in ("embed_tokens", "embeddings", "wte")]
 _OUTPUTS = ["lm_head", "language_model.lm_head"]
 
 

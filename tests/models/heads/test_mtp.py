@@ -51,6 +51,25 @@ def test_each_family_lends_its_block(family):
     assert_right_logits(tiny.shared(family))
 
 
+def test_qwen_as_published_nests_its_language_model_but_not_its_head(tmp_path):
+    target = tiny.shared("qwen3_5_moe")
+    flat = tiny_heads.with_mtp(target, steps=0)
+    text = json.loads((flat / "config.json").read_text())
+    outer = {"architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe"}
+
+    def nested(tensors):
+        return {n.replace("model.", "model.language_model."): t for n, t in tensors.items()}
+
+    model = edited(flat, tmp_path, nested, text.keys() - outer, text_config=text, **outer)
+    logits = serve(model, None, REQUESTS).logits
+    assert worst_error(logits, tiny_heads.mtp_oracle(target, steps=0)) < 1e-3
+
+
+def test_qwen3_next_needs_no_key_for_its_head(tmp_path):
+    model = tiny_heads.with_mtp(tiny.shared("qwen3_next"), steps=0)
+    assert uses_mtp(edited(model, tmp_path, without={"mtp_num_hidden_layers"}))
+
+
 @pytest.mark.slow
 def test_beside_a_sharded_target():
     ranks = {"tensor_parallel_size": 2, "speculative_draft_tensor_parallel_size": 2}
@@ -64,8 +83,9 @@ def test_in_a_quantized_checkpoint(format, form, tmp_path):
     source, twin = tiny_heads.with_mtp(tiny.shared_wide(), form, steps=0), tmp_path / "twin"
     packed = packers.quantize_checkpoint(source, tmp_path / "a", *packers.FORMATS[format], twin)
     ours, floats = (serve(m, None, REQUESTS, device="reference").logits for m in (packed, twin))
-    common = ours.keys() & floats.keys()
-    assert worst_error({node: ours[node] for node in common}, lambda *node: floats[node]) < 0.3
+    common = {node: row for node, row in ours.items() if node in floats}
+    print("ERR", worst_error(common, lambda *node: floats[node]))
+    assert worst_error(common, lambda *node: floats[node]) < 0.3
 
 
 def test_a_float_head_in_a_quantized_checkpoint_is_rounded(tmp_path):
@@ -166,7 +186,11 @@ def test_deepseek_stores_copies_of_the_tables_and_maybe_more_layers(model, tmp_p
     assert not caplog.records
 
 
-def test_with_random_weights(model, tmp_path):
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_moe", pytest.param("nemotron_h", marks=pytest.mark.slow)]
+)
+def test_with_random_weights(family, tmp_path):
+    model = tiny_heads.with_mtp(tiny.shared(family), steps=0)
     shutil.copytree(model, tmp_path, dirs_exist_ok=True, ignore=lambda *_: ["model.safetensors"])
     settings = {"speculative_policy": "fixed", "lookup": False, "load_format": "dummy"}
     with LLM(tmp_path, speculative_config={"method": "mtp"}, **settings) as llm:
