@@ -84,8 +84,7 @@ def test_in_a_quantized_checkpoint(format, form, tmp_path):
     packed = packers.quantize_checkpoint(source, tmp_path / "a", *packers.FORMATS[format], twin)
     ours, floats = (serve(m, None, REQUESTS, device="reference").logits for m in (packed, twin))
     common = {node: row for node, row in ours.items() if node in floats}
-    print("ERR", worst_error(common, lambda *node: floats[node]))
-    assert worst_error(common, lambda *node: floats[node]) < 0.3
+    assert worst_error(common, lambda *node: floats[node]) < 1e-5
 
 
 def test_a_float_head_in_a_quantized_checkpoint_is_rounded(tmp_path):
