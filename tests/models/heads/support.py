@@ -73,7 +73,8 @@ def serve(target, head, *rounds, **settings):
     with (
         closing(start(target, head, **settings)) as engine,
         mock.patch.object(DraftHead, "expand", watch),
-        TestCase().assertNoLogs("surefoot.speculation", "WARNING"),  # A failure is only logged.
+        # A failure is only logged.
+        TestCase().assertNoLogs("surefoot.speculation.speculator", "WARNING"),
     ):
         for requests in rounds:
             counts, logits = Counter(), {}

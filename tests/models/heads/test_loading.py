@@ -130,13 +130,14 @@ def test_a_damaged_head_is_refused_by_cause(kind, edit, message, tiny_llama, tmp
 
 
 @pytest.mark.parametrize("kind", tiny_heads.KINDS)
-def test_a_head_that_overflows_changes_no_text(kind, tiny_llama, tmp_path):
+def test_a_head_that_overflows_changes_no_text(kind, tiny_llama, tmp_path, caplog):
     def ruined(tensors):
         return {n: t * torch.inf if t.is_floating_point() else t for n, t in tensors.items()}
 
     head = tiny_heads.shared(kind, tiny_llama)
     served = serve(tiny_llama, edited(head, tmp_path, ruined), REQUESTS, lookup=True)
     assert served.answers == serve(tiny_llama, head, REQUESTS).answers
+    assert caplog.text.count("logits are not finite") == 1
 
 
 def test_a_head_stops_at_its_own_length(tiny_llama):
