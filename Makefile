@@ -7,15 +7,19 @@ TORCH_INDEX ?= $(if $(TORCH),https://download.pytorch.org/whl/$(TORCH))
 BIN := $(VENV)/bin
 IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: serve test lint sanitize gpu test-gpu bench-gpu
+.PHONY: serve test test-slow lint sanitize gpu test-gpu bench-gpu
 
 # ARGS goes to the command, as in: make serve ARGS="--port 9000"
 serve: $(VENV)/.installed
 	exec $(BIN)/surefoot serve "$(MODEL)" $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow and not thorough" $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m "slow or thorough" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

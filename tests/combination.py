@@ -14,6 +14,7 @@ from random import Random
 
 from surefoot import LLM, SamplingParams
 from tests import tiny, tiny_heads
+from tests.frontend.helpers import totals
 
 CONTEXT = 128
 MODELS = [*tiny.FAMILIES, *tiny.FORMATS, "bfloat16", "float16", "int8", "int4"]
@@ -204,17 +205,17 @@ def check(case, caplog, **base):
     prompts, params, alone = served_alone(case["model"], **base)
     with LLM(**engine_settings(case, **base)) as llm:
         outputs = llm.generate(prompts, params, use_tqdm=False)
-        stats = llm._stats()
+        stats = totals(llm)
 
     for output, plain, own_params in zip(outputs, alone, params, strict=True):
         assert bits(output) == bits(plain), own_params
     assert not [record for record in caplog.records if record.name.startswith("surefoot.spec")]
-    assert stats.pool_usage == 0
+    assert stats.kv_cache_usage_perc == 0
     caching = case.get("enable_prefix_caching", True)
-    assert (stats.cache_hits > 0) == caching
+    assert (stats.prefix_cache_hits > 0) == caching
     assert any(output.num_cached_tokens % 32 for output in outputs) == caching, "part of a page"
     if not speculates(case):
-        assert stats.draft_tokens == 0
+        assert stats.spec_decode_num_draft_tokens == 0
     elif case["tree"] != "adaptive":
         # Grammars force some drafts, whatever the proposer.
         free = [o for o, p in zip(outputs, params, strict=True) if not p.structured_outputs]
@@ -234,8 +235,8 @@ def check_preemption(case, caplog, **base):
             [growing, *(params[i] for i in short)],
             use_tqdm=False,
         )
-        assert llm._stats().preemptions > 0
-        assert llm._stats().accepted_tokens > 0
+        assert totals(llm).num_preemptions > 0
+        assert totals(llm).spec_decode_num_accepted_tokens > 0
         assert [bits(output) for output in outputs] == [bits(alone[i]) for i in short]
 
         for sample in grown.outputs:

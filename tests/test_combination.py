@@ -34,7 +34,7 @@ def test_preemption_under_large_trees_and_then_scoring_give_the_same_logprobs(ca
 
 
 @pytest.mark.parametrize(("drafter", "lookup"), [("draft", "shared"), ("mlp", "none")])
-def test_streams_and_aborts_in_the_engine_process(drafter, lookup):
+def test_streams_and_aborts_in_the_engine_process(drafter, lookup, caplog):
     prompts, params, alone = served_alone("llama")
     assert any(each.n == 2 for each in params)
     case = {"model": "llama", "drafter": drafter, "lookup": lookup, "tree": "64 nodes"}
@@ -44,24 +44,25 @@ def test_streams_and_aborts_in_the_engine_process(drafter, lookup):
     async def stream(engine, index):
         deltas = dataclasses.replace(params[index], output_kind=RequestOutputKind.DELTA)
         samples = [([], "", []) for _ in alone[index].outputs]
+        accepted = 0
         async for output in engine.generate(prompts[index], deltas, str(index)):
             for delta in output.outputs:
+                accepted += delta.num_accepted
                 news = (delta.token_ids, delta.text, delta.logprobs)
                 samples[delta.index] = tuple(map(lambda a, b: a + b, samples[delta.index], news))
         assert samples == [(o.token_ids, o.text, o.logprobs) for o in alone[index].outputs]
+        return accepted
 
     async def leave(engine, index):
         endless = SamplingParams(seed=index, n=8, max_tokens=100, ignore_eos=True)
-        async for _ in engine.generate("The sky is", endless, f"leaver {index}"):
-            await engine.abort(f"leaver {index}")
+        async for output in engine.generate("The sky is", endless, f"leaver {index}"):
+            await engine.abort(output.request_id)
+        assert "abort" in [sample.finish_reason for sample in output.outputs]
 
     async def main():
         async with AsyncLLMEngine.from_engine_args(args) as engine:
             leavers = [leave(engine, i) for i in range(4)]
-            await asyncio.gather(*leavers, *(stream(engine, i) for i in range(len(prompts))))
-            return engine._engine.stats()
+            return await asyncio.gather(*leavers, *(stream(engine, i) for i in range(len(prompts))))
 
-    stats = asyncio.run(main())
-    assert stats.finished["abort"] > 0
-    assert stats.accepted_tokens > 0
-    assert stats.restarts == 0
+    assert any(asyncio.run(main())), "drafts were accepted"
+    assert "Starting another" not in caplog.text

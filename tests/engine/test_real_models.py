@@ -4,6 +4,7 @@ import json
 import threading
 from collections import Counter
 
+import llguidance
 import pytest
 
 from surefoot.core.config import EngineConfig
@@ -12,7 +13,6 @@ from surefoot.core.errors import ConfigError
 from surefoot.core.messages import Abort, ThinkingBudget, Vocabulary
 from surefoot.engine.engine import Engine
 from surefoot.frontend.structured import StructuredOutputsParams, compile_grammar
-from surefoot.sampling.grammar import GrammarCompiler
 from surefoot.system.memory import Memory, memory
 from surefoot.workers import sizing
 from tests import tiny
@@ -146,12 +146,12 @@ def test_a_grammar_survives_forbidden_drafts_and_preemption(tiny_llama, tiny_dra
 
 
 def test_a_grammar_that_is_being_compiled_holds_up_nobody(tiny_llama, monkeypatch):
-    go_on, compile_now = threading.Event(), GrammarCompiler._compile
-    monkeypatch.setattr(GrammarCompiler, "_compile", lambda *a: go_on.wait() and compile_now(*a))
-    engine = start(tiny_llama, speculation=False)
+    engine, yes = start(tiny_llama, speculation=False), grammar(choice=["yes"])
+    go_on, matcher = threading.Event(), llguidance.LLMatcher
+    monkeypatch.setattr(llguidance, "LLMatcher", lambda *a, **k: go_on.wait() and matcher(*a, **k))
     try:
         for seq_id in (0, 1):
-            engine.handle(submit(seq_id, PROMPT, grammar=grammar(choice=["yes"])))
+            engine.handle(submit(seq_id, PROMPT, grammar=yes))
         engine.handle(submit(2, PROMPT, 3))
         finishes = [[update.finish for update in engine.step().updates] for _ in range(4)]
         assert finishes == [[None], [None], ["length"], []]

@@ -24,7 +24,7 @@ def phi3():
 def inline(model, **settings):
     with LLM(model, **settings) as llm:
         outputs = [llm.generate(p, SamplingParams(**s), use_tqdm=False)[0] for p, s in REQUESTS]
-        return [output.outputs[0] for output in outputs], llm._stats(), descendants()
+        return [output.outputs[0] for output in outputs], descendants()
 
 
 def through_async(model, **settings):
@@ -36,7 +36,7 @@ def through_async(model, **settings):
     async def main():
         async with AsyncLLMEngine.from_engine_args(AsyncEngineArgs(model, **settings)) as engine:
             samples = await asyncio.gather(*(last(engine, i) for i in range(len(REQUESTS))))
-            return samples, engine._engine.stats(), descendants()
+            return samples, descendants()
 
     return asyncio.run(main())
 
@@ -73,14 +73,14 @@ def test_ten_engines_agree_and_leave_nothing_behind(phi3, engines):
 
     usage = []
     for engine, settings in engines:
-        samples, stats, processes = engine(phi3, **drafting, **settings)
+        samples, processes = engine(phi3, **drafting, **settings)
         tokens = [[sample.token_ids] for sample in samples]
         assert tokens == expected[settings.get("tensor_parallel_size", 1)]
         for sample in samples:
             assert sample.text == tiny.tokenizer().decode(
                 sample.token_ids, skip_special_tokens=True
             )
-        assert stats.accepted_tokens > 0
+        assert any(sample.num_accepted for sample in samples)
         await_end(set(processes) - set(others))
         usage.append(held())
     (files, threads, memory), last = usage[0], usage[-1]

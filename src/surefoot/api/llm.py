@@ -1,7 +1,6 @@
 """The engine for scripts. The model runs in the caller's process."""
 
 import contextlib
-import copy
 import gc
 import logging
 import os
@@ -126,7 +125,8 @@ class LLM:
 
     def get_metrics(self) -> list[Metric]:
         """The totals since the start, under the names that the server's /metrics gives them."""
-        return list(snapshot(self._stats(), self._info))
+        with self._lock:
+            return list(snapshot(self._dispatcher.stats, self._info))
 
     def get_tokenizer(self) -> Any:
         return self._texts.tokenizer.hf
@@ -139,10 +139,6 @@ class LLM:
         with self._lock:
             self._dispatcher.flush_cache()
         return True
-
-    def _stats(self) -> Stats:
-        with self._lock:
-            return copy.deepcopy(self._dispatcher.stats)
 
     def close(self) -> None:
         """Frees the weights and the cache."""

@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from surefoot import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
+from tests.frontend.helpers import totals
 from tests.frontend.structured.support import closed, random_schema
 
 SCHEMAS = [random_schema(Random(case)) for case in range(200)]
@@ -89,7 +90,7 @@ def test_preemption_leaves_constrained_output_unchanged(tiny_llama, tiny_draft, 
     options = {"speculative_model": tiny_draft, "speculative_policy": "fixed"}
     with LLM(tiny_llama, max_total_tokens=256, **options) as llm:
         outputs = generate(llm, params)
-        assert llm._stats().preemptions > 0
+        assert totals(llm).num_preemptions > 0
     assert all(output.num_accepted for output in outputs)
     assert tokens(outputs) == tokens(generate(plain, params))
 

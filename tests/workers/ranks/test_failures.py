@@ -13,9 +13,11 @@ import psutil
 import pytest
 
 from surefoot import LLM, SamplingParams
-from surefoot.api import llm as inline
+from surefoot.engine.engine import Engine
 from surefoot.frontend.requests.inputs import Request
-from tests.frontend.helpers import essence, supervised, until
+from surefoot.workers import local
+from surefoot.workers.loading import load_models
+from tests.frontend.helpers import essence, supervised, totals, until
 from tests.servers import gone, launch
 from tests.workers.ranks.faults.sitecustomize import HANG, POISON
 from tests.workers.ranks.helpers import PAIR, RAY, addresses, await_end, descendants, followers
@@ -80,6 +82,15 @@ def test_llm_replaces_its_ranks_by_itself(
 ):
     monkeypatch.setenv("SUREFOOT_SHARED_MEMORY", shared_memory)
     earlier = addresses([psutil.Process()])  # Another test may still be connected to the hub.
+    loaded = []
+
+    def load_alone(*arguments):
+        assert not any(model() for model in loaded), "there may be no room for two copies"
+        models = load_models(*arguments)
+        loaded.append(weakref.ref(models.target))
+        return models
+
+    monkeypatch.setattr(local, "load_models", load_alone)
     made = []  # By a thread that ends, which its children must survive.
     maker = threading.Thread(
         target=lambda: made.append(LLM(tiny_llama, **PAIR, watchdog_timeout=1.5))
@@ -88,30 +99,23 @@ def test_llm_replaces_its_ranks_by_itself(
     maker.join()
     with made[0] as llm:
         mask = os.sched_getaffinity(0)
-        weights, start = weakref.ref(llm._engine._worker._local.target._model), inline._start
-
-        def frugal_start(config):
-            assert weights() is None, "there may be no room for two copies"
-            return start(config)
-
-        monkeypatch.setattr(inline, "_start", frugal_start)
         hung = llm.generate([HANG], SamplingParams(max_tokens=1), use_tqdm=False)
         assert len(hung[0].outputs[0].token_ids) == 1
-        assert "no progress" in caplog.text and llm._stats().restarts == 1
+        assert "no progress" in caplog.text and totals(llm).engine_restarts == 1
 
-        [follower], step, steps = followers(), llm._engine.step, iter(range(10**6))
+        [follower], step, steps = followers(), Engine.step, iter(range(10**6))
 
-        def fatal_step(announce):
+        def fatal_step(engine, announce):
             if next(steps) == 9:
                 follower.kill()
-            return step(announce)
+            return step(engine, announce)
 
-        monkeypatch.setattr(llm._engine, "step", fatal_step)
+        monkeypatch.setattr(Engine, "step", fatal_step)
         assert generate(llm) == undisturbed
-        assert "Rank 1 was killed" in caplog.text and llm._stats().restarts == 2
+        assert "Rank 1 was killed" in caplog.text and totals(llm).engine_restarts == 2
         assert addresses([psutil.Process(), *followers()]) - earlier <= {"127.0.0.1"}
         assert os.sched_getaffinity(0) == mask
-    assert not followers()
+    assert len(loaded) == 3 and not followers()
 
 
 @thorough

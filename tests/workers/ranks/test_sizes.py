@@ -1,10 +1,13 @@
 """Each size is close to size 1, and gives one set of bits, whatever the executor or transport."""
 
 import logging
+from contextlib import closing
 
 import pytest
 
 from surefoot import LLM, SamplingParams
+from surefoot.core.config import EngineConfig
+from surefoot.engine.engine import Engine
 from tests import combination, tiny
 
 SIZES = (2, 3, 4)
@@ -66,10 +69,27 @@ def test_features_combine(
     run(check, case | {"transport": transport, "sharded_draft": sharded_draft}, monkeypatch, caplog)
 
 
+def test_two_steps_in_flight_on_two_ranks(monkeypatch, caplog):
+    case = {"model": "llama", "drafter": "none", "lookup": "none", "tree": "adaptive"}
+    case |= {"steps_in_flight": 2, "max_num_batched_tokens": 33, "max_total_tokens": 5 * 32}
+    case |= {"size": 2, "transport": "shared memory", "sharded_draft": False}
+    run(combination.check, case, monkeypatch, caplog)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("case", combination.pairwise(FEATURES), ids=combination.case_id)
 def test_every_pair_of_features_combines(case, monkeypatch, caplog):
     run(combination.check, case, monkeypatch, caplog)
+
+
+def test_the_size_is_part_of_the_fingerprint(tiny_llama):
+    def fingerprint(size):
+        with closing(
+            Engine(EngineConfig(model=str(tiny_llama), tensor_parallel_size=size))
+        ) as engine:
+            return engine.info.fingerprint
+
+    assert fingerprint(1) != fingerprint(2)
 
 
 @pytest.mark.thorough
@@ -79,9 +99,9 @@ def test_a_real_model_with_three_kv_heads(size):
         params = SamplingParams(temperature=0, max_tokens=16, logprobs=0, prompt_logprobs=0)
         with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", **settings) as llm:
             [output] = llm.generate(tiny.CORPUS, params, use_tqdm=False)
-            return logprobs(output), llm._info.fingerprint
+            return logprobs(output)
 
-    (whole, first), (sharded, second) = serve(), serve(tensor_parallel_size=size)
+    whole, sharded = serve(), serve(tensor_parallel_size=size)
     print("largest difference:", max(abs(sharded[key] - whole[key]) for key in whole))
-    assert sharded == pytest.approx(whole, abs=1e-3) and first != second
-    assert serve(tensor_parallel_size=size, distributed_executor_backend="ray") == (sharded, second)
+    assert sharded == pytest.approx(whole, abs=1e-3)
+    assert serve(tensor_parallel_size=size, distributed_executor_backend="ray") == sharded

@@ -49,7 +49,7 @@ def test_a_given_pool_must_fit_all_the_ranks_of_a_machine():
 
 def test_ranks_divide_only_the_cores_that_they_share():
     a, boxed, b = (Hello(m, frozenset(c)) for m, c in [("a", [0, 1]), ("a", [2]), ("b", [0, 1])])
-    assert leader._core_shares([a, b, a, boxed, a]) == [(0, 3), (0, 1), (1, 3), (0, 1), (2, 3)]
+    assert leader.core_shares([a, b, a, boxed, a]) == [(0, 3), (0, 1), (1, 3), (0, 1), (2, 3)]
 
 
 def test_a_size_that_cannot_work_starts_no_rank(tiny_llama, monkeypatch):

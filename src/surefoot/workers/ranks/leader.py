@@ -48,7 +48,7 @@ class Leader:
         self._stop_followers = weakref.finalize(self, followers.close)
         try:
             with followers.in_lockstep():
-                shares = _core_shares([Hello.here(), *followers.gather(Hello)])
+                shares = core_shares([Hello.here(), *followers.gather(Hello)])
                 with pinned(*shares[0]) as threads:
                     self._local = LocalWorker(
                         config, taps, _LeaderSetup(followers, shares, threads)
@@ -82,7 +82,8 @@ def _executor(config: EngineConfig) -> Executor:
     return ProcessExecutor(config.tensor_parallel_size)
 
 
-def _core_shares(hellos: list[Hello]) -> list[tuple[int, int]]:
+def core_shares(hellos: list[Hello]) -> list[tuple[int, int]]:
+    """For each rank: its index among the ranks that have the same cores, and their number."""
     return [(hellos[:rank].count(own), hellos.count(own)) for rank, own in enumerate(hellos)]
 
 
