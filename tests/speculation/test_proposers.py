@@ -137,20 +137,50 @@ def test_lookup_prefers_the_longest_match_and_takes_any_id():
     assert [token for _, token in node.candidates] == [7, 8]
 
 
-def test_what_outlasts_a_sequence_is_bounded(monkeypatch):
-    monkeypatch.setattr(recycling, "_ENTRIES", 10)
-    monkeypatch.setattr(recycling, "_PLACES", 5)
-    monkeypatch.setattr(lookup, "_SCOPES", 3)
-    monkeypatch.setattr(common, "_SCOPES", 3)
-    monkeypatch.setattr(lookup, "_WINDOW", 40)
-    engine, _ = fake_engine(**CHAIN, shared_lookup=True)
-    served(engine, [submit(i, text(30, i), cache_salt=str(i // 4)) for i in range(20)])
-    kept = {type(proposer): proposer for proposer in engine.speculator.proposers}
-    assert len(kept[recycling.SameToken]._entries) == 10
-    assert len(kept[recycling.SamePlace]._entries) == 5
-    assert [len(text) for text in kept[lookup.SharedLookup]._texts.values()] == [40] * 3
-    assert len(kept[common.Common]._tallies) == 3
-    assert not kept[lookup.OwnLookup]._texts
+def test_recycled_candidates_are_kept_for_32768_tokens():
+    proposer, node = recycling.SameToken(), root([0])
+    for token in range(32769):
+        proposer.study(node.add_child(token), Ranking([7], [0.5]))
+    assert not proposer.offer(root([0])) and proposer.offer(root([1]))
+
+
+def test_candidates_are_kept_for_1024_places():
+    proposer = recycling.SamePlace()
+    for seq_id in range(1025):
+        proposer.study(root([1], seq_id).add_child(2), Ranking([7], [0.5]))
+    assert not proposer.offer(root([1, 2], 0)) and proposer.offer(root([1, 2], 1))
+
+
+def ended(tokens, **fields):
+    """A sequence whose answer was these tokens."""
+    seq = root([0], **fields).tree.seq
+    seq.tokens.extend(tokens)
+    return seq
+
+
+def test_common_tokens_and_shared_text_are_kept_for_64_salts():
+    commonest, shared = common.Common(), lookup.SharedLookup()
+    for salt in map(str, range(65)):
+        shared.forget(ended([1, 2], cache_salt=salt))
+        for node in [root([1], cache_salt=salt)] * 64:
+            commonest.study(node, Ranking([2], [1.0]))
+    for proposer in (commonest, shared):
+        assert not proposer.offer(root([1], cache_salt="0"))
+        assert proposer.offer(root([1], cache_salt="1"))
+
+
+def test_shared_text_is_kept_for_65536_tokens():
+    proposer = lookup.SharedLookup()
+    proposer.forget(ended([1, 2]))
+    proposer.forget(ended([3] * 65534))
+    assert not proposer.offer(root([1])) and proposer.offer(root([2]))
+
+
+def test_own_text_is_dropped_when_its_sequence_ends():
+    engine, _ = fake_engine(**CHAIN)
+    (own,) = [each for each in engine.speculator.proposers if isinstance(each, lookup.OwnLookup)]
+    served(engine, [submit(0, [1, 2, 3])])
+    assert not own.offer(root([1], seq_id=0))
 
 
 def test_chances_come_to_match_what_happens():

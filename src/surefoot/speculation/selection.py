@@ -1,4 +1,4 @@
-"""The trees of one step. They compete for its rows."""
+"""Chooses which guesses the target verifies: a best-first search over all trees of a step."""
 
 from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
@@ -8,7 +8,9 @@ from typing import NamedTuple
 from surefoot.speculation.proposers.base import Proposer
 from surefoot.speculation.tree import Node, Tree
 
-_LOOKAHEAD = 32  # Cost rises in stairs, so a row that does not pay may open others that do.
+# Matmuls work on blocks of rows, so one more row may cost much and those after it nothing. The
+# search looks this many rows ahead before it stops.
+_LOOKAHEAD = 32
 
 
 class Selection(NamedTuple):
@@ -38,7 +40,7 @@ class TreeBuilder:
             if not room[parent.tree]:
                 continue
             chance, size = -key, len(nodes)
-            # No later node is likelier than this one.
+            # No later node is likelier than this one. Stop if more like it would not pay.
             for total in range(size + 1, min(size + 1 + _LOOKAHEAD, len(seconds))):
                 if (tokens + chance * (total - size)) / (sunk + seconds[total]) >= best_rate:
                     break

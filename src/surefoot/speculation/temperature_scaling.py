@@ -1,4 +1,4 @@
-"""Learns how far a drafter's logits may be taken at their word."""
+"""Calibrates a drafter's logits, by learning one factor on them."""
 
 import math
 

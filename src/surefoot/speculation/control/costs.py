@@ -56,14 +56,15 @@ _BLOCKS = np.array([16, 32])
 _ROW_TERMS = len(_KNOTS) + len(_BLOCKS)
 # The prices that are assumed at first and their standard deviations, in passes of one row.
 _PRIOR = np.array([1.0, *[0.02] * 9, 0.02, 0.02, 0.002, 1e-5, 6e-5, 0.003])
-_DOUBT = np.array([0.3, 0.2, 0.2, 0.15, 0.1, 0.05, *[0.02] * 4, 0.3, 0.5, 0.005, 2e-5, 1e-4, 0.005])
-_SLOPES = np.array([*[0.0] * 4, *[0.2] * 6, *[0.0] * 6])  # Doubt that these terms share.
+_SIGMA = np.array([0.3, 0.2, 0.2, 0.15, 0.1, 0.05, *[0.02] * 4, 0.3, 0.5, 0.005, 2e-5, 1e-4, 0.005])
+# Once a pass is bound by compute, all further slopes are alike, so their errors are correlated.
+_SHARED_SIGMA = np.array([*[0.0] * 4, *[0.2] * 6, *[0.0] * 6])
 
 # Standard deviations, as shares.
 _NOISE = 0.08  # Of one measurement.
 _PACE_DRIFT = 0.02  # Of all prices together, per pass: the machine's speed changes.
-_PRICE_DRIFT = 0.005  # Of each price's first doubt, per pass.
-_OUTLIER = 2.0  # A surprise is cut to this many of them, since a pass can be held up for any time.
+_PRICE_DRIFT = 0.005  # Of each price's `_SIGMA`, per pass.
+_OUTLIER = 2.0  # Errors are clipped to this many standard deviations: the machine may stall.
 
 # An update of the filter takes long beside a quick pass, so it runs only about this often.
 _RECORD_SECONDS = 0.08
@@ -77,9 +78,9 @@ class CostModel:
 
     def __init__(self, row_seconds: float) -> None:
         self._prices = row_seconds * _PRIOR
-        doubt = np.diag(_DOUBT**2)
-        self._covariance = row_seconds**2 * (doubt + np.outer(_SLOPES, _SLOPES))
-        self._drift = (row_seconds * _PRICE_DRIFT) ** 2 * doubt
+        variance = np.diag(_SIGMA**2)
+        self._covariance = row_seconds**2 * (variance + np.outer(_SHARED_SIGMA, _SHARED_SIGMA))
+        self._drift = (row_seconds * _PRICE_DRIFT) ** 2 * variance
         self._table = np.empty((0, _ROW_TERMS))
         self.version = 0  # Rises when the prices change.
         self._skipped_seconds = 0.0  # Of the passes since the last that was learnt from.
@@ -102,7 +103,7 @@ class CostModel:
             trials[work] = max(min(trials.get(work, math.inf), clock() - started), 1e-9)
             if rows > 1 and clock() - began > _TRIAL_SECONDS:
                 break
-        # More rows are never quicker. A trial that says so was held up, and would mislead for long.
+        # A trial that was slower than one with more rows met a stall, so it gets that one's time.
         trials = {work: min(s for w, s in trials.items() if w.rows >= work.rows) for work in trials}
         model = cls(next(iter(trials.values())))
         for work, seconds in trials.items():
@@ -142,7 +143,7 @@ class CostModel:
         covariance -= np.outer(spread, spread / variance)
         covariance += self._drift + np.outer(prices, _PACE_DRIFT**2 * prices)
 
-        # No price is negative. Raising one to zero moves those that were inferred from it.
+        # No price is negative. Raising one to zero also moves those that are correlated with it.
         for _ in prices:
             term = prices.argmin()
             if prices[term] >= 0:
