@@ -19,13 +19,14 @@ __all__ = ["TRIGGERS", "Grammar", "GrammarCompiler", "GrammarError", "on_deep_st
 
 T = TypeVar("T")
 
-# The key under which a lazy grammar lists the texts that end its free text. Such a grammar must
-# take any text wherever it may end but need not, since it is then not asked for a mask.
+# A lazy grammar masks nothing until a trigger, such as `<tool_call>`, appears. It lists its
+# triggers under this key. Each accepting state that can go on counts as free text, so the grammar
+# must take any text there.
 TRIGGERS = "triggers"
 
 _MAX_FORCED = 64  # More than one step verifies.
 _LOOKAHEAD = 128  # How many bytes of forced text are looked at.
-_CHOICE = -1  # Ends a run of forced atoms, where the grammar offers a choice.
+_CHOICE = -1  # Ends a run of forced atoms (single bytes or markers) where there is a choice.
 _COMPILE_SLOTS = 4
 _SLOT_SECONDS = 0.05  # A compilation that takes longer goes on without a slot.
 _STACK_BYTES = 512 << 20  # Address space: only what is touched costs memory.
@@ -44,7 +45,7 @@ class _Compiled:
     tokens: GrammarTokens
     vocab_size: int
     is_lazy: bool
-    trigger_starts: tuple[bytes, ...]  # Where one more token can run past a trigger's end.
+    trigger_starts: tuple[bytes, ...]  # Prefixes from which one token can run past a trigger.
 
 
 class Grammar:
@@ -151,9 +152,9 @@ class Grammar:
         return self._matcher
 
     def _forced_at(self, cursor: "LLMatcher") -> list[int]:
-        """llguidance follows forced text to its end, which may be gigabytes away.
+        """The forced tokens. llguidance would follow forced text to its end, even for gigabytes.
 
-        So grammars turn its own forcing off, and it is asked only if that end is near.
+        So grammars turn its own forcing off, and it is asked only if the lookahead finds the end.
         """
         atoms = [] if cursor.is_stopped() else self._look_ahead(cursor)
         if atoms in ([], [_CHOICE]):
@@ -307,7 +308,7 @@ def _check(matcher: "LLMatcher") -> None:
 
 
 def _shared_length(first: "array[int]", second: "array[int]") -> int:
-    """The length of the common prefix. Paths part near their ends, so look there."""
+    """The length of the common prefix. They usually differ only in their last drafts."""
     end = min(len(first), len(second))
     if first[:end] == second[:end]:
         return end

@@ -9,11 +9,11 @@ from surefoot.frontend.structured.lenient import LenientSchema
 from surefoot.frontend.structured.schemas import Branch, SchemaReader
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
-_STEPS = 40_000  # Of reading the schemas that are not strict. A step is about one subschema.
+_STEPS = 40_000  # How many subschemas, roughly, are read for all of a request's tools.
 
 
 class CallGrammar:
-    """Without `hold_all`, a tool that is not strict takes any arguments."""
+    """Without `enforce_all`, a tool that is not strict takes any arguments."""
 
     def __init__(
         self,
@@ -21,7 +21,7 @@ class CallGrammar:
         form: ToolFormat,
         tools: Sequence[Tool],
         several: bool,
-        hold_all: bool,
+        enforce_all: bool,
     ) -> None:
         self._builder = builder
         self._form = form
@@ -31,7 +31,7 @@ class CallGrammar:
         self._after_names = {}
         self._steps = _STEPS // len(tools)  # For each tool.
         for tool in {tool.name: tool for tool in tools}.values():
-            arguments = self._arguments(tool, hold_all)
+            arguments = self._arguments(tool, enforce_all)
             after_name = builder.rule(f"{builder.text(form.after_name)} {arguments}")
             self._after_names[form.name(tool.name)] = after_name
         options = (f"{literal(name)} {rest}" for name, rest in self._after_names.items())
@@ -58,7 +58,7 @@ class CallGrammar:
             for name, rest in self._after_names.items():
                 openings.append(f"{builder.rule(f'{start} {literal(name)}', '[lazy]')} {rest}")
                 triggers.append(name)
-        # Calls that no list encloses each open on their own.
+        # Unless the format puts its calls in one list, each call has a trigger of its own.
         calls = f"({' | '.join(openings)}) {self._rest() if form.closing else ''}"
         return f"({calls})* {ANY_TEXT}" if self._several else f"{ANY_TEXT} | {calls}", triggers
 
@@ -68,14 +68,14 @@ class CallGrammar:
         more = f"({text(form.separator + form.head)} {self._from_name})*" if self._several else ""
         return f"{more} {text(form.closing)}"
 
-    def _arguments(self, tool: Tool, hold_all: bool) -> str:
+    def _arguments(self, tool: Tool, enforce_all: bool) -> str:
         builder, schema = self._builder, tool.parameters or _NO_ARGUMENTS
         if tool.grammar:
             text = builder.in_json_string(tool.grammar, f"The grammar of {_subject(tool)}")
             opening, closing = builder.text(f'{{"{INPUT}": "'), builder.text('"}')
             return self._around_json(f"{opening} {text} {closing}")
         if not tool.strict:
-            return self._lenient(schema, self._steps) if hold_all else self._any_arguments
+            return self._lenient(schema, self._steps) if enforce_all else self._any_arguments
         branches = SchemaReader(schema, self._steps).branches(schema)
         if any(branch.types != ["object"] for branch in branches):
             schema = {"type": "object"} | schema

@@ -141,7 +141,7 @@ class ReplyFormat:
         return thinking.budget(bound, self._tokens, param)
 
     def _cached_constraint(self, *arguments: Any) -> Compiled | None:
-        """An agent sends the same tools with every turn."""
+        """Cached, since an agent sends the same tools with every turn."""
         key = hashlib.sha256(repr(arguments).encode()).digest()
         with suppress(KeyError):
             return self._grammars[key]
@@ -158,17 +158,18 @@ class ReplyFormat:
         several: bool,
         answer: StructuredOutputsParams | None,
     ) -> Compiled | None:
-        def compile(hold_all: bool) -> Compiled:
+        def compile(enforce_all: bool) -> Compiled:
             is_lazy = not must_call and not answer
             builder, options = GrammarBuilder(self._tokens, spelt_markers=is_lazy), []
-            calls = CallGrammar(builder, self._form, tools, several, hold_all) if tools else None
+            calls = CallGrammar(builder, self._form, tools, several, enforce_all) if tools else None
             if calls and is_lazy:
                 reply, triggers = calls.text_or_calls()
                 if thinking:
                     reply = thinking.lazy_grammar(builder, builder.rule(reply))
                 return Compiled(grammar=builder.compile(reply, triggers))
             if answer and not (calls and must_call):
-                # A call without a marker can stand only beside JSON of the same layout.
+                # A call without a marker starts like a JSON answer. The lexer cannot go back, so
+                # both must use the same whitespace.
                 options.append(builder.constraint(answer, bool(calls and self._form.unmarked)))
             if calls:
                 options.append(calls.only_calls())
@@ -176,15 +177,15 @@ class ReplyFormat:
             return Compiled(grammar=builder.compile(f"{thought} ({' | '.join(options)})"))
 
         if not tools:
-            return compile(hold_all=False) if answer else None
+            return compile(enforce_all=False) if answer else None
         if not (must_call or self._constrain_tool_calls):
             is_needed = answer or not several or any(tool.strict or tool.grammar for tool in tools)
-            return compile(hold_all=False) if is_needed else None
+            return compile(enforce_all=False) if is_needed else None
         with suppress(InvalidRequest):
-            compiled = compile(hold_all=True)
+            compiled = compile(enforce_all=True)
             if not exceeds_lexer_limit(compiled.grammar or ""):
                 return compiled
-        compiled = compile(hold_all=False)  # If this fails too, the fault is in what is strict.
+        compiled = compile(enforce_all=False)  # If this raises too, a strict schema is at fault.
         self._warn_once(
             "A request's tools are too large for one grammar, so calls to those that are not "
             "strict are held to their names only."

@@ -12,7 +12,7 @@ from surefoot.frontend.structured.builder import ANY_TEXT, GrammarBuilder
 
 _NEWLINES = re.compile(r"\n*")
 
-# What an effort allows where the template does not read it. Higher ones have no bound.
+# Thinking tokens for each reasoning effort, if the template ignores it. Higher ones have no bound.
 EFFORT_TOKENS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192}
 
 
@@ -24,7 +24,7 @@ class Thinking:
     separate: bool = True  # Otherwise the thinking, with its markers, is content.
 
     def after(self, prompt: str, separate: bool) -> "Thinking | None":
-        """How the reply to this prompt thinks. A template turns that off with an empty thought."""
+        """None if the prompt ends with the closing marker, as when thinking is turned off."""
         prompt = prompt.rstrip()
         if prompt.endswith(self.closing):
             return None

@@ -132,7 +132,7 @@ def _read_key(text: Scanner) -> Reading[str | None]:
     key = yield from text.json_value()
     yield from text.spaces()
     if not (yield from text.take(":")):
-        return key  # With its quotes, it is no key that a call has.
+        return key  # Still in quotes, so the caller takes it for an unknown key.
     yield from text.spaces()
     return key[1:-1] or key
 

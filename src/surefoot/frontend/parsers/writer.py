@@ -15,7 +15,7 @@ def random_id(length: int) -> str:
 
 
 class Trailing:
-    """Passes text on, but holds back the layout at its end until more text follows."""
+    """Passes text on, but holds back trailing `layout` characters until more text follows."""
 
     def __init__(self, sink: Callable[[str], None], layout: str) -> None:
         self._sink = sink
@@ -48,7 +48,7 @@ class Writer:
         self._new_id = new_id
         self._events: list[tuple[Event, list[str]]] = []
         self._after_call = False
-        # Whitespace that only sets a call apart is no content.
+        # Whitespace before a call, or after the last one, is dropped from the content.
         self._content = Trailing(self._write_content, string.whitespace if new_id else "")
 
     def reasoning(self, text: str) -> None:

@@ -78,7 +78,7 @@ class GrammarBuilder:
     def compile(self, start: str, triggers: Sequence[str] = ()) -> str:
         """Serialize and validate the grammar whose start is this expression.
 
-        With `triggers` the grammar is lazy: see `TRIGGERS`.
+        With `triggers` the grammar is lazy: nothing is masked until one of these texts appears.
         """
         schemas = [part["json_schema"] for _, part in self._parts if "json_schema" in part]
         if len(schemas) > 1:
@@ -133,8 +133,8 @@ class GrammarBuilder:
             lark = _source_to_lark(source) if params.regex is None else _regex_to_lark(source)
             if problem := _find_problem(_serialize([{"lark_grammar": lark}])):
                 raise InvalidRequest(problem)
-            # The lexer is greedy, and cannot tell from a backslash which escape will follow. Within
-            # one terminal it need not. What is ignored between terminals rules that out.
+            # At a backslash, the greedy lexer cannot tell which terminal the escape belongs to.
+            # So the grammar becomes a single terminal, unless it has %ignore or recursion.
             quoted = quote_lark(lark, as_one_terminal=True)
             if "%ignore" in quoted or _find_problem(_serialize([{"lark_grammar": quoted}])):
                 quoted = quote_lark(lark, as_one_terminal=False)
@@ -202,8 +202,8 @@ class GrammarBuilder:
                 token = f"<[{self._added_tokens[piece]}]>"
                 symbols.append(f"({token} | {literal(piece)})" if spelt_markers else token)
             else:
-                # The lexer is greedy and never goes back. Cut as JSON is, a literal can stand
-                # beside a schema that begins in the same way.
+                # The lexer is greedy and never goes back. Splitting the text into JSON's lexemes
+                # lets it share a prefix with a schema that is another alternative.
                 symbols += map(literal, _JSON_LEXEME.findall(piece))
         return " ".join(symbols) or '""'
 

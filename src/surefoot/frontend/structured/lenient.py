@@ -56,12 +56,12 @@ class LenientSchema:
         self.builder = builder
         self.reader = reader
         self._python = python
-        # Rules by the identity of their schemas, which the branches keep alive.
+        # Rule names by the `id`s of their schemas. Keeping the branch keeps those ids unique.
         self._names: dict[tuple[Any, ...], tuple[str, Branch]] = {}
         self._undefined: deque[tuple[str, Branch]] = deque()
 
     def finish(self) -> None:
-        """Define the rules that were named, outer values first, since the reader may run out."""
+        """Define the rules that were named, outer ones first: the reader's steps may run out."""
         while self._undefined:
             name, branch = self._undefined.popleft()
             self.builder.define(name, self._spell(branch))

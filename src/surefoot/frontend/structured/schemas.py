@@ -68,7 +68,7 @@ class Branch:
 
 
 class SchemaReader:
-    """Once it has taken its `steps`, every schema reads as one that allows anything."""
+    """`steps` bounds the work, at about one a subschema. Past it, any schema allows anything."""
 
     def __init__(self, root: Any, steps: int) -> None:
         self.root = root

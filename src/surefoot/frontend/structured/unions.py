@@ -1,6 +1,6 @@
-"""llguidance enforces a `oneOf` only if it sees that the branches cannot overlap, and sees few.
+"""Rewrites a `oneOf` whose branches cannot overlap as an `anyOf`, which then means the same.
 
-Where they cannot, `anyOf` means the same.
+llguidance refuses a `oneOf` unless it can prove that itself, which it cannot for tagged unions.
 """
 
 from collections.abc import Iterator

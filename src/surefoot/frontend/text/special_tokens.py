@@ -24,7 +24,7 @@ class PlainSpecialTokens:
         import regex  # type: ignore[import-untyped]  # Unlike `re`, it releases the GIL.
 
         def rest(token: str) -> str:
-            """After its first character. A template may supply the last, after the string."""
+            """A regex for all but its first character. The template may add the last one."""
             ending = rf"(?:{regex.escape(token[-1])}|\Z)" if len(token) > 2 else ""
             return str(regex.escape(token[1:-1] or token[1:])) + ending
 

@@ -113,7 +113,7 @@ class StopFinder:
         matches: list[Match] = []
         if reasoning := self._reasoning:
             closing = reasoning.read()
-            if closing and closing.text in self._stops.strings:  # It asks for the reasoning alone.
+            if closing and closing.text in self._stops.strings:  # Stop after the reasoning.
                 matches.append(closing)
             elif reasoning.state == "answer":
                 self._reasoning = None

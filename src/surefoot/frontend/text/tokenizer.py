@@ -57,7 +57,7 @@ class Tokenizer:
         return {id: token for token, id in self._backend.get_vocab().items()}
 
     def keep_special_tokens_plain(self) -> None:
-        """In chats, from now on. Any added token that marks the template's turns counts as one."""
+        """Tokenize chats' own text as plain text. Turn markers count as special tokens too."""
         turns = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
         text = ""
         with contextlib.suppress(InvalidRequest):  # There is no template, or it needs more.

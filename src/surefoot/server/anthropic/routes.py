@@ -134,7 +134,7 @@ async def messages(service: Service, body: MessagesBody) -> Answer:
     conversation = await asyncio.to_thread(body.conversation)
     try:
         stream, plan = await service.converse(conversation, params, id, cache_salt=body.cache_salt)
-    except PromptTooLong as error:  # On Anthropic's words, Claude Code compacts its history.
+    except PromptTooLong as error:  # Claude Code compacts only on Anthropic's wording.
         raise ApiError(400, f"prompt is too long. {error}") from None
     return await MessageReply(service, plan, id, body.max_tokens).answer(stream, body.stream)
 

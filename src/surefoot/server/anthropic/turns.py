@@ -119,7 +119,7 @@ class TurnReader:
         self._messages: list[Message] = []
         self._define(tools, "tools")
         if any(str(tool.get("type")).startswith("tool_search") for tool in tools):
-            self._undescribed.clear()  # Anthropic runs that search, so here nothing would load.
+            self._undescribed.clear()  # That search is hosted, so list all tools at once.
         self.listed_tools = [t for t in self.tools.values() if t.name not in self._undescribed]
 
     def available_tools(self) -> list[str]:

@@ -95,7 +95,7 @@ class BlockReply:
         return b"".join(map(self.frame, events))
 
     def _events(self, delta: CompletionOutput) -> Iterator[Json]:
-        if delta.finish_reason == "abort":  # Neither protocol has a word for it.
+        if delta.finish_reason == "abort":  # Neither protocol has such a stop reason.
             raise ApiError(409, "The request was aborted through /abort_request.")
         for event in read_delta(self._parser, delta):
             kind = _KINDS[type(event)]
@@ -107,7 +107,7 @@ class BlockReply:
             self.blocks[-1].pieces.append(event.text)
             yield from self.grew(self.blocks[-1], event.text)
         if delta.finish_reason:
-            if not self.blocks:  # Clients read the first block without looking.
+            if not self.blocks:  # Clients assume that there is a first block.
                 yield from self._open(Block(0, "text"))
             yield from self.closed(self.blocks[-1], delta.finish_reason == "stop")
 

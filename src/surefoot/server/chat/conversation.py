@@ -110,7 +110,7 @@ class Conversation:
     separate_reasoning: bool = True
     effort: Effort | None = None
     thinking_budget: int = -1
-    # These two leave the template's list of tools as it is, since it starts the cached prompt.
+    # The next two never change the template's list of tools, which starts the cached prompt.
     deferred_tools: Sequence[ChatTool] = ()  # Callable, and described where a message loads them.
     allowed_tools: Collection[str] | None = None  # The names that this reply may call.
 

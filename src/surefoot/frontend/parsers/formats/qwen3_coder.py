@@ -20,7 +20,7 @@ from surefoot.frontend.structured.schemas import TYPES, Branch, SchemaReader
 FUNCTION, FUNCTION_END = "<function=", "</function>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 _NAME = re.compile(r"[^<>\n]*")
-_STEPS = 1_000  # Of reading a parameter's schema.
+_STEPS = 1_000  # How many subschemas, roughly, are read to find a parameter's types.
 _MAX_LENGTH = 256  # A larger minLength or maxLength is too slow to enforce on bare text.
 
 # Where `_read_value` ends a value. In all but the first, the model left out a tag or a newline.
@@ -56,7 +56,7 @@ def _read_name(text: Scanner) -> Reading[str]:
 
 def _read_parameters(text: Scanner, out: Writer, schema: dict[str, Any]) -> Reading[None]:
     yield from text.spaces()
-    if (yield from text.sees("{")):  # As the grammar of a strict tool has it.
+    if (yield from text.sees("{")):  # A strict tool's grammar asks for a JSON object.
         text.drain()
         yield from text.json_value(out.arguments)
         yield from _read_tag(text)
@@ -102,7 +102,7 @@ def _read_value(text: Scanner, sink: Sink) -> Reading[str | None]:
         if (tag := marker.strip()) == PARAMETER:
             return tag
         while (space := (yield from text.peek())).isspace():
-            # The last newline may belong to a later tag, which this one is only text before.
+            # If a newline and another tag follow, this tag was only part of the value.
             later = (
                 [PARAMETER_END]
                 if tag == PARAMETER_END

@@ -12,7 +12,7 @@ _FORGOTTEN = "This server keeps only recent responses, and none across a restart
 
 
 def item_id(prefix: str, response_id: str, index: int) -> str:
-    """It names its response, so that a reference to it needs no index of items."""
+    """An item's id holds its response's id, so that a reference needs no index of items."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{index}"
 
 

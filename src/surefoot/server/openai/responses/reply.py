@@ -62,7 +62,7 @@ class ResponseReply(BlockReply):
     def closed(self, block: Block, whole: bool) -> Iterator[Json]:
         item = self._item(block, "completed" if whole else "incomplete", [_part(block)])
         if not (streamed := _STREAMED.get(self._kind(block))):
-            if not whole:  # Its client would run it, and its type has no room for broken JSON.
+            if not whole:  # A built-in call cannot hold broken JSON, and the client would run it.
                 return
             yield _item_event("added", block, item)
         elif block.kind == "call":
