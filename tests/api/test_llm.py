@@ -16,6 +16,8 @@ from surefoot import (
     Histogram,
     InvalidRequest,
     SamplingParams,
+    TextPrompt,
+    TokensPrompt,
     Vector,
 )
 from surefoot.engine.engine import Engine
@@ -34,7 +36,7 @@ def one(llm, prompt="The sky is", **params):
 def test_prompts_are_taken_in_each_of_vllms_forms(llm):
     ids = llm.get_tokenizer().encode("The sky is")
     outputs = llm.generate(
-        ["The sky is", {"prompt": "The sky is"}, {"prompt_token_ids": ids}], GREEDY
+        ["The sky is", TextPrompt(prompt="The sky is"), TokensPrompt(prompt_token_ids=ids)], GREEDY
     )
     outputs += llm.generate(ids, GREEDY) + llm.generate(
         prompt_token_ids=[ids], sampling_params=GREEDY

@@ -256,6 +256,39 @@ def test_reasoning_is_split_from_the_answer(prompt, text, reasoning, content):
     assert parse(None, text, prompt=prompt, tools=(), separate_reasoning=False) == ("", text, [])
 
 
+@pytest.mark.parametrize("prompt", ["", "<think>\n"])
+def test_any_text_is_split_as_a_regex_splits_it(prompt):
+    opening = r"\s*(?:<think>)?" if prompt else r"\s*<think>"
+    pattern = re.compile(rf"{opening}\n*(.*?)\n*(?:</think>\n*(.*))?", re.DOTALL)
+    pieces = ["<think>", "</think>", "<thi", "</think", "<", ">", "\n", "\n\n", " ", "a", "🙂"]
+    for case in range(150):
+        random = Random(case)
+        text = "<think>" * (case % 2) + "".join(random.choices(pieces, k=random.randint(1, 8)))
+        match = pattern.fullmatch(text)
+        expected = match.groups("") if match else ("", text)
+        assert parse(None, text, prompt=prompt, tools=()) == (*expected, []), text
+
+
+@pytest.mark.parametrize("name", ["pythonic", "qwen3_coder"])
+def test_any_value_that_python_prints_comes_back(name):
+    characters = [*AWKWARD[6:], "\t", "\r", "\x7f", "\x85", "\u2028", "\U000e0001", "/", "\\/", ":"]
+
+    def value(depth):
+        text = "".join(random.choices(characters, k=random.randint(0, 3)))
+        if not depth or random.random() < 0.4:
+            return random.choice([text, text, None, True, False, -3, 10**20, 1e22, -2.5e-9])
+        items = [value(depth - 1) for _ in range(random.randint(0, 3))]
+        return random.choice([items, tuple(items), {f"{text}{i}": v for i, v in enumerate(items)}])
+
+    for case in range(40):
+        random = Random(case)
+        values = [value(3), value(1)]
+        text = as_xml("note", {"list": repr(values)})
+        text = as_python([("note", {"list": values})]) if name == "pythonic" else text
+        [(_, arguments)] = parse(name, text)[2]
+        assert json.loads(arguments) == {"list": json.loads(dump(values))}, text
+
+
 @pytest.mark.parametrize(("name", "spell"), SPELLINGS)
 def test_text_and_arguments_stream_before_they_end(name, spell):
     reading = parser(name)

@@ -172,6 +172,33 @@ def test_thinking_ends_at_its_budget(scripted, budget, thought, regex):
     assert message["content"].startswith("Let me")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_applies_to_the_answer_and_not_to_the_thinking(scripted, stream):
+    body = {"messages": HELLO, "stop": ["weather", " look"]}
+    if stream:
+        choices = [chunk["choices"][0] for chunk in streamed(scripted, PATH, **body)]
+    else:
+        choices = post(scripted, PATH, **body)["choices"]
+    parts = [choice["delta" if stream else "message"] for choice in choices]
+    texts = ["".join(part.get(key) or "" for part in parts) for key in ("reasoning", "content")]
+    assert (*texts, choices[-1]["stop_reason"]) == (script.THOUGHT, "Let me", " look")
+
+
+def test_only_a_strict_tool_is_refused_for_a_keyword(scripted):
+    schema = WEATHER_SCHEMA | {"not": {"required": ["country"]}}
+
+    def ask(strict):
+        function = {"name": "get_weather", "parameters": schema, "strict": strict}
+        body = {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+        body |= {"messages": HELLO, "parallel_tool_calls": False}
+        return scripted.http.post(PATH, json=body).json()
+
+    [call] = ask(False)["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) in ({"city": "Paris"}, {"city": "Zürich"})
+    error = ask(True)["error"]
+    assert error["param"] == "tools" and '"not"' in error["message"]
+
+
 def test_parsing_can_be_switched_off(scripted):
     fields = {"tools": TOOLS, "tool_choice": "none", "separate_reasoning": False}
     [choice] = post(scripted, PATH, messages=HELLO, **fields)["choices"]
