@@ -1,15 +1,16 @@
 """Bounds the time that speculation can lose, whatever was predicted."""
 
-_FIRST_PASSES = 8  # The balance at start, in passes of one row. It outlasts some bad luck.
+_FIRST_PASSES = 8  # The balance at start, in passes of one row, so a few misses do not empty it.
 _LOSS_SHARE = 0.01  # Of the engine's time.
 _SAVED_STEPS = 32  # Savings are capped at this many plain steps, so old gains excuse few losses.
 
 
 class LossBudget:
-    """The seconds that may still be lost. Whatever it pays for stops while it is overdrawn.
+    """The seconds that speculation may still lose. Its owner stops while `seconds` is negative.
 
-    An overdraft counts only up to the size of the largest earlier one. So one stall of the machine
-    does not stop speculation for long, and all that is ever ignored adds up to one overdraft.
+    A stall of the machine looks like a large loss, and should not stop speculation for long. So
+    the balance never falls lower than the largest earlier overdraft: the first is ignored, and a
+    second of that size counts in full. All that is ignored adds up to the largest overdraft.
     """
 
     def __init__(self, pass_seconds: float, scale: float = 1.0) -> None:
@@ -24,7 +25,10 @@ class LossBudget:
         self._largest_overdraft = max(self._largest_overdraft, -balance)
 
     def end_step(self, seconds: float, plain_seconds: float, owed: float) -> None:
-        """Add a share of a step's `seconds`. `owed` has been spent, and will be charged later."""
+        """Add a share of a step's `seconds`, and cap the savings.
+
+        `owed` seconds have been spent but not yet charged, so the cap leaves room for them.
+        """
         self.seconds += self._share * seconds
         surplus = self.seconds - owed - _SAVED_STEPS * plain_seconds
         if surplus > 0:

@@ -13,8 +13,10 @@ from surefoot.core.batch import PAGE_SIZE
 from surefoot.speculation.control.budget import LossBudget
 from surefoot.speculation.control.costs import CostModel, Work
 
-_ROW_MARGIN = 1.25  # On a draft row's price. The guesses that get chosen look better than they are.
-_PROBE_PERIOD = 64  # So many speculating steps include one probe, and are followed by a plain step.
+# A factor on a draft row's price: choosing the likeliest guesses favours the overestimated ones.
+_ROW_MARGIN = 1.25
+# After this many speculating steps, a plain one is timed. Halfway there, one takes extra rows.
+_PROBE_PERIOD = 64
 
 
 def cost_weight(streams: int) -> float:
@@ -33,7 +35,7 @@ class Outcome(NamedTuple):
     streams: int
     drafted: int
     accepted: int
-    seconds: float  # Of the whole step, but for the drafter's catching up.
+    seconds: float  # Of the whole step, without the drafter's reading of prompts.
     pass_seconds: float  # The part of that which went to the target's pass and draws.
 
 
@@ -57,7 +59,7 @@ class Controller:
         self._priced_for: tuple[int, ...] = ()
 
     def wants_step(self, streams: int) -> bool:
-        """Whether the baseline is fresh, and the budget covers asking the proposers."""
+        """Whether a plain step's time is known, and the budget covers the proposers' time."""
         wanted = (
             self._steps_since_baseline < _PROBE_PERIOD
             and self._baseline_streams / 2 <= streams <= self._baseline_streams * 2
@@ -97,8 +99,8 @@ class Controller:
             return
         self._costs.record(work, seconds)
         if streams:
-            surprise = min(max(seconds / self._baseline(work), 0.5), 1.5)  # It may have stalled.
-            self._plain_factor *= 1 + 0.3 * (surprise - 1)
+            error = min(max(seconds / self._baseline(work), 0.5), 1.5)  # Clipped against stalls.
+            self._plain_factor *= 1 + 0.3 * (error - 1)
             self._baseline_streams, self._steps_since_baseline = streams, 0
             self.plain_seconds = self._baseline(Work.decode(streams, work.context * streams))
 

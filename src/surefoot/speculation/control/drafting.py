@@ -1,4 +1,4 @@
-"""Grows the trees with a drafter, pass by pass, for as long as another pass should pay."""
+"""Decides how many passes a draft model or head runs in a step, and which prompts it reads."""
 
 from collections import defaultdict
 from collections.abc import Hashable
@@ -16,15 +16,18 @@ from surefoot.speculation.tree import Node
 # A drafter's backlog is the tokens that it has yet to read. One step leaves at most about this
 # many. For more, such as a prompt, it must catch up in passes of their own.
 _USUAL_BACKLOG = 12
-_FADE = 0.025  # The share of `_Benefit`'s record that each pass replaces,
-_IDLE_FADE = 0.004  # and that each step forgets.
+_FADE = 0.025  # The decay of `_Benefit`'s sums at each draft pass.
+_IDLE_FADE = 0.004  # Their decay at each step, with or without a pass.
 
 
 @dataclass
 class _Benefit:
-    """The expected tokens that passes have added, net of their rows' price, per unit of the miss
-    chance of the nodes that they expanded. As its record fades it returns to 1, the most that it
-    can be, so a drafter that has been out of use gets another try.
+    """Predicts what a draft pass will add, from what earlier ones did.
+
+    A drafter helps only where a node's best candidate so far is wrong, so a pass adds at most the
+    sum of its nodes' `miss_chance` in expected tokens. `ratio` is the share of that which passes
+    have achieved, net of their rows' price. It returns to 1 as the sums decay, so a drafter that
+    has been out of use gets another try.
     """
 
     gained: float = 0.0
@@ -62,17 +65,17 @@ class Drafting:
         self, drafter: Drafter, costs: CostModel, controller: Controller, clock: Clock
     ) -> None:
         self.budget = LossBudget(controller.plain_seconds, scale=0.5)
-        # Only the rest of an answer can earn back the time for catching up on it. So that time is
-        # owed until the answer ends, but no more is begun than the budget covers.
+        # Reading a prompt pays off only over the answer. So its time is charged when the answer
+        # ends. Until then it is owed, and counts against reading further prompts.
         self.owed_seconds = 0.0
         self._owed: dict[Seq, float] = {}
-        self._catching_up: set[Seq] = set()  # Begun, and in need of more passes.
+        self._catching_up: set[Seq] = set()  # Partly read, so their reading may go on.
         self._drafter = drafter
         self._costs = costs
         self._controller = controller
         self._clock = clock
         self._benefits: defaultdict[Hashable, _Benefit] = defaultdict(_Benefit)
-        self._usual_length = 64.0  # Of an answer.
+        self._usual_length = 64.0  # A moving mean of the answers' lengths.
         # Of the current step.
         self.catch_up_seconds = 0.0
         self._spent_seconds = 0.0  # On its other passes, and on the target's rows that they added.
@@ -115,7 +118,8 @@ class Drafting:
         self._catching_up.discard(seq)
         if owed := self._owed.pop(seq, 0.0):
             self.owed_seconds -= owed
-            # The drafter's gains went to both budgets. What they do not cover stops it alone.
+            # The drafter's gains went to both budgets, so both pay. The main one pays no more
+            # than the drafter's has, so that a drafter's loss does not stop lookup.
             self._controller.budget.add(-min(owed, max(self.budget.seconds, 0.0)))
             self.budget.add(-owed)
         if seq.generated:
@@ -127,8 +131,8 @@ class Drafting:
         roots = [root for root in builder.roots if root.tree.seq in backlogs]
         if not roots:
             return {}
-        # The estimate is of a first pass that reads two tokens for each root. Later passes save
-        # more, but a step yields more than one token too. The two about cancel.
+        # What one pass over the roots saves, with a backlog of two tokens each, stands for the
+        # saving per token. A step has more passes than one, but also yields more tokens than one.
         saved = seconds_per_miss * sum([root.miss_chance for root in roots])
         saved -= self._costs.seconds(_work(roots, dict.fromkeys(backlogs, 2)))
         chosen, available = {}, self.budget.seconds - self.owed_seconds
