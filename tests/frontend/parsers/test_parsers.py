@@ -157,6 +157,8 @@ def test_damaged_calls_lose_no_text(case):
         ("mistral", '[TOOL_CALLS] [{"name": "now", "arguments": {}}]', "", [("now", "{}")]),
         ("mistral", "[TOOL_CALLS]now[ARGS][TOOL_CALLS]now{}", "", [("now", "{}")] * 2),
         ("qwen3_xml", "<function=now>\n</function>\n</tool_call>", "", [("now", "{}")]),
+        ("qwen3_xml", "<tool_call>\n<function=now>\n</tool_call>", "", [("now", "{}")]),
+        ("qwen3_xml", "<tool_call>\n<function=now>\n</func", "\n</func", [("now", "{}")]),
         ("qwen3_xml", "Write <function=name> here.", None, []),
         ("qwen3_xml", as_xml("note", {"count": "NaN"}), "", [("note", '{"count": "NaN"}')]),
         ("qwen3_xml", as_xml("note", {"text": "\n 1\n"}), "", [("note", '{"text": "\\n 1\\n"}')]),

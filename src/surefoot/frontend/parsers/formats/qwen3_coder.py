@@ -39,6 +39,7 @@ def _read(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None
         if marker == FUNCTION or (yield from text.take(FUNCTION)):
             name = yield from _read_name(text)
             if called := bool(name) and (marker == OPEN or name in tools):
+                text.drain()
                 out.call(name)
                 schema = tools[name].parameters if name in tools else None
                 yield from _read_parameters(text, out, schema or {})
