@@ -27,6 +27,8 @@ TRIGGERS = "triggers"
 _MAX_FORCED = 64  # More than one step verifies.
 _LOOKAHEAD = 128  # How many bytes of forced text are looked at.
 _CHOICE = -1  # Ends a run of forced atoms (single bytes or markers) where there is a choice.
+# Earley items at one position. An optional property takes four, and an object may have 500.
+_MAX_ROW_ITEMS = 10_000
 _COMPILE_SLOTS = 4
 _SLOT_SECONDS = 0.05  # A compilation that takes longer goes on without a slot.
 _STACK_BYTES = 512 << 20  # Address space: only what is touched costs memory.
@@ -244,7 +246,11 @@ class GrammarCompiler:
         tokens = self._index()
         triggers = json.loads(grammar).get(TRIGGERS, ()) if grammar.startswith("{") else ()
         # Verbose errors would quote the generated text. Most of a lazy grammar is never reached.
-        limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=not triggers)
+        limits = LLParserLimits(
+            max_items_in_row=_MAX_ROW_ITEMS,
+            verbose_errors=False,
+            precompute_large_lexemes=not triggers,
+        )
         start = LLMatcher(tokens.tokenizer, grammar, log_level=0, limits=limits)
         _check(start)
         if not triggers:

@@ -179,6 +179,12 @@ def test_the_deepest_grammars_within_the_limits_work(fields, text):
     assert vocab().accepts(vocab().grammar(**fields), text)
 
 
+def test_the_widest_object_within_the_limits_may_leave_out_any_property():
+    properties = {f"p{index}": {"type": "string"} for index in range(limits.MAX_PROPERTIES)}
+    grammar = vocab().grammar(json={"type": "object", "properties": properties})
+    assert vocab().accepts(grammar, '{"p0": "a", "p499": "b"}')
+
+
 def test_no_reference_is_fetched(tmp_path):
     file = tmp_path / "schema.json"
     file.write_text('{"type": "null"}')
