@@ -111,7 +111,9 @@ class ReplyFormat:
                 {tool.name: tool for tool in tools},
             ),
             self._budget(thinking, effort, thinking_tokens),
-            thinking and ReasoningMarkers(thinking.opening, thinking.closing, thinking.begun),
+            ReasoningMarkers(thinking.opening, thinking.closing, thinking.begun)
+            if thinking
+            else None,
         )
 
     def _budget(

@@ -5,7 +5,7 @@ import re
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING
 
-import regex
+import regex  # type: ignore[import-untyped]
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.requests.cancellation import check_cancelled
