@@ -68,7 +68,7 @@ class Service:
         """What a request gave (None is not given), over the model's defaults."""
         settings: dict[str, Any] = {"max_tokens": None} | self.engine.default_sampling_params
         settings |= {name: value for name, value in given.items() if value is not None}
-        return SamplingParams(**settings, output_kind=output_kind(stream))
+        return SamplingParams(**settings, flat_logprobs=True, output_kind=output_kind(stream))
 
     async def submit(self, requests: Sequence[Request]) -> OutputStream:
         note_stream(stream := await self.engine.submit(requests, self.config.stream_interval))

@@ -8,12 +8,17 @@ from msgspec import field
 from starlette.responses import Response
 
 from surefoot.core.errors import InvalidRequest
+from surefoot.frontend.requests.cancellation import check_cancelled
+from surefoot.frontend.requests.params import require_ids
+from surefoot.frontend.text.detokenizer import Detokenizer
 from surefoot.server.chat.conversation import Conversation, Message
 from surefoot.server.chat.tool_definitions import ChatTool
 from surefoot.server.http.bodies import Body
 from surefoot.server.http.encoding import json_response
 from surefoot.server.http.routes import Route
 from surefoot.server.service import Service
+
+_BATCH = 4096
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -61,8 +66,20 @@ async def tokenize(service: Service, body: TokenizeBody) -> Response:
 
 async def detokenize(service: Service, body: DetokenizeBody) -> Response:
     """The text of some tokens."""
-    decode = service.engine.tokenizer.decode
-    text = await asyncio.to_thread(decode, body.tokens, body.skip_special_tokens)
+    tokenizer = service.engine.tokenizer
+
+    def decode() -> str:
+        """In batches: the tokenizer's own `decode` holds the GIL, and takes 100 bytes a token."""
+        require_ids("tokens", body.tokens, tokenizer.size)
+        skipped = tokenizer.special_ids if body.skip_special_tokens else frozenset()
+        text = Detokenizer(tokenizer, skipped)
+        for start in range(0, len(body.tokens), _BATCH):
+            check_cancelled()
+            text.extend(body.tokens[start : start + _BATCH])
+        text.finish()
+        return text.read(0, text.length)
+
+    text = await service.engine.prepare(decode)
     return json_response({"prompt": text, "text": text})
 
 

@@ -6,9 +6,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from surefoot import SamplingParams
+from surefoot import SamplingParams, StructuredOutputsParams
 from surefoot.core.draws import Score
-from surefoot.core.messages import Abort, Load, StepResult, Submit, Update
+from surefoot.core.messages import Abort, Constraints, Load, StepResult, Submit, Update
 from surefoot.frontend.requests import dispatcher as dispatching
 from surefoot.frontend.requests import size_limit
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
@@ -142,6 +142,26 @@ def test_the_engine_holds_a_bounded_part_of_a_huge_request():
     )
     assert len(output.outputs) == 500
     assert engine.most == 4
+
+
+@pytest.mark.parametrize(("characters", "most"), [(2**18, 8), (1, 1)])
+def test_the_engine_keeps_few_of_a_requests_many_grammars(monkeypatch, characters, most):
+    monkeypatch.setattr(dispatching, "MAX_GRAMMAR_CHARACTERS", characters)
+    choices = [StructuredOutputsParams(choice=[f"goat{i}."]) for i in range(30)]
+    params = [SamplingParams(n=2, structured_outputs=choice) for choice in choices]
+    drawn = Random(0).choices(range(30), k=100)
+    requests = processor().process([Request([i], params[i]) for i in drawn], 0)
+    dispatcher, kept = Dispatcher(), {}
+    dispatcher.admit(RequestGroup(requests, engine_info(max_num_seqs=4)))
+    while dispatcher.groups:
+        submits = dispatcher.take_commands()
+        for submit in submits:
+            if isinstance(id := submit.constraints, Constraints):
+                id, kept[id] = submit.constraints.id, submit.constraints
+            assert f"goat{submit.tokens[0]}." in kept[id].grammar
+        updates = [Update(submit.id, [9], finish="length") for submit in submits]
+        dispatcher.apply(StepResult(updates, Load()))
+    assert len(kept) == most
 
 
 @pytest.mark.parametrize(("streams", "tokens_per_delta"), [(100, 1), (300, 2), (1000, 7)])

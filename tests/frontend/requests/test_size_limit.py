@@ -124,3 +124,30 @@ def test_open_answers_share_a_limit_and_the_large_give_way_first(monkeypatch):
 
     del large[:], small[:]
     assert open_answer(180)
+
+
+def test_a_generated_token_counts_among_open_answers_with_its_text(monkeypatch):
+    monkeypatch.setattr(size_limit, "MAX_OPEN_SIZE", 400_000)
+    answers, state = OpenAnswers(), state_of()
+    small, growing = (SizeLimit([state], engine_info(), 0) for _ in range(2))
+    small.open(answers)
+    growing.open(answers)
+    growing.add(state, 70_000)
+    with pytest.raises(Overloaded):
+        growing.add(state, 10_000)
+
+
+def test_a_text_of_one_byte_tokens_is_not_tokenized_whole_in_vain(monkeypatch):
+    context, lengths, encode = 2**16, [], Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda *a: lengths.append(len(a[1])) or encode(*a))
+    with pytest.raises(InvalidRequest, match="maximum context length"):
+        processor(context=context).process([Request("~" * 4 * context)], 0)
+    assert max(lengths) < context
+
+
+def test_tokenize_has_a_limit_in_tokens(monkeypatch):
+    monkeypatch.setattr("surefoot.frontend.requests.processor.MAX_TOKENIZED", 1000)
+    assert len(processor().tokenize("~" * 1000, False)) == 1000
+    for length in (1001, 2**18):
+        with pytest.raises(InvalidRequest, match="or 1000 tokens"):
+            processor().tokenize("~" * length, False)

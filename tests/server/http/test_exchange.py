@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 import pytest
+from starlette.responses import Response
 
 from surefoot.server.http import exchange
 from surefoot.server.http.errors import openai_failure
@@ -69,3 +70,27 @@ def test_a_waiting_stream_gets_comments_and_a_failing_one_an_event(monkeypatch, 
     assert set(comments) == {b": keep-alive\n\n"} and data == b"data: 1\n\n"
     assert last.startswith(b'data: {"error":') and last.endswith(b"data: [DONE]\n\n")
     assert "KeyError" in caplog.text and "PRIVATE" not in caplog.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_reply_goes_in_pieces_with_no_comment_between(monkeypatch, stream):
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.001)
+    monkeypatch.setattr(exchange, "PIECE_BYTES", 10)
+    data, sent = b"data: %b\n\n" % (b"7" * 42), []
+
+    async def frames():
+        yield bytearray(data)
+
+    async def handler():
+        events = exchange.EventStream(contextlib.nullcontext(), frames(), openai_failure)
+        return events if stream else Response(memoryview(data))
+
+    async def send_slowly(message):
+        sent.append(message.get("body", b""))
+        if sent[-1] and message.get("more_body"):
+            await asyncio.sleep(0.005)
+
+    asyncio.run(exchange.Exchange(handler)({"path": "/"}, asyncio.Event().wait, send_slowly))
+
+    assert b"".join(sent).startswith(data)
+    assert max(len(piece) for piece in sent if b"7" in piece) == 10

@@ -32,12 +32,13 @@ from surefoot.frontend.supervision.crashes import CrashNote, CrashTracker
 
 logger = logging.getLogger(__name__)
 
-NEAR_END = 16  # A sequence with this few tokens left may end within a few quick steps.
-# Over all streams. Sending a delta costs far more than a token does, so above this rate each delta
+NEAR_END = 16  # A sequence with at most this many tokens left may end within a few quick steps.
+# A total over all streams. Sending a delta costs far more than a token does, so above this rate each delta
 # holds the tokens of several steps, and the event loop keeps time for new requests. A first or
 # last token is never held back.
 MAX_DELTAS_PER_SECOND = 10_000
 MAX_UNMATCHED = 2**17  # Updates of one group that wait to be searched for a stop.
+MAX_GRAMMAR_CHARACTERS = 2**18  # Of a group's running sequences. Compiled, about 100 MiB.
 
 _ids = itertools.count()
 
@@ -63,7 +64,14 @@ class RequestGroup:
         # How many more sequences the engine may be sent. It gets no more than it could soon run:
         # each copy of a prompt costs it memory, and a small request can ask for very many.
         self.room = 2 * info.config.max_num_seqs
-        self.sent_constraints: set[int] = set()  # The ids of those that the engine has.
+        constraints = (each.submit.constraints for each in requests)
+        grammars = {c.id: len(c.grammar or "") for c in constraints if isinstance(c, Constraints)}
+        if len(grammars) > 1 and sum(grammars.values()) > MAX_GRAMMAR_CHARACTERS:
+            self.room = min(self.room, MAX_GRAMMAR_CHARACTERS // max(grammars.values()) or 1)
+        # The engine keeps each `Constraints` until another comes with the same id. So they are sent
+        # under a few ids, which are reused: 2,048 prompts may each have a grammar of their own.
+        self.max_constraints = self.room
+        self.sent_constraints: dict[int, int] = {}  # The engine's id by their own. Oldest first.
 
 
 class Dispatcher:
@@ -88,7 +96,7 @@ class Dispatcher:
         self._to_release: list[int] = []
         self._flush = False
         self._last_step_at = 0.0
-        self._holds_deltas = False  # While a step is applied whose tokens wait for a later one's.
+        self._holds_deltas = False  # Whether this step's tokens are streamed with a later step's.
         self._last_deltas_at = 0.0
 
     @property
@@ -232,11 +240,14 @@ class Dispatcher:
         group.room -= 1
         self._in_engine[sample.id] = request, sample
         submit = request.submit_for(sample, sample.id, group.id)
-        if isinstance(constraints := submit.constraints, Constraints):
-            if constraints.id in group.sent_constraints:
-                return replace(submit, constraints=constraints.id)
-            group.sent_constraints.add(constraints.id)
-        return submit
+        if not isinstance(constraints := submit.constraints, Constraints):
+            return submit
+        sent = group.sent_constraints
+        if constraints.id in sent:
+            return replace(submit, constraints=sent[constraints.id])
+        is_full = len(sent) == group.max_constraints
+        id = sent[constraints.id] = sent.pop(next(iter(sent))) if is_full else len(sent)
+        return replace(submit, constraints=replace(constraints, id=id))
 
     def _withdraw(self, request: RequestState, sample: Sample, tell_engine: bool = True) -> None:
         """Takes a sample out of the engine, if it is there."""

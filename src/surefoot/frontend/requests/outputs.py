@@ -1,5 +1,6 @@
 """What a request gives back. The first fields of each class are vLLM's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -34,7 +35,7 @@ class CompletionOutput:
     text: str
     token_ids: list[int]  # With the stop token, and the tokens that spell a stop string.
     cumulative_logprob: float | None = None
-    logprobs: list[Logprobs] | None = None
+    logprobs: Sequence[Logprobs] | None = None  # A list, except under `flat_logprobs`.
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # The stop id or text that was met. None for EOS.
 
@@ -81,7 +82,7 @@ class RequestOutput:
     request_id: str
     prompt: str | None  # None if it was given as ids.
     prompt_token_ids: list[int]
-    prompt_logprobs: list[Logprobs | None] | None  # One per prompt token; the first is None.
+    prompt_logprobs: Sequence[Logprobs | None] | None  # One per prompt token; the first is None.
     outputs: list[CompletionOutput]
     finished: bool
     metrics: RequestMetrics = field(repr=False)

@@ -65,6 +65,7 @@ class SamplingParams:
 
     logprobs: int | None = None  # How many of the best to list beside a token's own. -1 is all.
     prompt_logprobs: int | None = None
+    flat_logprobs: bool = False  # Saves memory: a position's dict is built each time it is read.
     detokenize: bool = True
     skip_special_tokens: bool = True
     keep_token_ids: Collection[int] = ()  # Special tokens that stay in the text all the same.

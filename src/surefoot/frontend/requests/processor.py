@@ -24,11 +24,12 @@ from surefoot.frontend.text.template import Chat
 
 GREEDY_BELOW = 1e-5
 MAX_SALT_LENGTH = 1024
-# The tokenizer takes over 100 bytes of memory for each byte of text, which these limits bound.
-MAX_TEXT = 2**20  # Characters of a prompt, or bytes for `tokenize`. A long context may have more:
+# The tokenizer takes about 100 bytes of memory for a character and 250 for a token. These bound it.
+MAX_CHARACTERS = 2**20  # Of a text, unless the context is so long that it allows more:
 MAX_CHARACTERS_PER_TOKEN = 16  # four times what ordinary text has.
-_LIKELY_BYTES_PER_TOKEN = 6  # A text with more bytes than a context of these is counted first,
-_PIECE = 2**15  # this many characters at a time.
+MAX_TOKENIZED = 2**19  # The tokens that `tokenize` gives, or a context's if those are more.
+_PIECE = 2**15  # A long text's tokens are counted first, this many characters at a time.
+_EXCESS_TOKENS = 2**17  # A text is tokenized whole if it cannot be more than this over its limit.
 _CUT_TOKENS = 64  # More than a cut through a text adds to its tokens.
 
 # The parameters that can be large. Prompts that have the same objects there share what is built.
@@ -60,7 +61,7 @@ class InputProcessor:
         self._vocab_size = min(texts.tokenizer.size, info.vocab_size)
         self._eos = sorted(id for id in texts.eos_token_ids if 0 <= id < self._vocab_size)
         longest = self._context * self._tokenizer.longest_token
-        allowed = max(MAX_TEXT, self._context * MAX_CHARACTERS_PER_TOKEN)
+        allowed = max(MAX_CHARACTERS, self._context * MAX_CHARACTERS_PER_TOKEN)
         self._max_characters = min(longest, allowed)
 
     def vocabulary(self) -> Vocabulary:
@@ -110,12 +111,18 @@ class InputProcessor:
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None) -> list[int]:
         text, param = self._text(prompt), _param(prompt)
+        characters = max(self._max_characters, MAX_CHARACTERS)
+        tokens = max(self._context, MAX_TOKENIZED)
         require_unicode(param, text)
-        if (size := len(text.encode())) > (limit := max(self._max_characters, MAX_TEXT)):
-            raise InvalidRequest(f"The text has {size} bytes; the limit is {limit}.", param)
         if add_special_tokens is None:
             add_special_tokens = not isinstance(prompt, Chat)
-        return self._tokenizer.encode(text, add_special_tokens)
+        if len(text) <= characters and len(self._tail(text, tokens, characters)) == len(text):
+            ids = self._tokenizer.encode(text, add_special_tokens)
+            if len(ids) <= tokens:
+                return ids
+        raise InvalidRequest(
+            f"The text is over the limit of {characters} characters or {tokens} tokens.", param
+        )
 
     def _text(self, prompt: str | Chat) -> str:
         return self._tokenizer.render(prompt) if isinstance(prompt, Chat) else prompt
@@ -134,7 +141,7 @@ class InputProcessor:
             if len(text) > self._max_characters and not keep:
                 raise self._too_long(f"{len(text)} characters", param)
             require_unicode(param, text)
-            tail = self._tail(text, min(keep or room, room))
+            tail = self._tail(text, min(keep or room, room), self._max_characters)
             if len(tail) < len(text) and (not keep or keep > room):
                 raise self._too_long(f"{len(text)} characters", param)
             special = request.add_special_tokens
@@ -155,17 +162,17 @@ class InputProcessor:
         require_ids(param, ids, self._vocab_size)
         return text, ids
 
-    def _tail(self, text: str, tokens: int) -> str:
-        """The whole text, or an end of it that has well over `tokens` tokens or is at the limit."""
-        likely_bytes = max(4 * _PIECE, self._context * _LIKELY_BYTES_PER_TOKEN)
-        if len(text) <= likely_bytes and len(text.encode()) <= likely_bytes:
-            return text
-        start, found = len(text), 0
-        while start > _PIECE and found <= tokens and len(text) - start <= self._max_characters:
+    def _tail(self, text: str, tokens: int, characters: int) -> str:
+        """The whole text if that is cheap to tokenize, or else an end that exceeds a limit."""
+        start, found, uncounted = len(text), 0, len(text.encode())  # A token has a byte or more.
+        while found + uncounted > tokens + _EXCESS_TOKENS:
+            if found > tokens or len(text) - start > characters:
+                return text[start:]
             check_cancelled()
-            start -= _PIECE
-            found += len(self._tokenizer.encode(text[start : start + _PIECE], False)) - _CUT_TOKENS
-        return text if start <= _PIECE and found <= tokens else text[start:]
+            piece = text[max(start - _PIECE, 0) : start]
+            start, uncounted = start - len(piece), uncounted - len(piece.encode())
+            found += len(self._tokenizer.encode(piece, False)) - _CUT_TOKENS
+        return text
 
     def _too_long(self, size: str, param: str) -> PromptTooLong:
         setting = "--max-model-len"

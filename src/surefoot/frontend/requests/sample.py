@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 
 from surefoot.core.draws import Score
 from surefoot.core.messages import Update
-from surefoot.frontend.requests.outputs import CompletionOutput, FinishReason, Logprob, Logprobs
+from surefoot.frontend.requests.logprobs import LogprobFormat
+from surefoot.frontend.requests.outputs import CompletionOutput, FinishReason, Logprobs
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.text.detokenizer import Detokenizer
 from surefoot.frontend.text.stops import StopFinder
-from surefoot.frontend.text.tokenizer import Tokenizer
 
 # Tokens are detokenized when their text is read, or when this many have piled up. A batch costs
 # little more than one token does.
@@ -22,7 +22,7 @@ class Sample:
         self,
         index: int,
         params: SamplingParams,
-        tokenizer: Tokenizer,
+        logprob_format: LogprobFormat,
         text: Detokenizer,
         new_finder: Callable[[], StopFinder] | None,
         eos_token_ids: Collection[int],
@@ -40,7 +40,7 @@ class Sample:
         self.unmatched: list[Update] = []  # Received, but not yet searched for a stop.
 
         self._params = params
-        self._tokenizer = tokenizer
+        self._logprob_format = logprob_format
         self._eos_token_ids = eos_token_ids
         self._text = text
         self._detokenized = 0  # Tokens that `_text` has been given.
@@ -50,7 +50,7 @@ class Sample:
         self._wants_logprobs = params.logprobs is not None or bool(params.token_ids_logprob)
         ranked = params.use_beam_search or (params.best_of or 0) > params.n
         self._has_scores = self._wants_logprobs or ranked
-        self._logprobs: list[Logprobs] = []
+        self._logprobs: list[bytes | Logprobs] = []
         self._offsets: list[int] = []
         self._streamed_characters = 0
         self._streamed_finish = False
@@ -110,7 +110,7 @@ class Sample:
             if scores:
                 self.cumulative_logprob += scores[i].logprob
             if self._wants_logprobs:
-                self._logprobs.append(position_logprobs(scores[i], self._params, self._tokenizer))
+                self._logprobs.append(self._logprob_format.row(scores[i]))
                 self._detokenize()
                 self._offsets.append(self._text.length)
             self.tokens.append(token)
@@ -156,7 +156,7 @@ class Sample:
             text,
             self.tokens[first_token:],
             self.cumulative_logprob if self._has_scores else None,
-            self._logprobs[first_token:] if scored else None,
+            self._logprob_format.output(self._logprobs[first_token:]) if scored else None,
             self.finish_reason,
             self.stop_reason,
             self._offsets[first_token:] if scored else None,
@@ -166,16 +166,3 @@ class Sample:
             self.accepted,
             self.preemptions,
         )
-
-
-def position_logprobs(score: Score, params: SamplingParams, tokenizer: Tokenizer) -> Logprobs:
-    position = {score.token: Logprob(score.logprob, score.rank)}
-    for rank, token in enumerate(score.top_tokens, 1):
-        position[token] = Logprob(score.top_logprobs[rank - 1], rank)
-    for token, logprob in zip(params.token_ids_logprob or (), score.asked_logprobs, strict=True):
-        position.setdefault(token, Logprob(logprob))
-    if params.detokenize:
-        for token, entry in position.items():
-            entry.token_bytes = tokenizer.token_bytes(token)
-            entry.decoded_token = tokenizer.token_text(token)
-    return position

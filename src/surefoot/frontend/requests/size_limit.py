@@ -1,6 +1,6 @@
 """Bounds the front's memory: for one request's input, for its answer, and for all open answers.
 
-Sizes are in tokens. Whatever else takes memory counts as the tokens that would take as much.
+Sizes are in tokens, of about 16 bytes each. Anything else counts as the tokens that are as large.
 """
 
 from collections.abc import Sequence
@@ -12,13 +12,14 @@ from surefoot.core.messages import EngineInfo
 from surefoot.frontend.requests.state import RequestState
 
 MAX_INPUT_SIZE = 2**21  # Beyond one context. About 100 MiB.
-MAX_SIZE = 2**26  # Of one answer. About 1 GiB.
-MAX_OPEN_SIZE = 2**28  # Of all.
+MAX_SIZE = 2**26  # Of one answer.
+MAX_OPEN_SIZE = 2**28  # Of all answers. About 4 GiB.
 
 LOGPROB_SIZE = 16
 PATTERN_CHARACTER_SIZE = 6
 _SAMPLE_SIZE = 128  # A sample's own objects.
 _INPUT_TOKEN_SIZE = 3  # An input's token is kept in more than one list.
+_OUTPUT_TOKEN_OVERHEAD = 3  # A generated token is an object of its own, and has its text.
 _GROWTH = 4096  # An answer reserves this much at a time.
 
 
@@ -42,14 +43,14 @@ class InputLimit:
 
 
 class OpenAnswers:
-    """The sizes of all answers. Each counts until it has been read and is garbage."""
+    """The sizes of all answers. Each counts until its reply has been sent and it is freed."""
 
     def __init__(self) -> None:
         self._sizes: WeakKeyDictionary[SizeLimit, int] = WeakKeyDictionary()
-        self._at_most = 0  # Their sum, with answers that have gone since it was last taken.
+        self._at_most = 0  # Bounds their sum from above: freed answers are subtracted late.
 
     def reserve(self, answer: "SizeLimit", size: int) -> None:
-        """The last quarter is kept for answers below the average, so the large give way first."""
+        """The last quarter is only for answers below the average size, so large ones fail first."""
         self._at_most += size - self._sizes.get(answer, 0)
         if self._at_most > (for_any := MAX_OPEN_SIZE * 3 // 4):
             others = [each for other, each in self._sizes.items() if other is not answer]
@@ -72,7 +73,8 @@ class SizeLimit:
     """
 
     def __init__(self, requests: Sequence[RequestState], info: EngineInfo, input_size: int) -> None:
-        one_context = info.context_limit * _token_size(Report(info.config.max_logprobs))
+        most = Report(min(info.config.max_logprobs, info.vocab_size))
+        one_context = info.context_limit * _token_size(most)
         self._limit = max(MAX_SIZE, one_context)
         self._overhead = input_size * _INPUT_TOKEN_SIZE
         self._size = certain_output = 0
@@ -95,6 +97,7 @@ class SizeLimit:
 
     def add(self, request: RequestState, tokens: int) -> None:
         report = request.submit.logprobs
+        self._overhead += tokens * _OUTPUT_TOKEN_OVERHEAD
         self._size += tokens * _token_size(report) if report else tokens
         if self._size > self._reserved:
             self._reserve(self._size)

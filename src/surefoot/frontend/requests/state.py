@@ -13,6 +13,7 @@ from surefoot.core.draws import Score
 from surefoot.core.errors import SurefootError
 from surefoot.core.messages import Submit
 from surefoot.frontend.requests.beam_search import BeamSearch
+from surefoot.frontend.requests.logprobs import LogprobFormat
 from surefoot.frontend.requests.outputs import (
     CompletionOutput,
     Logprobs,
@@ -20,7 +21,7 @@ from surefoot.frontend.requests.outputs import (
     RequestOutput,
 )
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
-from surefoot.frontend.requests.sample import Sample, position_logprobs
+from surefoot.frontend.requests.sample import Sample
 from surefoot.frontend.text.detokenizer import Detokenizer
 from surefoot.frontend.text.stops import ReasoningMarkers, StopFinder, Stops
 from surefoot.frontend.text.tokenizer import Tokenizer
@@ -64,11 +65,12 @@ class RequestState:
         new_finder = stops and partial(
             StopFinder, stops, tokenizer, skipped, continues, params.min_tokens, reasoning
         )
+        self._logprob_format = LogprobFormat(params, tokenizer)
         self.samples = [
             Sample(
                 i,
                 params,
-                tokenizer,
+                self._logprob_format,
                 Detokenizer(tokenizer, skipped, continues),
                 new_finder,
                 eos_token_ids,
@@ -82,8 +84,7 @@ class RequestState:
         self.unfinished = len(self.samples)
         self.changed: dict[Sample, None] = {}  # Since the last `take_output`.
 
-        self._tokenizer = tokenizer
-        self._prompt_logprobs: list[Logprobs] = []  # From `score_from` on.
+        self._prompt_logprobs: list[bytes | Logprobs] = []  # From `score_from` on.
         self._prompt_scores_due = 0
         if submit.prompt_logprobs:
             self._prompt_scores_due = submit.prompt_length - submit.score_from
@@ -119,8 +120,7 @@ class RequestState:
 
     def add_prompt_scores(self, scores: Sequence[Score]) -> None:
         # Converted as they arrive: a long prompt's, all at once, would hold up every stream.
-        params, tokenizer = self.params, self._tokenizer
-        self._prompt_logprobs += (position_logprobs(score, params, tokenizer) for score in scores)
+        self._prompt_logprobs += map(self._logprob_format.row, scores)
         self._prompt_scores_due -= len(scores)
 
     def has_output(self) -> bool:
@@ -160,8 +160,9 @@ class RequestState:
             str(self.error) if self.error else None,
         )
 
-    def _all_prompt_logprobs(self) -> list[Logprobs | None] | None:
+    def _all_prompt_logprobs(self) -> Sequence[Logprobs | None] | None:
         if self.params.prompt_logprobs is None:
             return None
         unscored = [None] * self._prompt_scores_due  # The positions that an abort left out.
-        return [*[None] * self.submit.score_from, *self._prompt_logprobs, *unscored]
+        rows = [*[None] * self.submit.score_from, *self._prompt_logprobs, *unscored]
+        return self._logprob_format.output(rows)

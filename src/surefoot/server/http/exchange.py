@@ -12,6 +12,7 @@ from surefoot.frontend.supervision.supervised import OutputStream
 from surefoot.server.http.errors import ApiError, error_response
 
 KEEP_ALIVE_SECONDS = 10.0
+PIECE_BYTES = 2**20  # Sent at a time, since the transport copies what the client has yet to read.
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -23,7 +24,7 @@ _STREAM_HEADERS = [
 @dataclass
 class EventStream:
     source: OutputStream  # Closed at the end, even if `frames` was never started.
-    frames: AsyncGenerator[bytes, None]
+    frames: AsyncGenerator[bytes | bytearray, None]
     failure: Callable[[ApiError], bytes]  # The frames that end a stream which cannot go on.
 
 
@@ -39,20 +40,20 @@ class Exchange(Response):
         self.raw_headers = []  # Added to the reply's own.
         self.status_code = 499  # Until a reply begins. It is nginx's code for a client that left.
         self._handler = handler
-        self._last_frame: float | None = None  # None until a stream begins.
+        self._last_frame: float | None = None  # None while no keep-alive comment may be sent.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with asyncio.timeout(None) as connected:  # Expires when the client leaves.
                 watcher = asyncio.create_task(self._watch_client(receive, send, connected))
                 try:
-                    await self._reply(scope, receive, send)
+                    await self._reply(scope, send)
                 finally:
                     watcher.cancel()
         except TimeoutError:
             pass  # Nobody is left to answer.
 
-    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _reply(self, scope: Scope, send: Send) -> None:
         try:
             reply = await self._handler()
         except Exception as error:
@@ -61,9 +62,11 @@ class Exchange(Response):
             with reply.source:
                 await self._stream(reply, send)
         else:
-            self.status_code = reply.status_code
-            reply.raw_headers += self.raw_headers
-            await reply(scope, receive, send)
+            self.status_code, headers = reply.status_code, reply.raw_headers + self.raw_headers
+            start = {"type": "http.response.start", "status": self.status_code, "headers": headers}
+            await send(start)
+            last = await _send_all_but_last(reply.body, send)
+            await send({"type": "http.response.body", "body": last})
 
     async def _stream(self, stream: EventStream, send: Send) -> None:
         now = asyncio.get_running_loop().time
@@ -73,6 +76,9 @@ class Exchange(Response):
             self._last_frame = now()
             try:
                 async for frame in frames:
+                    if len(frame) > PIECE_BYTES or isinstance(frame, bytearray):
+                        self._last_frame = None  # A comment must not land inside the frame.
+                        frame = await _send_all_but_last(frame, send)
                     if frame:
                         await send({"type": "http.response.body", "body": frame, "more_body": True})
                         self._last_frame = now()
@@ -97,3 +103,13 @@ class Exchange(Response):
             if message["type"] == "http.disconnect":
                 connected.reschedule(now())
                 return
+
+
+async def _send_all_but_last(data: bytes | bytearray | memoryview, send: Send) -> bytes:
+    """Sends `data` in pieces, as fast as the client reads, but returns the last piece."""
+    rest = memoryview(data)
+    while len(rest) > PIECE_BYTES:
+        piece, rest = bytes(rest[:PIECE_BYTES]), rest[PIECE_BYTES:]
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await asyncio.sleep(0)
+    return bytes(rest)

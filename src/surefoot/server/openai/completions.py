@@ -1,6 +1,6 @@
 """/v1/completions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, cast
 
 from surefoot.core.errors import InvalidRequest
@@ -91,13 +91,13 @@ class _Completion(Envelope):
         }
         if body.logprobs is not None:
             ids = sample.token_ids
-            positions: list[Logprobs | None] = [*(sample.logprobs or ())]
+            parts: list[Sequence[Logprobs | None]] = [sample.logprobs or ()]
             offsets = [len(echo) + offset for offset in sample.text_offsets or ()]
             if body.echo and first:
                 ids = output.prompt_token_ids + ids
-                positions = (output.prompt_logprobs or []) + positions
+                parts.insert(0, output.prompt_logprobs or ())
                 offsets = echo_offsets + offsets
-            choice["logprobs"] = self._writer.for_completion(ids, positions, offsets)
+            choice["logprobs"] = self._writer.for_completion(ids, parts, offsets)
         if body.return_token_ids:
             choice["token_ids"] = sample.token_ids
             choice["prompt_token_ids"] = output.prompt_token_ids if first else None

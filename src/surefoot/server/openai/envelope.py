@@ -7,7 +7,7 @@ from starlette.responses import Response
 
 from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
 from surefoot.frontend.supervision.supervised import OutputStream
-from surefoot.server.http.encoding import DONE, Json, encode, frame, json_response
+from surefoot.server.http.encoding import DONE, Json, frame
 from surefoot.server.http.errors import openai_failure
 from surefoot.server.http.exchange import EventStream
 from surefoot.server.http.streaming import deltas, write_delta, write_whole
@@ -54,36 +54,33 @@ class Envelope:
             "system_fingerprint": self._service.engine.info.fingerprint,
         }
 
-    def _reply(self, outputs: Sequence[RequestOutput]) -> Response:
-        choices = [self.choice(output, sample) for output in outputs for sample in output.outputs]
+    def _reply(self, outputs: Sequence[RequestOutput]) -> Json:
+        choices = (self.choice(output, sample) for output in outputs for sample in output.outputs)
         usage = _total_usage(outputs, [sample for output in outputs for sample in output.outputs])
         content = {"choices": choices, "usage": usage} | self.extras(outputs[0])
-        return json_response(self._head(self.reply_object) | content)
+        return self._head(self.reply_object) | content
 
-    async def _frames(self, stream: OutputStream) -> AsyncGenerator[bytes, None]:
-        # What all chunks share is encoded once, without its closing brace.
-        head = encode(self._head(self.chunk_object))[:-1]
+    async def _frames(self, stream: OutputStream) -> AsyncGenerator[bytes | bytearray, None]:
+        head = self._head(self.chunk_object)
         options = self._body.stream_options or StreamOptions()
         usage_in_chunks = options.continuous_usage_stats and options.include_usage is not False
         outputs: dict[int, RequestOutput] = {}
         samples: dict[tuple[int, int], CompletionOutput] = {}
 
-        def write(output: RequestOutput, delta: CompletionOutput, first: bool) -> bytes:
-            frames, chunks = b"", self.chunks(output, delta, first)
-            for chunk in chunks:
-                if usage_in_chunks:
-                    chunk["usage"] = _choice_usage(output, delta, counted=chunk is chunks[-1])
-                frames += b"data: %b,%b\n\n" % (head, encode(chunk)[1:])
-            return frames
+        def chunks(output: RequestOutput, delta: CompletionOutput, first: bool) -> list[Json]:
+            chunks = [head | chunk for chunk in self.chunks(output, delta, first)]
+            for chunk in chunks if usage_in_chunks else ():
+                chunk["usage"] = _choice_usage(output, delta, counted=chunk is chunks[-1])
+            return chunks
 
         async for output, delta, first in deltas(stream):
             if delta.finish_reason:
                 outputs[output.prompt_index] = output
                 samples[output.prompt_index, delta.index] = delta
-            yield await write_delta(write, output, delta, first)
+            yield await write_delta(chunks, output, delta, first)
         if options.include_usage:
             usage = _total_usage(outputs.values(), samples.values())
-            yield frame(self._head(self.chunk_object) | {"choices": [], "usage": usage}) + DONE
+            yield frame(head | {"choices": [], "usage": usage}) + DONE
         else:
             yield DONE
 

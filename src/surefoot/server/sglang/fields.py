@@ -137,6 +137,7 @@ class GenerateBody(Body, kw_only=True):
                 common[id(sampling)] = SamplingParams(
                     **sampling.keywords(),
                     penalize_prompt=False,
+                    flat_logprobs=True,
                     output_kind=output_kind(self.stream),
                 )
             params = common[id(sampling)]

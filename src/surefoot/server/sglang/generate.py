@@ -1,16 +1,15 @@
 """/generate."""
 
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
-
-from starlette.responses import Response
 
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.outputs import CompletionOutput, Logprobs, RequestOutput, best
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.supervision.supervised import OutputStream
-from surefoot.server.http.encoding import DONE, LOWEST_LOGPROB, Json, frame, json_response, packed
+from surefoot.server.http.encoding import DONE, LOWEST_LOGPROB, Json, packed
 from surefoot.server.http.errors import openai_failure
 from surefoot.server.http.exchange import EventStream
 from surefoot.server.http.routes import Answer, Route
@@ -22,7 +21,8 @@ from surefoot.server.sglang.fields import GenerateBody
 async def generate(service: Service, body: GenerateBody) -> Answer:
     """Continue one prompt or a batch, with no chat template and no defaults from the model."""
     prompts, batch = body.prompts()
-    requests = body.requests(prompts)
+    build = partial(body.requests, prompts)
+    requests = await service.engine.prepare(build) if batch else build()
     stream = await service.submit(requests)
     generation = _Generation(service, body, requests)
     several = batch or requests[0].params.n > 1
@@ -31,11 +31,11 @@ async def generate(service: Service, body: GenerateBody) -> Answer:
     with stream:
         outputs = await stream.results()
 
-    def write(outputs: Sequence[RequestOutput]) -> Response:
-        replies = [generation.reply(out, sample) for out in outputs for sample in out.outputs]
-        return json_response(replies if several else replies[0])
+    def content(outputs: Sequence[RequestOutput]) -> Json | Iterator[Json]:
+        replies = (generation.reply(out, sample) for out in outputs for sample in out.outputs)
+        return replies if several else next(replies)
 
-    return await write_whole(write, outputs)
+    return await write_whole(content, outputs)
 
 
 class _Generation:
@@ -44,21 +44,24 @@ class _Generation:
         self._with_text = body.return_text_in_logprobs
         self._params = [request.params for request in requests]
 
-    async def frames(self, stream: OutputStream, indexed: bool) -> AsyncGenerator[bytes, None]:
+    async def frames(
+        self, stream: OutputStream, indexed: bool
+    ) -> AsyncGenerator[bytes | bytearray, None]:
         first_index = [0, *accumulate(params.n for params in self._params)]
         cumulative = not self._service.config.incremental_streaming_output
         so_far: dict[int, Json] = {}
 
-        def write(output: RequestOutput, delta: CompletionOutput, first: bool) -> bytes:
+        def chunks(output: RequestOutput, delta: CompletionOutput, first: bool) -> list[Json]:
             index = first_index[output.prompt_index] + delta.index
             reply = self.reply(output, delta)
-            if cumulative and not first:
-                _prepend(so_far[index], reply)
-            so_far[index] = reply
-            return frame(reply | {"index": index} if indexed else reply)
+            if cumulative:
+                _prepend(so_far.pop(index, None), reply)
+                if not delta.finish_reason:
+                    so_far[index] = reply
+            return [reply | {"index": index} if indexed else reply]
 
         async for output, delta, first in deltas(stream):
-            yield await write_delta(write, output, delta, first)
+            yield await write_delta(chunks, output, delta, first)
         yield DONE
 
     def reply(self, output: RequestOutput, sample: CompletionOutput) -> Json:
@@ -95,27 +98,28 @@ class _Generation:
             text = self._service.engine.tokenizer.token_text(id) if self._with_text else None
             return max(position[id].logprob, LOWEST_LOGPROB) if position else None, id, text
 
-        own = [triple(id, position) for id, position in zip(ids, positions, strict=False)]
+        own = (triple(id, position) for id, position in zip(ids, positions, strict=False))
         scores: Json = {f"{side}_token_logprobs": own}
         if top := params.logprobs:
-            scores[f"{side}_top_logprobs"] = [
+            scores[f"{side}_top_logprobs"] = (
                 position and packed([triple(id, position) for id, _ in best(position, top)])
                 for position in positions
-            ]
+            )
         if asked := params.token_ids_logprob:
-            scores[f"{side}_token_ids_logprobs"] = [
+            scores[f"{side}_token_ids_logprobs"] = (
                 position and packed([triple(id, position) for id in asked])
                 for position in positions
-            ]
+            )
         return scores
 
 
-def _prepend(earlier: Json, reply: Json) -> None:
-    """Make a delta cumulative: its text and its lists are all that grows."""
-    for before, after in ((earlier, reply), (earlier["meta_info"], reply["meta_info"])):
-        for key, value in after.items():
-            if key == "text" or isinstance(value, list):
-                after[key] = before[key] + value
+def _prepend(earlier: Json | None, reply: Json) -> None:
+    """Makes a delta cumulative: its text and its arrays are all that grows."""
+    meta = reply["meta_info"]
+    for key in [key for key, value in meta.items() if isinstance(value, Iterator)]:
+        meta[key] = [*(earlier["meta_info"][key] if earlier else ()), *meta[key]]
+    if earlier:
+        reply |= {key: earlier[key] + reply[key] for key in ("text", "output_ids")}
 
 
 def _finish_reason(sample: CompletionOutput) -> Json | None:
