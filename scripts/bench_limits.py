@@ -381,7 +381,7 @@ def run(options: argparse.Namespace, arguments: list[str], log: IO[bytes]) -> bo
         )
         print(f"{'':52} reply     s  answer  added  front  probe    gap  after")
         print(f"{'':52}                 MiB    MiB    MiB      s      s      s")
-        for case in cases:
+        for case in cases[options.skip :]:
             if options.only and not any(fnmatch(case.name, each) for each in options.only):
                 continue
             r = asyncio.run(measure(server, case, options))
@@ -421,6 +421,7 @@ def main() -> int:
     parser.add_argument("--pairs", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", action="append", help="a pattern for names, among all pairs")
+    parser.add_argument("--skip", type=int, default=0, help="resume after this many requests")
     parser.add_argument("--seconds", type=float, default=4, help="after which a client leaves")
     parser.add_argument("--cap-mib", type=float, default=4096, help="above which it is killed")
     parser.add_argument("--verbose", action="store_true", help="show why requests are refused")

@@ -113,10 +113,11 @@ def test_open_answers_share_a_limit_and_the_large_give_way_first(monkeypatch):
         return answer, state
 
     large = [open_answer(180) for _ in range(3)]
-    with pytest.raises(Overloaded, match="of at most 400000"):
+    with pytest.raises(Overloaded, match="of at most 300000"):
         open_answer(180)
-    small = [open_answer(1) for _ in range(20)]
+    small = [open_answer(1)]
     small[0][0].add(small[0][1], 5000)
+    small += (open_answer(1) for _ in range(15))
     with pytest.raises(Overloaded):
         large[0][0].add(large[0][1], 5000)
     with pytest.raises(Overloaded):

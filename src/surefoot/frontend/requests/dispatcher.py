@@ -33,9 +33,9 @@ from surefoot.frontend.supervision.crashes import CrashNote, CrashTracker
 logger = logging.getLogger(__name__)
 
 NEAR_END = 16  # A sequence with at most this many tokens left may end within a few quick steps.
-# A total over all streams. Sending a delta costs far more than a token does, so above this rate each delta
-# holds the tokens of several steps, and the event loop keeps time for new requests. A first or
-# last token is never held back.
+# A total over all streams. Sending a delta costs far more than a token does, so above this rate
+# each delta holds the tokens of several steps, and the event loop keeps time for new requests. A
+# first or last token is never held back.
 MAX_DELTAS_PER_SECOND = 10_000
 MAX_UNMATCHED = 2**17  # Updates of one group that wait to be searched for a stop.
 MAX_GRAMMAR_CHARACTERS = 2**18  # Of a group's running sequences. Compiled, about 100 MiB.

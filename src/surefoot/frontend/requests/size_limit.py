@@ -56,10 +56,10 @@ class OpenAnswers:
             others = [each for other, each in self._sizes.items() if other is not answer]
             self._at_most = total = sum(others) + size
             is_large = size * len(others) >= total - size
-            if others and total > (for_any if is_large else MAX_OPEN_SIZE):
+            if others and total > (limit := for_any if is_large else MAX_OPEN_SIZE):
                 raise Overloaded(
                     f"The server has no memory for this answer: with it, the open ones would hold "
-                    f"{total} tokens, of at most {MAX_OPEN_SIZE}. Try again later, or ask for "
+                    f"{total} tokens, of at most {limit}. Try again later, or ask for "
                     "fewer samples, tokens or logprobs."
                 )
         self._sizes[answer] = size
