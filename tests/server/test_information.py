@@ -2,14 +2,14 @@
 
 import surefoot
 from tests.server.helpers import post
-from tests.server.scripted import TEMPLATE
+from tests.server.scripted import CONTEXT, TEMPLATE
 
 
 def test_models_are_listed_under_each_name(scripted):
     models = scripted.openai().models.list().data
     assert [(model.id, model.max_model_len) for model in models] == [
-        ("first", 512),
-        ("second", 512),
+        ("first", CONTEXT),
+        ("second", CONTEXT),
     ]
     assert scripted.http.get("/version").json() == {"version": surefoot.__version__}
 
