@@ -53,7 +53,7 @@ class Sizes(NamedTuple):
     items: int = 50_000  # Messages or keys that fit a body.
     answer_tokens: int = size_limit.MAX_SIZE
     max_tokens: int = 16  # Unless that is the field at its limit.
-    sequences: int = 65_536  # --max-queued-sequences.
+    sequences: int = 65_535  # --max-queued-sequences, less the plain stream.
 
 
 class Case(NamedTuple):
