@@ -57,7 +57,7 @@ def as_beams(output: RequestOutput, tokenizer: Tokenizer) -> BeamSearchOutput:
     sequences = []
     for beam in output.outputs:
         tokens = output.prompt_token_ids + beam.token_ids
-        logprobs, total = beam.logprobs or [], beam.cumulative_logprob or 0.0
+        logprobs, total = list(beam.logprobs or ()), beam.cumulative_logprob or 0.0
         text = tokenizer.decode(tokens)
         sequences.append(
             BeamSearchSequence(tokens, logprobs, total, text, beam.finish_reason, beam.stop_reason)

@@ -87,7 +87,7 @@ class Dispatcher:
         # answers alive until a full garbage collection.
         self._in_engine: dict[int, tuple[RequestState, Sample]] = {}
         self._crashes: CrashTracker[tuple[RequestState, Sample]] = CrashTracker()
-        self._may_send: dict[RequestGroup, None] = {}  # New, or with more room than before.
+        self._may_send: dict[RequestGroup, None] = {}  # Groups that may have sequences to send.
         self._with_output: dict[RequestGroup, None] = {}
         self._defers_slow_stops = defers_slow_stops
         # One entry for each update in a sample's `unmatched`. The group whose turn it is is first.
@@ -162,7 +162,7 @@ class Dispatcher:
         return commands + submits
 
     def take_groups_with_output(self) -> Iterable[RequestGroup]:
-        """Those that have gained an output since the last call."""
+        """The groups that have gained an output since the last call."""
         groups, self._with_output = self._with_output, {}
         return groups
 

@@ -199,7 +199,7 @@ class InputProcessor:
         constraints = Constraints(
             index,
             params.logit_bias or {},  # type: ignore[arg-type]  # Keys are ints by now.
-            params.allowed_token_ids,
+            list(params.allowed_token_ids) if params.allowed_token_ids else None,
             self._bad_words(params.bad_words or (), count),
             grammar,
         )

@@ -62,9 +62,11 @@ class RequestState:
         if params.keep_token_ids:
             skipped = skipped.difference(params.keep_token_ids)
         continues = not skipped.issuperset(submit.tokens)
-        new_finder = stops and partial(
-            StopFinder, stops, tokenizer, skipped, continues, params.min_tokens, reasoning
-        )
+        new_finder = None
+        if stops:
+            new_finder = partial(
+                StopFinder, stops, tokenizer, skipped, continues, params.min_tokens, reasoning
+            )
         self._logprob_format = LogprobFormat(params, tokenizer)
         self.samples = [
             Sample(
@@ -77,7 +79,7 @@ class RequestState:
             )
             for i in range(params.best_of or params.n)
         ]
-        # While it runs, sample `i` stands in for beam `i`, and has no tokens of its own.
+        # During a beam search, beam `i` uses sample `i`'s sequence id, and keeps its own tokens.
         self.beam_search: BeamSearch | None = None
         if params.use_beam_search and submit.max_tokens:
             self.beam_search = BeamSearch(submit, params, eos_token_ids)

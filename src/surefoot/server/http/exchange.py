@@ -17,7 +17,7 @@ PIECE_BYTES = 2**20  # Sent at a time, since the transport copies what the clien
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or else nginx holds the frames back.
+    (b"x-accel-buffering", b"no"),  # Turns off nginx's response buffering.
 ]
 
 

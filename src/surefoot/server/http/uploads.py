@@ -103,7 +103,7 @@ class Upload:
         self._raw += piece
         memory.unparsed += len(piece)
         memory.open += len(piece)
-        # The largest upload gives way, so that a few which stall cannot keep out all others.
+        # The largest upload is refused, so that a few which stall cannot keep out all others.
         while memory.is_full() and memory.receiving:
             largest = max(memory.receiving, key=lambda upload: upload.size)
             if largest.size <= SMALL_BODY_BYTES:
