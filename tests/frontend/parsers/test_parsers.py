@@ -157,6 +157,8 @@ def test_damaged_calls_lose_no_text(case):
         ("mistral", '[TOOL_CALLS] [{"name": "now", "arguments": {}}]', "", [("now", "{}")]),
         ("mistral", "[TOOL_CALLS]now[ARGS][TOOL_CALLS]now{}", "", [("now", "{}")] * 2),
         ("qwen3_xml", "<function=now>\n</function>\n</tool_call>", "", [("now", "{}")]),
+        ("qwen3_xml", "<tool_call>\n<function=now>\n</tool_call>", "", [("now", "{}")]),
+        ("qwen3_xml", "<tool_call>\n<function=now>\n</func", "\n</func", [("now", "{}")]),
         ("qwen3_xml", "Write <function=name> here.", None, []),
         ("qwen3_xml", as_xml("note", {"count": "NaN"}), "", [("note", '{"count": "NaN"}')]),
         ("qwen3_xml", as_xml("note", {"text": "\n 1\n"}), "", [("note", '{"text": "\\n 1\\n"}')]),
@@ -254,6 +256,39 @@ def test_any_text_parses_alike_however_it_is_cut(case):
 def test_reasoning_is_split_from_the_answer(prompt, text, reasoning, content):
     assert parse(None, text, prompt=prompt, tools=()) == (reasoning, content, [])
     assert parse(None, text, prompt=prompt, tools=(), separate_reasoning=False) == ("", text, [])
+
+
+@pytest.mark.parametrize("prompt", ["", "<think>\n"])
+def test_any_text_is_split_as_a_regex_splits_it(prompt):
+    opening = r"\s*(?:<think>)?" if prompt else r"\s*<think>"
+    pattern = re.compile(rf"{opening}\n*(.*?)\n*(?:</think>\n*(.*))?", re.DOTALL)
+    pieces = ["<think>", "</think>", "<thi", "</think", "<", ">", "\n", "\n\n", " ", "a", "🙂"]
+    for case in range(150):
+        random = Random(case)
+        text = "<think>" * (case % 2) + "".join(random.choices(pieces, k=random.randint(1, 8)))
+        match = pattern.fullmatch(text)
+        expected = match.groups("") if match else ("", text)
+        assert parse(None, text, prompt=prompt, tools=()) == (*expected, []), text
+
+
+@pytest.mark.parametrize("name", ["pythonic", "qwen3_coder"])
+def test_any_value_that_python_prints_comes_back(name):
+    characters = [*AWKWARD[6:], "\t", "\r", "\x7f", "\x85", "\u2028", "\U000e0001", "/", "\\/", ":"]
+
+    def value(depth):
+        text = "".join(random.choices(characters, k=random.randint(0, 3)))
+        if not depth or random.random() < 0.4:
+            return random.choice([text, text, None, True, False, -3, 10**20, 1e22, -2.5e-9])
+        items = [value(depth - 1) for _ in range(random.randint(0, 3))]
+        return random.choice([items, tuple(items), {f"{text}{i}": v for i, v in enumerate(items)}])
+
+    for case in range(40):
+        random = Random(case)
+        values = [value(3), value(1)]
+        text = as_xml("note", {"list": repr(values)})
+        text = as_python([("note", {"list": values})]) if name == "pythonic" else text
+        [(_, arguments)] = parse(name, text)[2]
+        assert json.loads(arguments) == {"list": json.loads(dump(values))}, text
 
 
 @pytest.mark.parametrize(("name", "spell"), SPELLINGS)

@@ -113,10 +113,11 @@ def test_open_answers_share_a_limit_and_the_large_give_way_first(monkeypatch):
         return answer, state
 
     large = [open_answer(180) for _ in range(3)]
-    with pytest.raises(Overloaded, match="of at most 400000"):
+    with pytest.raises(Overloaded, match="of at most 300000"):
         open_answer(180)
-    small = [open_answer(1) for _ in range(20)]
+    small = [open_answer(1)]
     small[0][0].add(small[0][1], 5000)
+    small += (open_answer(1) for _ in range(15))
     with pytest.raises(Overloaded):
         large[0][0].add(large[0][1], 5000)
     with pytest.raises(Overloaded):
@@ -124,3 +125,30 @@ def test_open_answers_share_a_limit_and_the_large_give_way_first(monkeypatch):
 
     del large[:], small[:]
     assert open_answer(180)
+
+
+def test_a_generated_token_counts_among_open_answers_with_its_text(monkeypatch):
+    monkeypatch.setattr(size_limit, "MAX_OPEN_SIZE", 400_000)
+    answers, state = OpenAnswers(), state_of()
+    small, growing = (SizeLimit([state], engine_info(), 0) for _ in range(2))
+    small.open(answers)
+    growing.open(answers)
+    growing.add(state, 70_000)
+    with pytest.raises(Overloaded):
+        growing.add(state, 10_000)
+
+
+def test_a_text_of_one_byte_tokens_is_not_tokenized_whole_in_vain(monkeypatch):
+    context, lengths, encode = 2**16, [], Tokenizer.encode
+    monkeypatch.setattr(Tokenizer, "encode", lambda *a: lengths.append(len(a[1])) or encode(*a))
+    with pytest.raises(InvalidRequest, match="maximum context length"):
+        processor(context=context).process([Request("~" * 4 * context)], 0)
+    assert max(lengths) < context
+
+
+def test_tokenize_has_a_limit_in_tokens(monkeypatch):
+    monkeypatch.setattr("surefoot.frontend.requests.processor.MAX_TOKENIZED", 1000)
+    assert len(processor().tokenize("~" * 1000, False)) == 1000
+    for length in (1001, 2**18):
+        with pytest.raises(InvalidRequest, match="or 1000 tokens"):
+            processor().tokenize("~" * length, False)
