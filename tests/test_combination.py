@@ -23,16 +23,33 @@ PREEMPTED = [{"model": model, "drafter": "draft", "lookup": "shared"} for model 
 PREEMPTED += [{"model": "llama", "drafter": kind, "lookup": "none"} for kind in tiny_heads.KINDS]
 
 
+@pytest.mark.parametrize(
+    ("model", "drafter", "tree", "steps_in_flight"),
+    [
+        ("llama", "draft", "64 nodes", 1),
+        ("qwen3_5", "mtp", "chain", 1),
+        ("gemma3", "none", "adaptive", 2),
+    ],
+)
+def test_many_features_at_once(model, drafter, tree, steps_in_flight, caplog):
+    case = {"model": model, "drafter": drafter, "lookup": "own", "tree": tree}
+    case |= {"max_total_tokens": 5 * 32, "max_num_batched_tokens": 33}
+    check(case | {"steps_in_flight": steps_in_flight}, caplog)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("case", pairwise(ENGINE_FEATURES), ids=case_id)
 def test_features_combine(case, caplog):
     check(case, caplog)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", PREEMPTED, ids=case_id)
 def test_preemption_under_large_trees_and_then_scoring_give_the_same_logprobs(case, caplog):
     check_preemption(case, caplog)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("drafter", "lookup"), [("draft", "shared"), ("mlp", "none")])
 def test_streams_and_aborts_in_the_engine_process(drafter, lookup, caplog):
     prompts, params, alone = served_alone("llama")

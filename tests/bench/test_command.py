@@ -86,6 +86,7 @@ def test_a_terminated_benchmark_stops_its_servers(tmp_path):
     assert [child.is_running() for child in children] == [False, False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "problem"),
     [

@@ -84,6 +84,7 @@ def test_rope_settings(tmp_path, tiny_llama, rope):
     fuzz_json(folder / "config.json", rope["rope_type"], within="rope_parameters")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", tiny.FORMATS)
 def test_quantization_settings(tmp_path, format):
     folder = copy(tiny.shared_quantized(format), tmp_path)

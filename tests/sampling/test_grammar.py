@@ -19,6 +19,7 @@ def test_every_walk_through_the_masks_fits_the_schema(case):
     jsonschema.validate(json.loads(vocab().decode(output)), schema)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", range(12))
 def test_answers_do_not_depend_on_earlier_questions(case):
     random = Random(case)

@@ -41,12 +41,14 @@ def through_async(model, **settings):
     return asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_phi3_is_served(phi3):
     with serve(f"--model {phi3} --trust-remote-code --max-model-len 8000") as server:
         served = [complete(server, *request) for request in REQUESTS]
     assert served == plainly(phi3, REQUESTS, max_model_len=8000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "engines",
     [

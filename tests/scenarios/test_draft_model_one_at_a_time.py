@@ -15,6 +15,7 @@ REQUESTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("size", [2, pytest.param(8, marks=pytest.mark.thorough)])
 def test_requests_take_turns_and_all_speculate(size, policy):

@@ -28,6 +28,7 @@ def chat(server, index):
     return turns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", POLICIES)
 def test_chats_are_preempted_while_trees_are_verified(tiny_llama, policy):
     with serve(

@@ -21,6 +21,7 @@ def cached_as(name, folder, cache):
     return {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", POLICIES)
 def test_each_sample_streams_to_its_end(tiny_llama, tmp_path, policy):
     env = cached_as("tiny/accelerator", tiny_heads.shared("mlp", tiny_llama), tmp_path)

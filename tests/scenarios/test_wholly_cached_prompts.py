@@ -14,6 +14,7 @@ REQUESTS = [
 ON_RAY = "--distributed-executor-backend ray"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "size", "executor"),
     [

@@ -117,6 +117,7 @@ def test_replies_and_log_lines_carry_the_requests_id(server):
     assert len({server.http.get("/version").headers["x-request-id"] for _ in range(3)}) == 3
 
 
+@pytest.mark.slow
 def test_the_root_path_may_or_may_not_be_stripped_by_the_proxy(engine):
     async def main():
         async with in_process(engine, root_path="llm/a/", api_keys=("key",)) as http:

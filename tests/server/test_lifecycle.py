@@ -44,6 +44,7 @@ def refuses_connections(server):
         return probe.connect_ex(("127.0.0.1", server.port)) != 0
 
 
+@pytest.mark.slow
 def test_a_full_queue_answers_503(small):
     with ThreadPoolExecutor() as pool, paused(small):
         accepted = [pool.submit(complete, small) for _ in range(3)]
@@ -65,6 +66,7 @@ def test_each_sample_reports_its_own_preemptions(small):
     assert older == 0 < younger == small.metric("vllm:num_preemptions_total") - before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "failure", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)]
 )

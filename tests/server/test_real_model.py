@@ -1,9 +1,12 @@
+import pytest
+
 from tests.servers import launch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
+@pytest.mark.slow
 def test_a_real_model_gives_each_client_the_same_answer():
     with launch(MODEL, "--max-model-len", 256, "--threads", 1) as server:
         gpt, greedy = server.openai(), {"model": MODEL, "extra_body": {"temperature": 0}}

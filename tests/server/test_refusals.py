@@ -162,6 +162,7 @@ def test_nesting_is_measured_exactly_whatever_the_strings_hold(case):
         assert parse_json(raw) == value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunked", [False, True])
 def test_a_body_over_the_limit_gets_413(scripted, chunked):
     content = json.dumps({"prompt": "a" * 100_000}).encode()

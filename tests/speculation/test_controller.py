@@ -66,6 +66,7 @@ def speedup(machine, streams, requests=None, **options):
     return plain / serve(machine, requests, streams, **options)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("streams", [1, 4, 16])
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("drafter", ["draft", "eagle"])
@@ -74,6 +75,7 @@ def test_useless_proposers_cost_next_to_nothing(drafter, machine, streams):
     assert speedup(machine, streams, **options) > 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("machine", "least"), [("stairs", 1.7), ("five rows free", 1.5)])
 def test_free_rows_are_spent(machine, least):
     with_lookup = speedup(machine, 1)

@@ -151,6 +151,7 @@ def test_a_costly_draft_loses_little_on_a_batch_of_new_prompts(streams):
     assert server.speedup(max(16 // streams, 1), streams, 50, 96, temperature=1.5) > 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("host_seconds", "speculates"), [(0.001, True), (0.01, False)])
 def test_the_overlap_that_a_speculating_step_loses_is_a_cost(host_seconds, speculates):
     """Rows are free and lookup gains a third, but only an overlapped step hides the host's time."""

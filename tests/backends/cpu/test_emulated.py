@@ -28,6 +28,7 @@ def exercise(binary, compiler, flags, emulator=()):
     return {name: np.array(values, dtype=float) for name, *values in map(str.split, lines)}
 
 
+@pytest.mark.slow
 @needs("g++", "aarch64-linux-gnu-g++", "qemu-aarch64")
 def test_neon_agrees_with_the_portable_kernels_and_ignores_the_batch(tmp_path):
     neon_flags = ["-DSUREFOOT_NEON", "-march=armv8.2-a+dotprod", "-static"]
@@ -41,6 +42,7 @@ def test_neon_agrees_with_the_portable_kernels_and_ignores_the_batch(tmp_path):
         np.testing.assert_allclose(neon.result()[name], expected, atol=1e-3, err_msg=name)
 
 
+@pytest.mark.slow
 @needs("qemu-x86_64")
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates older x86 CPUs")
 @pytest.mark.parametrize(("cpu", "expected"), [("Haswell", "avx2"), ("Nehalem", "portable")])

@@ -124,6 +124,7 @@ def test_ranks_that_cannot_share_memory_say_so_and_use_gloo(monkeypatch, caplog)
     assert caplog.text.count("on rank 0, memfd_create is forbidden") == 1
 
 
+@pytest.mark.slow
 @linux
 def test_a_killed_rank_ends_the_wait_and_all_listen_on_loopback_alone():
     script = """if True:

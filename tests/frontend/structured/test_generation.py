@@ -46,6 +46,7 @@ def speculating(tiny_llama, tiny_draft):
         yield llm
 
 
+@pytest.mark.slow
 def test_two_hundred_generations_fit_their_schemas(speculating, plain):
     params = [constrained(i, [0, 0.7, 1.5][i % 3], json=s) for i, s in enumerate(SCHEMAS)]
 

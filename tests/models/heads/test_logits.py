@@ -28,6 +28,7 @@ VARIANTS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "settings"), VARIANTS, ids=str)
 def test_each_layout_and_flag(kind, settings, tmp_path):
     target = tiny.shared("llama", num_hidden_layers=8)

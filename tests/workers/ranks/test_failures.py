@@ -41,6 +41,7 @@ def undisturbed(tiny_llama):
         return generate(llm)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["mp", pytest.param("ray", marks=thorough)])
 def test_streams_go_on_unchanged_after_a_rank_is_killed_and_frozen(
     tiny_llama, tiny_draft, undisturbed, executor, caplog
@@ -76,6 +77,7 @@ def test_streams_go_on_unchanged_after_a_rank_is_killed_and_frozen(
     await_end(group)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared_memory", ["0", pytest.param("1", marks=thorough)])
 def test_llm_replaces_its_ranks_by_itself(
     tiny_llama, undisturbed, faults, shared_memory, monkeypatch, caplog
@@ -136,6 +138,7 @@ def test_a_request_that_always_fails_a_rank_fails_alone(tiny_llama, undisturbed,
     assert list(map(essence, others)) == undisturbed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
@@ -156,6 +159,7 @@ INLINE = "LLM(sys.argv[1], **{})"
 FRONT = "AsyncLLMEngine.from_engine_args(surefoot.AsyncEngineArgs(sys.argv[1], **{}))"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "engine",
     [

@@ -43,6 +43,7 @@ def run(check, case, monkeypatch, caplog):
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3, pytest.param(4, marks=pytest.mark.thorough)])
 def test_logprobs_are_close_to_those_of_one_rank(size):
     *_, sharded = combination.served_alone("llama", tensor_parallel_size=size)
@@ -52,6 +53,7 @@ def test_logprobs_are_close_to_those_of_one_rank(size):
         assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("check", "size", "executor", "transport", "drafter", "sharded_draft"),
     [
@@ -82,6 +84,7 @@ def test_every_pair_of_features_combines(case, monkeypatch, caplog):
     run(combination.check, case, monkeypatch, caplog)
 
 
+@pytest.mark.slow
 def test_the_size_is_part_of_the_fingerprint(tiny_llama):
     def fingerprint(size):
         with closing(
