@@ -30,6 +30,8 @@ SPELLINGS = {
     "mistral": lambda cs: "".join(f"[TOOL_CALLS]{n}[ARGS]{dump(a)}" for n, a in cs),
     "mistral_list": lambda cs: f"[TOOL_CALLS][{', '.join(as_object(*c) for c in cs)}]",
     "pythonic": as_python,
+    "lfm2": lambda cs: f"<|tool_call_start|>{as_python(cs)}<|tool_call_end|>",
+    "nemotron_json": lambda cs: f"<TOOLCALL>[{', '.join(as_object(*c) for c in cs)}]</TOOLCALL>",
     "unknown": lambda cs: "; ".join(as_object(*c) for c in cs),
 }
 # What a template must hold for each format to be chosen.
@@ -40,5 +42,7 @@ TEMPLATES = {
     "mistral": "[TOOL_CALLS] [ARGS]",
     "mistral_list": "[TOOL_CALLS][",
     "pythonic": "ipython [func_name1(params_name1=params_value1), func_name2(params)]",
+    "lfm2": "<|tool_call_start|>[",
+    "nemotron_json": "<TOOLCALL>[",
     "unknown": "",
 }

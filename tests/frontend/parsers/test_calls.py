@@ -15,7 +15,7 @@ from surefoot.frontend.requests.cancellation import run_cancellable
 from tests.frontend.parsers.spellings import SPELLINGS, TEMPLATES, as_xml, dump
 from tests.frontend.structured.support import Vocab, closed, random_schema, vocab
 
-JSON_FORMATS = SPELLINGS.keys() - {"qwen3_coder", "pythonic"}
+JSON_FORMATS = SPELLINGS.keys() - {"qwen3_coder", "pythonic", "lfm2"}
 DIALECTS = ["hermes", "qwen3_coder", "pythonic"]  # The others write arguments as Hermes does.
 
 
@@ -76,7 +76,7 @@ def test_every_call_that_fits_the_schema_is_allowed_with_its_keys_in_any_order(c
     assert vocab().accepts(Calls(name, Tool("f", schema)).grammar, text)
 
 
-@pytest.mark.parametrize("case", range(21))
+@pytest.mark.parametrize("case", range(27))
 def test_every_call_in_free_text_is_whole_and_fits_its_schema(case):
     """The model strings together pieces of calls, right and wrong, as far as it is allowed to."""
     random, name = Random(case), list(SPELLINGS)[case % len(SPELLINGS)]

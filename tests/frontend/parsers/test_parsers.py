@@ -34,6 +34,7 @@ TOOLS = [
 # A parser's name, and calls as they may follow text.
 SPELLINGS = [
     *((name, spellings.SPELLINGS[name]) for name in ("hermes", "qwen3_coder", "mistral")),
+    *((name, spellings.SPELLINGS[name]) for name in ("lfm2", "nemotron_json")),
     ("llama3_json", lambda cs: "<|python_tag|>" + spellings.SPELLINGS["llama"](cs)),
     ("pythonic", lambda cs: f"<|python_start|>{as_python(cs)}<|python_end|>"),
     ("mistral", lambda cs: f"[TOOL_CALLS][{', '.join(as_object(*c, id='a1b2c3d4e') for c in cs)}]"),
@@ -129,7 +130,7 @@ def test_damaged_calls_lose_no_text(case):
     if "a1b2c3d4e" not in spell([("now", {})]):  # The model's own ids are not kept.
         assert (content + "".join(map("".join, calls))).count("§") == text.count("§")
     if not calls:
-        assert content == re.sub(r"<\|python_(tag|start|end)\|>", "", text)
+        assert content == re.sub(r"<\|(python|tool_call)_(tag|start|end)\|>", "", text)
 
 
 @pytest.mark.parametrize(
@@ -196,6 +197,8 @@ def test_damaged_calls_lose_no_text(case):
         ("qwen3_xml", as_xml("say", {"input": '1\n"'}), "", [("say", '1\n"')]),
         (None, '{"name": "now", "arguments": {}}', "", [("now", "{}")]),
         (None, 'a<|python_tag|>{"name": "now", "arguments": {}}', None, []),
+        ("lfm2", "[now()]", None, []),
+        ("nemotron_json", "a<TOOLCALL>[1]</TOOLCALL>", None, []),
         ("pythonic", "a<|python_end|>[now()]", "a[now()]", []),
     ],
 )

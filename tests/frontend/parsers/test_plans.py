@@ -93,7 +93,7 @@ def test_what_the_model_may_choose(markers, name):
     constraint = StructuredOutputsParams(json=PERSON)
     person = '{"name": "now", "age": 1}'
     assert accepted([*texts, person], TOOLS, constraint=constraint) == [0, 0, 1, 1, 0, 1]
-    if name not in ("qwen3_coder", "pythonic"):  # They write a strict tool's arguments as JSON.
+    if name not in ("qwen3_coder", "pythonic", "lfm2"):  # Their strict tools take JSON.
         assert accepted(texts, STRICT, constrain=False) == [1, 1, 1, 1, 0]
     form = ReplyFormat(words, TEMPLATES[name], constrain_tool_calls=False)
     assert form.plan("", TOOLS).constraint is None
@@ -113,6 +113,8 @@ def test_what_the_model_may_choose(markers, name):
         ("mistral_list", "So: [TOOL_CALLS]"),
         ("pythonic", "<|python_start|>"),
         ("pythonic", "<think>a</think>\n\n[get("),
+        ("lfm2", "So: <|tool_call_start|>"),
+        ("nemotron_json", "<think>a</think>\n\n<TOOLCALL>"),
         ("unknown", ' {"name": "get"'),
     ],
 )
@@ -198,6 +200,21 @@ def test_an_effort_bounds_the_thinking_unless_the_template_reads_it(caplog):
     assert "no single tokens" in caplog.text
     assert budget("", effort="low") is None
     assert "none to bound" in caplog.text
+
+
+def test_lfm2_is_known_by_its_tokens_if_its_template_never_shows_a_call():
+    def calls(words):
+        plan = ReplyFormat(words, "List of tools: {{ tools }}").plan("", TOOLS)
+        return len(plan.parser().parse(SPELLINGS["lfm2"]([("now", {})])).tool_calls)
+
+    assert (calls(vocab()), calls(vocab(markers=False))) == (1, 0)
+
+
+@pytest.mark.parametrize("name", ["nemotron_v3", "nemotron_3"])
+def test_nemotrons_thinking_may_be_named(name):
+    plan = ReplyFormat(vocab(), "", reasoning_parser=name).plan("<think>\n")
+    reply = plan.parser().parse("a\n</think>\nb")
+    assert (reply.reasoning, reply.content) == ("a", "b")
 
 
 def test_a_template_that_leaves_tools_out_is_reported_once(caplog):

@@ -18,6 +18,8 @@ SPECIAL_MARKERS = [
     "[THINK]",
     "[/THINK]",
     "<|python_tag|>",
+    "<|tool_call_start|>",
+    "<|tool_call_end|>",
     "<|python_start|>",
 ]
 

@@ -165,6 +165,32 @@ def test_tools_calls_and_results_are_text_for_a_template_without_them():
     assert render(templates.SILENT, messages, TOOLS, describe_tools=False).startswith("<user>Go")
 
 
+def test_lfm2_sees_its_earlier_calls_as_it_writes_them():
+    template = "{# List of tools: #}" + templates.SILENT
+    messages = [say("user", "Go"), calls(("a", '{"n": 1, "s": "x"}'), ("b", ""))]
+    written = '<assistant><|tool_call_start|>[look_up(n=1, s="x"), look_up()]<|tool_call_end|>'
+    assert written in render(template, messages)
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"),
+    [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh"), ("none",) * 2],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(asked, given):
+    template = (
+        "{% if reasoning_effort | default('low') not in ('none', 'low', 'medium', 'xhigh') %}"
+        "{{ raise_exception('No') }}{% endif %}{{ reasoning_effort }}"
+    )
+    options = {"chat_template_kwargs": {"reasoning_effort": asked}}
+    assert render(template, [say("user", "Go")], **options) == given
+
+
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content", "thinking"])
+def test_earlier_reasoning_is_under_every_key_that_templates_read(key):
+    message = say("assistant", "Yes") | {"reasoning": "Because"}
+    assert render("{{ messages[-1].KEY }}".replace("KEY", key), [message]) == "Because"
+
+
 def test_a_role_is_kept_if_the_template_can_show_it():
     messages = [say("developer", "a"), say("critic", "b")]
     assert render(templates.ONE_CALL, messages) == "<system>a<critic>b<assistant>"

@@ -19,6 +19,9 @@ _TOOLS_AS_TEXT = (
     "You can call these tools:\n{}\nTo call one, reply with nothing but "
     '{{"name": its name, "arguments": an object of its arguments}}.'
 )
+# Some of LFM2's templates list tools with these words, but leave earlier calls out.
+LFM2_TOOLS = "List of tools: "
+LFM2_START, LFM2_END = "<|tool_call_start|>", "<|tool_call_end|>"
 
 
 def fit(
@@ -129,8 +132,7 @@ def _fit_exchange(
     calls = reply["tool_calls"]
     if not template.takes_calls:
         functions = [call["function"] for call in calls]
-        text = "\n".join(filter(None, [reply["content"], *map(_json, functions)]))
-        yield _message("assistant", text)
+        yield _message("assistant", _with_calls_as_text(reply["content"], functions, template))
         for function, result in zip(functions, results, strict=False):
             is_taken = template.takes_results_without_calls
             yield result if is_taken else _result_as_text(result, function.get("name"))
@@ -146,6 +148,20 @@ def _fit_exchange(
     for index, call in enumerate(calls):
         yield (_message("assistant") if index else reply) | {"tool_calls": [call]}
         yield from results[index : index + 1]
+
+
+def _with_calls_as_text(
+    content: str, functions: list[dict[str, Any]], template: TemplateProbe
+) -> str:
+    """In the form that is parsed, because a model imitates its earlier calls."""
+    if not template.mentions(LFM2_TOOLS):
+        return "\n".join(filter(None, [content, *map(_json, functions)]))
+
+    def call(function: dict[str, Any]) -> str:
+        arguments = (f"{key}={_json(value)}" for key, value in function["arguments"].items())
+        return f"{function.get('name')}({', '.join(arguments)})"
+
+    return f"{content}{LFM2_START}[{', '.join(map(call, functions))}]{LFM2_END}"
 
 
 def _fit_call(call: dict[str, Any], template: TemplateProbe, position: str) -> dict[str, Any]:

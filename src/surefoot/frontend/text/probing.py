@@ -12,6 +12,7 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 _NAME = "probed_tool"
 _TOOL = {"name": _NAME, "description": "A tool", "parameters": _PARAMETERS}
 _LONG_ID = "call_" + "x" * 24
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 # The roles of a probe are written as letters. C is an assistant's call, and T a tool's result.
 _ROLES = {"S": "system", "U": "user", "A": "assistant", "C": "assistant", "T": "tool"}
@@ -23,9 +24,8 @@ class TemplateProbe:
     Many drop or move a message without an error. Each property is probed once, when first needed.
     """
 
-    def __init__(
-        self, source: str, render: Callable[[list[Message], Tools], str], has_tools: bool
-    ) -> None:
+    def __init__(self, source: str, render: Callable[..., str], has_tools: bool) -> None:
+        """`render` takes messages, tools and, as keywords, the template's variables."""
         self._source = source
         self._render = render
         self._tools = [{"type": "function", "function": _TOOL}] if has_tools else None
@@ -103,6 +103,21 @@ class TemplateProbe:
         is_enough = bool(self._text(_conversation("U"), bare))
         return {} if is_enough else {"description": "", "parameters": _NO_PARAMETERS}
 
+    @cached_property
+    def _efforts(self) -> list[str]:
+        messages = _conversation("U")
+        return [each for each in _EFFORTS if self._text(messages, None, reasoning_effort=each)]
+
+    def nearest_effort(self, effort: Any) -> Any:
+        """The nearest that the template takes, or the higher of two. Qwen3.8's refuses "high"."""
+        if effort not in _EFFORTS or not self._efforts:
+            return effort
+        wanted = _EFFORTS.index(effort)
+        return min(reversed(self._efforts), key=lambda each: abs(_EFFORTS.index(each) - wanted))
+
+    def mentions(self, text: str) -> bool:
+        return text in self._source
+
     def names(self, role: str) -> bool:
         """Whether the template has this role, as opposed to printing whatever role it is given."""
         return f"'{role}'" in self._source or f'"{role}"' in self._source
@@ -133,9 +148,9 @@ class TemplateProbe:
                 return False
         return True
 
-    def _text(self, messages: list[Message], tools: Tools) -> str:
+    def _text(self, messages: list[Message], tools: Tools, **variables: Any) -> str:
         try:
-            return self._render(messages, tools)
+            return self._render(messages, tools, **variables)
         except Exception:  # A template is a program, and may raise anything.
             return ""
 

@@ -88,6 +88,8 @@ class ChatRenderer:
             source = self._hf.get_chat_template(chat.chat_template, tools)
             probe = self._probe(source, bool(tools))
             messages, tools = fit(messages, tools, probe, chat.describe_tools)
+            if effort := variables.get("reasoning_effort"):
+                variables["reasoning_effort"] = probe.nearest_effort(effort)
             if escape:
                 messages, tools, variables = escape([messages, tools, variables])
             return _apply(
@@ -148,7 +150,8 @@ def _message(message: Any, where: str) -> Message:
         raise InvalidRequest(f"{where} must be an object with a role.", "messages")
     result = {**message, "content": content_text(message.get("content"), f"{where}.content")}
     if reasoning := result.get("reasoning") or result.get("reasoning_content"):
-        result["reasoning"] = result["reasoning_content"] = reasoning  # Templates differ.
+        # Templates differ in the key that they read.
+        result |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)
     if calls := result.pop("tool_calls", None):
         if not _is_list(calls):
             raise InvalidRequest(f"{where}.tool_calls must be a list.", "messages")

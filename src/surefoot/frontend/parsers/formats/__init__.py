@@ -4,9 +4,18 @@ from collections.abc import Container, Mapping
 from typing import TypeVar
 
 from surefoot.core.errors import ConfigError
-from surefoot.frontend.parsers.formats import hermes, llama, mistral, pythonic, qwen3_coder
+from surefoot.frontend.parsers.formats import (
+    hermes,
+    lfm2,
+    llama,
+    mistral,
+    nemotron,
+    pythonic,
+    qwen3_coder,
+)
 from surefoot.frontend.parsers.reasoning import THINK_BRACKETS, THINK_TAGS, Thinking
 from surefoot.frontend.parsers.tools import ToolFormat
+from surefoot.frontend.text.fitting import LFM2_START, LFM2_TOOLS
 
 T = TypeVar("T")
 
@@ -16,9 +25,12 @@ TOOL_FORMATS = {
     **dict.fromkeys(["llama3_json", "llama3", "llama4_json"], llama.LLAMA),
     **dict.fromkeys(["pythonic", "llama4_pythonic"], pythonic.PYTHONIC),
     "mistral": mistral.MISTRAL,
+    "lfm2": lfm2.LFM2,
+    "nemotron_json": nemotron.NEMOTRON,
 }
 REASONING_FORMATS = {
     **dict.fromkeys(["qwen3", "qwen3_thinking", "deepseek_r1", "deepseek_v3", "glm45"], THINK_TAGS),
+    **dict.fromkeys(["nemotron_v3", "nemotron_3", "nano_v3", "super_v3"], THINK_TAGS),
     "mistral": THINK_BRACKETS,
 }
 
@@ -32,6 +44,10 @@ def find_tool_format(name: str | None, template: str, tokens: Container[str]) ->
         found = hermes.HERMES
     elif mistral.CALLS in template:
         found = mistral.MISTRAL
+    elif nemotron.OPEN in template:
+        found = nemotron.NEMOTRON
+    elif LFM2_START in template or (LFM2_TOOLS in template and LFM2_START in tokens):
+        found = lfm2.LFM2
     elif pythonic.EXAMPLE in template:
         found = pythonic.PYTHONIC
     elif "ipython" in template and '"parameters"' in template:

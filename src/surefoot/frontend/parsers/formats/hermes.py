@@ -9,11 +9,11 @@ from surefoot.frontend.parsers.writer import Writer
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
 
-def read_closing(text: Scanner, out: Writer) -> Reading[None]:
+def read_closing(text: Scanner, out: Writer, tag: str = CLOSE) -> Reading[None]:
     """Read the closing tag, which a model may leave out."""
     out.content(text.drain())
     yield from text.spaces()
-    if (yield from text.take(CLOSE)):
+    if (yield from text.take(tag)):
         text.drain()
 
 

@@ -19,7 +19,7 @@ def _read(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None
         if name := (yield from text.run(_NAME)):
             yield from _read_named(text, out, name)
         elif not (yield from text.sees(CALLS)):
-            yield from _read_list(text, out)
+            yield from read_list(text, out)
         out.content(text.drain())
 
 
@@ -38,7 +38,7 @@ def _read_named(text: Scanner, out: Writer, name: str) -> Reading[None]:
             out.arguments("{}")
 
 
-def _read_list(text: Scanner, out: Writer) -> Reading[None]:
+def read_list(text: Scanner, out: Writer) -> Reading[None]:
     yield from text.take("[")
     yield from text.spaces()
     while (yield from read_json_call(text, out)):

@@ -19,16 +19,25 @@ _KEY = re.compile(r"[\w.-]*")
 
 
 def _read(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None]:
-    while True:
-        yield from text.spaces()
-        while (yield from text.take("[")) and (yield from _read_list(text, out, tools)):
-            yield from text.spaces()
-        out.content(text.drain())
-        while (marker := (yield from text.until(out.content, START, END))) == END:
-            text.drain()
-        if not marker:
-            return
+    yield from _read_lists(text, out, tools)
+    yield from read_marked(START, END, text, out, tools)
+
+
+def read_marked(
+    start: str, end: str, text: Scanner, out: Writer, tools: Mapping[str, Tool]
+) -> Reading[None]:
+    """Read to the reply's end, with calls only after the marker `start`."""
+    while marker := (yield from text.until(out.content, start, end)):
         text.drain()
+        if marker == start:
+            yield from _read_lists(text, out, tools)
+
+
+def _read_lists(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None]:
+    yield from text.spaces()
+    while (yield from text.take("[")) and (yield from _read_list(text, out, tools)):
+        yield from text.spaces()
+    out.content(text.drain())
 
 
 def _read_list(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[bool]:
