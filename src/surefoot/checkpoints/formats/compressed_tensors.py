@@ -108,4 +108,4 @@ def _zeros(module: Module, bits: int, count: int) -> Tensor:
         signed = module.read(part, [outputs, count], [torch.int8]).int()
     if signed.min() < -middle or signed.max() >= middle:
         raise module.error(part, f"has values that do not fit {bits} bits")
-    return (signed + middle).to(torch.uint8)
+    return signed.add(middle).to(torch.uint8)
