@@ -144,7 +144,7 @@ class Clock(Proposer):
 class RecordedRunner:
     """A draw's seed is the number of its answer."""
 
-    vocab_size, context, asynchronous = VOCAB, CONTEXT, False
+    vocab_size, context, asynchronous, recurrent = VOCAB, CONTEXT, False, False
 
     def __init__(self, answers: list[Answer], role: str, times: Times, clock: Clock) -> None:
         self._answers, self._role, self._times, self._clock = answers, role, times, clock
