@@ -19,8 +19,20 @@ from tests.combination import (
     served_alone,
 )
 
+# Every model meets every drafter only with --thorough. Otherwise one model of each kind does, and
+# the rest meet two drafters each, so that a new family adds little to CI's time.
+TYPICAL = ["llama", "gpt2", "gemma3", "qwen3_5", "qwen3_5_moe", "gptq-int4-act-order", "int4"]
+EVERY_PAIR = pairwise(ENGINE_FEATURES)
+CASES = pairwise(ENGINE_FEATURES | {"model": TYPICAL})
+for index, model in enumerate(model for model in MODELS if model not in TYPICAL):
+    drafters = (ENGINE_FEATURES["drafter"] * len(MODELS))[2 * index : 2 * index + 2]
+    of_model = {case["drafter"]: case for case in EVERY_PAIR if case["model"] == model}
+    CASES += [of_model[drafter] for drafter in drafters]
+CASES += [pytest.param(c, marks=pytest.mark.thorough) for c in EVERY_PAIR if c not in CASES]
+
 PREEMPTED = [{"model": model, "drafter": "draft", "lookup": "shared"} for model in MODELS]
 PREEMPTED += [{"model": "llama", "drafter": kind, "lookup": "none"} for kind in tiny_heads.KINDS]
+PREEMPTED += [{"model": "qwen3_5", "drafter": "mtp", "lookup": "none"}]
 
 
 @pytest.mark.parametrize(
@@ -38,7 +50,7 @@ def test_many_features_at_once(model, drafter, tree, steps_in_flight, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", pairwise(ENGINE_FEATURES), ids=case_id)
+@pytest.mark.parametrize("case", CASES, ids=case_id)
 def test_features_combine(case, caplog):
     check(case, caplog)
 
