@@ -11,7 +11,7 @@ from surefoot.core.config import LogprobsMode
 class Sampling(Struct, frozen=True, kw_only=True):
     """How a sequence turns logits into a token. Applied in the order of the fields."""
 
-    logit_bias: dict[int, float] = {}
+    logit_bias: dict[int, float] = {}  # The engine fills it in, from the shared `Constraints`.
     repetition_penalty: float = 1.0
     penalize_prompt: bool = True  # Whether the repetition penalty counts the prompt's tokens.
     frequency_penalty: float = 0.0

@@ -38,7 +38,7 @@ class Submit(Struct, tag=True, frozen=True, kw_only=True):
     """Starts a sequence, or resumes one that another engine began. The front has validated it."""
 
     id: int
-    request: int  # Sequences of different requests are admitted in turns.
+    request: int  # The front's `RequestGroup`. Different ones are admitted in turns.
     tokens: list[int]  # The prompt, and then whatever was generated before.
     prompt_length: int
     sampling: Sampling

@@ -74,6 +74,7 @@ class Engine:
         self._cache = CacheManager(self.info, worker.target)
         self._scheduler = Scheduler(self._cache, config.max_num_seqs)
         self._budget = TokenBudget(config.max_num_batched_tokens, self.info.step_seconds)
+        # A drafter shares the target's page ids, but has recurrent states of its own.
         draft_marks = self._cache.full.pool.draft_marks
         draft_states = StateCache(self.info.states, config.enable_prefix_caching)
         self.speculator = Speculator(config, worker, draft_marks, draft_states, clock)
@@ -94,8 +95,8 @@ class Engine:
         match command:
             case Vocabulary():
                 self._arrivals = Arrivals(command, self.info)
-                # Not before: until now, the front was loading its tokenizer on the same cores.
-                self.speculator.calibrate()
+                # The front has finished loading its tokenizer, so it will not disturb the timings.
+                self.speculator.measure_costs()
             case Submit():
                 self._arrivals.add(command)
             case Abort():
@@ -129,16 +130,16 @@ class Engine:
             announce(earlier + positions)
 
         verifier = self._prepare(plan, speculates)
-        launched = bool(plan.chains) and self._fits_memory(verifier.launch, plan, verifier.rows)
+        launched = bool(plan.chains) and self._try_to(verifier.launch, plan, verifier.rows)
         updates += self._collect()  # The step before, while this one's pass runs.
-        if launched and self._fits_memory(verifier.sample, plan, verifier.rows):
+        if launched and self._try_to(verifier.sample, plan, verifier.rows):
             self._cache.advance(plan.chains)
             # After a tree, a sequence's length is not known until the step is collected.
             overlaps = self._overlaps and not speculates
-            waiting = verifier.add_placeholders() if overlaps else []
-            self._streams = len(waiting)
+            extended = verifier.add_placeholders() if overlaps else []
+            self._streams = len(extended)
             self._in_flight = _InFlight(
-                verifier, positions, plan.prompt_rows, streams, speculates, waiting
+                verifier, positions, plan.prompt_rows, streams, speculates, extended
             )
             if not overlaps:
                 updates += self._collect()
@@ -180,10 +181,11 @@ class Engine:
             self._cache.spans(plan.chains, drafts),
             drafts.keys(),
             self.speculator.study,
-            earlier_draws=earlier.draws if earlier else 0,
+            earlier_draws=earlier.pending_draws if earlier else 0,
         )
 
-    def _fits_memory(self, work: Callable[[], None], plan: Plan, rows: int) -> bool:
+    def _try_to(self, work: Callable[[], None], plan: Plan, rows: int) -> bool:
+        """Run `work`. If memory runs out, give up this step, and return False."""
         try:
             work()
         except MemoryError:
@@ -211,7 +213,7 @@ class Engine:
         self._streams = len([u for u in updates if u.tokens and not u.finish])
 
         if step.speculates:
-            self.speculator.settle(walks)
+            self.speculator.learn(walks)
         started, self._collected_at = self._collected_at, self._clock()
         seconds = self._collected_at - started
         self._budget.record(step.prompt_rows, seconds)

@@ -123,9 +123,11 @@ class Scheduler:
 
     def _start(self, seq: Seq, begun: PrefixIndex) -> _Admission:
         hit = self._cache.find(seq)
-        index, part = divmod(hit.matched, PAGE_SIZE)
-        coming, _ = begun.longest(seq.page_key(index, hit.limit))
-        if self._cache.awaits_prefix(seq, hit) or coming >= part + _MIN_TOKENS_TO_AWAIT:
+        # Of its first page that is not wholly cached: the tokens that are, and those that will be
+        # once this step has run.
+        index, cached = divmod(hit.matched, PAGE_SIZE)
+        planned, _ = begun.longest(seq.page_key(index, hit.limit))
+        if self._cache.awaits_prefix(seq, hit) or planned >= cached + _MIN_TOKENS_TO_AWAIT:
             return _Admission.AWAITS_PREFIX
         # Each running sequence keeps a page to grow into.
         if not self._cache.start(seq, hit, spare_pages=self.running):

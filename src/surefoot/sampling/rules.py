@@ -65,7 +65,8 @@ class Rules:
         varying = self._penalized, grammar, self._bad_phrases, submit.thinking_budget
         # Whether it draws a token at all, and all its draws differ only in row and position.
         self.simple = seq.remaining > 0 and not (any(varying) or submit.min_tokens)
-        self.constant = (  # If so, these are the other fields of its `Draw`.
+        # If so, these follow `row` and `position` in its `Draw`. By position, which is faster.
+        self.draw_fields = (
             submit.sampling,
             self.vocab_size,
             (),

@@ -31,10 +31,11 @@ class _Group:
 
 
 class Verifier:
-    """Serves one step. The engine calls `launch`, `sample` and `commit`, in that order.
+    """Serves one step. The engine calls `launch`, `sample`, `add_placeholders` if steps overlap,
+    and `commit`, in that order.
 
-    The first two only queue work on a GPU, unless there are trees to walk or prompts to score.
-    Only `commit` changes a sequence.
+    On a GPU the first two only queue work, unless there are trees to walk or prompts to score.
+    They change no sequence, so a step that fails in them can be planned again.
     """
 
     def __init__(
@@ -50,7 +51,7 @@ class Verifier:
         ids are in `speculating`, while the target still has their logits.
         """
         self.batch = batch
-        self.draws = 0  # How many `sample` has left pending.
+        self.pending_draws = 0  # Counted by `add_placeholders`.
         self._target = target
         self._speculates = bool(speculating)
         self._observe = observe
@@ -108,11 +109,11 @@ class Verifier:
         for group in self._groups:
             drawing = [rules.seq for rules, _ in group.simple]
             drawing += [walk.rules.seq for walk in group.walks]
-            for number, seq in enumerate(drawing, self.draws):
+            for number, seq in enumerate(drawing, self.pending_draws):
                 if len(seq.tokens) + 1 < seq.max_length:
                     seq.tokens.append(~number)
                     extended.append(seq)
-            self.draws += len(group.draws)
+            self.pending_draws += len(group.draws)
         return extended
 
     def commit(self) -> tuple[list[Update], list[Walk]]:
@@ -153,7 +154,7 @@ class Verifier:
         if self._earlier_draws:
             group.simple = [(rules, row) for rules, row in group.simple if not rules.seq.ended]
         group.draws = [
-            Draw(row, len(rules.seq.tokens), *rules.constant) for rules, row in group.simple
+            Draw(row, len(rules.seq.tokens), *rules.draw_fields) for rules, row in group.simple
         ]
         walks, group.walks = group.walks, []
         for walk in walks:

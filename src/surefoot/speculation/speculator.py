@@ -71,7 +71,11 @@ class _Harmless:
 
 
 class Speculator:
-    """In each step the engine calls `propose`, then `study` for each group, then `settle`."""
+    """Before each step the engine asks `wants_step`, and after it calls `record_step`.
+
+    In between, a step that speculates calls `propose`, then `study` for each group of logits, and
+    then `learn`.
+    """
 
     def __init__(
         self,
@@ -110,7 +114,7 @@ class Speculator:
         self._node_seconds = 0.0  # What the proposers have spent, without the drafter.
         self._pass_seconds = self._pass_resumed = 0.0  # What the target has spent, and since when.
 
-    def calibrate(self) -> None:
+    def measure_costs(self) -> None:
         """Time the models. The adaptive policy needs this before the first step."""
         if not self._adaptive:
             return
@@ -177,7 +181,7 @@ class Speculator:
         self._pass_resumed = self._clock()
         self._node_seconds += self._pass_resumed - started
 
-    def settle(self, walks: list[Walk]) -> None:
+    def learn(self, walks: list[Walk]) -> None:
         """End a step in which `propose` was called."""
         self._updates = [walk.update for walk in walks]
         self._pass_seconds += self._clock() - self._pass_resumed
@@ -209,20 +213,19 @@ class Speculator:
             drafting.budget.end_step(seconds, controller.plain_seconds, owed)
 
     def forget(self, seq: Seq) -> None:
-        for proposer in self.proposers if self._max_rows else ():
+        for proposer in self._all_proposers() if self._max_rows else ():
             with self._harmless:
                 proposer.forget(seq)
-        if self._drafter:
-            self._drafter.forget(seq)
         if self._drafting:
             self._drafting.forget(seq)
 
     def flush(self) -> None:
-        if self._drafter:
-            self._drafter.flush()
-        for proposer in self.proposers:
+        for proposer in self._all_proposers():
             with self._harmless:
                 proposer.flush()
+
+    def _all_proposers(self) -> list[Proposer | Drafter]:
+        return [*self.proposers, self._drafter] if self._drafter else [*self.proposers]
 
     def _select(self, streams: list[Rules], chain_rows: int) -> list[Node]:
         """The roots, and then the nodes that get a row."""
@@ -241,6 +244,7 @@ class Speculator:
         self._node_seconds = self._clock() - started
         if self._drafting:
             temperature = sum([rules.seq.submit.sampling.temperature for rules in streams]) / count
+            # The drafter's gains are averaged apart for each temperature and number of streams.
             load = _band(round(temperature, 6)), count.bit_length()
             with self._harmless:
                 selection = self._drafting.grow(builder, selection, prices, load)

@@ -71,7 +71,8 @@ class RequestGroup:
         # The engine keeps each `Constraints` until another comes with the same id. So they are sent
         # under a few ids, which are reused: 2,048 prompts may each have a grammar of their own.
         self.max_constraints = self.room
-        self.sent_constraints: dict[int, int] = {}  # The engine's id by their own. Oldest first.
+        # Maps `Constraints.id` to the id under which it was sent. Oldest first.
+        self.sent_constraints: dict[int, int] = {}
 
 
 class Dispatcher:
@@ -90,7 +91,7 @@ class Dispatcher:
         self._may_send: dict[RequestGroup, None] = {}  # Groups that may have sequences to send.
         self._with_output: dict[RequestGroup, None] = {}
         self._defers_slow_stops = defers_slow_stops
-        # One entry for each update in a sample's `unmatched`. The group whose turn it is is first.
+        # One entry for each update that has yet to be searched for stops. Groups take turns.
         self._unmatched: dict[RequestGroup, deque[tuple[RequestState, Sample]]] = {}
         self._to_abort: list[int] = []
         self._to_release: list[int] = []

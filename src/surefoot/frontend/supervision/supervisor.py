@@ -63,7 +63,7 @@ class Supervisor:
         self._stats_log = StatsLog(self.stats, enabled=not config.disable_log_stats)
         self._waker, self._wakeup = socket.socketpair()
         self._waker.setblocking(False)
-        self._stop_matcher = StopMatcher(self.dispatcher, self.lock, self._announce)
+        self._stop_matcher = StopMatcher(self.dispatcher, self.lock, self._notify)
         self._thread = threading.Thread(target=self._run, name="surefoot-supervisor", daemon=True)
         self._thread.start()
 
@@ -94,7 +94,7 @@ class Supervisor:
     def abort(self, requests: Iterable[RequestState]) -> None:
         """The caller holds the lock."""
         self.dispatcher.abort(requests)
-        self._announce()
+        self._notify()
 
     def stats(self) -> Stats:
         with self.lock:
@@ -103,7 +103,7 @@ class Supervisor:
             stats.waiting = self.dispatcher.sequences - stats.running
         return stats
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         """Passes on what another thread has changed, to the readers and to the engine."""
         self._wake_readers()
         if self.dispatcher.has_commands:
@@ -208,7 +208,7 @@ class Supervisor:
             process.send(commands)
             next_log, began = self._stats_log.update(busy), time.time()
             if may_wait and self._sleep(BATCHING_SECONDS):
-                steps_are_quick = False  # Or else frequent wake-ups could put the reading off.
+                steps_are_quick = False  # Read next time, however often the sleep is cut short.
                 continue
 
             # An idle engine is not watched, so that neither process has to wake up.
