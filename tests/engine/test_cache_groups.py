@@ -12,12 +12,13 @@ RECURRENT = {"recurrent": ["target"]}
 WINDOW = {"window": 40, "window_pages": 40}
 LAYERS = pytest.mark.parametrize("layers", [RECURRENT, WINDOW, RECURRENT | WINDOW])
 ROOMY = {"max_model_len": 2048, "max_total_tokens": 8192}
+TREES = {"speculative_model": "draft", "speculative_policy": "fixed"}
 MODES = pytest.mark.parametrize(
     "mode",
     [
         {"speculation": False},
         {"speculation": False, "steps_in_flight": 2},
-        {"speculative_model": "draft", "speculative_policy": "fixed"},
+        pytest.param(TREES, marks=pytest.mark.slow),
     ],
 )
 
@@ -78,8 +79,7 @@ def test_a_window_gives_back_the_pages_behind_it():
 
 def test_a_recurrent_draft_is_accepted_as_often_as_any_other():
     def accepted(recurrent):
-        settings = {"speculative_model": "draft", "speculative_policy": "fixed", "lookup": False}
-        engine, _ = fake_engine({"recurrent": recurrent}, **settings)
+        engine, _ = fake_engine({"recurrent": recurrent}, **TREES, lookup=False)
         counts = Counter()
         for seq_id in range(3):  # The later ones resume from the cache.
             run(engine, [submit(seq_id, text(100) + text(30, seed=seq_id + 1), 40)], counts)
