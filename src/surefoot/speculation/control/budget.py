@@ -9,8 +9,9 @@ class LossBudget:
     """The seconds that speculation may still lose. Its owner stops while `seconds` is negative.
 
     A stall of the machine looks like a large loss, and should not stop speculation for long. So
-    the balance never falls lower than the largest earlier overdraft: the first is ignored, and a
-    second of that size counts in full. All that is ignored adds up to the largest overdraft.
+    the balance never falls lower than the largest earlier overdraft. A first one of 5 s leaves it
+    at 0, a second of 5 s at -5, and a third of 7 s at -5 too. That ignores 7 s in all: never
+    more than the largest overdraft.
     """
 
     def __init__(self, pass_seconds: float, scale: float = 1.0) -> None:

@@ -52,20 +52,23 @@ class Controller:
         self._plain_factor = 1.0
         self._baseline_streams = 0  # Of the latest plain step that was timed,
         self._steps_since_baseline = 0  # and the speculating steps since then.
-        # Whether the next plain step to end has a speculating step just before or after it, and so
-        # cannot overlap on that side.
-        self._interrupted = False
+        # A speculating step waits for the step before it, and the step after it waits too. This
+        # says that the next plain step to be recorded is such a neighbour, and so was slowed.
+        self._overlap_lost = False
         self._prices: list[float] = []
         self._priced_for: tuple[int, ...] = ()
 
     def wants_step(self, streams: int) -> bool:
-        """Whether a plain step's time is known, and the budget covers the proposers' time."""
+        """Whether a plain step's time is known, and the budget covers the proposers' time.
+
+        The engine speculates if this says so. So a plain step in flight is marked as slowed.
+        """
         wanted = (
             self._steps_since_baseline < _PROBE_PERIOD
             and self._baseline_streams / 2 <= streams <= self._baseline_streams * 2
             and self.budget.seconds >= streams * self._node_seconds
         )
-        self._interrupted |= wanted and self._overlaps
+        self._overlap_lost |= wanted and self._overlaps
         return wanted
 
     @property
@@ -93,9 +96,9 @@ class Controller:
 
     def record_plain(self, work: Work, streams: int, seconds: float) -> None:
         """A step without speculation took this long."""
-        if self._interrupted:  # Any difference from the baseline is speculation's doing.
+        if self._overlap_lost:  # Any difference from the baseline is speculation's doing.
             self.budget.add(self._baseline(work) - seconds)
-            self._interrupted = False
+            self._overlap_lost = False
             return
         self._costs.record(work, seconds)
         if streams:
@@ -109,16 +112,16 @@ class Controller:
         work, streams = step.work, step.streams
         self._costs.record(work, step.pass_seconds, always=self.probing)
         self.plain_seconds = self._baseline(Work.decode(streams, work.context * streams))
-        undrafted = work.without_drafts(step.drafted)
-        if undrafted.rows == undrafted.spans or self._overlaps:
-            longer = step.pass_seconds - self._baseline(undrafted)
+        plain_work = work.without_drafts(step.drafted)
+        if plain_work.rows == plain_work.spans or self._overlaps:
+            longer = step.pass_seconds - self._baseline(plain_work)
         else:  # On a CPU, the noise in a prompt's time would drown what the draft rows add.
-            longer = self._costs.seconds(work) - self._costs.seconds(undrafted)
+            longer = self._costs.seconds(work) - self._costs.seconds(plain_work)
         added = step.seconds - step.pass_seconds + max(longer, 0.0)
         saved = self.plain_seconds * step.accepted / streams
         self.budget.add(saved / cost_weight(streams) - added)
         self._steps_since_baseline += 1
-        self._interrupted = self._overlaps
+        self._overlap_lost = self._overlaps
 
     def _baseline(self, work: Work) -> float:
         """The wall time of a plain step that does this work."""

@@ -50,20 +50,34 @@ class Work(NamedTuple):
 
 
 # A pass costs a sum of terms: a constant, a slope between each two knots, a step for each block of
-# rows begun (matrix units work on whole blocks), and a price for each other field of `Work`.
+# rows begun (matrix units work on whole blocks), and a slope for each other field of `Work`.
 _KNOTS = np.array([1, 2, 4, 6, 8, 16, 32, 64, 128, math.inf])
 _BLOCKS = np.array([16, 32])
 _ROW_TERMS = len(_KNOTS) + len(_BLOCKS)
-# The prices that are assumed at first and their standard deviations, in passes of one row.
-_PRIOR = np.array([1.0, *[0.02] * 9, 0.02, 0.02, 0.002, 1e-5, 6e-5, 0.003])
-_SIGMA = np.array([0.3, 0.2, 0.2, 0.15, 0.1, 0.05, *[0.02] * 4, 0.3, 0.5, 0.005, 2e-5, 1e-4, 0.005])
-# Once a pass is bound by compute, all further slopes are alike, so their errors are correlated.
-_SHARED_SIGMA = np.array([*[0.0] * 4, *[0.2] * 6, *[0.0] * 6])
+# Each term's coefficient as assumed at first, in passes of one row: its mean, its own standard
+# deviation, and one that it shares. Once a pass is bound by compute, all further slopes are alike.
+_PRIOR, _SIGMA, _SHARED_SIGMA = np.array(
+    [
+        (1.0, 0.3, 0.0),  # The constant.
+        (0.02, 0.2, 0.0),  # A row, from 1 to 2 rows,
+        (0.02, 0.2, 0.0),  # to 4,
+        (0.02, 0.15, 0.0),  # to 6,
+        (0.02, 0.1, 0.2),  # to 8,
+        (0.02, 0.05, 0.2),  # to 16,
+        *[(0.02, 0.02, 0.2)] * 4,  # to 32, 64, 128 and beyond.
+        (0.02, 0.3, 0.0),  # A block of 16 rows.
+        (0.02, 0.5, 0.0),  # A block of 32.
+        (0.002, 0.005, 0.0),  # `Work.outputs`
+        (1e-5, 2e-5, 0.0),  # `Work.attended`
+        (6e-5, 1e-4, 0.0),  # `Work.read`
+        (0.003, 0.005, 0.0),  # `Work.spans`
+    ]
+).T
 
 # Standard deviations, as shares.
 _NOISE = 0.08  # Of one measurement.
-_PACE_DRIFT = 0.02  # Of all prices together, per pass: the machine's speed changes.
-_PRICE_DRIFT = 0.005  # Of each price's `_SIGMA`, per pass.
+_PACE_DRIFT = 0.02  # Of all coefficients together, per pass: the machine's speed changes.
+_TERM_DRIFT = 0.005  # Of each coefficient's `_SIGMA`, per pass.
 _OUTLIER = 2.0  # Errors are clipped to this many standard deviations: the machine may stall.
 
 # An update of the filter takes long beside a quick pass, so it runs only about this often.
@@ -74,19 +88,19 @@ _TRIAL_SECONDS = 1.5
 
 
 class CostModel:
-    """A Kalman filter on the terms' prices."""
+    """A Kalman filter on the terms' coefficients."""
 
     def __init__(self, row_seconds: float) -> None:
-        self._prices = row_seconds * _PRIOR
+        self._coeffs = row_seconds * _PRIOR
         variance = np.diag(_SIGMA**2)
         self._covariance = row_seconds**2 * (variance + np.outer(_SHARED_SIGMA, _SHARED_SIGMA))
-        self._drift = (row_seconds * _PRICE_DRIFT) ** 2 * variance
+        self._drift = (row_seconds * _TERM_DRIFT) ** 2 * variance
         self._table = np.empty((0, _ROW_TERMS))
-        self.version = 0  # Rises when the prices change.
+        self.version = 0  # Rises when the coefficients change.
         self._skipped_seconds = 0.0  # Of the passes since the last that was learnt from.
-        # The prices again, for `seconds` to do without numpy, which is slow on a cold cache.
+        # The coefficients again, for `seconds` to do without numpy, which is slow on a cold cache.
         self._by_rows: dict[int, float] = {}
-        self._others: list[float] = self._prices[_ROW_TERMS:].tolist()
+        self._others: list[float] = self._coeffs[_ROW_TERMS:].tolist()
 
     @classmethod
     def measure(cls, runner: Ranker, scratch: range, clock: Clock) -> "CostModel":
@@ -113,13 +127,13 @@ class CostModel:
     def seconds(self, work: Work) -> float:
         rows = work.rows
         if rows not in self._by_rows:
-            self._by_rows[rows] = float(self._rows(rows)[rows] @ self._prices[:_ROW_TERMS])
+            self._by_rows[rows] = float(self._rows(rows)[rows] @ self._coeffs[:_ROW_TERMS])
         return self._by_rows[rows] + float(sum(map(mul, work[1:], self._others)))
 
     def added_seconds(self, rows: int, context: float, count: int) -> Floats:
         """What 0 to `count` more rows with logits add to a pass of `rows` rows."""
-        by_rows = self._rows(rows + count)[rows : rows + count + 1] @ self._prices[:_ROW_TERMS]
-        output, attended = self._prices[_ROW_TERMS : _ROW_TERMS + 2]
+        by_rows = self._rows(rows + count)[rows : rows + count + 1] @ self._coeffs[:_ROW_TERMS]
+        output, attended = self._coeffs[_ROW_TERMS : _ROW_TERMS + 2]
         each = float(output + attended * context)
         added: Floats = by_rows - by_rows[0] + each * np.arange(count + 1)
         return added
@@ -134,24 +148,24 @@ class CostModel:
     def _update(self, work: Work, seconds: float, outlier: float) -> None:
         self._skipped_seconds = 0.0
         terms = np.concatenate([self._rows(work.rows)[work.rows], work[1:]])
-        prices, covariance = self._prices, self._covariance
-        expected = terms @ prices
+        coeffs, covariance = self._coeffs, self._covariance
+        expected = terms @ coeffs
         spread = covariance @ terms
         variance = terms @ spread + (_NOISE * expected) ** 2
         limit = outlier * math.sqrt(variance)
-        prices += spread * (min(max(seconds - expected, -limit), limit) / variance)
+        coeffs += spread * (min(max(seconds - expected, -limit), limit) / variance)
         covariance -= np.outer(spread, spread / variance)
-        covariance += self._drift + np.outer(prices, _PACE_DRIFT**2 * prices)
+        covariance += self._drift + np.outer(coeffs, _PACE_DRIFT**2 * coeffs)
 
-        # No price is negative. Raising one to zero also moves those that are correlated with it.
-        for _ in prices:
-            term = prices.argmin()
-            if prices[term] >= 0:
+        # None may be negative. Raising one to zero also moves those that are correlated with it.
+        for _ in coeffs:
+            term = coeffs.argmin()
+            if coeffs[term] >= 0:
                 break
-            prices -= covariance[term] * (prices[term] / covariance[term, term])
-            prices[term] = 0
-        np.maximum(prices, 1e-12, out=prices)
-        self._by_rows, self._others = {}, prices[_ROW_TERMS:].tolist()
+            coeffs -= covariance[term] * (coeffs[term] / covariance[term, term])
+            coeffs[term] = 0
+        np.maximum(coeffs, 1e-12, out=coeffs)
+        self._by_rows, self._others = {}, coeffs[_ROW_TERMS:].tolist()
         self.version += 1
 
     def _rows(self, last: int) -> Floats:

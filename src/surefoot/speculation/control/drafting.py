@@ -80,13 +80,13 @@ class Drafting:
         self.catch_up_seconds = 0.0
         self._spent_seconds = 0.0  # On its other passes, and on the target's rows that they added.
         self._token_seconds = 0.0  # What one more token is worth.
-        self._undrafted: Selection | None = None  # Lookup's own, if the drafter has changed it.
+        self._lookup_only: Selection | None = None  # Lookup's own, if the drafter has changed it.
 
     def grow(
         self, builder: TreeBuilder, selection: Selection, prices: list[float], load: Hashable
     ) -> Selection:
         """Improve on lookup's selection. What passes achieve is learnt for each kind of `load`."""
-        self.catch_up_seconds, self._undrafted = 0.0, None
+        self.catch_up_seconds, self._lookup_only = 0.0, None
         if self.budget.seconds <= 0:
             return selection
         started, best = self._clock(), selection
@@ -100,19 +100,19 @@ class Drafting:
         finally:  # A drafter that raises has taken time too.
             rows = (prices[len(best.nodes)] - prices[len(selection.nodes)]) / weight
             self._spent_seconds = self._clock() - started - self.catch_up_seconds + rows
-        self._undrafted = None if best is selection else selection
+        self._lookup_only = None if best is selection else selection
         return best
 
     def record(self, updates: list[Update]) -> None:
         """Book a speculating step: the tokens that lookup alone would have missed, and the cost."""
         gained = 0
-        if self._undrafted:
+        if self._lookup_only:
             emitted = {update.id: tuple(update.tokens) for update in updates}
             gained = sum([update.accepted for update in updates])
-            for node in self._undrafted.nodes:
+            for node in self._lookup_only.nodes:
                 gained -= emitted[node.tree.seq.id][: len(node.path)] == node.path
         self.budget.add(gained * self._token_seconds - self._spent_seconds)
-        self._undrafted, self._spent_seconds, self.catch_up_seconds = None, 0.0, 0.0
+        self._lookup_only, self._spent_seconds, self.catch_up_seconds = None, 0.0, 0.0
 
     def forget(self, seq: Seq) -> None:
         self._catching_up.discard(seq)
@@ -131,8 +131,8 @@ class Drafting:
         roots = [root for root in builder.roots if root.tree.seq in backlogs]
         if not roots:
             return {}
-        # What one pass over the roots saves, with a backlog of two tokens each, stands for the
-        # saving per token. A step has more passes than one, but also yields more tokens than one.
+        # `saved` estimates the seconds that drafting saves while each stream advances by a token:
+        # the worth of one pass over the roots, less its cost with a typical backlog of two tokens.
         saved = seconds_per_miss * sum([root.miss_chance for root in roots])
         saved -= self._costs.seconds(_work(roots, dict.fromkeys(backlogs, 2)))
         chosen, available = {}, self.budget.seconds - self.owed_seconds
