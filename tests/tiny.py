@@ -8,6 +8,7 @@ Without a fixture's folder, `tiny.shared(...)` builds each distinct checkpoint o
 
 import atexit
 import functools
+import itertools
 import json
 import shutil
 import tempfile
@@ -42,7 +43,8 @@ The system tells the assistant what the user wants, and then the assistant answe
 One two three four five six seven eight nine ten. 안녕하세요 안녕 🙂 🙂 café café
 """
 
-_EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight", "wte.weight")
+_EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight", "embed_in.weight", "wte.weight")
+_OUTPUTS = ("lm_head.weight", "embed_out.weight")
 
 _DECODER = {
     "hidden_size": 64,
@@ -124,6 +126,35 @@ _CONFIGS = {
         | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
         | {"intermediate_size": 180, "block_multiple_of": 128},
     ),
+    "smollm3": (
+        "smollm3",
+        _DECODER
+        | {"num_hidden_layers": 3, "no_rope_layer_interval": 2, "tie_word_embeddings": True},
+    ),
+    "granitemoe": (
+        "granitemoe",
+        _DECODER
+        | {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 32}
+        | {"embedding_multiplier": 1.5, "attention_multiplier": 0.2}
+        | {"residual_multiplier": 0.6, "logits_scaling": 1.2},
+    ),
+    "gpt_neox": (
+        "gpt_neox",
+        {key: value for key, value in _DECODER.items() if key != "num_key_value_heads"},
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        _DECODER
+        | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True, "num_mtp_layers": 0}
+        | {"n_routed_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+        | {"routed_scaling_factor": 1.25},
+    ),
+    "minimax_m2": (
+        "minimax_m2",
+        _DECODER
+        | {"head_dim": 32, "rotary_dim": 16, "intermediate_size": 32}
+        | {"num_local_experts": 4, "num_experts_per_tok": 3},
+    ),
 }
 FAMILIES = tuple(_CONFIGS)
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "lfm2")  # With recurrent layers.
@@ -141,7 +172,8 @@ FORMATS = (
     "fp8-block",
 )
 # Every family and every format, at least once.
-FAMILIES_IN_FORMATS = list(zip(FAMILIES, (*FORMATS, *FORMATS[1::2], "awq"), strict=True))
+_FORMAT_ORDER = (*FORMATS, *FORMATS[1::2], "awq", *FORMATS[::2])
+FAMILIES_IN_FORMATS = list(zip(FAMILIES, itertools.cycle(_FORMAT_ORDER)))
 
 
 @functools.cache
@@ -224,7 +256,7 @@ def _randomize(model, generator):
                 value = 2 * noise.sign() + 0.2 * noise - int(adds_one)
         elif name.endswith("conv.conv.weight"):
             value = 0.25 * noise  # Its layer is cubic, and would magnify rounding errors.
-        elif "lm_head" in name:
+        elif name.endswith(_OUTPUTS):
             value = 2.5 * noise / parameter.shape[-1] ** 0.5
         elif name.endswith((*_EMBEDDINGS, "wpe.weight")):
             value = noise * (0.15 if model.config.tie_word_embeddings else 1.0)
@@ -250,7 +282,7 @@ def build_draft(folder, target, *, noise=0.06, seed=1, vocab_padding=None, conte
     for file in sorted(folder.glob("*.safetensors")):
         tensors = {}
         for name, tensor in sorted(load_file(file).items()):
-            if name.endswith((*_EMBEDDINGS, "lm_head.weight")):
+            if name.endswith((*_EMBEDDINGS, *_OUTPUTS)):
                 tensor = tensor[torch.arange(config["vocab_size"]) % len(tensor)]
             elif name.endswith("wpe.weight"):
                 tensor = tensor[torch.arange(config["n_positions"]) % len(tensor)]

@@ -156,7 +156,7 @@ FORMATS = {
 }
 
 # Routers and gates, which published checkpoints do not quantize.
-LEFT_IN_FLOATS = ("gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba")
+LEFT_IN_FLOATS = ("gate", "layer", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba")
 
 
 def quantize_checkpoint(source, folder, settings, packer, twin=None, special=None):

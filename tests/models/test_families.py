@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config
 from transformers import Gemma3ForConditionalGeneration as MultimodalGemma
 
 from surefoot.checkpoints import open_checkpoint
-from surefoot.core.errors import ConfigError
+from surefoot.core.errors import CheckpointError, ConfigError
 from surefoot.models.registry import FAMILIES, read_config
 from tests import tiny
 from tests.models.helpers import (
@@ -64,6 +64,15 @@ QUIRKS = {
     ),
     "lfm2 tied": ("lfm2", {"tie_word_embeddings": True, "conv_bias": True, "conv_L_cache": 4}),
     "lfm2 width": ("lfm2", {"block_auto_adjust_ff_dim": False}),
+    "smollm3 window": ("smollm3", {"use_sliding_window": True, "sliding_window": 9}),
+    "smollm3 list": ("smollm3", {"no_rope_layers": [0, 1, 0]}),
+    "granite biases": ("granitemoe", {"attention_bias": True, "residual_multiplier": 1.0}),
+    "neox in series": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+    "glm groups": (
+        "glm4_moe",
+        {"n_group": 3, "topk_group": 2, "n_shared_experts": 2, "first_k_dense_replace": 0}
+        | {"use_qk_norm": False, "norm_topk_prob": False},
+    ),
     "gpt2 scales": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 96}),
     "gpt2 untied": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
 }
@@ -124,7 +133,9 @@ def test_weight_bytes_count_what_is_kept():
 
 @pytest.mark.parametrize("model_type", [family.model_types[0] for family in FAMILIES])
 def test_defaults_are_those_of_transformers(tmp_path, model_type):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    # GLM's default sizes give heads of 42, of which rope cannot rotate half.
+    needed = {"head_dim": 128} if model_type == "glm4_moe" else {}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | needed))
     ours, theirs = read_config(open_checkpoint(tmp_path)), AutoConfig.from_pretrained(tmp_path)
 
     given = {k: v for k, v in msgspec.structs.asdict(ours).items() if v is not None}
@@ -134,7 +145,7 @@ def test_defaults_are_those_of_transformers(tmp_path, model_type):
     if model_type in ("gpt2", "nemotron_h"):  # They have no rope.
         return
     usual_head = theirs.hidden_size // theirs.num_attention_heads
-    assert ours.kv_heads == theirs.num_key_value_heads
+    assert ours.kv_heads == getattr(theirs, "num_key_value_heads", theirs.num_attention_heads)
     assert ours.head_size == (getattr(theirs, "head_dim", None) or usual_head)
     layer_types = getattr(theirs, "layer_types", None) or ["sliding_attention"]
     for layer, kind in enumerate(layer_types):
@@ -143,11 +154,11 @@ def test_defaults_are_those_of_transformers(tmp_path, model_type):
         assert (ours.window(layer), ours.rope(layer).rope_theta) == (window, rope["rope_theta"])
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe", "minimax_m2"])
 def test_experts_may_be_stored_stacked(tmp_path, family):
     source = tiny.shared(family)
     state = AutoModelForCausalLM.from_pretrained(source).state_dict()
-    assert "model.layers.0.mlp.experts.gate_up_proj" in state
+    assert any(name.endswith(".experts.gate_up_proj") for name in state)
     folder = edit_tensors(copy(source, tmp_path), lambda _: state)
     for device in DEVICES:
         assert torch.equal(logprobs(folder, device), logprobs(source, device))
@@ -181,6 +192,25 @@ def test_old_gemma_configs(tmp_path):
         rope_scaling={"rope_type": "linear", "factor": 8},
     )
     assert distance(logprobs(folder), transformers_logprobs(folder)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 300}),
+        ("minimax_m2", {"rotary_dim": 8, "rope_theta": 300}),
+        ("glm4_moe", {"partial_rotary_factor": 0.25, "rope_theta": 300}),
+    ],
+)
+def test_partial_rope_as_published(tmp_path, family, keys):
+    drop = ["rope_parameters", "partial_rotary_factor"]
+    folder = copy(tiny.shared(family), tmp_path, drop=drop, **keys)
+    assert distance(logprobs(folder), transformers_logprobs(folder)) < 1e-3
+
+
+def test_granite_refuses_biases_that_its_multiplier_would_miss(tmp_path):
+    with pytest.raises(CheckpointError, match="attention_bias is not supported"):
+        load(copy(tiny.shared("granitemoe"), tmp_path, attention_bias=True))
 
 
 @pytest.mark.parametrize("original_names", [True, False])

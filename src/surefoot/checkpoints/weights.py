@@ -23,6 +23,8 @@ _IGNORED_ENDINGS = (
     "rotary_emb.sin_cached",
     ".attn.bias",
     ".attn.masked_bias",
+    ".attention.bias",
+    ".attention.masked_bias",
     ".workspace",
     ".input_scale",
     ".input_zero_point",

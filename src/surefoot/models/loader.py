@@ -132,6 +132,10 @@ class Loader:
             for read in reads
         ]
 
+    def selection(self, indices: Tensor, inputs: int) -> Matrix:
+        """A matrix that picks these of its inputs."""
+        return self._pack((indices[:, None] == torch.arange(inputs)).float())
+
     def embedding_and_head(
         self, embedding: str, head: str, shape: tuple[int, int], tied: bool
     ) -> tuple[Matrix, Matrix]:

@@ -12,9 +12,13 @@ from surefoot.checkpoints.weights import RandomWeights, StoredWeights, Weights
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError, ConfigError
 from surefoot.models.families.gemma3 import Gemma3
+from surefoot.models.families.glm4_moe import Glm4Moe
 from surefoot.models.families.gpt2 import Gpt2
+from surefoot.models.families.gpt_neox import GptNeox
+from surefoot.models.families.granite_moe import GraniteMoe
 from surefoot.models.families.lfm2 import Lfm2
 from surefoot.models.families.llama import Llama
+from surefoot.models.families.minimax_m2 import MiniMaxM2
 from surefoot.models.families.mistral import Mistral
 from surefoot.models.families.mixtral import Mixtral
 from surefoot.models.families.nemotron_h import NemotronH
@@ -25,6 +29,7 @@ from surefoot.models.families.qwen3_5 import Qwen35
 from surefoot.models.families.qwen3_5_moe import Qwen35Moe
 from surefoot.models.families.qwen3_moe import Qwen3Moe
 from surefoot.models.families.qwen3_next import Qwen3Next
+from surefoot.models.families.smollm3 import SmolLm3
 from surefoot.models.loader import Loader
 from surefoot.models.model import Config, Model, parse_config
 
@@ -40,9 +45,14 @@ FAMILIES: tuple[type[Model], ...] = (
     Qwen35Moe,
     NemotronH,
     Lfm2,
+    Glm4Moe,
+    MiniMaxM2,
+    GraniteMoe,
+    SmolLm3,
     Phi3,
     Gemma3,
     Gpt2,
+    GptNeox,
 )
 
 

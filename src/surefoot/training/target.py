@@ -19,10 +19,12 @@ _ROOTS = (
     "model.language_model.",
     "transformer.",
     "backbone.",
+    "gpt_neox.",
     "",
 )
-_EMBEDDINGS = [root + name for root in _ROOTS for name in ("embed_tokens", "embeddings", "wte")]
-_OUTPUTS = ["lm_head", "language_model.lm_head"]
+_NAMES = ("embed_tokens", "embeddings", "embed_in", "wte")
+_EMBEDDINGS = [root + name for root in _ROOTS for name in _NAMES]
+_OUTPUTS = ["lm_head", "language_model.lm_head", "embed_out"]
 
 
 @dataclass(frozen=True)

@@ -65,12 +65,16 @@ class Mtp(Plain):
         arguments = self._block_arguments(rows + padding)
         x = self.layer(*inputs, None, None, None, None, arguments=arguments)[:, :rows]
         x = x.reshape(states.shape)
-        return self.model.lm_head(x), x
+        return self.model.get_output_embeddings()(x), x
 
     def published(self, form):
         """The config's new entries, and the tensors."""
         key, blocks, parts = FORMS[form]
-        tensors = {f"{name}.weight": getattr(self.layer, p).weight for p, name in parts.items()}
+        tensors = {
+            f"{name}.{kind}": tensor
+            for part, name in parts.items()
+            for kind, tensor in getattr(self.layer, part).named_parameters()
+        }
         # transformers renames a layer's tensors as it saves a model, so the blocks go into one.
         carrier = copy.deepcopy(self.model)
         for index, block in zip(self.like, self.layer.mtp_block, strict=True):

@@ -149,6 +149,7 @@ class Llama(Model):
 
     prefixes: ClassVar[tuple[str, ...]] = ("model.", "")
     embedding_name: ClassVar[str] = "embed_tokens"
+    head_names: ClassVar[tuple[str, ...]] = ("lm_head", "language_model.lm_head")
     norm_name: ClassVar[str] = "norm"  # The final one.
     out_name: ClassVar[str] = "o_proj"
     qk_norms: ClassVar[tuple[str, str] | None] = None  # The names of the heads' norms, if any.
@@ -171,7 +172,7 @@ class Llama(Model):
     def load_tables(cls, config: LlamaConfig, load: Loader) -> tuple[Matrix, Matrix]:
         return load.embedding_and_head(
             load.prefix(cls.norm_name, *cls.prefixes) + cls.embedding_name,
-            load.prefix("lm_head", "", "language_model.") + "lm_head",
+            next(filter(load.has, cls.head_names), cls.head_names[0]),
             (config.vocab_size, config.hidden_size),
             config.tie_word_embeddings,
         )
@@ -200,15 +201,16 @@ class Llama(Model):
     def load_attention(self, load: Loader, name: str, layer: int) -> SelfAttention:
         config, heads = self.config, self.own_heads(load)
         queries, keys = config.num_attention_heads * self.head_dim, config.kv_heads * self.head_dim
+        norms = self.qk_norms if self.has_qk_norms() else None
         q_norm, k_norm = (
             config.load_norm(load, f"{name}.{norm}", self.head_dim).weight if norm else None
-            for norm in self.qk_norms or (None, None)
+            for norm in norms or (None, None)
         )
         whole = config.attention(layer, self.rotations, q_norm, k_norm)
         attention = replace(whole, heads=heads.queries, kv_heads=heads.kv)
         qkv = self.load_qkv(load, name, queries, keys)
         parts = {f"{name}.{self.out_name}": self.hidden_size}
-        out = load.linear(parts, queries, bias=config.attention_bias, columns=heads.out_columns)
+        out = load.linear(parts, queries, bias=self.has_out_bias(), columns=heads.out_columns)
         return SelfAttention(qkv, attention, out, load.shard)
 
     def load_qkv(self, load: Loader, name: str, queries: int, keys: int) -> Matrix:
@@ -218,6 +220,12 @@ class Llama(Model):
 
     def has_qkv_bias(self) -> bool:
         return self.config.attention_bias
+
+    def has_out_bias(self) -> bool:
+        return self.config.attention_bias
+
+    def has_qk_norms(self) -> bool:
+        return self.qk_norms is not None
 
     def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp | Mixture:
         return load_gated_mlp(load, self.config, f"{block}.mlp", self.config.intermediate_size)

@@ -146,6 +146,14 @@ class Block(MixerBlock):
 
 
 @dataclass(frozen=True)
+class ParallelBlock(Block):
+    """The feed-forward part reads the block's input, as the mixer does."""
+
+    def finish(self, ops: Backend, x: Tensor, mixed: Tensor) -> Tensor:
+        return self.mlp(ops, self.mlp_norm(ops, x), self.mixer.project(ops, mixed, residual=x))
+
+
+@dataclass(frozen=True)
 class FeedForwardBlock:
     """A block without a mixer."""
 

@@ -8,6 +8,8 @@ from surefoot.models.layers.blocks import Mixture, Mlp
 from surefoot.models.loader import Loader
 from surefoot.models.model import activation
 
+_BIAS = ".e_score_correction_bias"
+
 
 def load_mixture(
     load: Loader,
@@ -20,26 +22,32 @@ def load_mixture(
     shared: Mlp | None = None,
     shared_gate: Matrix | None = None,
 ) -> Mixture:
-    hidden, experts = config.hidden_size, f"{name}.experts"
-    router, routing = load_router(load, name, count, hidden, routing)
-    if load.has(f"{experts}.gate_up_proj"):
-        inner = load.mlp_indices(f"{experts}.down_proj", width)
-        gate_ups = load.stacked_linears(
-            f"{experts}.gate_up_proj",
-            (count, 2 * width, hidden),
-            activation=activation(config.hidden_act),
-            gated=True,
-            rows=inner,
-        )
-        downs = load.stacked_linears(f"{experts}.down_proj", (count, hidden, width), columns=inner)
-    else:
-        numbered = load.has(f"{experts}.0.w1")
-        *ups, down = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
-        mlps = [
-            load_gated_mlp(load, config, f"{experts}.{i}", width, ups, down) for i in range(count)
-        ]
-        gate_ups, downs = [mlp.up for mlp in mlps], [mlp.down for mlp in mlps]
-    return Mixture(router, routing, Experts(gate_ups, downs), load.shard, shared, shared_gate)
+    router, routing = load_router(load, name, count, config.hidden_size, routing)
+    experts = load_experts(load, config, f"{name}.experts", count, width)
+    return Mixture(router, routing, experts, load.shard, shared, shared_gate)
+
+
+def load_experts(load: Loader, config: LlamaConfig, name: str, count: int, width: int) -> Experts:
+    if load.has(gate_up := f"{name}.gate_up_proj"):
+        return load_stacked_experts(load, config, gate_up, f"{name}.down_proj", count, width)
+    numbered = load.has(f"{name}.0.w1")
+    *ups, down = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
+    mlps = [load_gated_mlp(load, config, f"{name}.{i}", width, ups, down) for i in range(count)]
+    return Experts([mlp.up for mlp in mlps], [mlp.down for mlp in mlps])
+
+
+def load_stacked_experts(
+    load: Loader, config: LlamaConfig, gate_up: str, down: str, count: int, width: int
+) -> Experts:
+    """`gate_up` and `down` each name one tensor that holds all the experts."""
+    hidden, then = config.hidden_size, activation(config.hidden_act)
+    inner = load.mlp_indices(down, width)
+    return Experts(
+        load.stacked_linears(
+            gate_up, (count, 2 * width, hidden), activation=then, gated=True, rows=inner
+        ),
+        load.stacked_linears(down, (count, hidden, width), columns=inner),
+    )
 
 
 def load_router(
@@ -47,7 +55,8 @@ def load_router(
 ) -> tuple[Matrix, Routing]:
     """Sigmoid routing gets its stored bias."""
     if routing.scoring == "sigmoid":
-        routing = replace(routing, bias=load.vector(f"{name}.gate.e_score_correction_bias", count))
+        owner = load.prefix(_BIAS, f"{name}.gate", name)
+        routing = replace(routing, bias=load.vector(owner + _BIAS, count))
     return load.linear({f"{name}.gate": count}, hidden, quantize=False), routing
 
 
