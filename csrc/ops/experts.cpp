@@ -78,7 +78,8 @@ void route(Machine& machine, const Routing& routing, In router_logits, int rows,
     double factor = routing.renormalize ? routing.scale / total : routing.scale;
     for (int i = 0; i < routing.top_k; ++i) {
       routes[row][i] = float(ids[i]);
-      routes[row][routing.top_k + i] = float(scores[ids[i]] * factor);
+      float own = routing.expert_scales ? routing.expert_scales[ids[i]] : 1;
+      routes[row][routing.top_k + i] = float(scores[ids[i]] * factor * own);
     }
   });
 }

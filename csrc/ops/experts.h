@@ -11,6 +11,7 @@ struct Routing {
   const float* bias = nullptr;
   int groups = 1, top_groups = 1;
   float scale = 1;
+  const float* expert_scales = nullptr;
 };
 
 struct Experts {

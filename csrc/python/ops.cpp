@@ -103,6 +103,28 @@ class Program {
     });
   }
 
+  void scale(Activations x, Vector weight, Activations out) {
+    require_weights(weight, x.shape(1), out);
+    for_each_row(x, {}, out, [=](int, const float* from, int width, float* to) {
+      std::transform(from, from + width, weight.data(), to, std::multiplies{});
+    });
+  }
+
+  // In place: `cap * tanh(out / cap)`.
+  void soft_cap(float cap, Activations out) {
+    require(cap > 0, "the cap must be positive");
+    append({}, out, [=](Machine& machine, int rows) {
+      int width = view(out).width;
+      machine.for_each_row(rows, width, [&](int row) {
+        float* values = view(out)[row];
+        for (int i = 0; i < width; i += kLanes) {
+          Floats growth = exp(load_some(values + i, width - i) * (2 / cap));
+          store_some(values + i, (growth - 1.0f) / (growth + 1.0f) * cap, width - i);
+        }
+      });
+    });
+  }
+
   void activate(Activations x, Vector bias, Activation activation, Activations out) {
     require_weights(bias, x.shape(1), out);
     for_each_row(x, {}, out, [=](int, const float* from, int width, float* to) {
@@ -142,7 +164,8 @@ class Program {
   }
 
   void route(Activations router_logits, int top_k, bool renormalize, bool sigmoid,
-             std::optional<Vector> bias, int groups, int top_groups, float scale, Activations out) {
+             std::optional<Vector> bias, int groups, int top_groups, float scale,
+             std::optional<Vector> expert_scales, Activations out) {
     int count = view(router_logits).width;
     require(groups > 0 && count % groups == 0, "the groups must divide the experts");
     require(top_groups > 0 && top_groups <= groups, "top_groups exceeds the number of groups");
@@ -151,9 +174,11 @@ class Program {
             "top_k exceeds the number of experts to choose from");
     require_width(out, 2 * top_k);
     if (bias) require_weights(*bias, count, out);
+    if (expert_scales) require_weights(*expert_scales, count, out);
     append({router_logits}, out, [=](Machine& machine, int rows) {
       const float* biases = bias ? bias->data() : nullptr;
       Routing routing{top_k, renormalize, sigmoid, biases, groups, top_groups, scale};
+      if (expert_scales) routing.expert_scales = expert_scales->data();
       surefoot::route(machine, routing, view(router_logits), rows, view(out));
     });
   }
@@ -299,11 +324,14 @@ void bind_ops(nb::module_& module) {
       .def("activate", &Program::activate, x, "bias"_a, "activation"_a, out)
       .def("add", &Program::add, x, "y"_a.noconvert(), out)
       .def("multiply", &Program::multiply, x, "y"_a.noconvert(), out)
+      .def("scale", &Program::scale, x, "weight"_a, out)
+      .def("soft_cap", &Program::soft_cap, "cap"_a, out)
       .def("rms_norm", &Program::rms_norm, x, "weight"_a, "eps"_a, "groups"_a, out)
       .def("layer_norm", &Program::layer_norm, x, "weight"_a, "bias"_a, "eps"_a, out)
       .def("linear", &Program::linear, x, "matrix"_a, residual, out)
       .def("route", &Program::route, "router_logits"_a.noconvert(), "top_k"_a, "renormalize"_a,
-           "sigmoid"_a, "bias"_a.none(), "groups"_a, "top_groups"_a, "scale"_a, out)
+           "sigmoid"_a, "bias"_a.none(), "groups"_a, "top_groups"_a, "scale"_a,
+           "expert_scales"_a.none(), out)
       .def("experts", &Program::experts, x, "routes"_a.noconvert(), "ups"_a, "downs"_a, residual,
            out)
       .def("sum_ranks", &Program::sum_ranks, x, "exchange"_a, out)

@@ -115,6 +115,7 @@ class Routing:
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0  # Multiplies the weights, last.
+    expert_scales: Tensor | None = None  # float32 [experts]. The same, for each expert.
 
 
 @dataclass(frozen=True)
@@ -208,6 +209,9 @@ class Backend(Protocol):
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         """Element by element. If `y` has one column, that multiplies the whole row."""
 
+    def scale(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`x * weight`, where `weight` is a vector like a norm's."""
+
     def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
         """`activation(x + bias)`, where `bias` is a vector like a norm's weights."""
 
@@ -258,10 +262,12 @@ class Backend(Protocol):
 
     # Around the forward pass.
 
-    def logits(self, states: Tensor, rows: Sequence[int], head: Matrix) -> Tensor:
+    def logits(
+        self, states: Tensor, rows: Sequence[int], head: Matrix, cap: float | None = None
+    ) -> Tensor:
         """Apply the output layer to some rows. A result lasts until the next call.
 
-        `states` may be a slice of a result's columns.
+        `states` may be a slice of a result's columns. A `cap` gives `cap * tanh(logits / cap)`.
         """
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> PendingDraws: ...

@@ -185,7 +185,8 @@ def test_experts_match_the_reference_and_ignore_the_batch(isa, kind, gated):
 @pytest.mark.parametrize("groups", [(1, 1), (4, 2)])
 def test_routing_matches_the_reference(isa, scoring, renormalize, biased, groups):
     bias = torch.randn(24) / 10 - 1 if biased else None
-    routing, logits = Routing(5, renormalize, scoring, bias, *groups, 2.5), torch.randn(200, 24)
+    scales, logits = torch.rand(24) if biased else None, torch.randn(200, 24)
+    routing = Routing(5, renormalize, scoring, bias, *groups, 2.5, scales)
     logits[0] = 1  # A tie goes to the lowest ids.
     logits[1] += 20  # In float32 these sigmoids would tie.
     logits[-3:, 7] = torch.tensor([torch.nan, torch.inf, -torch.inf])
@@ -206,11 +207,25 @@ def test_gating_and_norms_by_group_match_the_reference(isa, width, activation):
 
     def gated(backend):
         normed = backend.multiply(backend.rms_norm(x, weight, 1e-5, groups=3), factor)
-        return backend.multiply(normed, backend.activate(gate, bias, activation))
+        return backend.multiply(
+            normed, backend.activate(backend.scale(gate, weight), bias, activation)
+        )
 
     ours, expected = gated(CpuBackend("float32", isa, 2)), gated(ReferenceBackend("float32"))
 
     torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_capped_logits_match_the_reference(isa):
+    weight, states = torch.randn(100, 32), torch.randn(3, 32)
+    bias = torch.cat([torch.randn(97) * 40, torch.tensor([1e30, -1e30, torch.nan])])
+
+    ours, expected = (
+        backend.logits(states, [2, 0], backend.matrix(weight, bias), cap=30.0)
+        for backend in (CpuBackend("float32", isa, 2), ReferenceBackend("float32"))
+    )
+
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-4, equal_nan=True)
 
 
 @pytest.mark.parametrize("width", [1, 7, 64, 577])

@@ -121,7 +121,7 @@ def run_model(backend, config, row_counts):
     run = model.compile(caches.layers, max(row_counts), eager=True)
     for count in row_counts:
         states = run([Span(range(99), 0, [0] * count)], absent(1, dtype=torch.int32))
-        logits = backend.logits(states, range(count), model.head)
+        logits = backend.logits(states, range(count), model.head, cap=30.0)
     backend.draw(logits, [Draw(0, 0, Sampling(temperature=1, top_k=5), 128256, report=Report())])
     backend.copy_slots(caches.paged, [0], [1])
 
@@ -182,7 +182,7 @@ def main(extent, *architectures):
                 run_recurrent(backend, *shape)
             backend.route(absent(1, 256), Routing(8, True, "sigmoid", absent(256), 8, 4, 2.5))
             backend.add(absent(1, 4096), absent(1, 4096))
-            for head_dim in (64, 96, 256) if extent == "all" else ():
+            for head_dim in (64, 96, 256, 512) if extent == "all" else ():
                 run_head(backend, head_dim)
 
 

@@ -18,6 +18,7 @@ SHAPES = {
     "plain": dict(heads=1, kv_heads=1, head_dim=16),
     "windowed": dict(heads=2, kv_heads=1, head_dim=40, rotated=12, window=41, normed=True),
     "skipping": dict(heads=3, kv_heads=1, head_dim=8, rotated=8, skip=1),
+    "large": dict(heads=2, kv_heads=1, head_dim=512, rotated=512),
 }
 FIRST = ["llama", "windowed"]
 if ON_GPU:

@@ -146,6 +146,7 @@ def test_norms_and_sums_match_the_reference(precision, width):
             backend.rms_norm(x, scale, 1e-5, groups=4),
             backend.add(*normed),
             backend.multiply(*normed),
+            backend.scale(x, scale),
             backend.multiply(x, x[:, :1].contiguous()),
             *(backend.activate(x, bias, activation) for activation in get_args(Activation)),
         ]
@@ -154,9 +155,20 @@ def test_norms_and_sums_match_the_reference(precision, width):
         assert_close(ours, expected, "float32")
 
 
+def test_capped_logits_match_the_reference():
+    bias = torch.cat([randn(97) * 40, torch.tensor([1e30, -1e30, torch.nan])])
+
+    def work(backend):
+        head = backend.matrix(randn(100, 32), bias)
+        return backend.logits(randn(3, 32).to(backend.device), [2, 0], head, cap=30.0)
+
+    torch.testing.assert_close(*both("float32", work), rtol=0, atol=1e-4, equal_nan=True)
+
+
 ROUTINGS = {
     "softmax": (5, Routing(2, False)),
     "renormalized": (128, Routing(8, True)),
+    "scaled experts": (6, Routing(3, True, expert_scales=randn(6))),
     "sigmoid": (7, Routing(3, True, "sigmoid", scale=2.5)),
     "biased softmax": (6, Routing(2, False, bias=randn(6) / 4)),
     "groups": (15, Routing(4, True, "sigmoid", randn(15) / 4 - 1, 3, 2, 2.5)),
@@ -173,8 +185,8 @@ def test_routes_match_the_reference_and_stay_valid_without_finite_logits(name):
         logits = logits.clamp(0, 1)  # Otherwise, sums that are equal might round differently.
     logits[0], logits[1], logits[2, 1], logits[3] = torch.nan, torch.inf, torch.nan, -torch.inf
     expected = ReferenceBackend("float32").route(logits, routing)[4:]
-    if routing.bias is not None:
-        routing = replace(routing, bias=routing.bias.to(backend.device))
+    vectors = {k: v.to(backend.device) for k, v in vars(routing).items() if torch.is_tensor(v)}
+    routing = replace(routing, **vectors)
 
     ours = backend.route(logits.to(backend.device), routing).cpu()
 

@@ -130,6 +130,9 @@ class CpuBackend:
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         return self._issue("multiply", x.shape, x, y)
 
+    def scale(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._issue("scale", x.shape, x, weight)
+
     def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
         return self._issue("activate", x.shape, x, bias, self._native.Activation[activation])
 
@@ -145,8 +148,9 @@ class CpuBackend:
     def route(self, router_logits: Tensor, routing: Routing) -> Tensor:
         choice = routing.top_k, routing.renormalize, routing.scoring == "sigmoid", routing.bias
         groups = routing.groups, routing.top_groups
+        scales = routing.scale, routing.expert_scales
         shape = len(router_logits), 2 * routing.top_k
-        return self._issue("route", shape, router_logits, *choice, *groups, routing.scale)
+        return self._issue("route", shape, router_logits, *choice, *groups, *scales)
 
     def experts(
         self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None = None
@@ -202,13 +206,17 @@ class CpuBackend:
 
         return replay
 
-    def logits(self, states: Tensor, rows: Sequence[int], head: Matrix) -> Tensor:
+    def logits(
+        self, states: Tensor, rows: Sequence[int], head: Matrix, cap: float | None = None
+    ) -> Tensor:
         size = len(rows) * head.width
         if size > len(self._logits):  # Fresh memory for every step would cost a fault per page.
             self._logits = torch.empty(size, dtype=torch.float32)
         out = self._logits.numpy()[:size].reshape(len(rows), head.width)
         program = self._native.Program()
         program.linear(states.numpy()[list(rows)], head, None, out)
+        if cap:
+            program.soft_cap(cap, out)
         program.run(self._machine, len(rows))
         return torch.from_numpy(out)
 

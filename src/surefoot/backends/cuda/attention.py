@@ -45,7 +45,8 @@ def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attent
     results = out, with_rounded_copy(out, cache.dtype)
     line = dims * cache.itemsize
     block = max(16, min(BLOCK, _BLOCK_BYTES // line))
-    queries_per_tile = 64 if cache.itemsize == 2 else 16  # float32 uses no tensor cores.
+    # float32 uses no tensor cores, and the sums of 64 larger heads would not fit the registers.
+    queries_per_tile = 64 if cache.itemsize == 2 and dims <= 256 else 16
     # Page ids are loaded ahead of keys, and keys ahead of their use: two stages per block ahead.
     ahead = max(1, device.stages(2 * block * line, most=3, other_bytes=queries_per_tile * line) - 1)
     for items, limits in ((SHARED, Field.SHARED_END), (PATHS, Field.END)):

@@ -138,10 +138,10 @@ class CudaBackend:
         return self._add(x, y, y.shape[1], None)
 
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
-        out = torch.empty_like(x)
-        arguments = x, y, out, with_rounded_copy(out, self._dtype)
-        launch_tiles(self._device, kernels.multiply, x.shape, *arguments, PER_ROW=y.shape[1] == 1)
-        return out
+        return self._multiply(x, y, y.shape[1])
+
+    def scale(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._multiply(x, weight, 0)
 
     def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
         return self._add(x, bias, 0, activation)
@@ -196,7 +196,9 @@ class CudaBackend:
                 retry_without_overlap(self._device, checked) if self._self_check else new_runner()
             )
 
-    def logits(self, states: Tensor, rows: Sequence[int], head: Matrix) -> Tensor:
+    def logits(
+        self, states: Tensor, rows: Sequence[int], head: Matrix, cap: float | None = None
+    ) -> Tensor:
         with self._device.guard():
             if not rows:
                 return self._device.empty(0, head.layout.width)
@@ -205,11 +207,14 @@ class CudaBackend:
                 self._checked_outputs.add(head.layout)
                 check = partial(check_batch_invariance, self, "the output layer")
                 retry_without_overlap(
-                    self._device, lambda: check(lambda n: self.logits(states, [0] * n, head))
+                    self._device, lambda: check(lambda n: self.logits(states, [0] * n, head, cap))
                 )
             picks = self._device.upload(array("i", rows))
             x = rounded(self._device, states, self._dtype, picks=picks, orders=head.order)
-            return matmul.linear(self._device, x, head, None)
+            logits = matmul.linear(self._device, x, head, None)
+            if cap:
+                launch_tiles(self._device, kernels.soft_cap, logits.shape, logits, float(cap))
+            return logits
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> sampler.QueuedDraws:
         with self._device.guard():
@@ -243,6 +248,12 @@ class CudaBackend:
     def _add(self, x: Tensor, y: Tensor, y_stride: int, activation: Activation | None) -> Tensor:
         out = torch.empty_like(x)
         launch_tiles(self._device, kernels.add, x.shape, x, y, y_stride, out, ACTIVATION=activation)
+        return out
+
+    def _multiply(self, x: Tensor, y: Tensor, y_stride: int) -> Tensor:
+        out = torch.empty_like(x)
+        arguments = x, y, y_stride, out, with_rounded_copy(out, self._dtype)
+        launch_tiles(self._device, kernels.multiply, x.shape, *arguments, PER_ROW=y_stride == 1)
         return out
 
     def _norm(

@@ -30,8 +30,8 @@ def route(device: Device, logits: Tensor, routing: Routing) -> Tensor:
     groups = routing.groups if routing.top_groups < routing.groups else 1
     routes, columns = device.empty(rows, 2 * routing.top_k), next_power_of_2(count // groups)
     launch_tiles(
-        *(device, kernels.route, (rows, groups * columns), logits, routing.bias, routes),
-        *(routing.top_k, routing.top_groups, float(routing.scale)),
+        *(device, kernels.route, (rows, groups * columns), logits, routing.bias),
+        *(routing.expert_scales, routes, routing.top_k, routing.top_groups, float(routing.scale)),
         whole_rows=True,
         SOFTMAX=routing.scoring == "softmax",
         RENORMALIZE=routing.renormalize,

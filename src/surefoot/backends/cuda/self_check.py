@@ -142,7 +142,9 @@ def _mlp(backend: Backend) -> Iterator[Tensor]:
     for x in (inputs, inputs[:1]):
         y = backend.linear(backend.linear(backend.rms_norm(x, weight, 1e-5), up), down)
         y = backend.layer_norm(backend.add(x, y), weight, bias, 1e-5)
-        gated = backend.multiply(backend.rms_norm(x, weight, 1e-5, groups=2), y)
+        gated = backend.multiply(
+            backend.rms_norm(x, weight, 1e-5, groups=2), backend.scale(y, bias)
+        )
         yield backend.concat([y, backend.activate(y, bias, "gelu"), gated])
 
 
@@ -158,7 +160,9 @@ def _experts(backend: Backend) -> Iterator[Tensor]:
 
 def _grouped_routing(backend: Backend) -> Iterator[Tensor]:
     bias, logits = (t.to(backend.device) for t in (_random(16, seed=1) / 4, _random(9, 16)))
-    routing = Routing(3, True, "sigmoid", bias, groups=4, top_groups=2, scale=8.0)
+    routing = Routing(
+        3, True, "sigmoid", bias, groups=4, top_groups=2, scale=8.0, expert_scales=1 + bias
+    )
     for rows in (9, 1):
         yield backend.route(logits[:rows], routing)
 

@@ -134,6 +134,9 @@ class ReferenceBackend:
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         return self._result(x * y)
 
+    def scale(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._result(x * weight)
+
     def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
         return self._result(_ACTIVATIONS[activation](x.double() + bias))
 
@@ -173,6 +176,8 @@ class ReferenceBackend:
         weights = scores.gather(1, chosen)
         if routing.renormalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        if routing.expert_scales is not None:
+            weights = weights * routing.expert_scales[chosen]
         return self._result(torch.cat([chosen, weights * routing.scale], dim=1))
 
     def experts(
@@ -228,8 +233,11 @@ class ReferenceBackend:
 
         return run
 
-    def logits(self, states: Tensor, rows: Sequence[int], head: _Matrix) -> Tensor:
-        return self.linear(states[list(rows)], head)
+    def logits(
+        self, states: Tensor, rows: Sequence[int], head: _Matrix, cap: float | None = None
+    ) -> Tensor:
+        logits = self.linear(states[list(rows)], head)
+        return self._result(cap * (logits.double() / cap).tanh()) if cap else logits
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> FinishedDraws:
         self._progress += 1

@@ -14,6 +14,7 @@ from surefoot.backends.cuda.kernels.rowwise import activated, tile
 def route(
     logits,
     bias,
+    expert_scales,
     routes,
     top_k,
     top_groups,
@@ -62,6 +63,8 @@ def route(
     taken = ranks >= 0
     if RENORMALIZE:
         score /= tl.sum(tl.where(taken, score, 0.0), 1)[:, None] + 1e-20
+    if expert_scales is not None:
+        score *= tl.load(expert_scales + expert, exists, 0.0)
     at = routes + row * 2 * top_k + ranks
     tl.store(at, expert.to(tl.float32).broadcast_to(ROWS, COLUMNS), taken)
     tl.store(at + top_k, score * scale, taken)

@@ -92,6 +92,7 @@ def add(
 def multiply(
     x,
     y,
+    y_stride,
     out,
     rounded,
     rows,
@@ -103,9 +104,19 @@ def multiply(
     """If PER_ROW, `y` has one column."""
     overlap.begin()
     row, column, mask = tile(rows, width, ROWS, COLUMNS)
-    at = row * width + column
-    factor = tl.load(y + row, row < rows, 0.0) if PER_ROW else tl.load(y + at, mask, 0.0)
+    at, y = row * width + column, y + row * y_stride
+    factor = tl.load(y, row < rows, 0.0) if PER_ROW else tl.load(y + column, mask, 0.0)
     store_activation(out, rounded, at, tl.load(x + at, mask, 0.0) * factor, mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def soft_cap(x, cap, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """In place: `cap * tanh(x / cap)`."""
+    overlap.begin()
+    row, column, mask = tile(rows, width, ROWS, COLUMNS)
+    at = x + row * width + column
+    growth = tl.exp(tl.load(at, mask, 0.0) * (2 / cap))
+    tl.store(at, (1 - 2 / (growth + 1)) * cap, mask)
 
 
 @triton.jit(do_not_specialize=["repeats", "rows"])
