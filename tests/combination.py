@@ -119,7 +119,7 @@ def speculates(case):
 
 
 def engine_settings(case, **base):
-    if (case["model"], case["drafter"]) == ("gpt2", "mtp"):  # No such checkpoint format exists.
+    if case["model"] in tiny.WITHOUT_MTP and case["drafter"] == "mtp":
         case = case | {"drafter": "draft"}
     target, source, settings = checkpoints(case["model"], mtp=case["drafter"] == "mtp")
     return {

@@ -71,6 +71,14 @@ _SHARED_EXPERT = {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 64,
 }
+_GEMMA_4 = _DECODER | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 24,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "tie_word_embeddings": True,
+    "final_logit_softcapping": 6.0,
+}
 
 # Each family's `model_type`, and a config with the quirks of its real models.
 _CONFIGS = {
@@ -155,8 +163,23 @@ _CONFIGS = {
         | {"head_dim": 32, "rotary_dim": 16, "intermediate_size": 32}
         | {"num_local_experts": 4, "num_experts_per_tok": 3},
     ),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA_4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3}
+        | {"moe_intermediate_size": 32, "hidden_size_per_layer_input": 0},
+    ),
+    "gemma4_e": (
+        "gemma4_text",
+        _GEMMA_4
+        | {"num_hidden_layers": 4, "layer_types": 2 * _GEMMA_4["layer_types"]}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 448},
+    ),
 }
 FAMILIES = tuple(_CONFIGS)
+WITHOUT_MTP = ("gpt2", "gemma4", "gemma4_e")  # No such checkpoint format exists.
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "lfm2")  # With recurrent layers.
 
 # For `shared_quantized`. Their packers are in tests/checkpoints/packers.py.
@@ -239,14 +262,16 @@ def _randomize(model, generator):
     import torch
 
     gpt2 = model.config.model_type == "gpt2"
-    adds_one = model.config.model_type.startswith(("gemma", "qwen3_5", "qwen3_next"))  # Its norms.
-    biases = [(name, each) for name, each in model.named_buffers() if name.endswith("_bias")]
-    for name, parameter in [*model.named_parameters(), *biases]:
+    adds_one = model.config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next"))  # Its norms.
+    buffers = [each for each in model.named_buffers() if each[0].endswith(("_bias", "_scalar"))]
+    for name, parameter in [*model.named_parameters(), *buffers]:
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("A_log"):
             value = 0.5 * noise - 4.5  # Decays near 0.99, so that a wrong state shows for long.
         elif name.endswith("bias"):
             value = 0.1 * noise
+        elif name.endswith("q_norm.weight") and model.config.model_type == "gemma4_text":
+            value = (1 + 0.2 * noise) / len(noise) ** 0.5  # Its attention has no other scale.
         elif parameter.ndim == 1:
             value = 0.2 * noise + (0 if adds_one and "linear_attn" not in name else 1)
             if model.config.tie_word_embeddings and name.endswith(
@@ -286,7 +311,8 @@ def build_draft(folder, target, *, noise=0.06, seed=1, vocab_padding=None, conte
                 tensor = tensor[torch.arange(config["vocab_size"]) % len(tensor)]
             elif name.endswith("wpe.weight"):
                 tensor = tensor[torch.arange(config["n_positions"]) % len(tensor)]
-            change = noise * tensor.float().std() * torch.randn(tensor.shape, generator=generator)
+            spread = tensor.float().std() if tensor.numel() > 1 else 1.0
+            change = noise * spread * torch.randn(tensor.shape, generator=generator)
             tensors[name] = (tensor + change).to(tensor.dtype)
         file.unlink()  # The old tensors may still map it.
         save_file(tensors, file, metadata={"format": "pt"})
@@ -316,6 +342,10 @@ def shared_wide(family="llama", **options):
     sizes = {"hidden_size": 128}
     if family != "gpt2":
         sizes |= {"intermediate_size": 256, "moe_intermediate_size": 64}
+    if family.startswith("gemma4"):
+        sizes |= {"head_dim": 32, "global_head_dim": 64}
+    if family == "gemma4_e":
+        sizes |= {"hidden_size_per_layer_input": 128}
     if family == "phi3":
         sizes |= {"num_attention_heads": 8}  # Its rope factors fix the size of a head.
     return shared(family, **sizes | options)

@@ -5,8 +5,9 @@ import json
 import msgspec
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config
+from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, Gemma4Config
 from transformers import Gemma3ForConditionalGeneration as MultimodalGemma
+from transformers import Gemma4ForConditionalGeneration as MultimodalGemma4
 
 from surefoot.checkpoints import open_checkpoint
 from surefoot.core.errors import CheckpointError, ConfigError
@@ -18,6 +19,7 @@ from tests.models.helpers import (
     copy,
     distance,
     divergence,
+    edit_json,
     edit_tensors,
     load,
     logprobs,
@@ -43,6 +45,11 @@ QUIRKS = {
     "phi3 short": ("phi3", {"original_max_position_embeddings": 512}),
     "phi3 partial rope": ("phi3", {"num_attention_heads": 2, "partial_rotary_factor": 0.5}),
     "gemma stretched": ("gemma3", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "gemma capped": ("gemma3", {"final_logit_softcapping": 3.0}),
+    "gemma 4 dense": (
+        "gemma4",
+        {"enable_moe_block": False, "global_head_dim": 512, "attention_bias": True},
+    ),
     "qwen3.5 biases": ("qwen3_5", {"attention_bias": True, "tie_word_embeddings": True}),
     "qwen3.5 interval": (
         "qwen3_5",
@@ -138,6 +145,7 @@ def test_defaults_are_those_of_transformers(tmp_path, model_type):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | needed))
     ours, theirs = read_config(open_checkpoint(tmp_path)), AutoConfig.from_pretrained(tmp_path)
 
+    theirs.allow_global_per_layer_attribute_access = True  # Gemma 4's heads differ by layer.
     given = {k: v for k, v in msgspec.structs.asdict(ours).items() if v is not None}
     shared = {key for key in given if getattr(theirs, key, None) is not None}
     assert len(shared) >= 8
@@ -225,6 +233,59 @@ def test_multimodal_gemma_serves_its_language_model(tmp_path, caplog, original_n
 
     assert torch.equal(logprobs(tmp_path), logprobs(tiny.shared("gemma3")))
     assert not [record for record in caplog.records if record.name.startswith("surefoot")]
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_e"])
+def test_gemma_4_as_published(tmp_path, caplog, family):
+    """With towers, the older keys for its heads, and weights for the KV that a layer borrows."""
+    text = AutoModelForCausalLM.from_pretrained(tiny.shared(family))
+    tower = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision = tower | {"intermediate_size": 8, "num_key_value_heads": 1, "head_dim": 8}
+    config = Gemma4Config(text_config=text.config, vision_config=vision, audio_config=tower)
+    model = MultimodalGemma4(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.save_pretrained(tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    del settings["per_layer_config"]
+    settings |= {"global_head_dim": 32, "num_global_key_value_heads": 1}
+    settings |= {"use_bidirectional_attention": "vision"}
+    edit_json(tmp_path / "config.json", text_config=settings)
+    if family == "gemma4_e":
+        unused = {"model.language_model.layers.3.self_attn.k_proj.weight": torch.ones(64, 64)}
+        edit_tensors(tmp_path, lambda tensors: tensors | unused)
+
+    assert torch.equal(logprobs(tmp_path), logprobs(tiny.shared(family)))
+    assert not [record for record in caplog.records if record.name.startswith("surefoot")]
+
+
+def test_unified_gemma_4(tmp_path):
+    folder = copy(
+        tiny.shared("gemma4", enable_moe_block=False),
+        tmp_path,
+        drop=["hidden_size_per_layer_input"],
+        model_type="gemma4_unified_text",
+        architectures=["Gemma4UnifiedForCausalLM"],
+    )
+    assert distance(logprobs(folder), transformers_logprobs(folder)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("settings", "problem"),
+    [
+        ({"num_kv_shared_layers": 25}, "no KV for layer 5"),
+        ({"num_kv_shared_layers": 1, "per_layer_config": {"29": {"head_dim": 64}}}, "other heads"),
+        ({"per_layer_config": {"03": {"intermediate_size": 64}}}, "intermediate_size"),
+        ({"attention_k_eq_v": True, "num_global_key_value_heads": 3}, "KV heads of layer 5"),
+        ({"rope_scaling": {"rope_type": "default", "partial_rotary_factor": 0.5}}, "proportional"),
+        ({"enable_moe_block": True}, "needs num_experts"),
+        ({"vocab_size_per_layer_input": 8}, "less than vocab_size"),
+        ({"use_bidirectional_attention": "all"}, "cannot generate text"),
+    ],
+)
+def test_impossible_gemma_4_configs(tmp_path, settings, problem):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma4_text"} | settings))
+    with pytest.raises(CheckpointError, match=problem):
+        read_config(open_checkpoint(tmp_path))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -24,7 +24,7 @@ def opened(family, eager=False, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"precision": "bfloat16", "quantization": "int4"}], ids=str
 )
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3", "gemma4", "gemma4_e", "qwen3_moe"])
 def test_rows_that_are_finished_late_have_the_same_bits(family, options, monkeypatch):
     def scores():
         target, found = opened(family, **options), []

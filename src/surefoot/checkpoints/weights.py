@@ -16,7 +16,7 @@ from surefoot.checkpoints.tensors import Tensors
 
 logger = logging.getLogger(__name__)
 
-# What exporters store besides weights: buffers, the scales of activations and KV, image encoders.
+# What exporters store besides weights: buffers, the scales of activations and KV, other encoders.
 _IGNORED_ENDINGS = (
     "rotary_emb.inv_freq",
     "rotary_emb.cos_cached",
@@ -39,7 +39,8 @@ _IGNORED_ENDINGS = (
     ".k_zero_point",
     ".v_zero_point",
 )
-_IGNORED_PARTS = {"vision_tower", "multi_modal_projector", "visual"}
+_IGNORED_PARTS = {"vision_tower", "multi_modal_projector", "visual", "vision_embedder"}
+_IGNORED_PARTS |= {"audio_tower", "embed_vision", "embed_audio"}
 
 
 class Weights(Protocol):
@@ -69,7 +70,7 @@ class Weights(Protocol):
         """A module's input indices, sorted by quantization group. Only act-order reorders them."""
 
     def ignore(self, *names: str) -> None:
-        """Count these tensors as used."""
+        """Count these tensors, or all those of these modules, as used."""
 
     def check_all_used(self) -> None: ...
 
@@ -122,7 +123,8 @@ class StoredWeights:
         return torch.arange(inputs)
 
     def ignore(self, *names: str) -> None:
-        self._tensors.unread.difference_update(names)
+        unread, modules = self._tensors.unread, tuple(f"{name}." for name in names)
+        unread.difference_update(names, [name for name in unread if name.startswith(modules)])
 
     def check_all_used(self) -> None:
         """A layer's tensor that is left over means that the config describes another model."""

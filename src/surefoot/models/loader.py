@@ -150,13 +150,19 @@ class Loader:
                     head,
                     embedding,
                 )
-        table = self._table(embedding, shape, looked_up=True)
-        return table, table if tied else self._table(head, shape, looked_up=False)
+        table = self.table(embedding, shape)
+        return table, table if tied else self.table(head, shape, looked_up=False)
 
-    def _table(self, module: str, shape: tuple[int, int], looked_up: bool) -> Matrix:
-        """This rank's slice of the embedding or the LM head. Even in int4 mode, these are int8."""
+    def table(
+        self,
+        module: str,
+        shape: tuple[int, int],
+        columns: slice | None = None,
+        looked_up: bool = True,
+    ) -> Matrix:
+        """This rank's tokens of an embedding or the LM head. Even in int4 mode, these are int8."""
         kind: Quantization | None = "int8" if self._quantization else None
-        weight = self._tokens(module, shape, kind)
+        weight = self._tokens(module, shape, kind, columns)
         if looked_up and isinstance(weight, Quantized) and weight.order is not None:
             raise CheckpointError(
                 f"config.json quantizes the embedding {module} in act-order, or in groups that "
@@ -168,11 +174,16 @@ class Loader:
         a, b = self._tokens(first, shape, None), self._tokens(second, shape, None)
         return isinstance(a, Tensor) and isinstance(b, Tensor) and torch.equal(a, b)
 
-    def _tokens(self, module: str, shape: tuple[int, int], kind: Quantization | None) -> Weight:
+    def _tokens(
+        self,
+        module: str,
+        shape: tuple[int, int],
+        kind: Quantization | None,
+        columns: slice | None = None,
+    ) -> Weight:
         read = partial(self._weights.matrix, module, *shape, False)
-        return self._read(
-            module, read, Region(self.shard.own_slice(shape[0]), slice(0, shape[1])), kind
-        )
+        region = Region(self.shard.own_slice(shape[0]), columns or slice(0, shape[1]))
+        return self._read(module, read, region, kind)
 
     def _read(
         self,

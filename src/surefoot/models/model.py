@@ -86,6 +86,7 @@ class Model(ABC):
     norm: Norm
     embedding: Matrix
     head: Matrix
+    logit_cap: float | None = None  # The soft cap of the logits.
     weight_bytes: int
     quantization: Quantization | None = None  # What was applied at load.
 
@@ -153,7 +154,7 @@ class Model(ABC):
 
     def logits(self, states: Tensor, rows: Sequence[int]) -> Tensor:
         """A collective whose result is on rank 0. The next call, on any model, overwrites it."""
-        return self.shard.logits(self.ops, self.head, self.vocab_size, states, rows)
+        return self.shard.logits(self.ops, self.head, self.vocab_size, states, rows, self.logit_cap)
 
     def prepare(self, batch: Batch) -> None:  # noqa: B027
         """Runs before each pass, for work that cannot be recorded, as on the rope table."""

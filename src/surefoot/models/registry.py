@@ -12,6 +12,7 @@ from surefoot.checkpoints.weights import RandomWeights, StoredWeights, Weights
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError, ConfigError
 from surefoot.models.families.gemma3 import Gemma3
+from surefoot.models.families.gemma4 import Gemma4
 from surefoot.models.families.glm4_moe import Glm4Moe
 from surefoot.models.families.gpt2 import Gpt2
 from surefoot.models.families.gpt_neox import GptNeox
@@ -51,6 +52,7 @@ FAMILIES: tuple[type[Model], ...] = (
     SmolLm3,
     Phi3,
     Gemma3,
+    Gemma4,
     Gpt2,
     GptNeox,
 )

@@ -75,9 +75,15 @@ class Shard:
         return self.all_reduce(ops, ops.embed(table, rows, scale, self.own_slice(vocab_size).start))
 
     def logits(
-        self, ops: Backend, head: Matrix, vocab_size: int, states: Tensor, rows: Sequence[int]
+        self,
+        ops: Backend,
+        head: Matrix,
+        vocab_size: int,
+        states: Tensor,
+        rows: Sequence[int],
+        cap: float | None = None,
     ) -> Tensor:
-        part = ops.logits(states, rows, head)
+        part = ops.logits(states, rows, head, cap)
         if self.group is None:
             return part
         spans = (_rank_slice(vocab_size, rank, self.size) for rank in range(self.size))

@@ -12,7 +12,7 @@ from tests.backends.cuda.support import ON_GPU, opened, with_precisions
 
 MODELS = [*tiny.FAMILIES, *tiny.FORMATS]
 if not ON_GPU:
-    MODELS = ["gpt2", "gemma3", "nemotron_h", "qwen3_5_moe"]
+    MODELS = ["gpt2", "gemma4", "gemma4_e", "nemotron_h", "qwen3_5_moe"]
 
 
 @with_precisions("model", MODELS, ["llama", "qwen3_5_moe"])
@@ -24,7 +24,7 @@ def test_logits_match_the_reference(model, precision):
         loaded = load_model(open_checkpoint(str(folder)), backend, max_model_len=128)
         caches = Caches(backend, loaded.keeps, 4).layers
         states = loaded.compile(caches, 128, eager=False)([Span([2, 0, 3, 1], 0, tokens)])
-        return backend.logits(states, range(len(tokens)), loaded.head).cpu()
+        return loaded.logits(states, range(len(tokens))).cpu()
 
     ours, expected = logits(opened(precision)), logits(ReferenceBackend(precision))
     errors = (ours - expected).norm(dim=1) / expected.norm(dim=1)

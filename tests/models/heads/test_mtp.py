@@ -45,7 +45,7 @@ def test_each_form(family):
         assert_right_logits(tiny.shared(family), **engine)
 
 
-@pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name != "gpt2"])
+@pytest.mark.parametrize("family", [name for name in tiny.FAMILIES if name not in tiny.WITHOUT_MTP])
 @pytest.mark.slow
 def test_each_family_lends_its_block(family):
     assert_right_logits(tiny.shared(family))

@@ -1,16 +1,17 @@
 """Gemma 3's language model: norms on both sides of each layer, and mostly local attention."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
 import torch
+from msgspec import Meta
 from torch import Tensor
 
 from surefoot.backends.ops import Backend, Rows
 from surefoot.models.families.llama import Llama, WindowedConfig
 from surefoot.models.layers.blocks import Block, Norm
 from surefoot.models.loader import Loader
-from surefoot.models.model import Count, Length, Positive, Size
+from surefoot.models.model import Config, Count, Length, Positive, Size
 
 
 class Gemma3Config(WindowedConfig, kw_only=True):
@@ -29,13 +30,13 @@ class Gemma3Config(WindowedConfig, kw_only=True):
     query_pre_attn_scalar: Positive = 256
     sliding_window_pattern: Size = 6
     attn_logit_softcapping: float | None = None
-    final_logit_softcapping: float | None = None
-    use_bidirectional_attention: bool | None = False
+    final_logit_softcapping: Annotated[float, Meta(ge=0, le=1e30)] | None = None
+    use_bidirectional_attention: bool | str | None = False  # "vision" leaves text causal.
 
     def __post_init__(self) -> None:
-        if self.attn_logit_softcapping or self.final_logit_softcapping:
-            raise ValueError("logit softcapping is not supported")
-        if self.use_bidirectional_attention:
+        if self.attn_logit_softcapping:
+            raise ValueError("attn_logit_softcapping is not supported")
+        if self.use_bidirectional_attention not in (None, False, "vision"):
             raise ValueError("a model with use_bidirectional_attention cannot generate text")
         self.hidden_act = self.hidden_activation
         super().__post_init__()
@@ -70,18 +71,25 @@ class _SandwichBlock(Block):
         return ops.add(x, self.mlp_output_norm(ops, self.mlp(ops, self.mlp_norm(ops, x))))
 
 
+def rounded_root(size: int, ops: Backend) -> float:
+    """The factor on an embedding: rounded to the model's precision, as in training."""
+    return float(torch.tensor(size**0.5, dtype=getattr(torch, ops.precision)))
+
+
 class Gemma3(Llama):
-    architectures = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
-    model_types = ("gemma3_text", "gemma3")
-    config_type = Gemma3Config
+    architectures: ClassVar[tuple[str, ...]] = (
+        "Gemma3ForCausalLM",
+        "Gemma3ForConditionalGeneration",
+    )
+    model_types: ClassVar[tuple[str, ...]] = ("gemma3_text", "gemma3")
+    config_type: ClassVar[type[Config]] = Gemma3Config
     prefixes = ("model.", "language_model.model.", "model.language_model.", "")
     qk_norms = ("q_norm", "k_norm")
 
     def __init__(self, config: Gemma3Config, load: Loader, max_model_len: int) -> None:
         super().__init__(config, load, max_model_len)
-        # Rounded to the model's precision, as in training.
-        dtype = getattr(torch, self.ops.precision)
-        self.embedding_scale = float(torch.tensor(self.hidden_size**0.5, dtype=dtype))
+        self.embedding_scale = rounded_root(self.hidden_size, self.ops)
+        self.logit_cap = config.final_logit_softcapping
 
     def embed(self, rows: Rows) -> Tensor:
         return self.shard.embed(

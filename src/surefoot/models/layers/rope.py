@@ -30,6 +30,7 @@ _REQUIRED = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
     "longrope": ("short_factor", "long_factor"),
+    "proportional": (),
 }
 
 
@@ -82,6 +83,8 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def dimensions(self) -> int:
+        if self.rope_type == "proportional":  # It pairs across the whole head.
+            return self.head_dim
         return int(self.head_dim * self.partial_rotary_factor)
 
     @property
@@ -107,6 +110,9 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         match self.rope_type:
             case "linear":
                 return plain / factor
+            case "proportional":
+                turning = torch.arange(d // 2) < self.partial_rotary_factor * d // 2
+                return plain * turning / (self.factor or 1)
             case "llama3":
                 turns = original * plain / (2 * math.pi)
                 slowed = 1 - _ramp(turns, self.low_freq_factor, self.high_freq_factor)
