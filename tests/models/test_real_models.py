@@ -43,6 +43,25 @@ def test_float32_matches_transformers(name):
     assert distance(logprobs(name, "cpu", tokens), expected) < 1e-3
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("ibm-granite/granite-3.1-1b-a400m-instruct", marks=pytest.mark.thorough),
+        pytest.param("HuggingFaceTB/SmolLM3-3B", marks=pytest.mark.thorough),
+    ],
+)
+def test_larger_models_match_transformers(name):
+    tokens, expected, _ = oracle(name)
+    assert distance(logprobs(name, "cpu", tokens), expected) < 1e-3
+
+
+def test_pythia_errs_about_as_much_as_transformers():
+    """Its activations are so large that no float32 pass comes within 1e-3 of the exact result."""
+    tokens, theirs, folder = oracle(name := "EleutherAI/pythia-70m")
+    exact = transformers_logprobs(folder, tokens, torch.float64)
+    assert distance(logprobs(name, "cpu", tokens), exact) < 2 * distance(theirs, exact)
+
+
 def test_three_kv_heads_on_two_ranks_match_transformers():
     tokens, expected, _ = oracle(MODELS[0])
 

@@ -17,6 +17,29 @@ def as_xml(name, arguments):
     return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
 
 
+def bare(value):
+    return value if isinstance(value, str) else dump(value)
+
+
+def as_glm(calls, gap):
+    def call(name, arguments):
+        pairs = (
+            f"<arg_key>{key}</arg_key>{gap}<arg_value>{bare(value)}</arg_value>"
+            for key, value in arguments.items()
+        )
+        return gap.join([f"<tool_call>{name}", *pairs, "</tool_call>"])
+
+    return gap.join(call(*each) for each in calls)
+
+
+def as_minimax(calls):
+    lines = ["<minimax:tool_call>"]
+    for name, arguments in calls:
+        pairs = (f'<parameter name="{k}">{bare(v)}</parameter>' for k, v in arguments.items())
+        lines += [f'<invoke name="{name}">', *pairs, "</invoke>"]
+    return "\n".join([*lines, "</minimax:tool_call>"])
+
+
 def as_python(calls):
     spelt = (f"{name}({', '.join(f'{k}={v!r}' for k, v in args.items())})" for name, args in calls)
     return f"[{', '.join(spelt)}]"
@@ -32,6 +55,10 @@ SPELLINGS = {
     "pythonic": as_python,
     "lfm2": lambda cs: f"<|tool_call_start|>{as_python(cs)}<|tool_call_end|>",
     "nemotron_json": lambda cs: f"<TOOLCALL>[{', '.join(as_object(*c) for c in cs)}]</TOOLCALL>",
+    "granite": lambda cs: f"<|tool_call|>[{', '.join(as_object(*c) for c in cs)}]",
+    "glm45": lambda cs: as_glm(cs, "\n"),
+    "glm47": lambda cs: as_glm(cs, ""),
+    "minimax_m2": as_minimax,
     "unknown": lambda cs: "; ".join(as_object(*c) for c in cs),
 }
 # What a template must hold for each format to be chosen.
@@ -44,5 +71,12 @@ TEMPLATES = {
     "pythonic": "ipython [func_name1(params_name1=params_value1), func_name2(params)]",
     "lfm2": "<|tool_call_start|>[",
     "nemotron_json": "<TOOLCALL>[",
+    "granite": "respond with <|tool_call|> followed by a JSON list",
+    "glm45": "<tool_call>f\n<arg_key>k</arg_key>\n<arg_value>",
+    "glm47": "<tool_call>f<arg_key>k</arg_key><arg_value>",
+    "minimax_m2": "<minimax:tool_call>",
     "unknown": "",
 }
+BARE = ("qwen3_coder", "glm45", "glm47", "minimax_m2")  # Their strings have no quotes.
+# In the others, a strict tool's arguments are spelt differently from those of any other.
+JSON_FORMATS = SPELLINGS.keys() - {*BARE, "pythonic", "lfm2"}

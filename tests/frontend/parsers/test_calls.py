@@ -12,11 +12,16 @@ import pytest
 
 from surefoot.frontend.parsers import ReplyFormat, Tool
 from surefoot.frontend.requests.cancellation import run_cancellable
-from tests.frontend.parsers.spellings import SPELLINGS, TEMPLATES, as_xml, dump
+from tests.frontend.parsers.spellings import BARE, JSON_FORMATS, SPELLINGS, TEMPLATES, as_xml, dump
 from tests.frontend.structured.support import Vocab, closed, random_schema, vocab
 
-JSON_FORMATS = SPELLINGS.keys() - {"qwen3_coder", "pythonic", "lfm2"}
-DIALECTS = ["hermes", "qwen3_coder", "pythonic"]  # The others write arguments as Hermes does.
+# Each of the other formats writes arguments as one of these does.
+DIALECTS = ["hermes", "qwen3_coder", "pythonic", "glm47", "minimax_m2"]
+PHRASES = {  # What ends a bare value, which a random model would never hit upon.
+    "qwen3_coder": ["\n</parameter>", "\n</function>"],
+    "glm47": ["</arg_value>"],
+    "minimax_m2": ["</parameter>"],
+}
 
 
 class Calls:
@@ -30,9 +35,7 @@ class Calls:
 
     def walk(self, random):
         """The arguments of a random call."""
-        output = vocab().walk(
-            self.grammar, random, 3000, phrases=["\n</parameter>", "\n</function>"]
-        )
+        output = vocab().walk(self.grammar, random, 3000, phrases=PHRASES.get(self.name, ()))
         reply = self.plan.parser().parse(vocab().decode(output, keep=self.plan.keep_token_ids))
         assert not reply.content
         [call] = reply.tool_calls
@@ -54,17 +57,17 @@ def shuffled(value, random):
 
 @pytest.mark.parametrize("case", range(30))
 def test_every_call_that_is_allowed_fits_the_schema(case):
-    random, name = Random(case), DIALECTS[case % 3]
+    random, name = Random(case), DIALECTS[case % len(DIALECTS)]
     schema = random_parameters(random)
     arguments = json.loads(Calls(name, Tool("f", schema), choice="required").walk(random))
     for error in jsonschema.Draft202012Validator(schema).iter_errors(arguments):
         # Bare text is held to no pattern, nor to a length if it may be something else as well.
-        assert name == "qwen3_coder" and error.validator in ("pattern", "anyOf"), error
+        assert name in BARE and error.validator in ("pattern", "anyOf"), error
 
 
 @pytest.mark.parametrize("case", range(30))
 def test_every_call_that_fits_the_schema_is_allowed_with_its_keys_in_any_order(case):
-    random, name = Random(case), DIALECTS[case % 3]
+    random, name = Random(case), DIALECTS[case % len(DIALECTS)]
     schema = random_parameters(random)
     arguments = json.loads(vocab().decode(vocab().walk(vocab().grammar(json=schema), random)))
     arguments = shuffled(arguments, random)
@@ -76,7 +79,7 @@ def test_every_call_that_fits_the_schema_is_allowed_with_its_keys_in_any_order(c
     assert vocab().accepts(Calls(name, Tool("f", schema)).grammar, text)
 
 
-@pytest.mark.parametrize("case", range(27))
+@pytest.mark.parametrize("case", range(3 * len(SPELLINGS)))
 def test_every_call_in_free_text_is_whole_and_fits_its_schema(case):
     """The model strings together pieces of calls, right and wrong, as far as it is allowed to."""
     random, name = Random(case), list(SPELLINGS)[case % len(SPELLINGS)]
@@ -177,7 +180,7 @@ def test_no_schema_is_refused_unless_it_is_strict(case, caplog):
         return named | {"properties": random.choice([properties, properties, anything(1)])}
 
     tools = [Tool(f"f{index}", schema(4)) for index in range(4)]
-    Calls(DIALECTS[case % 3], *tools)
+    Calls(DIALECTS[case % len(DIALECTS)], *tools)
     assert not caplog.records
 
 
@@ -299,6 +302,10 @@ def test_a_free_text_tool_is_held_to_its_grammar(name, syntax, definition, good,
             spelt = {
                 "qwen3_coder": f"<tool_call>\n<function=f>\n{arguments}\n</function>\n</tool_call>",
                 "pythonic": f"[f(**{arguments})]",
+                "glm47": f"<tool_call>f{arguments}</tool_call>",
+                "minimax_m2": SPELLINGS["minimax_m2"]([("f", {})]).replace(
+                    "</invoke>", f"{arguments}\n</invoke>"
+                ),
             }[name]
         assert vocab().accepts(calls.grammar, spelt) == (text in good)
         [call] = calls.plan.parser().parse(spelt).tool_calls

@@ -34,7 +34,8 @@ TOOLS = [
 # A parser's name, and calls as they may follow text.
 SPELLINGS = [
     *((name, spellings.SPELLINGS[name]) for name in ("hermes", "qwen3_coder", "mistral")),
-    *((name, spellings.SPELLINGS[name]) for name in ("lfm2", "nemotron_json")),
+    *((name, spellings.SPELLINGS[name]) for name in ("lfm2", "nemotron_json", "granite")),
+    *((name, spellings.SPELLINGS[name]) for name in ("glm45", "glm47", "minimax_m2")),
     ("llama3_json", lambda cs: "<|python_tag|>" + spellings.SPELLINGS["llama"](cs)),
     ("pythonic", lambda cs: f"<|python_start|>{as_python(cs)}<|python_end|>"),
     ("mistral", lambda cs: f"[TOOL_CALLS][{', '.join(as_object(*c, id='a1b2c3d4e') for c in cs)}]"),
@@ -197,6 +198,15 @@ def test_damaged_calls_lose_no_text(case):
         ("qwen3_xml", as_xml("say", {"input": '1\n"'}), "", [("say", '1\n"')]),
         (None, '{"name": "now", "arguments": {}}', "", [("now", "{}")]),
         (None, 'a<|python_tag|>{"name": "now", "arguments": {}}', None, []),
+        ("glm", "<tool_call>now", "", [("now", "{}")]),
+        ("glm", "Write <tool_call> to call.", None, []),
+        (
+            "glm47",
+            "<tool_call>note<arg_key>text</arg_key><arg_value> a",
+            "",
+            [("note", '{"text": " a')],
+        ),
+        ("minimax-m2", "<minimax:tool_call>\n<invoke>", None, []),
         ("lfm2", "[now()]", None, []),
         ("nemotron_json", "a<TOOLCALL>[1]</TOOLCALL>", None, []),
         ("pythonic", "a<|python_end|>[now()]", "a[now()]", []),

@@ -12,7 +12,7 @@ import pytest
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.parsers import ReplyFormat, Tool
 from surefoot.frontend.structured import StructuredOutputsParams
-from tests.frontend.parsers.spellings import SPELLINGS, TEMPLATES
+from tests.frontend.parsers.spellings import JSON_FORMATS, SPELLINGS, TEMPLATES
 from tests.frontend.structured.support import closed, vocab
 
 CITY = {"$defs": {"city": {"enum": ["Paris", "</tool_call>"]}}}
@@ -93,7 +93,7 @@ def test_what_the_model_may_choose(markers, name):
     constraint = StructuredOutputsParams(json=PERSON)
     person = '{"name": "now", "age": 1}'
     assert accepted([*texts, person], TOOLS, constraint=constraint) == [0, 0, 1, 1, 0, 1]
-    if name not in ("qwen3_coder", "pythonic", "lfm2"):  # Their strict tools take JSON.
+    if name in JSON_FORMATS:
         assert accepted(texts, STRICT, constrain=False) == [1, 1, 1, 1, 0]
     form = ReplyFormat(words, TEMPLATES[name], constrain_tool_calls=False)
     assert form.plan("", TOOLS).constraint is None
@@ -115,6 +115,10 @@ def test_what_the_model_may_choose(markers, name):
         ("pythonic", "<think>a</think>\n\n[get("),
         ("lfm2", "So: <|tool_call_start|>"),
         ("nemotron_json", "<think>a</think>\n\n<TOOLCALL>"),
+        ("granite", "<|tool_call|>"),
+        ("glm45", "\n<think>a</think>\n<tool_call>"),
+        ("glm47", "So: <tool_call>"),
+        ("minimax_m2", "So:\n<minimax:tool_call>"),
         ("unknown", ' {"name": "get"'),
     ],
 )
@@ -210,8 +214,8 @@ def test_lfm2_is_known_by_its_tokens_if_its_template_never_shows_a_call():
     assert (calls(vocab()), calls(vocab(markers=False))) == (1, 0)
 
 
-@pytest.mark.parametrize("name", ["nemotron_v3", "nemotron_3"])
-def test_nemotrons_thinking_may_be_named(name):
+@pytest.mark.parametrize("name", ["nemotron_v3", "nemotron_3", "glm47", "minimax-append-think"])
+def test_the_thinking_may_be_named(name):
     plan = ReplyFormat(vocab(), "", reasoning_parser=name).plan("<think>\n")
     reply = plan.parser().parse("a\n</think>\nb")
     assert (reply.reasoning, reply.content) == ("a", "b")

@@ -21,6 +21,13 @@ SPECIAL_MARKERS = [
     "<|tool_call_start|>",
     "<|tool_call_end|>",
     "<|python_start|>",
+    "<|tool_call|>",
+    "<arg_key>",
+    "</arg_key>",
+    "<arg_value>",
+    "</arg_value>",
+    "<minimax:tool_call>",
+    "</minimax:tool_call>",
 ]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from surefoot.frontend.text.template import Chat, ChatRenderer
 from tests import tiny
+from tests.frontend.parsers.spellings import SPELLINGS
 from tests.frontend.text import templates
 
 TOOLS = [{"type": "function", "function": {"name": "look_up"}}]
@@ -165,11 +166,15 @@ def test_tools_calls_and_results_are_text_for_a_template_without_them():
     assert render(templates.SILENT, messages, TOOLS, describe_tools=False).startswith("<user>Go")
 
 
-def test_lfm2_sees_its_earlier_calls_as_it_writes_them():
-    template = "{# List of tools: #}" + templates.SILENT
+@pytest.mark.parametrize(
+    ("name", "mention"),
+    [("lfm2", "List of tools: "), ("granite", "<|tool_call|>"), ("hermes", "<tool_call>")],
+)
+def test_a_model_sees_its_earlier_calls_as_it_writes_them(name, mention):
+    template = f"{{# {mention} #}}{templates.SILENT}"
     messages = [say("user", "Go"), calls(("a", '{"n": 1, "s": "x"}'), ("b", ""))]
-    written = '<assistant><|tool_call_start|>[look_up(n=1, s="x"), look_up()]<|tool_call_end|>'
-    assert written in render(template, messages)
+    written = SPELLINGS[name]([("look_up", {"n": 1, "s": "x"}), ("look_up", {})])
+    assert "<assistant>" + written.replace("'", '"') in render(template, messages)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,8 @@ _TOOLS_AS_TEXT = (
 # Some of LFM2's templates list tools with these words, but leave earlier calls out.
 LFM2_TOOLS = "List of tools: "
 LFM2_START, LFM2_END = "<|tool_call_start|>", "<|tool_call_end|>"
+# Granite 3's and SmolLM3's templates ask for calls with these markers, but leave earlier ones out.
+GRANITE_CALLS, _HERMES_OPEN = "<|tool_call|>", "<tool_call>"
 
 
 def fit(
@@ -154,8 +156,11 @@ def _with_calls_as_text(
     content: str, functions: list[dict[str, Any]], template: TemplateProbe
 ) -> str:
     """In the form that is parsed, because a model imitates its earlier calls."""
+    if template.mentions(GRANITE_CALLS):
+        return f"{content}{GRANITE_CALLS}{_json(functions)}"
     if not template.mentions(LFM2_TOOLS):
-        return "\n".join(filter(None, [content, *map(_json, functions)]))
+        form = "<tool_call>\n{}\n</tool_call>" if template.mentions(_HERMES_OPEN) else "{}"
+        return "\n".join(filter(None, [content, *map(form.format, map(_json, functions))]))
 
     def call(function: dict[str, Any]) -> str:
         arguments = (f"{key}={_json(value)}" for key, value in function["arguments"].items())

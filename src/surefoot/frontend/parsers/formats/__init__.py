@@ -5,9 +5,12 @@ from typing import TypeVar
 
 from surefoot.core.errors import ConfigError
 from surefoot.frontend.parsers.formats import (
+    glm,
+    granite,
     hermes,
     lfm2,
     llama,
+    minimax,
     mistral,
     nemotron,
     pythonic,
@@ -15,7 +18,7 @@ from surefoot.frontend.parsers.formats import (
 )
 from surefoot.frontend.parsers.reasoning import THINK_BRACKETS, THINK_TAGS, Thinking
 from surefoot.frontend.parsers.tools import ToolFormat
-from surefoot.frontend.text.fitting import LFM2_START, LFM2_TOOLS
+from surefoot.frontend.text.fitting import GRANITE_CALLS, LFM2_START, LFM2_TOOLS
 
 T = TypeVar("T")
 
@@ -27,10 +30,16 @@ TOOL_FORMATS = {
     "mistral": mistral.MISTRAL,
     "lfm2": lfm2.LFM2,
     "nemotron_json": nemotron.NEMOTRON,
+    "granite": granite.GRANITE,
+    **dict.fromkeys(["glm45", "glm"], glm.GLM45),
+    "glm47": glm.GLM47,
+    "minimax_m2": minimax.MINIMAX,
 }
 REASONING_FORMATS = {
     **dict.fromkeys(["qwen3", "qwen3_thinking", "deepseek_r1", "deepseek_v3", "glm45"], THINK_TAGS),
     **dict.fromkeys(["nemotron_v3", "nemotron_3", "nano_v3", "super_v3"], THINK_TAGS),
+    **dict.fromkeys(["glm47", "minimax_m2", "minimax"], THINK_TAGS),
+    **dict.fromkeys(["minimax_m2_append_think", "minimax_append_think"], THINK_TAGS),
     "mistral": THINK_BRACKETS,
 }
 
@@ -40,8 +49,14 @@ def find_tool_format(name: str | None, template: str, tokens: Container[str]) ->
         found = _look_up(TOOL_FORMATS, name, "--tool-call-parser")
     elif qwen3_coder.FUNCTION in template and qwen3_coder.PARAMETER in template:
         found = qwen3_coder.QWEN3_CODER
-    elif hermes.OPEN in template and "<arg_key>" not in template:  # That one is GLM's.
+    elif hermes.OPEN in template and glm.KEY in template:
+        found = glm.GLM47 if glm.KEY_END + glm.VALUE in template else glm.GLM45
+    elif hermes.OPEN in template:
         found = hermes.HERMES
+    elif minimax.OPEN in template:
+        found = minimax.MINIMAX
+    elif GRANITE_CALLS in template:
+        found = granite.GRANITE
     elif mistral.CALLS in template:
         found = mistral.MISTRAL
     elif nemotron.OPEN in template:

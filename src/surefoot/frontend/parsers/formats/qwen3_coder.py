@@ -3,25 +3,23 @@
 Values are bare text, so the tool's schema decides their types.
 """
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from surefoot.frontend.parsers.formats import bare
 from surefoot.frontend.parsers.formats.hermes import CLOSE, OPEN, read_closing
-from surefoot.frontend.parsers.literals import escaping, quote, to_json
+from surefoot.frontend.parsers.literals import escaping, quote
 from surefoot.frontend.parsers.scanner import Reading, Scanner, Sink
 from surefoot.frontend.parsers.tools import Tool, ToolFormat, other_key, plain_keys, read_json_call
 from surefoot.frontend.parsers.writer import Writer
 from surefoot.frontend.structured.builder import ANY_TEXT, GrammarBuilder, literal
 from surefoot.frontend.structured.lenient import LenientSchema, Member
-from surefoot.frontend.structured.schemas import TYPES, Branch, SchemaReader
+from surefoot.frontend.structured.schemas import Branch
 
 FUNCTION, FUNCTION_END = "<function=", "</function>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 _NAME = re.compile(r"[^<>\n]*")
-_STEPS = 1_000  # How many subschemas, roughly, are read to find a parameter's types.
-_MAX_LENGTH = 256  # A larger minLength or maxLength is too slow to enforce on bare text.
 
 # Where `_read_value` ends a value. In all but the first, the model left out a tag or a newline.
 _ENDINGS = (
@@ -67,14 +65,14 @@ def _read_parameters(text: Scanner, out: Writer, schema: dict[str, Any]) -> Read
     while tag == PARAMETER and (key := (yield from _read_name(text))):
         out.arguments(f"{separator}{quote(key)}: ")
         separator = ", "
-        if (types := _types(schema, key)) == {"string"}:
+        if (types := bare.types(schema, key)) == {"string"}:
             out.arguments('"')
             after = yield from _read_value(text, escaping(out.arguments))
             out.arguments("" if after is None else '"')
         else:
             pieces: list[str] = []
             after = yield from _read_value(text, pieces.append)
-            out.arguments(_typed("".join(pieces), types))
+            out.arguments(bare.typed("".join(pieces), types))
         if after is None:
             return  # The object stays open, so that nobody takes half a value for a whole one.
         tag = after
@@ -125,25 +123,6 @@ def _read_value(text: Scanner, sink: Sink) -> Reading[str | None]:
     return None
 
 
-def _types(schema: dict[str, Any], key: str) -> set[str]:
-    """The JSON types that a tool's schema names for a parameter."""
-    reader = SchemaReader(schema, _STEPS)
-    schemas = [
-        each.properties.get(key, each.get("additionalProperties"))
-        for each in reader.branches(schema)
-    ]
-    return {kind for one in schemas for branch in reader.branches(one) for kind in branch.types}
-
-
-def _typed(text: str, types: set[str]) -> str:
-    """The value as JSON. It is a string unless it spells another of the types."""
-    if (spelt := to_json(text)) is None:
-        return quote(text)
-    kind = TYPES[type(json.loads(spelt))]
-    fits = kind in types or (kind == "integer" and "number" in types)
-    return spelt if kind != "string" and (fits or "string" not in types) else quote(text)
-
-
 def _arguments(lenient: LenientSchema, branch: Branch) -> str | None:
     builder = lenient.builder
     next_parameter, call_end = literal(f"\n{PARAMETER}"), builder.text(f"\n{CLOSE}")
@@ -164,19 +143,11 @@ def _arguments(lenient: LenientSchema, branch: Branch) -> str | None:
 
 def _restricted_value(lenient: LenientSchema, branches: list[Branch]) -> str | None:
     """An expression for a value and its closing tag. None if the value may be any text."""
-    builder = lenient.builder
-    if all(each.values or (each.types and "string" not in each.types) for each in branches):
-        words = [value for each in branches for value in each.values if isinstance(value, str)]
-        others = [each.without_strings() for each in branches if each.types != ["string"]]
-        options = [builder.one_of(words)] if words else []
-        options += [lenient.value(others)] if others else []
-        return rf'"\n" ({" | ".join(options)}) "\n{PARAMETER_END}"'
-    least, most = branches[0].count("minLength") or 0, branches[0].count("maxLength")
-    most = None if most is None or most > _MAX_LENGTH else most
-    if len(branches) > 1 or branches[0].types != ["string"] or (most is None and not least):
-        return None
-    length = f"{min(least, _MAX_LENGTH)}," if most is None else f"{min(least, most)},{most}"
-    return _text_until(builder, _ENDINGS[0], rf"/\n(?s:.{{{length}}})/")
+    if value := bare.closed_value(lenient, branches):
+        return rf'"\n" {value} "\n{PARAMETER_END}"'
+    if length := bare.length_range(branches):
+        return _text_until(lenient.builder, _ENDINGS[0], rf"/\n(?s:.{{{length}}})/")
+    return None
 
 
 def _text_until(builder: GrammarBuilder, ending: str, text: str = ANY_TEXT) -> str:
