@@ -198,6 +198,7 @@ def test_damaged_calls_lose_no_text(case):
         ("qwen3_xml", as_xml("say", {"input": '1\n"'}), "", [("say", '1\n"')]),
         (None, '{"name": "now", "arguments": {}}', "", [("now", "{}")]),
         (None, 'a<|python_tag|>{"name": "now", "arguments": {}}', None, []),
+        ("granite", '<tool_call>[{"arguments": {}, "name": "now"}]', "", [("now", "{}")]),
         ("glm", "<tool_call>now", "", [("now", "{}")]),
         ("glm", "Write <tool_call> to call.", None, []),
         (

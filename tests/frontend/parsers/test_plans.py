@@ -116,6 +116,7 @@ def test_what_the_model_may_choose(markers, name):
         ("lfm2", "So: <|tool_call_start|>"),
         ("nemotron_json", "<think>a</think>\n\n<TOOLCALL>"),
         ("granite", "<|tool_call|>"),
+        ("granite", "<tool_call>"),
         ("glm45", "\n<think>a</think>\n<tool_call>"),
         ("glm47", "So: <tool_call>"),
         ("minimax_m2", "So:\n<minimax:tool_call>"),

@@ -46,10 +46,10 @@ class CallGrammar:
         """Text that is free until a call opens, and the triggers that open one."""
         builder, form = self._builder, self._form
         openings, triggers = [], []
-        if form.trigger:
+        for trigger in filter(None, [form.trigger, form.other_trigger]):
             head = builder.text(form.opening + form.head)
-            openings.append(f"{builder.through(form.trigger)} {head} {self._from_name}")
-            triggers.append(form.trigger)
+            openings.append(f"{builder.through(trigger)} {head} {self._from_name}")
+            triggers.append(trigger)
         if form.name_trigger:
             openings.append(f"{builder.through(form.name_trigger)} {self._from_name}")
             triggers.append(form.name_trigger)

@@ -56,7 +56,8 @@ class ToolFormat:
 
     # What opens calls in free text.
     trigger: str = ""  # A marker, anywhere.
-    name_trigger: str = ""  # Another one, which a tool's name follows directly.
+    other_trigger: str = ""  # One that models write in its place.
+    name_trigger: str = ""  # A marker that a tool's name follows directly.
     unmarked: str = ""  # A regex for what comes before a tool's name, at the start of the reply.
 
     # Under a constraint, calls are spelt: trigger opening call (separator call)* closing,

@@ -50,7 +50,8 @@ def find_tool_format(name: str | None, template: str, tokens: Container[str]) ->
     elif qwen3_coder.FUNCTION in template and qwen3_coder.PARAMETER in template:
         found = qwen3_coder.QWEN3_CODER
     elif hermes.OPEN in template and glm.KEY in template:
-        found = glm.GLM47 if glm.KEY_END + glm.VALUE in template else glm.GLM45
+        has_newlines = any(glm.KEY_END + newline in template for newline in ("\n", r"\n"))
+        found = glm.GLM45 if has_newlines else glm.GLM47
     elif hermes.OPEN in template:
         found = hermes.HERMES
     elif minimax.OPEN in template:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from surefoot.frontend.parsers.formats.hermes import OPEN
 from surefoot.frontend.parsers.formats.mistral import read_list
 from surefoot.frontend.parsers.scanner import Reading, Scanner
 from surefoot.frontend.parsers.tools import Tool, ToolFormat
@@ -10,7 +11,7 @@ from surefoot.frontend.text.fitting import GRANITE_CALLS
 
 
 def _read(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None]:
-    while (yield from text.until(out.content, GRANITE_CALLS)):
+    while (yield from text.until(out.content, GRANITE_CALLS, OPEN)):
         yield from text.spaces()
         yield from read_list(text, out)
         out.content(text.drain())
@@ -18,8 +19,9 @@ def _read(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None
 
 GRANITE = ToolFormat(
     read=_read,
-    markers=(GRANITE_CALLS,),
+    markers=(GRANITE_CALLS, OPEN),
     trigger=GRANITE_CALLS,
+    other_trigger=OPEN,  # Granite 3.1 writes this, though its template asks for the other.
     opening="[",
     head='{"name": ',
     after_name=', "arguments": ',
