@@ -75,6 +75,7 @@ class Attender {
     return buffers;
   }
 
+  int head_of(int query) const { return task_.head * group_ + query % group_; }
   float* scores_of(int page) const { return scores_ + size_t(page - first_page_) * page_size_; }
 
   Inputs<F> read_queries(In qkv) {
@@ -84,7 +85,7 @@ class Attender {
       prefetch_floats(qkv[task_.first_row + row] + task_.head * width, width);
     }
     for (int query = 0; query < queries_; ++query) {
-      int row = query / group_, head = task_.head * group_ + query % group_;
+      int row = query / group_, head = head_of(query);
       alignas(64) float vector[kMaxHeadDim];
       prepare_head(layer_, layer_.q_norm, rows_[row].position,
                    qkv[task_.first_row + row] + head * cache_.head_dim, cache_.head_dim, vector);
@@ -118,7 +119,9 @@ class Attender {
     scores_ = buffers_.scores.template get<float>(size_t(end_page_ - first_page_) * page_size_);
     peaks_ = buffers_.totals.template get<Floats>(2 * queries_);
     totals_ = peaks_ + queries_;
-    std::fill_n(peaks_, queries_, splat(-kInfinity));
+    for (int query = 0; query < queries_; ++query) {
+      peaks_[query] = splat(layer_.sinks ? layer_.sinks[head_of(query)] : -kInfinity);
+    }
     std::fill_n(totals_, queries_, Floats{});
     for (int page = first_page_; page < stored_end_; ++page) {
       score_page(queries, pages_[page], scores_of(page),
@@ -218,9 +221,10 @@ class Attender {
     }
     if (shared_end_ < end_page_) mix_paths(sums);
     for (int query = 0; query < queries_; ++query) {
-      int head = task_.head * group_ + query % group_;
+      int head = head_of(query);
       float* to = out[task_.first_row + query / group_] + head * cache_.head_dim;
-      float factor = 1 / sum_of(totals_[query]);
+      float sink = layer_.sinks ? exp(layer_.sinks[head] - peaks_[query])[0] : 0;
+      float factor = 1 / (sum_of(totals_[query]) + sink);
       for (int d = 0; d < cache_.head_dim; d += kLanes) {
         Floats sum = load(sums + d / kBlock * page_size_ + query * kBlock + d % kBlock);
         store_some(to + d, sum * factor, cache_.head_dim - d);

@@ -18,6 +18,7 @@ struct Attention {
   float norm_eps = 0;
   int skip = 0;  // The first positions, which no later row sees.
   bool borrows = false;
+  const float* sinks = nullptr;
 
   bool is_windowed() const { return window < INT32_MAX; }
   int oldest_seen(int position) const {

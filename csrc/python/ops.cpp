@@ -226,7 +226,7 @@ class Program {
   void attention(Activations qkv, RowsRef batch, std::shared_ptr<KVCache> cache, int heads,
                  float scale, std::optional<int> window, int skip, std::optional<Activations> rope,
                  std::optional<Vector> q_norm, std::optional<Vector> k_norm, float norm_eps,
-                 bool borrows, Activations out) {
+                 bool borrows, std::optional<Vector> sinks, Activations out) {
     size_t head_dim = cache->head_dim;
     require(heads > 0 && heads <= kMaxHeads, "the number of heads is out of range");
     require(heads % cache->heads == 0, "the KV heads must divide the query heads");
@@ -243,6 +243,7 @@ class Program {
     for (const auto& norm : {q_norm, k_norm}) {
       if (norm) require_weights(*norm, head_dim, out);
     }
+    if (sinks) require_weights(*sinks, heads, out);
     append({qkv}, out, [=](Machine& machine, int rows) {
       require_batch(*batch, rows);
       Attention layer{heads,
@@ -254,7 +255,8 @@ class Program {
                       k_norm ? k_norm->data() : nullptr,
                       norm_eps,
                       skip,
-                      borrows};
+                      borrows,
+                      sinks ? sinks->data() : nullptr};
       attend(machine, layer, *batch, *cache, view(qkv), view(out));
     });
   }
@@ -338,7 +340,7 @@ void bind_ops(nb::module_& module) {
       .def("call", &Program::call, x, "function"_a, out)
       .def("attention", &Program::attention, "qkv"_a.noconvert(), "rows"_a, "cache"_a, "heads"_a,
            "scale"_a, "window"_a.none(), "skip"_a, "rope"_a.none(), "q_norm"_a.none(),
-           "k_norm"_a.none(), "norm_eps"_a, "borrows"_a, out)
+           "k_norm"_a.none(), "norm_eps"_a, "borrows"_a, "sinks"_a.none(), out)
       .def("convolve", &Program::convolve, x, "rows"_a, "cache"_a, out)
       .def("linear_attention", &Program::linear_attention, "qkv"_a.noconvert(),
            "gates"_a.noconvert(), "rows"_a, "cache"_a, out);

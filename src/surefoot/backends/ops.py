@@ -43,6 +43,8 @@ class Attention:
     norm_eps: float = 0.0
     skip: int = 0  # The first positions that no later row sees. A row always sees itself.
     borrows: bool = False  # It has only queries, and reads the KV that an earlier layer stored.
+    # float32 [heads]: one more score for each head, unscaled. It joins the softmax, with no value.
+    sinks: Tensor | None = None
 
 
 @dataclass(frozen=True)

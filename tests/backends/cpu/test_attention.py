@@ -14,10 +14,10 @@ PAGES, SCRATCH = 20, 16 * PAGE_SIZE
 TOKENS, POISON = 50, 49
 SHAPES = {
     "plain": dict(heads=2, kv_heads=2, head_dim=64),
-    "grouped": dict(heads=6, kv_heads=2, head_dim=24, rotated=24),
+    "grouped": dict(heads=6, kv_heads=2, head_dim=24, rotated=24, sinks=[3.0, -9, 0, 1, 200, 5]),
     "one group": dict(heads=40, kv_heads=1, head_dim=8, rotated=8),
     "windowed": dict(heads=4, kv_heads=2, head_dim=96, rotated=36, window=41, normed=True),
-    "narrow window": dict(heads=2, kv_heads=1, head_dim=32, window=3),
+    "narrow window": dict(heads=2, kv_heads=1, head_dim=32, window=3, sinks=[-1.0, 2.0]),
 }
 
 pytestmark = [
@@ -29,7 +29,9 @@ pytestmark = [
 class Layer:
     """Attention over a table of each token's queries, keys and values, and a borrower of its KV."""
 
-    def __init__(self, backend, heads, kv_heads, head_dim, rotated=0, window=None, normed=False):
+    def __init__(
+        self, backend, heads, kv_heads, head_dim, rotated=0, window=None, normed=False, sinks=None
+    ):
         torch.manual_seed(0)
         table = torch.randn(TOKENS, (heads + 2 * kv_heads) * head_dim)
         table[POISON, -kv_heads * head_dim :: 2] = torch.inf
@@ -37,6 +39,7 @@ class Layer:
         rope = torch.stack([angles.cos(), angles.sin()], dim=1) if rotated else None
         norms = [torch.rand(head_dim) + 0.5 if normed else None for _ in "qk"]
         layer = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, rope, *norms, 1e-6)
+        layer = replace(layer, sinks=sinks and torch.tensor(sinks))
         qkv = backend.matrix(table)
         self.backend, self.cache = backend, backend.kv_cache(PAGES, kv_heads, head_dim)
         queries = backend.matrix(torch.randn(TOKENS, heads * head_dim))

@@ -150,7 +150,7 @@ def good_calls(native, folder):
             16,
             **dict(qkv=floats(4, 32), rows=rows, cache=cache(), heads=2, scale=0.3, window=40),
             **dict(skip=1, rope=floats(40, 8), q_norm=vector, k_norm=vector, norm_eps=1e-5),
-            borrows=False,
+            **dict(borrows=False, sinks=floats(2)),
         ),
         "convolve": op("convolve", x=x, rows=rows, cache=convolution),
         "linear_attention": op(
@@ -276,6 +276,7 @@ MISTAKES = [
     ("attention", dict(rope=floats(40, 10)), "rope does not fit"),
     ("attention", dict(rope=floats(2, 8)), "past the limit"),
     ("attention", dict(borrows=True), "wrong width"),
+    ("attention", dict(sinks=floats(3)), "wrong length"),
     ("attention", batch(pages=[2], window_pages=None), "outside the KV"),
     ("attention", batch(window_pages=[-1]), "outside the KV"),
     ("attention", batch(window_pages=[]), "do not cover"),

@@ -137,7 +137,7 @@ def run_format(backend, kind, group, row_counts):
 
 
 def run_head(backend, head_dim):
-    layer, cache = Attention(8, 4, head_dim, 1.0), backend.kv_cache(9, 4, head_dim)
+    layer, cache = Attention(8, 4, head_dim, 1.0, sinks=absent(8)), backend.kv_cache(9, 4, head_dim)
     qkv = absent(1, 16 * head_dim)
     run = backend.compile(lambda rows: backend.attention(qkv, rows, cache, layer), 1, eager=True)
     run([Span([0], 0, [0])])

@@ -14,8 +14,8 @@ from tests.backends.cuda.support import ON_GPU, assert_close, opened, randn, wit
 TOKENS, POISON = 50, 49
 PAGES, SCRATCH = 30, 27 * PAGE_SIZE
 SHAPES = {
-    "grouped": dict(heads=6, kv_heads=2, head_dim=24, rotated=24),
-    "plain": dict(heads=1, kv_heads=1, head_dim=16),
+    "grouped": dict(heads=6, kv_heads=2, head_dim=24, rotated=24, sinks=[3.0, -9, 0, 1, 200, 5]),
+    "plain": dict(heads=1, kv_heads=1, head_dim=16, sinks=[2.0]),
     "windowed": dict(heads=2, kv_heads=1, head_dim=40, rotated=12, window=41, normed=True),
     "skipping": dict(heads=3, kv_heads=1, head_dim=8, rotated=8, skip=1),
     "large": dict(heads=2, kv_heads=1, head_dim=512, rotated=512),
@@ -41,6 +41,8 @@ class Layer:
         rope = torch.stack([angles.cos(), angles.sin()], 1).to(backend.device) if rotated else None
         q, k = (1 + randn(2, head_dim).to(backend.device) / 4) if normed else (None, None)
         settings = {"rope": rope, "q_norm": q, "k_norm": k, "norm_eps": 1e-6, **reach}
+        if "sinks" in settings:
+            settings["sinks"] = torch.tensor(settings["sinks"], device=backend.device)
         layer = Attention(heads, kv_heads, head_dim, head_dim**-0.5, **settings)
         qkv = backend.matrix(table)
         self.backend, self.cache = backend, backend.kv_cache(pages, kv_heads, head_dim)

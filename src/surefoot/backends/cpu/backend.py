@@ -170,9 +170,9 @@ class CpuBackend:
     def attention(self, qkv: Tensor, rows: Rows, cache: KVCache, layer: Attention) -> Tensor:
         rope = None if layer.rope is None else layer.rope.flatten(1)
         settings = layer.heads, layer.scale, layer.window, layer.skip, rope
-        norms = layer.q_norm, layer.k_norm, layer.norm_eps
+        options = layer.q_norm, layer.k_norm, layer.norm_eps, layer.borrows, layer.sinks
         shape = len(qkv), layer.heads * layer.head_dim
-        return self._issue("attention", shape, qkv, rows, cache, *settings, *norms, layer.borrows)
+        return self._issue("attention", shape, qkv, rows, cache, *settings, *options)
 
     def convolve(self, x: Tensor, rows: Rows, cache: RecurrentCache) -> Tensor:
         return self._issue("convolve", x.shape, x, rows, cache)

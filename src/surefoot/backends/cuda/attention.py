@@ -42,7 +42,7 @@ def attend(device: Device, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attent
     splits = rows.split_rows, heads, SPLITS
     partials = device.empty(*splits, layer.head_dim), device.empty(*splits), device.empty(*splits)
     out = device.empty(count, heads * layer.head_dim)
-    results = out, with_rounded_copy(out, cache.dtype)
+    results = layer.sinks, out, with_rounded_copy(out, cache.dtype)
     line = dims * cache.itemsize
     block = max(16, min(BLOCK, _BLOCK_BYTES // line))
     # float32 uses no tensor cores, and the sums of 64 larger heads would not fit the registers.

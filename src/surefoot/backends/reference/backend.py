@@ -215,7 +215,9 @@ class ReferenceBackend:
             visible = path[-max(seen, 1) :]
             keys, values = cache[visible].double().permute(1, 2, 0, 3)  # [kv_heads, path, head_dim]
             scores = query.reshape(layer.kv_heads, -1, layer.head_dim) @ keys.mT * layer.scale
-            outputs.append((scores.softmax(-1) @ values).flatten())
+            if layer.sinks is not None:
+                scores = torch.cat([scores, layer.sinks.view(layer.kv_heads, -1, 1)], dim=-1)
+            outputs.append((scores.softmax(-1)[..., : len(visible)] @ values).flatten())
         return self._result(torch.stack(outputs))
 
     def convolve(self, x: Tensor, rows: _Rows, cache: States) -> Tensor:

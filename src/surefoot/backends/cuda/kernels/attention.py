@@ -13,6 +13,8 @@ as zeros, and its key as NaN.
 [pages, 2, kv_heads, PAGE, head_dim].
 """
 
+import math
+
 import triton
 import triton.language as tl
 
@@ -27,6 +29,7 @@ RUN = tl.constexpr(layout.RUN)
 _TILE_ROWS = tl.constexpr(layout.TILE_ROWS)
 _ALL_SPLITS = tl.constexpr(layout.ALL_SPLITS)
 _ITEM = tl.constexpr(len(layout.Item._fields))
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # The initial maximum. It is finite, so differences are too.
 
 
@@ -143,6 +146,14 @@ def _merge_acc(acc, old, split_acc, new):
 
 
 @triton.jit
+def _with_sink(exp_sum, max_score, sinks, head, valid):
+    """A sink far above the scores makes the sum infinite, and the result zero, as it should be."""
+    if sinks is not None:
+        exp_sum += tl.exp2(tl.load(sinks + head, valid, 0.0) * _LOG2_E - max_score)
+    return exp_sum
+
+
+@triton.jit
 def _store_output(out, rounded, unit, dim, acc, exp_sum, valid, HEAD_DIM: tl.constexpr):
     value = acc * tl.div_rn(1.0, exp_sum)[:, None]
     store_activation(
@@ -176,6 +187,7 @@ def paged_attention(
     accs,
     max_scores,
     exp_sums,
+    sinks,
     out,
     rounded,
     scale,
@@ -264,6 +276,7 @@ def paged_attention(
                     right_acc = _merge_acc(right_acc, old, state[3], new)
 
             if not PATHS and split == _ALL_SPLITS:
+                exp_sum = _with_sink(exp_sum, max_score, sinks, own_head, valid)
                 _store_output(out, rounded, unit, left, left_acc, exp_sum, valid, HEAD_DIM)
                 _store_output(out, rounded, unit, right, right_acc, exp_sum, valid, HEAD_DIM)
             else:
@@ -331,6 +344,7 @@ def merge_splits(
     metadata,
     ends_at,
     partials_at,
+    sinks,
     out,
     rounded,
     rows,
@@ -363,6 +377,7 @@ def merge_splits(
                 max_score, exp_sum, loaded[i], loaded[i + 1]
             )
             acc = _merge_acc(acc, old, loaded[i + 2], new)
+        exp_sum = _with_sink(exp_sum, max_score, sinks, unit % heads, valid)
         exp_sum = tl.where(end > 0, exp_sum, 1.0)
         _store_output(out, rounded, unit.to(tl.int64), dim, acc, exp_sum, valid, HEAD_DIM)
 
