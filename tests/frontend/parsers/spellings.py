@@ -45,6 +45,14 @@ def as_python(calls):
     return f"[{', '.join(spelt)}]"
 
 
+def as_gemma(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{as_gemma(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(as_gemma, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else dump(value)
+
+
 # For a list of calls, each of which is a name and its arguments.
 SPELLINGS = {
     "hermes": lambda cs: "\n".join(f"<tool_call>\n{as_object(*c)}\n</tool_call>" for c in cs),
@@ -59,6 +67,7 @@ SPELLINGS = {
     "glm45": lambda cs: as_glm(cs, "\n"),
     "glm47": lambda cs: as_glm(cs, ""),
     "minimax_m2": as_minimax,
+    "gemma4": lambda cs: "".join(f"<|tool_call>call:{n}{as_gemma(a)}<tool_call|>" for n, a in cs),
     "unknown": lambda cs: "; ".join(as_object(*c) for c in cs),
 }
 # What a template must hold for each format to be chosen.
@@ -75,8 +84,9 @@ TEMPLATES = {
     "glm45": "<tool_call>f\n<arg_key>k</arg_key>\n<arg_value>",
     "glm47": "<tool_call>f<arg_key>k</arg_key><arg_value>",
     "minimax_m2": "<minimax:tool_call>",
+    "gemma4": "<|tool_call>call:",
     "unknown": "",
 }
-BARE = ("qwen3_coder", "glm45", "glm47", "minimax_m2")  # Their strings have no quotes.
+BARE = ("qwen3_coder", "glm45", "glm47", "minimax_m2", "gemma4")  # Their strings have no escapes.
 # In the others, a strict tool's arguments are spelt differently from those of any other.
 JSON_FORMATS = SPELLINGS.keys() - {*BARE, "pythonic", "lfm2"}

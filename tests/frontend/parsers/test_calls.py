@@ -16,11 +16,12 @@ from tests.frontend.parsers.spellings import BARE, JSON_FORMATS, SPELLINGS, TEMP
 from tests.frontend.structured.support import Vocab, closed, random_schema, vocab
 
 # Each of the other formats writes arguments as one of these does.
-DIALECTS = ["hermes", "qwen3_coder", "pythonic", "glm47", "minimax_m2"]
+DIALECTS = ["hermes", "qwen3_coder", "pythonic", "glm47", "minimax_m2", "gemma4"]
 PHRASES = {  # What ends a bare value, which a random model would never hit upon.
     "qwen3_coder": ["\n</parameter>", "\n</function>"],
     "glm47": ["</arg_value>"],
     "minimax_m2": ["</parameter>"],
+    "gemma4": ['<|"|>'],
 }
 
 
@@ -55,7 +56,7 @@ def shuffled(value, random):
     return [shuffled(item, random) for item in value] if isinstance(value, list) else value
 
 
-@pytest.mark.parametrize("case", range(30))
+@pytest.mark.parametrize("case", range(40))
 def test_every_call_that_is_allowed_fits_the_schema(case):
     random, name = Random(case), DIALECTS[case % len(DIALECTS)]
     schema = random_parameters(random)
@@ -65,7 +66,7 @@ def test_every_call_that_is_allowed_fits_the_schema(case):
         assert name in BARE and error.validator in ("pattern", "anyOf"), error
 
 
-@pytest.mark.parametrize("case", range(30))
+@pytest.mark.parametrize("case", range(40))
 def test_every_call_that_fits_the_schema_is_allowed_with_its_keys_in_any_order(case):
     random, name = Random(case), DIALECTS[case % len(DIALECTS)]
     schema = random_parameters(random)
@@ -262,6 +263,21 @@ def test_qwen3_coder_may_leave_out_a_tag_but_no_required_parameter():
         assert not vocab().accepts(calls.grammar, text)
 
 
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_gemma_4_spells_odd_keys_and_constants(choice):
+    constants = [{"k": ["a", None]}, "", "b"]
+    schema = closed({"a b": {"enum": constants}, "s": {"type": "string"}}, ["a b"])
+    calls = Calls("gemma4", Tool("f", schema), choice=choice)
+    assert all(calls.allow({"a b": each, "s": '<|"\n}'}) for each in constants)
+    assert not calls.allow({"a b": "c"}) and not calls.allow({"a b": "b", "s": 'a<|"|>b'})
+
+    quoted = {"a:b": '<|"|>'}
+    schema = closed({key: {"const": value} for key, value in quoted.items()})
+    assert (
+        json.loads(Calls("gemma4", Tool("f", schema), choice="required").walk(Random(0))) == quoted
+    )
+
+
 EDITS = r"""
 start: "BEGIN" LF edit+ "END" LF?  // No recursion.
 edit: "file " name LF line* -> an_edit
@@ -306,6 +322,7 @@ def test_a_free_text_tool_is_held_to_its_grammar(name, syntax, definition, good,
                 "minimax_m2": SPELLINGS["minimax_m2"]([("f", {})]).replace(
                     "</invoke>", f"{arguments}\n</invoke>"
                 ),
+                "gemma4": f"<|tool_call>call:f{arguments}<tool_call|>",
             }[name]
         assert vocab().accepts(calls.grammar, spelt) == (text in good)
         [call] = calls.plan.parser().parse(spelt).tool_calls

@@ -35,7 +35,7 @@ TOOLS = [
 SPELLINGS = [
     *((name, spellings.SPELLINGS[name]) for name in ("hermes", "qwen3_coder", "mistral")),
     *((name, spellings.SPELLINGS[name]) for name in ("lfm2", "nemotron_json", "granite")),
-    *((name, spellings.SPELLINGS[name]) for name in ("glm45", "glm47", "minimax_m2")),
+    *((name, spellings.SPELLINGS[name]) for name in ("glm45", "glm47", "minimax_m2", "gemma4")),
     ("llama3_json", lambda cs: "<|python_tag|>" + spellings.SPELLINGS["llama"](cs)),
     ("pythonic", lambda cs: f"<|python_start|>{as_python(cs)}<|python_end|>"),
     ("mistral", lambda cs: f"[TOOL_CALLS][{', '.join(as_object(*c, id='a1b2c3d4e') for c in cs)}]"),
@@ -209,6 +209,15 @@ def test_damaged_calls_lose_no_text(case):
         ),
         ("minimax-m2", "<minimax:tool_call>\n<invoke>", None, []),
         ("lfm2", "[now()]", None, []),
+        (
+            "gemma4",
+            '<|tool_call>call:note{a b: None,1:[x y, 01],<|"|>c<|"|>:"\\n"}',
+            "",
+            [("note", '{"a b": null, "1": ["x y", "01"], "c": "\\n"}')],
+        ),
+        ("gemma4", '<|tool_call>call:note{text:<|"|>a"}', "", [("note", '{"text": "a\\"}')]),
+        ("gemma4", "<|tool_call>call:note{on:true<tool_call|>a", "a", [("note", '{"on": true')]),
+        ("gemma4", "<|tool_call>call:now<tool_call|>", None, []),
         ("nemotron_json", "a<TOOLCALL>[1]</TOOLCALL>", None, []),
         ("pythonic", "a<|python_end|>[now()]", "a[now()]", []),
     ],
@@ -270,6 +279,21 @@ def test_any_text_parses_alike_however_it_is_cut(case):
 def test_reasoning_is_split_from_the_answer(prompt, text, reasoning, content):
     assert parse(None, text, prompt=prompt, tools=()) == (reasoning, content, [])
     assert parse(None, text, prompt=prompt, tools=(), separate_reasoning=False) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "reasoning"),
+    [
+        ("<|turn>model\n", "<|channel>thought\nthought\n<channel|>b", "thought"),
+        ("<|channel>thought\n", "a<channel|>b", "a"),
+        ("<tool_response|>", "<|channel><channel|>b", ""),
+        ("<|channel>thought\n<channel|>", "b", ""),
+    ],
+)
+def test_gemma_4_thinks_in_a_channel(prompt, text, reasoning):
+    reading = ReplyFormat(NO_TOKENS, "<|channel>thought").plan(prompt).parser()
+    events = [event for character in text for event in reading.feed(character)]
+    assert summary(Reply.join(events + reading.finish())) == (reasoning, "b", [])
 
 
 @pytest.mark.parametrize("prompt", ["", "<think>\n"])

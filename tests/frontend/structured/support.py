@@ -28,6 +28,9 @@ SPECIAL_MARKERS = [
     "</arg_value>",
     "<minimax:tool_call>",
     "</minimax:tool_call>",
+    "<|tool_call>",
+    "<tool_call|>",
+    '<|"|>',
 ]
 
 

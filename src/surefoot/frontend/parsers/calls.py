@@ -5,7 +5,6 @@ from typing import Any
 
 from surefoot.frontend.parsers.tools import INPUT, Tool, ToolFormat
 from surefoot.frontend.structured.builder import ANY_TEXT, GrammarBuilder, literal
-from surefoot.frontend.structured.lenient import LenientSchema
 from surefoot.frontend.structured.schemas import Branch, SchemaReader
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
@@ -83,7 +82,7 @@ class CallGrammar:
 
     def _lenient(self, schema: dict[str, Any], steps: int) -> str:
         reader, native = SchemaReader(schema, steps), self._form.native_arguments
-        lenient = LenientSchema(self._builder, reader, native is not None, self._tried)
+        lenient = self._form.lenient_schema(self._builder, reader, native is not None, self._tried)
 
         def spell(branch: Branch) -> str:
             spelt = native(lenient, branch) if native else None

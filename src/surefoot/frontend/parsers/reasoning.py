@@ -20,6 +20,7 @@ EFFORT_TOKENS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192}
 class Thinking:
     opening: str
     closing: str
+    label: str = ""  # Follows the opening, and is no part of the thinking.
     begun: bool = False  # Whether the prompt has the opening.
     separate: bool = True  # Otherwise the thinking, with its markers, is content.
 
@@ -28,7 +29,8 @@ class Thinking:
         prompt = prompt.rstrip()
         if prompt.endswith(self.closing):
             return None
-        return replace(self, begun=prompt.endswith(self.opening), separate=separate)
+        begun = prompt.endswith((self.opening, self.opening + self.label.rstrip()))
+        return replace(self, begun=begun, separate=separate)
 
     def read(self, text: Scanner, out: Writer) -> Reading[None]:
         spaces = yield from text.spaces()
@@ -36,6 +38,8 @@ class Thinking:
             text.drain()
             out.content(spaces)
         elif self.separate:
+            if self.label:
+                yield from text.take(self.label)
             yield from text.run(_NEWLINES)
             text.drain()
             yield from text.until(Trailing(out.reasoning, "\n").write, self.closing)
@@ -72,3 +76,4 @@ class Thinking:
 
 THINK_TAGS = Thinking("<think>", "</think>")
 THINK_BRACKETS = Thinking("[THINK]", "[/THINK]")
+THOUGHT_CHANNEL = Thinking("<|channel>", "<channel|>", "thought\n")  # Gemma 4

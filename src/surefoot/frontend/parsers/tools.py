@@ -69,6 +69,7 @@ class ToolFormat:
     around_json: tuple[str, str] = ("", "")  # Arguments are a JSON object between these two,
     # unless the tool is not strict and this returns an expression for the format's own spelling.
     native_arguments: Callable[[LenientSchema, Branch], str | None] | None = None
+    lenient_schema: type[LenientSchema] = LenientSchema  # Spells values, if the tool is not strict.
     separator: str
     closing: str = ""
 

@@ -15,7 +15,6 @@ from surefoot.frontend.structured.builder import GrammarBuilder, literal
 from surefoot.frontend.structured.schemas import TYPES, Branch, SchemaReader, listed
 
 _TRACKED_KEYS = 64  # A rule's parameter has this many bits.
-_COMMA = literal(", ")
 _HEX = "[0-9a-fA-F]"
 # One character, never half of a surrogate pair.
 _UNICODE_ESCAPE = (
@@ -47,7 +46,10 @@ class LenientSchema:
     """With `python`, values may also be written as Python prints them.
 
     `tried` holds the scalar schemas that were test-compiled, for all the tools of a request.
+    Another dialect of JSON replaces `comma`, `object`, `constants` and `string`.
     """
+
+    comma = literal(", ")
 
     def __init__(
         self, builder: GrammarBuilder, reader: SchemaReader, python: bool, tried: set[str]
@@ -79,9 +81,18 @@ class LenientSchema:
             else:
                 spelt = self.builder.one_of(self._spellings(key))
             value = self.value(self.reader.branches(schema))
-            return Member(f'{spelt} ": " {value}', _COMMA, '"}"')
+            return Member(f'{spelt} ": " {value}', self.comma, '"}"')
 
         return f'"{{" {self.members(branch, member, empty=literal("}"))}'
+
+    def constants(self, values: Sequence[Any]) -> str:
+        """An expression for one of these values."""
+        return self.builder.one_of([text for each in values for text in self._spellings(each)])
+
+    def string(self, branch: Branch) -> str:
+        if not branch.get("pattern") and not branch.get("format"):
+            return self._string(branch.count("minLength") or 0, branch.count("maxLength"))
+        return self._scalar("string", branch)
 
     def members(
         self,
@@ -132,8 +143,7 @@ class LenientSchema:
 
     def _spell(self, branch: Branch) -> str:
         if values := branch.values:
-            values = [*values, None] if "null" in branch.types else values
-            return self.builder.one_of([text for each in values for text in self._spellings(each)])
+            return self.constants([*values, None] if "null" in branch.types else values)
         types = branch.types or (["object"] if branch.properties else TYPES.values())
         return " | ".join(self._of_type(kind, branch) for kind in types)
 
@@ -144,12 +154,15 @@ class LenientSchema:
             case "array":
                 return self._array(branch)
             case "boolean":
-                return self.builder.one_of(self._spellings(True) + self._spellings(False))
+                return self.constants([True, False])
             case "null":
-                return self.builder.one_of(self._spellings(None))
+                return self.constants([None])
+            case "string":
+                return self.string(branch)
+        return self._scalar(kind, branch)
+
+    def _scalar(self, kind: str, branch: Branch) -> str:
         schema = {"type": kind}
-        if kind == "string" and not branch.get("pattern") and not branch.get("format"):
-            return self._string(branch.count("minLength") or 0, branch.count("maxLength"))
         for key in _SCALAR_KEYWORDS[kind]:
             larger = schema | {key: branch.get(key)}
             if isinstance(larger[key], str | int | float) and self._is_enforceable(larger):
@@ -173,12 +186,12 @@ class LenientSchema:
             most = len(first) if most is None else min(most, len(first))
         first = (first or [rest])[:most]
         least = least if most is None else min(least, most)
-        item = f"({_COMMA} {self.value(self.reader.branches(rest))})"
+        item = f"({self.comma} {self.value(self.reader.branches(rest))})"
         fewest, further = max(least - len(first), 0), "" if most is None else most - len(first)
         items = "" if further == 0 else f"{item}{{{fewest},{further}}}"
         for index, schema in reversed(list(enumerate(first))):
             value = self.value(self.reader.branches(schema))
-            items = self.builder.rule(f"{_COMMA if index else ''} {value} {items}")
+            items = self.builder.rule(f"{self.comma if index else ''} {value} {items}")
             items += "?" if index >= least else ""
         return f'"[" {items} "]"'
 

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from surefoot.core.errors import ConfigError
 from surefoot.frontend.parsers.formats import (
+    gemma4,
     glm,
     granite,
     hermes,
@@ -16,7 +17,12 @@ from surefoot.frontend.parsers.formats import (
     pythonic,
     qwen3_coder,
 )
-from surefoot.frontend.parsers.reasoning import THINK_BRACKETS, THINK_TAGS, Thinking
+from surefoot.frontend.parsers.reasoning import (
+    THINK_BRACKETS,
+    THINK_TAGS,
+    THOUGHT_CHANNEL,
+    Thinking,
+)
 from surefoot.frontend.parsers.tools import ToolFormat
 from surefoot.frontend.text.fitting import GRANITE_CALLS, LFM2_START, LFM2_TOOLS
 
@@ -28,6 +34,7 @@ TOOL_FORMATS = {
     **dict.fromkeys(["llama3_json", "llama3", "llama4_json"], llama.LLAMA),
     **dict.fromkeys(["pythonic", "llama4_pythonic"], pythonic.PYTHONIC),
     "mistral": mistral.MISTRAL,
+    "gemma4": gemma4.GEMMA4,
     "lfm2": lfm2.LFM2,
     "nemotron_json": nemotron.NEMOTRON,
     "granite": granite.GRANITE,
@@ -41,6 +48,7 @@ REASONING_FORMATS = {
     **dict.fromkeys(["glm47", "minimax_m2", "minimax"], THINK_TAGS),
     **dict.fromkeys(["minimax_m2_append_think", "minimax_append_think"], THINK_TAGS),
     "mistral": THINK_BRACKETS,
+    "gemma4": THOUGHT_CHANNEL,
 }
 
 
@@ -58,6 +66,8 @@ def find_tool_format(name: str | None, template: str, tokens: Container[str]) ->
         found = minimax.MINIMAX
     elif GRANITE_CALLS in template:
         found = granite.GRANITE
+    elif gemma4.OPEN in template:
+        found = gemma4.GEMMA4
     elif mistral.CALLS in template:
         found = mistral.MISTRAL
     elif nemotron.OPEN in template:
@@ -78,7 +88,7 @@ def find_tool_format(name: str | None, template: str, tokens: Container[str]) ->
 def find_thinking(name: str | None, template: str) -> Thinking | None:
     if name:
         return _look_up(REASONING_FORMATS, name, "--reasoning-parser")
-    for thinking in (THINK_TAGS, THINK_BRACKETS):
+    for thinking in (THINK_TAGS, THINK_BRACKETS, THOUGHT_CHANNEL):
         if thinking.opening in template or thinking.closing in template:
             return thinking
     return None
