@@ -73,7 +73,9 @@ INLINE Floats log(Floats x) {
   return fma(to_floats(exponent), splat(0.693147181f), series * s);
 }
 
-enum class Activation { none, silu, gelu_tanh, gelu, sigmoid, relu2 };
+enum class Activation { none, silu, gelu_tanh, gelu, sigmoid, relu2, clamped_swiglu };
+
+constexpr float kSwigluLimit = 7;
 
 INLINE Floats activate(Activation activation, Floats x) {
   switch (activation) {
@@ -95,8 +97,16 @@ INLINE Floats activate(Activation activation, Floats x) {
       return 1.0f / (1.0f + exp(-x));
     case Activation::relu2:
       return x < 0.0f ? Floats{} : x * x;
+    case Activation::clamped_swiglu:
+      x = x > kSwigluLimit ? splat(kSwigluLimit) : x;
+      return x / (1.0f + exp(x * -1.702f));
   }
   return x;
+}
+
+INLINE Floats activate_gated(Activation activation, Floats gate, Floats up) {
+  if (activation == Activation::clamped_swiglu) up = clamp(up, -kSwigluLimit, kSwigluLimit) + 1.0f;
+  return activate(activation, gate) * up;
 }
 
 INLINE Floats from_bf16(Halves v) { return (Floats)(widen(v) << 16); }

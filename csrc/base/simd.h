@@ -91,8 +91,9 @@ INLINE void forget_origin(T*& pointer) {
 //   widen(Bytes)            sign-extends; widen(Halves) zero-extends; narrow(Ints) truncates
 //   from_f16(halves)        IEEE halves as floats
 //   dot_bytes(sum, w, x)    adds each lane's four products (w + kByteBias) * x, of signed bytes
-//   dot_nibbles(sum, w, x)  the same without the bias, for w below 16
-// AVX2 has neither of the last two: see matmul/terms.h.
+//   dot_nibbles(sum, w, x)  the same without the bias, for w from 0 to 127
+//   look_up(table, nibbles) a byte of the table for each byte. The table repeats every 16 bytes
+// AVX2 has none of the last three: see matmul/terms.h.
 
 #if defined(SUREFOOT_AVX512)
 
@@ -107,6 +108,9 @@ INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
   return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
 }
 INLINE Ints dot_bytes(Ints sum, Words w, Ints x) { return dot_nibbles(sum, w ^ 0x80808080u, x); }
+INLINE Words look_up(Words table, Words nibbles) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)nibbles);
+}
 
 #define SUREFOOT_BF16_DOT
 INLINE Halves to_bf16(Floats v) { return (Halves)_mm512_cvtneps_pbh(v); }
@@ -142,6 +146,9 @@ INLINE Floats from_f16(Halves v) { return vcvt_f32_f16((float16x4_t)v); }
 INLINE Ints dot_bytes(Ints sum, Words w, Ints x) {
   return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x);
 }
+INLINE Words look_up(Words table, Words nibbles) {
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)nibbles);
+}
 #else
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
@@ -156,6 +163,11 @@ INLINE Ints dot_bytes(Ints sum, Words w, Ints x) {
     sum += ((Ints)(w << shift) >> 24) * ((Ints)((Words)x << shift) >> 24);
   }
   return sum;
+}
+[[gnu::noinline, gnu::const]] inline Words look_up(Words table, Words nibbles) {
+  auto bytes = (PackedBytes)nibbles;
+  for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = ((PackedBytes)table)[bytes[i]];
+  return (Words)bytes;
 }
 #endif
 

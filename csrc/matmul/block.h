@@ -17,22 +17,28 @@ constexpr int kBlockVectors = kBlock / kLanes;
 // f32, f16 and fp8 blocks are [input][output]. The others fill each 32-bit lane with one output's
 // neighbouring inputs, as the dot-product instructions want: bf16 is [input / 2][output][2] and
 // int8 is [input / 4][output][4], signed. int4 is like int8, with input k + 16 in input k's high
-// nibble.
-enum class Format { f32, f16, bf16, fp8, int8, int4 };
+// nibble. The fp4 formats lie like int4, and count as integers, since their values doubled are.
+enum class Format { f32, f16, bf16, fp8, int8, int4, mxfp4, nvfp4 };
 
+constexpr int8_t kDoubledFp4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+constexpr bool is_fp4(Format format) { return format >= Format::mxfp4; }
 constexpr bool is_integer(Format format) { return format >= Format::int8; }
 constexpr bool is_scaled(Format format) { return format >= Format::fp8; }
 
 constexpr int bits_of(Format format) {
-  return format == Format::f32 ? 32 : format == Format::int4 ? 4 : is_scaled(format) ? 8 : 16;
+  return format == Format::f32 ? 32 : format >= Format::int4 ? 4 : is_scaled(format) ? 8 : 16;
 }
+
+// A block's inputs fall into this many equal parts, each with a scale of its own.
+constexpr int parts_of(Format format) { return format == Format::nvfp4 ? 2 : 1; }
 
 constexpr size_t block_bytes(Format format) { return kBlock * kBlock * bits_of(format) / 8; }
 
-// Counted in the format's elements; for int4, in bytes.
+// Counted in the format's elements; for nibbles, in bytes.
 constexpr int place_in_block(Format format, int input, int output) {
   int run = format == Format::bf16 ? 2 : is_integer(format) ? 4 : 1;
-  if (format == Format::int4) input %= kBlock / 2;
+  if (bits_of(format) == 4) input %= kBlock / 2;
   return (input / run * kBlock + output) * run + input % run;
 }
 
@@ -54,6 +60,8 @@ void with_format(Format format, const Visit& visit) {
   if (format == Format::fp8) visit.template operator()<Format::fp8>();
   if (format == Format::int8) visit.template operator()<Format::int8>();
   if (format == Format::int4) visit.template operator()<Format::int4>();
+  if (format == Format::mxfp4) visit.template operator()<Format::mxfp4>();
+  if (format == Format::nvfp4) visit.template operator()<Format::nvfp4>();
 }
 
 // Calls visit.operator()<R>() with a row count of at most kMost as a constant.

@@ -13,7 +13,7 @@ namespace surefoot {
 
 struct InputScale {
   float scale, minus_sum;  // The sum is that of the 32 integers.
-  int32_t correction;      // Takes the weights' offset out of a dot.
+  int32_t corrections[2];  // For each part of a block. They take the weights' offset out of a dot.
 };
 
 // Rows rounded to int8 in groups of 32, laid out as [step][row].
@@ -31,7 +31,7 @@ struct IntegerInputs {
 
   template <Format F>
   INLINE void set(int step, int row, const float* x) const {
-    Words sum{};       // Unsigned, since the levels of a NaN overflow it.
+    Words sums[2]{};   // Unsigned, since the levels of a NaN overflow them.
     Ints magnitude{};  // Compared as integers, so that a NaN wins and reaches the result.
     UNROLL for (int k = 0; k < kBlock; k += kLanes) {
       magnitude = larger(magnitude, load<Ints>(x + k) & 0x7fffffff);
@@ -41,11 +41,11 @@ struct IntegerInputs {
     UNROLL for (int k = 0; k < kBlock; k += kLanes) {
       Ints rounded = nearest(load(x + k) * factor);
       store(at(step, row) + k, narrow(rounded));
-      sum += (Words)rounded;
+      sums[k * parts_of(F) / kBlock] += (Words)rounded;
     }
-    uint32_t total = sum_of(sum);
-    scale(step, row) = {largest * (1.0f / 127), -float(int32_t(total)),
-                        int32_t(total * -weight_offset(F))};
+    scale(step, row) = {largest * (kScaleUnit<F> / 127),
+                        -float(int32_t(sum_of(sums[0]))),
+                        {correction_for<F>(sums[0]), correction_for<F>(sums[1])}};
   }
 };
 
@@ -53,9 +53,9 @@ constexpr int terms_per_tick(Format format) {
   return 2 * kCacheLine * 8 / (sizeof(TileWeights) * bits_of(format));
 }
 
-// How often a block's multiplication ticks its prefetch: its weights, and then its scales.
+// How often a block's multiplication ticks its prefetch: its weights, and each part's scales.
 constexpr int integer_ticks(Format format) {
-  return kBlockVectors / kTileVectors * (kTerms / terms_per_tick(format) + 1);
+  return kBlockVectors / kTileVectors * (kTerms / terms_per_tick(format) + parts_of(format));
 }
 
 template <Format F, int R>
@@ -65,7 +65,8 @@ template <Format F, int R>
   PanelPrefetch prefetch = shared_prefetch;  // A copy can stay in registers.
   static_assert(integer_ticks(F) * 2 * kCacheLine > block_bytes(F), "the ticks would skip lines");
   constexpr int V = kTileVectors;
-  const bool plain = !panel.zeros && panel.scale_format == Format::f16;
+  constexpr int kPartTerms = kTerms / parts_of(F);
+  const bool plain = is_fp4(F) || (!panel.zeros && panel.scale_format == Format::f16);
   // Where a tile spans the block, the registers have room for the sums beside the dots.
   constexpr bool kHoldsSums = V == kBlockVectors && R <= kTermRows<F>;
   Floats held[R][V] = {};
@@ -79,20 +80,11 @@ template <Format F, int R>
       float* to = sums + output;
       forget_origin(block), forget_origin(x), forget_origin(to);
       TileDots dots[R];
-      UNROLL for (int term = 0; term < kTerms; ++term) {
-        if (term % terms_per_tick(F) == 0) prefetch.tick();
-        TileWeights w;
-        UNROLL for (int v = 0; v < V; ++v) w[v] = term_weights<F>(block + v * sizeof(Words), term);
-        UNROLL for (int r = 0; r < R; ++r) {
-          add_term<F>(dots[r], w, x + r * kBlock + 4 * term, !term, scales[r].correction);
-        }
-      }
-      prefetch.tick();
-      auto add_dots = [&](bool is_plain) __attribute__((always_inline)) {
+      auto add_dots = [&](int part, bool is_plain) __attribute__((always_inline)) {
         Floats scale[V], zero[V];
         UNROLL for (int v = 0; v < V; ++v) {
           int lane = output + v * kLanes;
-          scale[v] = is_plain ? panel.f16_scale(step, lane) : panel.scale(step, lane);
+          scale[v] = is_plain ? panel.usual_scale<F>(step, lane, part) : panel.scale(step, lane);
           zero[v] = (is_plain ? Floats{} : panel.zero(step, lane)) + kOffsetLeft<F>;
         }
         UNROLL for (int r = 0; r < R; ++r) {
@@ -105,9 +97,21 @@ template <Format F, int R>
           }
         }
       };
-      if (plain) [[likely]]
-        add_dots(true);
-      else add_dots(false);
+      UNROLL for (int term = 0; term < kTerms; ++term) {
+        if (term % terms_per_tick(F) == 0) prefetch.tick();
+        int part = term / kPartTerms;
+        TileWeights w;
+        UNROLL for (int v = 0; v < V; ++v) w[v] = term_weights<F>(block + v * sizeof(Words), term);
+        UNROLL for (int r = 0; r < R; ++r) {
+          add_term<F>(dots[r], w, x + r * kBlock + 4 * term, term % kPartTerms == 0,
+                      scales[r].corrections[part]);
+        }
+        if ((term + 1) % kPartTerms) continue;
+        prefetch.tick();
+        if (plain) [[likely]]
+          add_dots(part, true);
+        else add_dots(part, false);
+      }
     }
   }
   UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
@@ -118,11 +122,12 @@ template <Format F, int R>
 
 #ifdef SUREFOOT_AMX
 
+// The rows that share one read of a block. A tile sums a whole block, so it needs a single scale.
 template <Format F>
-constexpr int kIntegerRows = kAmxRows;  // The rows that share one read of a block.
+constexpr int kIntegerRows = parts_of(F) == 1 ? kAmxRows : kTermRows<F>;
 
 // Fewer rows are faster in the registers. Nibbles must first be widened for the tiles.
-constexpr int fewest_rows_for_tiles(Format format) { return format == Format::int4 ? 13 : 9; }
+constexpr int fewest_rows_for_tiles(Format format) { return bits_of(format) == 4 ? 13 : 9; }
 
 using Dots = int32_t[kAmxRows][kBlock];
 
@@ -156,7 +161,7 @@ INLINE void store_dots(int parity, Dots& dots) {
 }
 
 // The tiles multiply a run of steps into a buffer, while the vector units scale the run before.
-template <bool kZeros>
+template <Format F, bool kZeros>
 [[gnu::noinline]] void multiply_integers_in_tiles(IntegerInputs inputs, int rows, Panel panel,
                                                   int steps, float* sums, Prefetch& prefetch) {
   constexpr int kRun = 4, kRowsPerStep = kAmxRows / kRun;
@@ -170,7 +175,8 @@ template <bool kZeros>
   auto advance = [&](int first, int count, bool far_from_end) __attribute__((always_inline)) {
     Floats scale[kRun][2] = {}, zero[kRun][2] = {};
     UNROLL for (int s = 0; s < kRun; ++s) UNROLL for (int v = 0; v < 2 && s < count; ++v) {
-      scale[s][v] = panel.scale(first + s, v * kLanes);
+      scale[s][v] = is_fp4(F) ? panel.usual_scale<F>(first + s, v * kLanes)
+                              : panel.scale(first + s, v * kLanes);
       if (kZeros) zero[s][v] = panel.zero(first + s, v * kLanes);
     }
     UNROLL for (int turn = 0; turn < kRun; ++turn) {
@@ -200,15 +206,18 @@ template <bool kZeros>
 }
 
 // The same weights as int8, which is all that the tiles multiply.
-inline Panel widen_nibbles(Panel panel, int steps) {
+template <Format F>
+Panel widen_nibbles(Panel panel, int steps) {
   thread_local Scratch scratch;
-  constexpr size_t kHalf = block_bytes(Format::int4);
+  constexpr size_t kHalf = block_bytes(F);
+  constexpr int8_t kOffset = weight_offset(F);
   std::byte* blocks = scratch.get<std::byte>(steps * 2 * kHalf);
   for (int step = 0; step < steps; ++step) {
     UNROLL for (size_t at = 0; at < kHalf; at += sizeof(Words)) {
-      Words pairs = load<Words>(panel(step) + at);
-      store(blocks + step * 2 * kHalf + at, (PackedBytes)(pairs & 0x0f0f0f0f) - 8);
-      store(blocks + step * 2 * kHalf + at + kHalf, (PackedBytes)(pairs >> 4 & 0x0f0f0f0f) - 8);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        auto bytes = (PackedBytes)term_weights<F>(panel(step) + at, half * kTerms / 2);
+        store(blocks + (2 * step + half) * kHalf + at, bytes - kOffset);
+      }
     }
   }
   panel.blocks = blocks;
@@ -231,16 +240,17 @@ class IntegerKernel {
   // Fills `sums`, [rows][32].
   void multiply(IntegerInputs inputs, int rows, float* sums) {
 #ifdef SUREFOOT_AMX
-    if (rows >= fewest_rows_for_tiles(F)) {
+    if (parts_of(F) == 1 && rows >= fewest_rows_for_tiles(F)) {
       if (!bytes_.blocks) {
         shape_tiles<F>();
-        bytes_ = F == Format::int4 ? widen_nibbles(panel_, steps_) : panel_;
+        if constexpr (bits_of(F) == 4) bytes_ = widen_nibbles<F>(panel_, steps_);
+        else bytes_ = panel_;
       }
       auto kernel =
-          panel_.zeros ? multiply_integers_in_tiles<true> : multiply_integers_in_tiles<false>;
+          panel_.zeros ? multiply_integers_in_tiles<F, true> : multiply_integers_in_tiles<F, false>;
       return kernel(inputs, rows, bytes_, steps_, sums, prefetch_);
     }
-    constexpr int kMostRows = fewest_rows_for_tiles(F) - 1;
+    constexpr int kMostRows = std::min(kIntegerRows<F>, fewest_rows_for_tiles(F) - 1);
 #else
     constexpr int kMostRows = kIntegerRows<F>;
 #endif

@@ -73,13 +73,17 @@ struct Product {
         UNROLL for (int i = 0; i < kWidth; i += kLanes) store(row + i, change(row + i, i));
       }
     };
+    if (!matrix.output_scales.empty()) {
+      const float* scales = &matrix.output_scales[panel * kBlock];
+      update.operator()<kBlock>([=](float* sum, int i) { return load(sum) * load(scales + i); });
+    }
     if (!matrix.bias.empty()) {
       const float* bias = &matrix.bias[panel * kBlock];
       update.operator()<kBlock>([=](float* sum, int i) { return load(sum) + load(bias + i); });
     }
     if (Activation kind = matrix.activation; matrix.gated) {
       update.operator()<kBlock / 2>(
-          [=](float* sum, int) { return activate(kind, load(sum)) * load(sum + kBlock / 2); });
+          [=](float* sum, int) { return activate_gated(kind, load(sum), load(sum + kBlock / 2)); });
     } else if (kind != Activation::none) {
       update.operator()<kBlock>([=](float* sum, int) { return activate(kind, load(sum)); });
     }

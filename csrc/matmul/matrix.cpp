@@ -10,7 +10,7 @@ template <Format F>
 INLINE void pack_output(const Element<F>* values, Element<F>* block, int output) {
   auto to = [&](int k) { return block + place_in_block(F, k, output); };
   auto word = [&](int k) { return load<uint32_t>(values + k); };
-  if constexpr (F == Format::int4) {
+  if constexpr (bits_of(F) == 4) {
     UNROLL for (int k = 0; k < kBlock / 2; k += 4) {
       store(to(k), (word(k) & 0x0f0f0f0f) | (word(k + kBlock / 2) & 0x0f0f0f0f) << 4);
     }
@@ -31,7 +31,8 @@ float read_weight(const Element<F>* block, int input, int output) {
   if constexpr (F == Format::bf16) return from_bf16(bits);
   if constexpr (F == Format::fp8) return from_fp8_scaled(int8_t(bits) - Bytes{})[0] * 256;
   if constexpr (F == Format::int8) return int8_t(bits);
-  if constexpr (F == Format::int4) return (input < kBlock / 2 ? bits & 15 : bits >> 4) - 8;
+  int nibble = input < kBlock / 2 ? bits & 15 : bits >> 4;
+  return is_fp4(F) ? kDoubledFp4[nibble] * kScaleUnit<F> : nibble - 8;
 }
 
 }  // namespace
@@ -46,6 +47,7 @@ Matrix::Matrix(Machine& machine, const Unpacked& source)
       panel_width(gated ? kBlock / 2 : kBlock),
       panels(ceil_div(width, panel_width)),
       order(source.order.begin(), source.order.end()),
+      output_scales(source.output_scales ? panels * kBlock : 0),
       bias(source.bias ? panels * kBlock : 0),
       scale_format_(source.scale_format),
       has_zeros_(source.zeros),
@@ -54,18 +56,22 @@ Matrix::Matrix(Machine& machine, const Unpacked& source)
   require(!gated || source.outputs % 2 == 0, "a gated matrix needs an even number of outputs");
   require(order.empty() || int(order.size()) == columns, "the order needs one input per column");
   require(is_scaled(format) == bool(source.scales), "quantized matrices alone have scales");
-  require(is_integer(format) || !has_zeros_, "zeros need integers");
+  require((is_integer(format) && !is_fp4(format)) || !has_zeros_, "zeros need integers");
+  require(is_fp4(format) ? scale_format_ == Format::fp8 : !is_scaled(scale_format_),
+          "scales must be floats, of a byte each for fp4 alone");
   for (int input : order) {
     require(input >= 0, "the order names a negative input");
     last_input_ = std::max(last_input_, input);
   }
   if (is_scaled(format)) {
     int size = source.group_size;
-    require(size > 0 && (size % kBlock == 0 || size >= columns), "groups must be whole blocks");
+    if (is_fp4(format)) require(size == kBlock / parts_of(format), "fp4 has a fixed group size");
+    else
+      require(size > 0 && (size % kBlock == 0 || size >= columns), "groups must be whole blocks");
     require(source.groups == ceil_div(columns, size), "the scales do not match the groups");
     for (int step = 0; step < steps; ++step) group_starts_[step] = step * kBlock / size * kBlock;
   }
-  size_t scales = size_t(source.groups) * kBlock;
+  size_t scales = round_up(source.groups, parts_of(format)) * kBlock;
   zeros_offset_ = scales * bits_of(scale_format_) / 8;
   blocks_offset_ = round_up(zeros_offset_ + (has_zeros_ ? scales : 0), kCacheLine);
   memory_ = machine.weights.take(panels * panel_bytes());
@@ -112,6 +118,7 @@ void Matrix::pack(const Unpacked& source, int panel) {
       std::memcpy(start + to * scale_bytes, scale, scale_bytes);
       if (has_zeros_) start[zeros_offset_ + to] = std::byte(source.zeros[from] - middle_of(F));
     }
+    if (source.output_scales) output_scales[panel * kBlock + lane] = source.output_scales[output];
     if (source.bias) bias[panel * kBlock + lane] = source.bias[output];
   }
 }
@@ -120,15 +127,20 @@ void Matrix::read(int output, float* weights) const {
   Panel blocks = panel(output / kBlock);
   int lane = output % kBlock, vector = lane / kLanes * kLanes;
   with_format(format, [&]<Format F>() {
-    for (int step = 0; step < steps; ++step) {
+    constexpr int kPart = kBlock / parts_of(F);
+    for (int first = 0; first < columns; first += kPart) {
+      int step = first / kBlock;
       const auto* block = reinterpret_cast<const Element<F>*>(blocks(step));
-      float scale = is_scaled(F) ? blocks.scale(step, vector)[lane % kLanes] : 1.0f;
-      float zero = blocks.zero(step, vector)[lane % kLanes];
-      for (int k = 0; k < std::min(kBlock, columns - step * kBlock); ++k) {
-        weights[step * kBlock + k] = (read_weight<F>(block, k, lane) - zero) * scale;
+      Floats scales = splat(1.0f);
+      if (is_fp4(F)) scales = blocks.usual_scale<F>(step, vector, first % kBlock / kPart);
+      else if (is_scaled(F)) scales = blocks.scale(step, vector);
+      float scale = scales[lane % kLanes], zero = blocks.zero(step, vector)[lane % kLanes];
+      for (int k = first; k < std::min(first + kPart, columns); ++k) {
+        weights[k] = (read_weight<F>(block, k % kBlock, lane) - zero) * scale;
       }
     }
   });
+  for (int k = 0; k < columns && !output_scales.empty(); ++k) weights[k] *= output_scales[output];
 }
 
 }  // namespace surefoot

@@ -18,12 +18,20 @@ struct Unpacked {
   Activation activation = Activation::none;
   bool gated = false;  // The first half of the outputs gates the second.
 
-  Format scale_format = Format::f32;
+  Format scale_format = Format::f32;  // Under fp4 it is fp8: e8m0 for mxfp4, e4m3 for nvfp4.
   int groups = 0, group_size = 0;
-  const void* scales = nullptr;    // [outputs][groups]
-  const uint8_t* zeros = nullptr;  // Likewise. Without them, the middle of the range is zero.
-  std::span<const int32_t> order;  // The input that each column multiplies.
+  const void* scales = nullptr;          // [outputs][groups]
+  const uint8_t* zeros = nullptr;        // Likewise. Without them, the middle of the range is zero.
+  std::span<const int32_t> order;        // The input that each column multiplies.
+  const float* output_scales = nullptr;  // A second scale, for all of an output's weights.
 };
+
+// What a product still lacks: fp4 values are doubled, and nvfp4's scales are read as 1/256 of
+// theirs.
+template <Format F>
+constexpr float kScaleUnit = F == Format::nvfp4   ? 128
+                             : F == Format::mxfp4 ? 0.5
+                                                  : 1;
 
 // The blocks of 32 outputs, one for each step along the inputs, and their scales and zeros.
 struct Panel {
@@ -35,13 +43,19 @@ struct Panel {
   INLINE const std::byte* operator()(int step) const { return blocks + step * bytes_per_block; }
 
   INLINE Floats scale(int step, int output) const {
-    if (scale_format == Format::f16) return f16_scale(step, output);
+    if (scale_format == Format::f16) return usual_scale<Format::int4>(step, output);
     size_t index = group_starts[step] + output;
     if (scale_format == Format::f32) return load(scales + 4 * index);
     return from_bf16(load<Halves>(scales + 2 * index));
   }
-  INLINE Floats f16_scale(int step, size_t output) const {
-    return from_f16(load<Halves>(scales + 2 * (group_starts[step] + output)));
+
+  // Without asking how the scales are stored: fp4 has only one way, and the others usually f16.
+  template <Format F>
+  INLINE Floats usual_scale(int step, size_t output, int part = 0) const {
+    size_t index = group_starts[step] + part * kBlock + output;
+    if (F == Format::mxfp4) return (Floats)((Words)widen(load<Bytes>(scales + index)) << 24 >> 1);
+    if (F == Format::nvfp4) return from_fp8_scaled(load<Bytes>(scales + index));
+    return from_f16(load<Halves>(scales + 2 * index));
   }
 
   // Measured from the middle of the range.
@@ -66,7 +80,7 @@ class Matrix {
   const int width;  // Of the result.
   const int panel_width, panels;
   const std::vector<int32_t> order;
-  std::vector<float> bias;  // [panels][32], or empty.
+  std::vector<float> output_scales, bias;  // [panels][32], or empty.
 
   bool accepts(int inputs) const {
     return order.empty() ? inputs == columns : inputs > last_input_;

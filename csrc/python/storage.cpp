@@ -21,7 +21,8 @@ int raw_columns(const Raw& array, Format format) {
 void make_matrix(Matrix* self, Machine& machine, Format format, Raw values,
                  std::optional<Vector> bias, Activation activation, bool gated, Format scale_format,
                  std::optional<Raw> scales, int group_size, std::optional<Raw> zeros,
-                 std::optional<Array<const int32_t, 1>> order) {
+                 std::optional<Array<const int32_t, 1>> order,
+                 std::optional<Vector> output_scales) {
   size_t outputs = values.shape(0);
   Unpacked source{format, extent(outputs), raw_columns(values, format), values.data()};
   source.activation = activation;
@@ -32,7 +33,6 @@ void make_matrix(Matrix* self, Machine& machine, Format format, Raw values,
     source.bias = bias->data();
   }
   if (scales) {
-    require(!is_scaled(scale_format), "scales must be floats");
     require(scales->shape(0) == outputs, "the scales need one row per output");
     require(group_size < kSizeLimit, "the groups are too large");
     source.scale_format = scale_format;
@@ -49,6 +49,11 @@ void make_matrix(Matrix* self, Machine& machine, Format format, Raw values,
     require(extent(order->size()) == source.columns, "the order needs one input per column");
     require_aligned(*order);
     source.order = {order->data(), order->size()};
+  }
+  if (output_scales) {
+    require(output_scales->size() == outputs, "the output scales need one value per output");
+    require_aligned(*output_scales);
+    source.output_scales = output_scales->data();
   }
   nb::gil_scoped_release unlocked;
   new (self) Matrix(machine, source);
@@ -201,20 +206,24 @@ void bind_storage(nb::module_& module) {
       .value("bfloat16", Format::bf16)
       .value("fp8", Format::fp8)
       .value("int8", Format::int8)
-      .value("int4", Format::int4);
+      .value("int4", Format::int4)
+      .value("mxfp4", Format::mxfp4)
+      .value("nvfp4", Format::nvfp4);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("gelu", Activation::gelu)
       .value("sigmoid", Activation::sigmoid)
-      .value("relu2", Activation::relu2);
+      .value("relu2", Activation::relu2)
+      .value("clamped_swiglu", Activation::clamped_swiglu);
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", make_matrix, "machine"_a, "format"_a, "values"_a.noconvert(),
            "bias"_a.none(), "activation"_a, "gated"_a, "scale_format"_a = Format::f32,
            "scales"_a.noconvert() = nb::none(), "group_size"_a = 0,
-           "zeros"_a.noconvert() = nb::none(), "order"_a.noconvert() = nb::none())
+           "zeros"_a.noconvert() = nb::none(), "order"_a.noconvert() = nb::none(),
+           "output_scales"_a = nb::none())
       .def_ro("columns", &Matrix::columns)
       .def_ro("width", &Matrix::width);
   nb::class_<KVCache>(module, "KVCache")

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.weights import Quantized, Weight
+from surefoot.backends.weights import FP4_GROUP_SIZES, Quantized, Weight
+
+_E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 
 
 def dequantize(weight: Quantized) -> Tensor:
@@ -11,11 +13,14 @@ def dequantize(weight: Quantized) -> Tensor:
     group = torch.arange(weight.shape[1]) // weight.group_size
     if weight.kind == "fp8":
         steps = weight.values.view(torch.float8_e4m3fn).float()
+    elif weight.kind in FP4_GROUP_SIZES:
+        steps = torch.tensor(_E2M1, dtype=torch.float32)[weight.values.int()]
     elif weight.zeros is None:
         steps = weight.values.float() - (8 if weight.kind == "int4" else 128)
     else:
         steps = weight.values.float() - weight.zeros[:, group]
-    return steps * weight.scales.float()[:, group]
+    values = steps * weight.scales.float()[:, group]
+    return values if weight.output_scales is None else values * weight.output_scales[:, None]
 
 
 def dense(weight: Weight, inputs: int) -> Tensor:

@@ -18,7 +18,9 @@ from surefoot.core.batch import Batch, Replay
 from surefoot.core.config import Precision, Quantization
 from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
 
-Activation = Literal["silu", "gelu_tanh", "gelu", "sigmoid", "relu2"]
+# "clamped_swiglu" is gpt-oss's: `g * sigmoid(1.702 * g)`, where `g` is `min(x, 7)`. What it gates
+# is first clamped to ±7, and then increased by 1.
+Activation = Literal["silu", "gelu_tanh", "gelu", "sigmoid", "relu2", "clamped_swiglu"]
 
 # These belong to the backend that made them. Others only pass them back.
 Matrix = Any

@@ -48,6 +48,14 @@ void exercise_linear(Format format, Machine& one, Machine& many) {
     source.groups = kGroups, source.group_size = kBlock;
     source.zeros = is_integer(format) ? zeros.data() : nullptr;
   }
+  std::vector<uint8_t> byte_scales(2 * scales.size());
+  if (is_fp4(format)) {
+    for (uint8_t& scale : byte_scales)
+      scale = (format == Format::mxfp4 ? 118 : 4) + random_bits() % 4;
+    source.scales = byte_scales.data(), source.scale_format = Format::fp8, source.zeros = nullptr;
+    source.group_size = kBlock / parts_of(format);
+    source.groups = ceil_div(kInputs, source.group_size);
+  }
   Matrix matrix(many, source);
   Numbers whole(kRows * matrix.width), parts = whole;
   In in{x.data(), kInputs};
@@ -149,7 +157,7 @@ void exercise_sampler() {
 
 int main() {
   Machine one(1), many(3);
-  for (int i = 0; i <= int(Format::int4); ++i) {
+  for (int i = 0; i <= int(Format::nvfp4); ++i) {
     exercise_linear(Format(i), one, many);
     if (!is_scaled(Format(i))) exercise_attention(Format(i), one, many);
   }

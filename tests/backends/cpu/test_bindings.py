@@ -96,7 +96,7 @@ def good_calls(native, folder):
             **dict(machine=machine, format=formats.int4, values=octets(6, 64), bias=floats(6)),
             **dict(activation=silu, gated=True, scale_format=formats.float32),
             **dict(scales=floats(6, 2).view(np.uint8), group_size=32, zeros=octets(6, 2)),
-            order=np.arange(64, dtype=np.int32) % 40,
+            **dict(order=np.arange(64, dtype=np.int32) % 40, output_scales=floats(6)),
         ),
         "KVCache": binding(
             lambda *shape: bool(native.KVCache(*shape)), format=formats.float16, pages=2, **heads
@@ -185,10 +185,11 @@ MISTAKES = [
     ("gather", dict(widths=[]), "needs a width"),
     ("gather", dict(widths=[-8]), "out of range"),
     ("gather", dict(part=SHARED[1:], out=SHARED[:4]), "overlaps"),
-    ("Matrix", dict(format=6), "incompatible"),
+    ("Matrix", dict(format=8), "incompatible"),
     ("Matrix", dict(values=floats(6, 64)), "incompatible"),
     ("Matrix", dict(values=np.empty((2**32 + 6, 0), np.uint8)), "too long"),
     ("Matrix", dict(bias=floats(5)), "one value per output"),
+    ("Matrix", dict(output_scales=floats(5)), "one value per output"),
     ("Matrix", dict(scales=misaligned(octets(6, 8))), "not aligned"),
     ("Matrix", dict(group_size=16), "whole blocks"),
     ("Matrix", dict(group_size=64), "do not match the groups"),

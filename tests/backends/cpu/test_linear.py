@@ -1,14 +1,18 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from surefoot.backends.cpu.backend import CpuBackend
+from surefoot.backends.dequantize import dequantize
 from surefoot.backends.ops import Experts, Routing
 from surefoot.backends.reference import ReferenceBackend
-from surefoot.backends.weights import Quantized
+from surefoot.backends.weights import FP4_GROUP_SIZES, Quantized
 from surefoot.core.batch import Span
+from tests.backends.fp4 import random_fp4
 
 FLOATS = ("float32", "float16", "bfloat16")
-QUANTIZED = ("int8", "int8+zeros", "int4", "int4+zeros", "int4+order", "fp8")
+QUANTIZED = ("int8", "int8+zeros", "int4", "int4+zeros", "int4+order", "fp8", "mxfp4", "nvfp4")
 # Rounding the inputs to 8 bits, of a bfloat16 or of an integer, errs by well under 1%.
 TOLERANCE = {"float32": 1e-5, "float16": 1e-3}
 
@@ -20,6 +24,8 @@ def precision_of(kind):
 def random_weight(kind, outputs, inputs, group_size=64, scale_dtype=torch.float16):
     if kind in FLOATS:
         return torch.randn(outputs, inputs) / inputs**0.5
+    if kind in FP4_GROUP_SIZES:
+        return random_fp4(kind, outputs, inputs)
     kind, _, extra = kind.partition("+")
     order = torch.randint(inputs, (inputs + 40,), dtype=torch.int32) if extra == "order" else None
     columns = inputs if order is None else len(order)
@@ -46,6 +52,7 @@ def error(ours, expected):
         (1, 64, 32, None, False, 32, torch.float16),
         (3, 6, 45, "gelu", False, None, torch.float32),
         (19, 70, 100, "silu", True, 64, torch.bfloat16),
+        (7, 40, 70, "clamped_swiglu", True, 32, torch.float16),
         (50, 97, 700, "gelu_tanh", False, 128, torch.float16),
     ],
 )
@@ -54,6 +61,8 @@ def test_linear_matches_the_reference(
 ):
     weight = random_weight(kind, outputs, inputs, group_size, scale_dtype)
     x, bias = torch.randn(rows, inputs), torch.randn(outputs) / 4
+    if activation == "clamped_swiglu":
+        bias *= 30  # Past the limits.
     residual = torch.randn(rows, outputs // 2 if gated else outputs) / 4
     precision = precision_of(kind)
 
@@ -101,6 +110,37 @@ def test_integer_sums_are_exact_at_the_ends_of_the_range(isa, kind, rows):
 
     expected = x @ (values.float() - ((top + 1) // 2 if zeros is None else zeros)).T
     assert torch.equal(backend.linear(x, backend.matrix(weight)), expected)
+
+
+@pytest.mark.parametrize("kind", FP4_GROUP_SIZES)
+@pytest.mark.parametrize("rows", [1, 16])
+def test_fp4_sums_are_exact_for_every_value_and_at_the_ends_of_the_range(isa, kind, rows):
+    weight = random_fp4(kind, 40, 64)
+    weight.values[:16] = torch.arange(16)[:, None]
+    scales = (2.0 ** torch.randint(-2, 3, weight.scales.shape)).to(weight.scales.dtype)
+    weight = replace(weight, scales=scales, output_scales=None)
+    x = torch.randint(-127, 128, (16, 64)).float()
+    x[:4], x[:, ::32] = torch.tensor([[127.0], [-127.0]]).repeat(2, 64), 127
+    x[2:4, 2::4] = x[2:4, 3::4] = -x[2:4, 1::4]  # AVX2 sums these inputs apart from the others.
+    backend = CpuBackend("float32", isa, 1)
+
+    ours = torch.cat([backend.linear(part, backend.matrix(weight)) for part in x.split(rows)])
+
+    assert torch.equal(ours, x @ dequantize(weight).T)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"group_size": 32}, "fixed group size"),
+        ({"scales": torch.ones(4, 4)}, "a byte each"),
+        ({"kind": "int4"}, "a byte each"),
+        ({"zeros": torch.zeros(4, 4, dtype=torch.uint8)}, "zeros need integers"),
+    ],
+)
+def test_fp4_has_one_layout(isa, change, message):
+    with pytest.raises(ValueError, match=message):
+        CpuBackend("float32", isa, 1).matrix(replace(random_fp4("nvfp4", 4, 64), **change))
 
 
 @pytest.mark.parametrize("kind", FLOATS + QUANTIZED)

@@ -175,9 +175,10 @@ def main(extent, *architectures):
             counts = [1, 512] if extent == "some" else [1, 32, 64, 128, 512]
             for config in MODELS:
                 run_model(backend, config, counts)
-            for kind, group in [("int4", 32), ("int8", 32), ("fp8", 128), ("int4", 128)]:
-                if extent == "all" or (kind, group) != ("int4", 128):
-                    run_format(backend, kind, group, counts)
+            for kind, group in [("int4", 32), ("int8", 32), ("fp8", 128), ("nvfp4", 16)]:
+                run_format(backend, kind, group, counts)
+            for kind, group in [("int4", 128), ("mxfp4", 32)] if extent == "all" else ():
+                run_format(backend, kind, group, counts)
             for shape in RECURRENT:
                 run_recurrent(backend, *shape)
             backend.route(absent(1, 256), Routing(8, True, "sigmoid", absent(256), 8, 4, 2.5))

@@ -68,12 +68,12 @@ def test_no_tile_changes_the_order_of_a_sum(compiled, architecture):
     for each in on_tensor_cores(compiled):
         assert each["instructions"] == ["wgmma.mma" if architecture == 90 else "mma.sync"]
         ways[each.get("KIND", "attention")].add(tuple(each["widths"]))
-    assert ways.keys() == {"float", "int4", "int8", "fp8", "attention"}
+    assert ways.keys() == {"float", "int4", "int8", "fp8", "fp4", "attention"}
     assert all(len(widths) == 1 for widths in ways.values()), ways
 
 
 def test_a_decode_dequantizes_in_pairs_and_in_registers(compiled):
-    most = {"int4": 4.5, "int8": 6.5, "fp8": 6}  # Instructions per weight, with the loop's own.
+    most = {"int4": 4.5, "int8": 6.5, "fp8": 6, "fp4": 5.5}  # Instructions per weight, in all.
     decodes = [e for e in on_tensor_cores(compiled) if e.get("KIND") in most and e["ROWS"] == 16]
     assert {each["KIND"] for each in decodes} == most.keys()
     for each in decodes:

@@ -8,7 +8,7 @@ from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.dequantize import dequantize
 from surefoot.backends.ops import Activation, Experts, Routing
 from surefoot.backends.reference import ReferenceBackend
-from surefoot.backends.weights import Quantized
+from surefoot.backends.weights import FP4_GROUP_SIZES, Quantized
 from surefoot.core.batch import Span
 from tests.backends.cuda.support import (
     ON_GPU,
@@ -18,6 +18,7 @@ from tests.backends.cuda.support import (
     randn,
     with_precisions,
 )
+from tests.backends.fp4 import random_fp4
 
 FORMATS = {
     "float": {},
@@ -28,12 +29,16 @@ FORMATS = {
     "int8 channels": {"kind": "int8", "group": None, "scales": torch.float32},
     "fp8 blocks": {"kind": "fp8", "group": 128, "scales": torch.float32},
     "fp8 reordered": {"kind": "fp8", "group": None, "ordered": True},
+    "mxfp4": {"kind": "mxfp4"},
+    "nvfp4": {"kind": "nvfp4"},
 }
 
 
 def weight(outputs, inputs, seed=0, kind=None, **options):
     if kind is None:
         return randn(outputs, inputs, seed=seed) * inputs**-0.5
+    if kind in FP4_GROUP_SIZES:
+        return random_fp4(kind, outputs, inputs, seed)
     return quantized(outputs, inputs, torch.Generator().manual_seed(seed), kind, **options)
 
 
@@ -78,7 +83,7 @@ def test_every_format_matches_the_reference(format, precision):
 
 @with_precisions(
     "format",
-    FORMATS if ON_GPU else ["int4 act-order", "float"],
+    FORMATS if ON_GPU else ["int4 act-order", "float", "nvfp4"],
     ["float", "int4 zeros 128", "fp8 blocks"],
 )
 def test_no_row_count_changes_a_bit(format, precision):
@@ -98,7 +103,7 @@ def test_no_row_count_changes_a_bit(format, precision):
             assert torch.equal(part, whole[-count:]), (outputs, count)
 
 
-@with_precisions("format", ["float", "int4 zeros 128", "int8 zeros 96", "fp8 blocks"])
+@with_precisions("format", ["float", "int4 zeros 128", "int8 zeros 96", "fp8 blocks", "nvfp4"])
 def test_tables_are_looked_up_and_serve_as_output_layers(format, precision):
     def work(backend):
         table, positions = backend.matrix(weight(150, 136, **FORMATS[format])), randn(9, 136)
@@ -112,6 +117,27 @@ def test_tables_are_looked_up_and_serve_as_output_layers(format, precision):
         return torch.cat([states[:3], backend.logits(states[:, 136:], [4, 0, 3], table)], dim=1)
 
     assert_close(*both(precision, work), precision)
+
+
+@pytest.mark.parametrize("kind", FP4_GROUP_SIZES)
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("major", [8, 9])
+def test_every_fp4_value_is_read_exactly_with_every_scale(kind, precision, major):
+    """In a row, MXFP4's scales lie up to 2^24 apart. NVFP4's take their whole range."""
+    device, stored = new_device(), random_fp4(kind, 16, 256)
+    device.capability = major, 0
+    stored.values[:] = (torch.arange(16)[:, None] + torch.arange(256) * 7) % 16
+    if kind == "mxfp4":
+        bits = torch.tensor([24, 0, 1, 5, 23, 12, 7, 20]) + 60 + 8 * torch.arange(16)[:, None]
+    else:
+        bits = torch.arange(256).view(16, 16).T % 127
+    stored = replace(stored, scales=bits.byte().contiguous().view(stored.scales.dtype))
+    backend = CudaBackend(precision, device)
+    table = backend.matrix(stored)
+
+    run = backend.compile(lambda rows: backend.embed(table, rows), 16, eager=True)
+
+    assert torch.equal(run([Span([0], 0, range(16))]).cpu(), dequantize(stored))
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
@@ -196,12 +222,15 @@ def test_routes_match_the_reference_and_stay_valid_without_finite_logits(name):
     assert ours[0, top_k:].isnan().all() and ours[2, top_k:].isnan().any()
 
 
-def mixture(backend, formats, top_k, gated):
+def mixture(backend, formats, top_k, activation):
+    gated = activation != "relu2"
     ups, downs, outputs = [], [], 80 if gated else 40
     for seed, options in enumerate(FORMATS[name] for name in formats):
-        bias, activation = (randn(outputs, seed=seed), "silu") if gated else (None, "relu2")
+        bias = randn(outputs, seed=seed) * (6 if activation == "clamped_swiglu" else 1)
         stored = weight(outputs, 48, seed, **options)
-        ups.append(backend.matrix(stored, bias, activation=activation, gated=gated))
+        ups.append(
+            backend.matrix(stored, bias if gated else None, activation=activation, gated=gated)
+        )
         downs.append(backend.matrix(weight(48, 40, seed + 10, **options)))
     experts, routing = Experts(ups, downs), Routing(top_k, renormalize=gated)
 
@@ -213,8 +242,13 @@ def mixture(backend, formats, top_k, gated):
 
 
 MIXTURES = {
-    "alike": (["float"] * 5, 2, True),
-    "mixed and ungated": (["int4 act-order", "float", "int4 act-order", "int8 channels"], 3, False),
+    "alike": (["float"] * 5, 2, "silu"),
+    "mixed and ungated": (
+        ["int4 act-order", "float", "int4 act-order", "int8 channels"],
+        3,
+        "relu2",
+    ),
+    "fp4 and clamped": (["mxfp4", "nvfp4", "mxfp4", "nvfp4"], 2, "clamped_swiglu"),
 }
 
 

@@ -59,14 +59,16 @@ class CpuBackend:
     ) -> Matrix:
         formats = self._native.Format
         if isinstance(weight, Quantized):
+            scale_type = str(weight.scales.dtype).removeprefix("torch.")
             parts = {
                 "format": formats[weight.kind],
                 "values": _bytes(weight.values),
-                "scale_format": formats[str(weight.scales.dtype).removeprefix("torch.")],
+                "scale_format": formats["fp8" if scale_type.startswith("float8") else scale_type],
                 "scales": _bytes(weight.scales),
                 "group_size": weight.group_size,
                 "zeros": None if weight.zeros is None else _bytes(weight.zeros),
                 "order": _array(weight.order),
+                "output_scales": _array(weight.output_scales),
             }
         else:
             values = _bytes(weight.to(getattr(torch, self.precision)))

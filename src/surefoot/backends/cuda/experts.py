@@ -88,13 +88,12 @@ def _group_by_layout(device: Device, matrices: Sequence[Matrix]) -> list[_Expert
     for experts in alike.values():
         first, expert_table = matrices[experts[0]], array("q")
         for expert in experts:
-            own = matrices[expert]
-            pairs = (first.packed, own.packed), (first.scales, own.scales), (first.bias, own.bias)
+            pairs = zip(first.tensors, matrices[expert].tensors, strict=True)
             expert_table.extend([expert, *(pointer_offset(*pair) for pair in pairs)])
         orders = None
         if first.order is not None:
             own_orders = {expert: matrices[expert].order for expert in experts}
             rows = (own_orders.get(expert) for expert in range(len(matrices)))
             orders = torch.stack([first.order if row is None else row for row in rows])
-        groups.append(_ExpertGroup(first, device.upload(expert_table).view(-1, 4), orders))
+        groups.append(_ExpertGroup(first, device.upload(expert_table).view(-1, 5), orders))
     return groups

@@ -47,7 +47,7 @@ def linear(device: Device, x: Tensor, matrix: Matrix, residual: Tensor | None) -
     layout, rows, splits = matrix.layout, len(x), splits_of(matrix.layout)
     out = device.empty(rows, layout.width)
     copy = with_rounded_copy(out, x.dtype) if layout.activation else None  # A matmul will follow.
-    epilogue = matrix.bias, residual, out, copy
+    epilogue = matrix.output_scales, matrix.bias, residual, out, copy
     tile = _tile(rows, x.dtype)
     grid = cdiv(rows, tile.rows), cdiv(layout.outputs, tile.outputs)
     # With enough rows, the tiles fill the GPU by themselves.
@@ -58,7 +58,7 @@ def linear(device: Device, x: Tensor, matrix: Matrix, residual: Tensor | None) -
 
     stride = grid[1] * tile.outputs
     partials = device.empty(splits, rows, stride)
-    _launch(device, (*grid, splits), tile, x, matrix, (None,) * 4, rows, splits, partials=partials)
+    _launch(device, (*grid, splits), tile, x, matrix, (None,) * 5, rows, splits, partials=partials)
     outputs = TILES[0].outputs
     device.launch(
         kernels.sum_splits,
@@ -82,7 +82,7 @@ def grouped(device: Device, x: Tensor, first: Matrix, queues: Queues, out: Tenso
         cdiv(first.layout.outputs, tile.outputs),
         len(queues.expert_table),
     )
-    epilogue = first.bias, None, out, None
+    epilogue = first.output_scales, first.bias, None, out, None
     _launch(device, grid, tile, x, first, epilogue, capacity - 1, 1, queues=queues)
 
 
@@ -101,7 +101,15 @@ def embedding(
         kernels.embedding,
         (cdiv(len(out), _SMALL_TILE_ROWS), layout.blocks),
         *(rows.metadata, rows.at(field), first, layout.outputs, table.packed, table.scales),
-        *(float(factor), residual, out, len(out), layout.columns, layout.blocks),
+        *(
+            table.output_scales,
+            float(factor),
+            residual,
+            out,
+            len(out),
+            layout.columns,
+            layout.blocks,
+        ),
         **_format(layout),
         ROWS=_SMALL_TILE_ROWS,
     )
@@ -133,7 +141,7 @@ def _launch(
     layout, finishes = matrix.layout, partials is None
     assert x.shape[1] == layout.columns
     line = matrix.packed.shape[-1] * matrix.packed.itemsize
-    line += 0 if matrix.scales is None else 2 * layout.groups * x.itemsize
+    line += 0 if matrix.scales is None else matrix.scales.shape[-1] * matrix.scales.itemsize
     stage = tile.outputs * line + tile.rows * layout.block * x.itemsize
     prefetch_blocks = (
         _PREFETCH_BYTES // (math.prod(grid) * tile.outputs * line) if grid[0] == 1 else 0

@@ -12,13 +12,13 @@ from triton import cdiv
 from surefoot.backends.cuda.device import Device
 from surefoot.backends.cuda.kernels.matmul import GATES, PANEL, WORDS
 from surefoot.backends.ops import Activation
-from surefoot.backends.weights import Quantized, Weight
+from surefoot.backends.weights import FP4_GROUP_SIZES, Quantized, Weight
 
 
 class Layout(NamedTuple):
     """What matrices must have in common to share a launch."""
 
-    kind: str  # "float", or that of `Quantized`.
+    kind: str  # "float", "fp4" for both of its formats, or that of `Quantized`.
     outputs: int
     columns: int
     block: int  # Columns per step of the matmul's loop.
@@ -40,9 +40,15 @@ class Layout(NamedTuple):
 class Matrix:
     layout: Layout
     packed: Tensor
-    scales: Tensor | None  # For each group, an offset and a scale: see `kernels.dequantize`.
+    scales: Tensor | None  # Of each group, as `kernels.dequantize` describes them.
+    output_scales: Tensor | None  # For fp4: float32 factors on the sums.
     bias: Tensor | None
     order: Tensor | None
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """In the order of the kernel's arguments."""
+        return self.packed, self.scales, self.output_scales, self.bias
 
 
 def pack(
@@ -57,15 +63,20 @@ def pack(
     # threads through shared memory.
     torch_device, run = device.torch_device, 2 if device.capability[0] == 9 else 4
     outputs, columns = weight.shape
-    scales = order = None
+    scales = output_scales = order = None
     if isinstance(weight, Quantized):
-        block = 128 if weight.kind == "int4" else 64
+        kind, block = "fp4" if weight.kind in FP4_GROUP_SIZES else weight.kind, 512 // weight.bits
         group = block if weight.scales.shape[1] == 1 else math.gcd(block, weight.group_size)
-        layout = Layout(
-            weight.kind, outputs, columns, block, block // group, run, activation, gated
-        )
+        group = FP4_GROUP_SIZES.get(weight.kind, group)
+        layout = Layout(kind, outputs, columns, block, block // group, run, activation, gated)
         values = pad(weight.values.to(torch_device), (0, -columns % block))
-        scales = _panels(_scales(weight, values, group, dtype), layout)
+        if kind == "fp4":
+            values, scales, output_scales = _rescaled_fp4(weight, values)
+            # The kernel learns its precision from the type of the scales.
+            scales = _panels(scales, layout).view(dtype)
+            output_scales = _arranged(output_scales, layout).flatten()
+        else:
+            scales = _panels(_scales(weight, values, group, dtype), layout)
         values = _words(values, layout)
         if weight.order is not None:
             order = weight.order.to(torch_device, torch.int32, copy=True).contiguous()
@@ -74,7 +85,7 @@ def pack(
         values = pad(weight.detach().to(torch_device).to(dtype), (0, -columns % layout.block))
     if bias is not None:
         bias = _arranged(bias.detach().to(torch_device, torch.float32)[:, None], layout).flatten()
-    return Matrix(layout, _panels(values, layout), scales, bias, order)
+    return Matrix(layout, _panels(values, layout), scales, output_scales, bias, order)
 
 
 def _words(values: Tensor, layout: Layout) -> Tensor:
@@ -86,7 +97,7 @@ def _words(values: Tensor, layout: Layout) -> Tensor:
     outputs, pairs = len(values), layout.block // (2 * WORDS.value)  # In a word.
     shares = values.reshape(-1, layout.block // (4 * layout.run), 4, layout.run).transpose(1, 2)
     values = shares.reshape(-1, pairs, 2).transpose(1, 2).reshape(outputs, -1)
-    if layout.kind == "int4":
+    if layout.kind in ("int4", "fp4"):
         values = values[:, 0::2] | values[:, 1::2] << 4
     return values.view(torch.int32)
 
@@ -110,6 +121,25 @@ def _scales(weight: Quantized, values: Tensor, group: int, dtype: torch.dtype) -
             zeros = weight.zeros.to(values.device).float()[:, own]
         offsets = -(zeros + added)
     return torch.stack([offsets, scales], dim=-1).flatten(1).to(dtype)
+
+
+def _rescaled_fp4(weight: Quantized, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The values, a byte for each group, and a factor for each output.
+
+    The factor takes the exponent of the output's largest scale. So in both formats, the groups'
+    scales fit a float16's exponent. One that is under 2^-29 of the largest becomes zero.
+    """
+    scales = weight.scales.to(values.device).float()
+    scales = pad(scales, (0, values.shape[1] // weight.group_size - scales.shape[1]))
+    largest = scales.amax(1, keepdim=True).clamp(min=2.0**-100)
+    power = (largest.view(torch.int32) & 0x7F800000).view(torch.float32)
+    halves = (scales / power * 2**15).half()
+    kept = (halves >= torch.finfo(torch.float16).smallest_normal)[..., None]
+    values = (values.unflatten(1, (-1, weight.group_size)) * kept).flatten(1)
+    factors = power / 2  # The kernel reads each value as 2^-14 of itself.
+    if weight.output_scales is not None:
+        factors = factors * weight.output_scales.to(values.device)[:, None]
+    return values, (halves.view(torch.int16) >> 7).to(torch.uint8), factors
 
 
 def _arranged(rows: Tensor, layout: Layout) -> Tensor:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch import Tensor
 from surefoot.backends.cuda.device import Device
 from surefoot.backends.ops import Attention, Backend, Convolution, Experts, Recurrent, Routing, Rows
 from surefoot.backends.reference import ReferenceBackend
-from surefoot.backends.weights import Quantized, Weight
+from surefoot.backends.weights import Kind, Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Branch, Replay, Span
 from surefoot.core.draws import Draw, Report, Sampling, Score
 from surefoot.core.errors import ConfigError
@@ -120,8 +120,14 @@ def _weight(kind: str, outputs: int, columns: int, seed: int = 1) -> Weight:
         return weight
     if kind == "int8":
         return ReferenceBackend("float32").quantize(weight, "int8")
-    # As GPTQ and AWQ store theirs.
     steps = (weight * 3 * columns**0.5 + 8).clamp(0, 15).to(torch.uint8)
+    if kind == "mxfp4":
+        scales = _random(outputs, columns // 32).abs().to(torch.float8_e8m0fnu)
+        return Quantized("mxfp4", steps, scales, 32)
+    if kind == "nvfp4":
+        scales = _random(outputs, columns // 16).abs().to(torch.float8_e4m3fn)
+        return Quantized("nvfp4", steps, scales, 16, output_scales=_random(outputs) / 100)
+    # As GPTQ and AWQ store theirs.
     scales = _random(outputs, columns // 128).abs() / 100
     return Quantized("int4", steps, scales.half(), 128, steps[:, ::128].clamp(6, 9))
 
@@ -262,7 +268,7 @@ def _bits(number: int) -> list[float]:
 
 
 PROBES: dict[str, Probe] = {
-    **{f"the {kind} matmul": partial(_matmul, kind) for kind in ("float", "int8", "int4", "fp8")},
+    **{f"the {kind} matmul": partial(_matmul, kind) for kind in ("float", *get_args(Kind))},
     "an MLP with its norms": _mlp,
     "the mixture of experts": _experts,
     "routing by groups": _grouped_routing,

@@ -42,6 +42,7 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "sigmoid": torch.sigmoid,
     "relu2": lambda x: x.relu().square(),
+    "clamped_swiglu": lambda x: x.clamp(max=7) * (1.702 * x.clamp(max=7)).sigmoid(),
 }
 
 
@@ -158,6 +159,8 @@ class ReferenceBackend:
             y = y + matrix.bias
         if matrix.gated:
             gate, rest = y.chunk(2, dim=1)
+            if matrix.activation == "clamped_swiglu":
+                rest = rest.clamp(-7, 7) + 1
             y = _ACTIVATIONS[matrix.activation](gate) * rest
         else:
             y = _ACTIVATIONS[matrix.activation](y)

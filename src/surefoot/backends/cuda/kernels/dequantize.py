@@ -36,12 +36,39 @@ def dequantized(
 
 
 @triton.jit
+def dequantized_fp4(
+    words, scales, lines, BLOCK: tl.constexpr, GROUPS: tl.constexpr, RUN: tl.constexpr
+):
+    """A scale is one byte: the five exponent bits of a float16, and three of its mantissa.
+
+    The products are exact, but for a power of two in each output's scale.
+    """
+    dtype: tl.constexpr = scales.dtype.element_ty
+    half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
+    pairs = _as_floats(_in_column_order(words, "fp4", BLOCK, RUN), "fp4", half)
+
+    at = lines[:, None] * (GROUPS // 4) + tl.arange(0, GROUPS // 4)[None, :]
+    octets = tl.load(scales.to(tl.pointer_type(tl.int32)) + at)
+    octets = tl.join(octets, octets >> 16)
+    octets = tl.join(octets, octets >> 8).reshape(words.shape[0], GROUPS) & 0xFF
+    # In the high half. A bfloat16 scale is 2^112 times as large, and its values as much smaller.
+    high = _repeated(octets << 20 | 0x70000000 if half == tl.bfloat16 else octets << 23, BLOCK // 2)
+
+    if INTERPRETED or dtype == tl.float32:
+        factors = _halves(high | high >> 16, half).to(tl.float32)
+        values = (_halves(pairs, half).to(tl.float32) * factors).to(dtype)
+    else:
+        values = _halves(_ptx(_fma("{high, high}", "zero", half), pairs, high), half)
+    return values
+
+
+@triton.jit
 def _in_column_order(words, KIND: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr):
-    """A word for each two columns. Integers are at the bottom of its halves, and fp8 at the top."""
+    """A word for each two columns. fp8 is at the top of its halves, and the rest at the bottom."""
     OUTPUTS: tl.constexpr = words.shape[0]
     # Through joins, unlike a tensor of shifts, Triton loads the words into the right threads.
     words = tl.join(words << 8, words) if KIND == "fp8" else tl.join(words, words >> 8)
-    if KIND == "int4":
+    if KIND == "int4" or KIND == "fp4":
         words = tl.join(words, words >> 4)
     words = words.reshape(OUTPUTS, 4, BLOCK // (4 * RUN), RUN // 2).permute(0, 2, 1, 3)
     return words.reshape(OUTPUTS, BLOCK // 2)
@@ -56,6 +83,9 @@ def _as_floats(words, KIND: tl.constexpr, half: tl.constexpr):
     if KIND == "fp8":
         rest = words >> 4 & 0x07F007F0 if BFLOAT else words >> 1 & 0x3F803F80
         pairs = _and_xor(words, SIGNS, rest)
+    elif KIND == "fp4":
+        rest = words << 6 & 0x01C001C0 if BFLOAT else words << 9 & 0x0E000E00
+        pairs = words << 12 & SIGNS | rest
     elif KIND == "int4":
         pairs = _and_xor(words, 0x000F000F, BASE)
     elif not BFLOAT:

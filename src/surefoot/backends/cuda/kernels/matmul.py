@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from surefoot.backends.cuda.kernels import overlap
-from surefoot.backends.cuda.kernels.dequantize import dequantized
-from surefoot.backends.cuda.kernels.rowwise import activated, store_activation
+from surefoot.backends.cuda.kernels.dequantize import dequantized, dequantized_fp4
+from surefoot.backends.cuda.kernels.rowwise import activated, gated, store_activation
 
 # A matrix is stored as [panels, blocks of columns, PANEL outputs, a block's values].
 PANEL = tl.constexpr(128)
@@ -38,7 +38,9 @@ def _weights(
     """One block of some outputs."""
     STORED: tl.constexpr = BLOCK if KIND == "float" else WORDS
     values = tl.load(packed + lines[:, None] * STORED + tl.arange(0, STORED)[None, :])
-    if KIND != "float":
+    if KIND == "fp4":
+        values = dequantized_fp4(values, scales, lines, BLOCK, GROUPS, RUN)
+    elif KIND != "float":
         values = dequantized(values, scales + lines * (2 * GROUPS), KIND, BLOCK, GROUPS, RUN)
     return values
 
@@ -48,6 +50,7 @@ def _epilogue(
     y,
     row,
     valid,
+    output_scales,
     bias,
     residual,
     out,
@@ -56,15 +59,18 @@ def _epilogue(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
 ):
-    """Apply the bias, the activation and the residual to `y[rows, outputs]`, and store it."""
+    """Scale `y[rows, outputs]`, apply the bias, the activation and the residual, and store it."""
     ROWS: tl.constexpr = y.shape[0]
     OUTPUTS: tl.constexpr = y.shape[1]
     RESULTS: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    if output_scales is not None:
+        y *= tl.load(output_scales + output)[None, :]
     if bias is not None:
-        y += tl.load(bias + tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
+        y += tl.load(bias + output)[None, :]
     if GATED:
         gate, rest = y.reshape(ROWS, RESULTS // GATES, 2, GATES).permute(0, 1, 3, 2).split()
-        result = (activated(gate, ACTIVATION) * rest).reshape(ROWS, RESULTS)
+        result = gated(gate, rest, ACTIVATION).reshape(ROWS, RESULTS)
     else:
         result = activated(y, ACTIVATION)
     column = (tl.program_id(1) * RESULTS + tl.arange(0, RESULTS))[None, :]
@@ -79,6 +85,7 @@ def matmul(
     x,
     packed,
     scales,
+    output_scales,
     bias,
     residual,
     out,
@@ -107,22 +114,24 @@ def matmul(
 
     With `partials`, a program stores the sums of one split there. With SUM_SPLITS, it adds up all
     splits itself. A row of `expert_table` holds an expert's number, and the offsets of its weights,
-    scales and bias from those given. Its row of `expert_rows` holds a count, and then the rows of
-    `out` that it computes.
+    scales, output scales and bias from those given. Its row of `expert_rows` holds a count, and
+    then the rows of `out` that it computes.
     """
     if expert_table is None:
         _prefetch(packed, blocks, prefetch_blocks, KIND, BLOCK, OUTPUTS)
     overlap.wait()
     count = rows
     if expert_table is not None:
-        expert = expert_table + 4 * tl.program_id(2)
+        expert = expert_table + 5 * tl.program_id(2)
         queue = expert_rows + tl.load(expert) * (rows + 1)
         count = tl.load(queue)
         packed += tl.multiple_of(tl.load(expert + 1), 16)
         if scales is not None:
             scales += tl.multiple_of(tl.load(expert + 2), 16)
+        if output_scales is not None:
+            output_scales += tl.multiple_of(tl.load(expert + 3), 16)
         if bias is not None:
-            bias += tl.multiple_of(tl.load(expert + 3), 16)
+            bias += tl.multiple_of(tl.load(expert + 4), 16)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     lines = _first_lines(output, blocks)
 
@@ -149,7 +158,19 @@ def matmul(
             else:
                 sums = _split(operands, 0, KIND, BLOCK, GROUPS, RUN)
             overlap.release()
-            _epilogue(sums.T, row, valid, bias, residual, out, rounded, width, ACTIVATION, GATED)
+            _epilogue(
+                sums.T,
+                row,
+                valid,
+                output_scales,
+                bias,
+                residual,
+                out,
+                rounded,
+                width,
+                ACTIVATION,
+                GATED,
+            )
 
 
 @triton.jit
@@ -187,6 +208,7 @@ def _split(
 @triton.jit(do_not_specialize=["rows", "splits"])
 def sum_splits(
     partials,
+    output_scales,
     bias,
     residual,
     out,
@@ -208,7 +230,9 @@ def sum_splits(
     for split in tl.static_range(MAX_SPLITS):
         at = (split * rows + row)[:, None] * stride + output[None, :]
         sums += tl.load(partials + at, (row < rows)[:, None] & (split < splits), 0.0)
-    _epilogue(sums, row, row < rows, bias, residual, out, rounded, width, ACTIVATION, GATED)
+    _epilogue(
+        sums, row, row < rows, output_scales, bias, residual, out, rounded, width, ACTIVATION, GATED
+    )
 
 
 @triton.jit(do_not_specialize=["at", "first", "entries", "rows", "blocks"])
@@ -219,6 +243,7 @@ def embedding(
     entries,
     packed,
     scales,
+    output_scales,
     factor,
     residual,
     out,
@@ -238,5 +263,7 @@ def embedding(
     held = (entry >= 0) & (entry < entries)
     lines = _first_lines(tl.where(held, entry, 0), blocks) + tl.program_id(1) * PANEL
     value = _weights(packed, scales, lines, KIND, BLOCK, GROUPS, RUN).to(tl.float32)
+    if output_scales is not None:
+        value *= tl.load(output_scales + entry, held, 0.0)[:, None]
     value = tl.where(held[:, None], value * factor, 0.0)
-    _epilogue(value, row, row < rows, None, residual, out, None, width, None, False)
+    _epilogue(value, row, row < rows, None, None, residual, out, None, width, None, False)

@@ -18,7 +18,17 @@ def activated(x, ACTIVATION: tl.constexpr):
         x = 1 / (1 + tl.exp(-x))
     elif ACTIVATION == "relu2":
         x = tl.where(x < 0, 0.0, x * x)  # Unlike a maximum, this keeps a NaN.
+    elif ACTIVATION == "clamped_swiglu":
+        x = tl.where(x > 7, 7.0, x)
+        x = x / (1 + tl.exp(-1.702 * x))
     return x
+
+
+@triton.jit
+def gated(gate, up, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "clamped_swiglu":
+        up = tl.where(up > 7, 7.0, tl.where(up < -7, -7.0, up)) + 1
+    return activated(gate, ACTIVATION) * up
 
 
 @triton.jit
