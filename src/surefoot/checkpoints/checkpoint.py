@@ -81,7 +81,8 @@ class Checkpoint:
                 return "bfloat16"
             if name == "float16":
                 return "float16"
-        return "float32"
+        # gpt-oss is published in bfloat16, but its config does not say so.
+        return "bfloat16" if self.config.get("model_type") == "gpt_oss" else "float32"
 
     @cached_property
     def identity(self) -> str:

@@ -9,30 +9,37 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from surefoot.backends.dequantize import dense
-from surefoot.backends.weights import Quantized, Weight
+from surefoot.backends.weights import FP4_GROUP_SIZES, Quantized, Weight
 
 
 def fuse(parts: Sequence[Weight], inputs: int) -> Weight:
-    """No weight is rounded. Only a mix of integer, fp8 and float parts is widened to float32."""
+    """No weight is rounded. A mix of kinds, other than int4 with int8, is widened to float32."""
     if len(parts) == 1:
         return parts[0]
     quantized = [part for part in parts if isinstance(part, Quantized)]
     kinds = {part.kind for part in quantized}
-    if len(quantized) < len(parts) or ("fp8" in kinds and len(kinds) > 1):
+    if len(quantized) < len(parts) or (len(kinds) > 1 and kinds != {"int4", "int8"}):
         return torch.cat([dense(part, inputs) for part in parts])
+    if quantized[0].kind in FP4_GROUP_SIZES:  # It has neither act-order nor a choice of groups.
+        return _stacked(quantized)
     if len(kinds) > 1:
         quantized = [_as_int8(part) for part in quantized]
     if not all(torch.equal(_order(part), _order(quantized[0])) for part in quantized):
         quantized = _side_by_side(quantized)
 
     size = _common_group_size(quantized) or quantized[0].shape[1]
-    quantized = [_regroup(part, size) for part in quantized]
-    symmetric = all(part.zeros is None for part in quantized)
+    return _stacked([_regroup(part, size) for part in quantized])
+
+
+def _stacked(parts: Sequence[Quantized]) -> Quantized:
+    symmetric = all(part.zeros is None for part in parts)
+    output_scales = [part.output_scales for part in parts if part.output_scales is not None]
     return replace(
-        quantized[0],
-        values=torch.cat([part.values for part in quantized]),
-        scales=torch.cat([part.scales for part in quantized]),
-        zeros=None if symmetric else torch.cat([_zeros(part) for part in quantized]),
+        parts[0],
+        values=torch.cat([part.values for part in parts]),
+        scales=torch.cat([part.scales for part in parts]),
+        zeros=None if symmetric else torch.cat([_zeros(part) for part in parts]),
+        output_scales=torch.cat(output_scales) if output_scales else None,
     )
 
 

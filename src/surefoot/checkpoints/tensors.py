@@ -29,8 +29,10 @@ _TYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I32": torch.int32,
     "I8": torch.int8,
+    "U8": torch.uint8,
 }
 
 # An index into a tensor, one entry per leading axis. An integer drops its axis.
@@ -52,6 +54,9 @@ class _SafetensorsFile:
 
     def shape(self, name: str) -> list[int]:
         return list(self._file.get_slice(name).get_shape())
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        return _TYPES.get(self._file.get_slice(name).get_dtype())
 
     def read(self, name: str, part: Part) -> Tensor:
         try:
@@ -93,6 +98,9 @@ class _PickledFile:
 
     def shape(self, name: str) -> list[int]:
         return list(self._tensors[name].shape)
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        return self._tensors[name].dtype
 
     def read(self, name: str, part: Part) -> Tensor:
         tensor: Tensor = _pick(self._tensors[name].detach(), part).contiguous()
@@ -148,6 +156,9 @@ class Tensors:
                 f"{self._whole} has no tensor {name}, which config.json calls for."
             )
         return self._files[name].shape(name)
+
+    def holds(self, name: str, dtype: torch.dtype) -> bool:
+        return name in self and self._files[name].dtype(name) == dtype
 
     def read(
         self,

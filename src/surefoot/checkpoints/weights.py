@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from surefoot.backends.weights import Quantized, Weight
+from surefoot.backends.weights import Weight
 from surefoot.checkpoints.checkpoint import Checkpoint
 from surefoot.checkpoints.formats import declared_format, undeclared_format
 from surefoot.checkpoints.formats.module import INDICES, Module, StackedModule
@@ -27,6 +27,7 @@ _IGNORED_ENDINGS = (
     ".attention.masked_bias",
     ".workspace",
     ".input_scale",
+    ".input_global_scale",
     ".input_zero_point",
     ".output_scale",
     ".output_zero_point",
@@ -53,8 +54,10 @@ class Weights(Protocol):
     def integers(self, name: str, size: int) -> Tensor:
         """A vector of integers or flags, as int64."""
 
-    def stacked(self, name: str, shape: tuple[int, int, int], index: int, region: Region) -> Weight:
-        """One matrix of a tensor `[count, outputs, inputs]`."""
+    def stacked(
+        self, name: str, shape: tuple[int, int, int], index: int, transposed: bool, region: Region
+    ) -> Weight:
+        """One matrix of a tensor `[count, outputs, inputs]`. `transposed` is as in `matrix`."""
 
     def matrix(
         self,
@@ -95,10 +98,12 @@ class StoredWeights:
     def integers(self, name: str, size: int) -> Tensor:
         return self._tensors.read(name, [size], (torch.int64, torch.int32, torch.bool)).long()
 
-    def stacked(self, name: str, shape: tuple[int, int, int], index: int, region: Region) -> Weight:
+    def stacked(
+        self, name: str, shape: tuple[int, int, int], index: int, transposed: bool, region: Region
+    ) -> Weight:
         count, outputs, inputs = shape
         module = StackedModule(self._tensors, name, outputs, inputs, region, count, index)
-        return self._unpack(module) or module.read("weight", [outputs, inputs], only=region)
+        return self._read(module, transposed)
 
     def matrix(
         self,
@@ -109,12 +114,7 @@ class StoredWeights:
         region: Region | None = None,
     ) -> Weight:
         region = region or Region.whole(outputs, inputs)
-        stored = Module(self._tensors, module, outputs, inputs, region)
-        if quantized := self._unpack(stored):
-            return quantized
-        if transposed:
-            return stored.read("weight", [inputs, outputs], only=region[::-1]).T.contiguous()
-        return stored.read("weight", [outputs, inputs], only=region)
+        return self._read(Module(self._tensors, module, outputs, inputs, region), transposed)
 
     def inputs_by_group(self, module: str, inputs: int) -> Tensor:
         for name in (f"{module}.g_idx", f"{module}.weight_g_idx"):
@@ -142,8 +142,13 @@ class StoredWeights:
     def close(self) -> None:
         self._tensors.close()
 
-    def _unpack(self, module: Module) -> Quantized | None:
-        return None if self._format is None else self._format.unpack(module)
+    def _read(self, module: Module, transposed: bool) -> Weight:
+        if self._format and (quantized := self._format.unpack(module)):
+            return quantized
+        shape, region = [module.outputs, module.inputs], module.region
+        if transposed:
+            return module.read("weight", shape[::-1], only=region[::-1]).T.contiguous()
+        return module.read("weight", shape, only=region)
 
     def _matters(self, name: str) -> bool:
         if name.endswith(_IGNORED_ENDINGS) or _IGNORED_PARTS & set(name.split(".")):
@@ -176,7 +181,9 @@ class RandomWeights:
     def integers(self, name: str, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.int64)
 
-    def stacked(self, name: str, shape: tuple[int, int, int], index: int, region: Region) -> Weight:
+    def stacked(
+        self, name: str, shape: tuple[int, int, int], index: int, transposed: bool, region: Region
+    ) -> Weight:
         return self.matrix(f"{name}.{index}", *shape[1:], region=region)
 
     def matrix(

@@ -117,20 +117,34 @@ class Loader:
         name: str,
         shape: tuple[int, int, int],
         *,
+        bias: bool = False,
         activation: Activation | None = None,
         gated: bool = False,
+        interleaved: bool = False,
+        transposed: bool = False,
         rows: Tensor | None = None,
         columns: Tensor | None = None,
     ) -> list[Matrix]:
-        """The matrices of one tensor `[count, outputs, inputs]`, which is read one at a time."""
+        """The matrices of one tensor `[count, outputs, inputs]`, which is read one at a time.
+
+        Their biases are in `name_bias`. If `interleaved`, gate and up outputs are stored in turns.
+        """
         count, outputs, inputs = shape
-        columns = torch.arange(inputs) if columns is None else columns
-        region = Region(compact(_rows(rows, outputs, gated)), compact(columns))
-        reads = (partial(self._weights.stacked, name, shape, index) for index in range(count))
-        return [
-            self._pack(self._read(name, read, region, self._quantization), None, activation, gated)
-            for read in reads
-        ]
+        rows = _rows(rows, outputs, gated)
+        if interleaved:
+            rows = rows % (outputs // 2) * 2 + rows // (outputs // 2)
+        biases = self.vector(f"{name}_bias", count, outputs)[:, rows] if bias else None
+        if columns is None:
+            columns = torch.arange(inputs)
+        else:
+            biases = self.shard.on_rank_0(biases)
+        region, matrices = Region(compact(rows), compact(columns)), []
+        for index in range(count):
+            read = partial(self._weights.stacked, name, shape, index, transposed)
+            weight = self._read(name, read, region, self._quantization)
+            added = None if biases is None else biases[index]
+            matrices.append(self._pack(weight, added, activation, gated))
+        return matrices
 
     def selection(self, indices: Tensor, inputs: int) -> Matrix:
         """A matrix that picks these of its inputs."""
@@ -233,9 +247,9 @@ class Loader:
         gated: bool = False,
     ) -> Matrix:
         if isinstance(weight, Quantized):
-            self.bytes_loaded += weight.values.numel() // (2 if weight.kind == "int4" else 1)
-            self.bytes_loaded += weight.scales.nbytes
-            self.bytes_loaded += 0 if weight.zeros is None else weight.zeros.nbytes
+            self.bytes_loaded += weight.values.numel() * weight.bits // 8
+            parts = weight.scales, weight.zeros, weight.output_scales
+            self.bytes_loaded += sum(part.nbytes for part in parts if part is not None)
         else:
             self.bytes_loaded += weight.numel() * getattr(torch, self.backend.precision).itemsize
         return self.backend.matrix(weight, bias, activation=activation, gated=gated)

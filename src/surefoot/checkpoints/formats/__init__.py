@@ -14,6 +14,7 @@ from surefoot.checkpoints.formats.gptq import Gptq
 from surefoot.checkpoints.formats.marlin import Marlin
 from surefoot.checkpoints.formats.modelopt import ModelOpt
 from surefoot.checkpoints.formats.module import Module
+from surefoot.checkpoints.formats.mxfp4 import Mxfp4
 from surefoot.checkpoints.tensors import Tensors
 from surefoot.core.errors import CheckpointError
 
@@ -35,6 +36,7 @@ _FORMATS: dict[str, Callable[[dict[str, Any]], Format]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
 }
 
 # Where exporters keep their settings if not in config.json, and the method that each file implies.

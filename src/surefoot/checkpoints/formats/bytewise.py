@@ -7,6 +7,9 @@ from torch import Tensor
 
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints.formats.module import Module
+from surefoot.checkpoints.tensors import FLOATS
+
+_EXPONENTS = torch.float8_e8m0fnu, torch.uint8  # MXFP8's scales: 2 to the power of a byte less 127.
 
 
 def unpack_bytes(
@@ -19,7 +22,9 @@ def unpack_bytes(
     outputs, inputs = module.outputs, module.inputs
     types = torch.float8_e4m3fn, torch.int8
     weight = module.read("weight", [outputs, inputs], types, only=module.region)
-    scales = module.read(scale_part, None)
+    scales = module.read(scale_part, None, FLOATS + _EXPONENTS)
+    if scales.dtype in _EXPONENTS:
+        scales = scales.view(torch.float8_e8m0fnu).bfloat16()
     if divides:
         scales = scales.float().reciprocal()
     if scales.ndim == 4 and scales.shape[1] == scales.shape[3] == 1:  # ModelOpt's blocks.

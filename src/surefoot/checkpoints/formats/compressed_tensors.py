@@ -1,4 +1,4 @@
-"""compressed-tensors, as llm-compressor writes it: packed int4 and int8, plain int8, and fp8."""
+"""compressed-tensors, as llm-compressor writes it: int4 and int8, packed or not, fp8 and fp4."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints.formats.bytewise import unpack_bytes
+from surefoot.checkpoints.formats.fp4 import unpack_fp4
 from surefoot.checkpoints.formats.module import Module, fields, integer_kind, word_count
 from surefoot.checkpoints.formats.settings import read_settings
 from surefoot.checkpoints.region import tiles
@@ -17,6 +18,9 @@ _LAYOUTS = (
     "int-quantized",
     "float-quantized",
     "naive-quantized",
+    "nvfp4-pack-quantized",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
     "mixed-precision",
     "dense",
 )
@@ -51,9 +55,10 @@ class CompressedTensors:
             if layout not in _LAYOUTS:
                 raise ValueError(f"the format is {layout!r}, not one of {', '.join(_LAYOUTS)}")
         for scheme in schemes:
-            if (scheme.type, scheme.num_bits) not in (("int", 4), ("int", 8), ("float", 8)):
+            if scheme.type not in ("int", "float") or scheme.num_bits not in (4, 8):
                 raise ValueError(
-                    f"weights must be int4, int8 or float8, not {scheme.type}{scheme.num_bits}"
+                    "weights must be int4, int8, float4 or float8, "
+                    f"not {scheme.type}{scheme.num_bits}"
                 )
         if settings.transform_config:
             raise ValueError("the weights need the rotations in transform_config")
@@ -61,6 +66,8 @@ class CompressedTensors:
         self._block_sizes = [s.block_structure or (1, s.group_size or -1) for s in schemes]
 
     def unpack(self, module: Module) -> Quantized | None:
+        if module.holds("weight_packed", torch.uint8):
+            return unpack_fp4(module, "weight_packed", "weight_global_scale", divides=True)
         if module.has("weight_packed"):
             return self._unpack_words(module)
         if module.has("weight_scale"):

@@ -3,19 +3,18 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from surefoot.backends.weights import Quantized
+from surefoot.backends.weights import FP4_GROUP_SIZES, Kind, Quantized
 from surefoot.checkpoints.region import Region
 from surefoot.checkpoints.tensors import FLOATS, Part, Tensors
 from surefoot.core.errors import CheckpointError
 
-Kind = Literal["int4", "int8", "fp8"]
 INDICES = (torch.int32, torch.int64)
-_MIDDLES = {"int4": 8, "int8": 128, "fp8": 0}  # The value that stands for zero, if symmetric.
+# The value that stands for zero, if symmetric.
+_MIDDLES = {"int4": 8, "int8": 128, "fp8": 0, "mxfp4": 0, "nvfp4": 0}
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,9 @@ class Module:
 
     def has(self, part: str) -> bool:
         return self.stored_name(part) in self.tensors
+
+    def holds(self, part: str, dtype: torch.dtype) -> bool:
+        return self.tensors.holds(self.stored_name(part), dtype)
 
     def read(
         self,
@@ -96,7 +98,7 @@ class Module:
 
 @dataclass(frozen=True)
 class StackedModule(Module):
-    """One of the `count` matrices of a tensor `name`, whose scales are in `name_scale_inv`."""
+    """One of the `count` matrices of a tensor `name`, with parts such as `name_scale_inv`."""
 
     count: int
     index: int
@@ -121,7 +123,7 @@ def word_count(values: int, bits: int) -> int:
 
 
 def fields(words: Tensor, bits: int) -> Tensor:
-    """Split int32 words along the last axis into bytes, lowest field first."""
+    """Split bytes or int32 words along the last axis into bytes, lowest field first."""
     octets = words.contiguous().flatten().view(torch.uint8).reshape(*words.shape[:-1], -1)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], dim=-1).flatten(-2)
 
@@ -140,15 +142,15 @@ def assemble(
     if zeros is not None and bool((zeros == _MIDDLES[kind]).all()):
         zeros = None
     sizes = groups.bincount()
-    size = int(sizes[0])
+    size, unit = FP4_GROUP_SIZES.get(kind, int(sizes[0])), FP4_GROUP_SIZES.get(kind, 32)
     in_order = torch.equal(groups, torch.arange(len(groups)) // size)
-    if in_order and (size % 32 == 0 or len(sizes) == 1):
+    if in_order and (size % unit == 0 or len(sizes) == 1):
         zeros = None if zeros is None else zeros.contiguous()
         return Quantized(kind, values.contiguous(), scales.contiguous(), size, zeros)
 
-    # Sort the columns by group, and fill each group up to a multiple of 32 by repeating its last
-    # input at a weight of zero.
-    widths = (sizes + 31) // 32 * 32
+    # Sort the columns by group, and fill each group up to a multiple of the unit by repeating its
+    # last input at a weight of zero.
+    widths = (sizes + unit - 1) // unit * unit
     group = torch.repeat_interleave(widths)
     place = torch.arange(len(group)) - (widths.cumsum(0) - widths)[group]
     first = (sizes.cumsum(0) - sizes)[group]
