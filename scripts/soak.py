@@ -246,8 +246,9 @@ class Soak:
 
 
 def megabytes(process: psutil.Process) -> float:
-    memory = process.memory_full_info()
-    return float(getattr(memory, "pss", memory.uss)) / 1e6
+    """Mapped files are left out: a process's share of them moves with the machine's other work."""
+    memory = process.memory_info()
+    return float(memory.rss - getattr(memory, "shared", 0)) / 1e6
 
 
 @contextlib.contextmanager
