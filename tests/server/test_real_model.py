@@ -51,6 +51,7 @@ def test_a_real_model_calls_a_tool_and_reads_its_result(model, modes):
             )
             messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
             first = ask(messages=messages).choices[0].message
+            assert bool(getattr(first, "reasoning", "")) == thinks
             [call] = first.tool_calls
             assert json.loads(call.function.arguments) == {"city": "Oslo"}
 

@@ -8,7 +8,7 @@ import time
 from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import EngineInfo
-from surefoot.frontend.parsers.formats import find_thinking, find_tool_format
+from surefoot.frontend.parsers.formats import find_formats
 from surefoot.frontend.supervision.supervised import SupervisedEngine
 from surefoot.server.config import ServerConfig
 from surefoot.server.http.listener import listen, reserve, root_path, tls_context
@@ -26,8 +26,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
     """
     started = time.monotonic()
     # A bad option is refused now, rather than after the model has loaded.
-    find_tool_format(server_config.tool_call_parser, "", ())
-    find_thinking(server_config.reasoning_parser, "")
+    find_formats("", (), server_config.tool_call_parser, server_config.reasoning_parser)
     Collector.of(server_config)
     tls = tls_context(server_config)
     with reserve(server_config) as listener, SupervisedEngine(engine_config) as engine:

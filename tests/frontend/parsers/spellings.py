@@ -32,12 +32,28 @@ def as_glm(calls, gap):
     return gap.join(call(*each) for each in calls)
 
 
-def as_minimax(calls):
-    lines = ["<minimax:tool_call>"]
+def as_minimax(calls, outer="minimax:tool_call", prefix=""):
+    lines, invoke, tag = [f"<{outer}>"], f"{prefix}invoke", f"{prefix}parameter"
     for name, arguments in calls:
-        pairs = (f'<parameter name="{k}">{bare(v)}</parameter>' for k, v in arguments.items())
-        lines += [f'<invoke name="{name}">', *pairs, "</invoke>"]
-    return "\n".join([*lines, "</minimax:tool_call>"])
+        pairs = (f'<{tag} name="{k}">{bare(v)}</{tag}>' for k, v in arguments.items())
+        lines += [f'<{invoke} name="{name}">', *pairs, f"</{invoke}>"]
+    return "\n".join([*lines, f"</{outer}>"])
+
+
+def deepseek_marker(name):
+    return f"<\uff5ctool▁{name.replace(' ', '▁')}\uff5c>"
+
+
+def as_deepseek(calls, is_v3):
+    separator = deepseek_marker("sep")
+
+    def call(name, arguments):
+        fenced = f"function{separator}{name}\n```json\n{dump(arguments)}\n```"
+        body = fenced if is_v3 else f"{name}{separator}{dump(arguments)}"
+        return deepseek_marker("call begin") + body + deepseek_marker("call end")
+
+    joined = ("\n" if is_v3 else "").join(call(*each) for each in calls)
+    return deepseek_marker("calls begin") + joined + deepseek_marker("calls end")
 
 
 def as_python(calls):
@@ -67,6 +83,8 @@ SPELLINGS = {
     "glm45": lambda cs: as_glm(cs, "\n"),
     "glm47": lambda cs: as_glm(cs, ""),
     "minimax_m2": as_minimax,
+    "deepseek_v3": lambda cs: as_deepseek(cs, True),
+    "deepseek_v31": lambda cs: as_deepseek(cs, False),
     "gemma4": lambda cs: "".join(f"<|tool_call>call:{n}{as_gemma(a)}<tool_call|>" for n, a in cs),
     "unknown": lambda cs: "; ".join(as_object(*c) for c in cs),
 }
@@ -84,6 +102,8 @@ TEMPLATES = {
     "glm45": "<tool_call>f\n<arg_key>k</arg_key>\n<arg_value>",
     "glm47": "<tool_call>f<arg_key>k</arg_key><arg_value>",
     "minimax_m2": "<minimax:tool_call>",
+    "deepseek_v3": f"tools {deepseek_marker('calls begin')} ```json",
+    "deepseek_v31": f"tools {deepseek_marker('calls begin')}",
     "gemma4": "<|tool_call>call:",
     "unknown": "",
 }

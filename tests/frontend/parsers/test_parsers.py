@@ -36,6 +36,7 @@ SPELLINGS = [
     *((name, spellings.SPELLINGS[name]) for name in ("hermes", "qwen3_coder", "mistral")),
     *((name, spellings.SPELLINGS[name]) for name in ("lfm2", "nemotron_json", "granite")),
     *((name, spellings.SPELLINGS[name]) for name in ("glm45", "glm47", "minimax_m2", "gemma4")),
+    *((name, spellings.SPELLINGS[name]) for name in ("deepseek_v3", "deepseek_v31")),
     ("llama3_json", lambda cs: "<|python_tag|>" + spellings.SPELLINGS["llama"](cs)),
     ("pythonic", lambda cs: f"<|python_start|>{as_python(cs)}<|python_end|>"),
     ("mistral", lambda cs: f"[TOOL_CALLS][{', '.join(as_object(*c, id='a1b2c3d4e') for c in cs)}]"),

@@ -12,7 +12,7 @@ import pytest
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.parsers import ReplyFormat, Tool
 from surefoot.frontend.structured import StructuredOutputsParams
-from tests.frontend.parsers.spellings import JSON_FORMATS, SPELLINGS, TEMPLATES
+from tests.frontend.parsers.spellings import JSON_FORMATS, SPELLINGS, TEMPLATES, deepseek_marker
 from tests.frontend.structured.support import closed, vocab
 
 CITY = {"$defs": {"city": {"enum": ["Paris", "</tool_call>"]}}}
@@ -120,6 +120,9 @@ def test_what_the_model_may_choose(markers, name):
         ("glm45", "\n<think>a</think>\n<tool_call>"),
         ("glm47", "So: <tool_call>"),
         ("minimax_m2", "So:\n<minimax:tool_call>"),
+        ("deepseek_v3", f"<think>a</think>So:{deepseek_marker('calls begin')}"),
+        ("deepseek_v31", deepseek_marker("calls begin")),
+        ("gemma4", "So: <|tool_call>"),
         ("unknown", ' {"name": "get"'),
     ],
 )
@@ -213,6 +216,21 @@ def test_lfm2_is_known_by_its_tokens_if_its_template_never_shows_a_call():
         return len(plan.parser().parse(SPELLINGS["lfm2"]([("now", {})])).tool_calls)
 
     assert (calls(vocab()), calls(vocab(markers=False))) == (1, 0)
+
+
+def test_a_distillation_without_deepseeks_markers_calls_in_plain_json():
+    def calls(words, name):
+        plan = ReplyFormat(words, deepseek_marker("calls begin")).plan("", TOOLS)
+        return len(plan.parser().parse(SPELLINGS[name]([("now", {})])).tool_calls)
+
+    assert calls(vocab(), "deepseek_v31") == calls(vocab(markers=False), "unknown") == 1
+
+
+@pytest.mark.parametrize(("named", "written"), [("glm45", "glm47"), ("glm47", "glm45")])
+def test_either_name_for_glm_gives_the_templates_spelling(named, written):
+    plan = ReplyFormat(vocab(), TEMPLATES[written], named).plan("", TOOLS, "required")
+    call = SPELLINGS[written]([("get", {"city": "Paris"})])
+    assert vocab().accepts(vocab().grammar(plan.constraint), call)
 
 
 @pytest.mark.parametrize("name", ["nemotron_v3", "nemotron_3", "glm47", "minimax-append-think"])

@@ -10,6 +10,7 @@ from surefoot.core.messages import Vocabulary
 from surefoot.frontend.structured import StructuredOutputsParams, compile_grammar
 from surefoot.sampling.grammar import GrammarCompiler
 from tests import tiny
+from tests.frontend.parsers.spellings import deepseek_marker
 
 EOS_IDS = [0, 2]
 SPECIAL_MARKERS = [
@@ -31,21 +32,23 @@ SPECIAL_MARKERS = [
     "<|tool_call>",
     "<tool_call|>",
     '<|"|>',
+    *map(deepseek_marker, ["calls begin", "call begin", "sep", "call end", "calls end"]),
 ]
 
 
 class Vocab:
     """Stands where a model's tokenizer does. Without `markers`, the model must spell them."""
 
-    def __init__(self, markers, more_tokens=()):
+    def __init__(self, markers, more_tokens=(), more_markers=()):
         from tokenizers import Tokenizer
 
         spec = json.loads(tiny.tokenizer().backend_tokenizer.to_str())
         if not markers:
             spec["added_tokens"] = [token for token in spec["added_tokens"] if token["special"]]
         self.tokenizer = Tokenizer.from_str(json.dumps(spec))
-        self.tokenizer.add_special_tokens(SPECIAL_MARKERS if markers else [])
-        self.tokenizer.add_tokens(list(more_tokens))
+        self.tokenizer.add_special_tokens([*SPECIAL_MARKERS, *more_markers] if markers else [])
+        # A lazy grammar sees only whole characters, so DeepSeek's markers need these to be spelt.
+        self.tokenizer.add_tokens([*more_tokens, *([] if markers else ["\uff5c", "▁"])])
         self.size = self.tokenizer.get_vocab_size()
         self.vocabulary = Vocabulary(self.size, EOS_IDS, self.tokenizer.to_str())
         self.compiler = GrammarCompiler(self.vocabulary, self.size)
@@ -55,7 +58,7 @@ class Vocab:
     def get_added_vocab(self):
         return {t.content: id for id, t in self.tokenizer.get_added_tokens_decoder().items()}
 
-    def encode(self, text):
+    def encode(self, text, add_special_tokens=False):
         return self.tokenizer.encode(text).ids
 
     def decode(self, tokens, keep=None):

@@ -97,6 +97,38 @@ HOISTING = (
     + _END
 )
 
+# As Muse's: each system message lists the tools, and a default one leads if there is none.
+DEFAULT_SYSTEM = (
+    """{{ '<system>Help' ~ tools if 'system' not in messages | map(attribute='role') }}
+{%- for m in messages %}<{{ m.role }}>{{ m.content }}{{ tools if m.role == 'system' }}
+    {%- for c in m.tool_calls %}"""
+    + _CALL
+    + "{% endfor %}{% endfor %}"
+    + _END
+)
+
+# As gpt-oss's: one system message, one call in a turn with thinking or text but not both, thinking
+# only until the next answer, and no default but a string beside an enum.
+CHANNELS = """<|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}
+{%- for t in tools or [] %} {{ t.function.name + ': ' + t.function.description }}
+    {%- for p in (t.function.parameters.properties or {}).values() if p.enum and 'default' in p %}
+        {{- ' default ' + p.default }}
+    {%- endfor %}
+{%- endfor %}{{ messages[0].content if messages[0].role == 'system' }}<|end|>
+{%- for m in messages if m.role in ('user', 'assistant', 'tool') %}
+    {%- if m.tool_calls %}
+        {%- if m.content and m.thinking %}{{ raise_exception('Not both') }}{% endif %}
+        {%- set replies = messages[messages.index(m):] | selectattr('role', 'eq', 'assistant') %}
+        {%- if (m.content or m.thinking) and not replies | rejectattr('tool_calls') | list -%}
+            <|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>
+        {%- endif %}<|start|>assistant to=functions.{{ m.tool_calls[0].function.name -}}
+        <|channel|>commentary json<|message|>{{ m.tool_calls[0].function.arguments | tojson -}}
+        <|call|>
+    {%- else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' -}}
+        <|message|>{{ m.content }}<|end|>
+    {%- endif %}
+{%- endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"""
+
 ALL = {
     "alternating": ALTERNATING,
     "silent": SILENT,
@@ -105,5 +137,7 @@ ALL = {
     "mapping": MAPPING,
     "recent-thinking": RECENT_THINKING,
     "hoisting": HOISTING,
+    "default-system": DEFAULT_SYSTEM,
+    "channels": CHANNELS,
     "lenient": tiny.CHAT_TEMPLATE,
 }

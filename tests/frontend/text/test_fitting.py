@@ -8,7 +8,7 @@ import pytest
 
 from surefoot.frontend.text.template import Chat, ChatRenderer
 from tests import tiny
-from tests.frontend.parsers.spellings import SPELLINGS
+from tests.frontend.parsers.spellings import SPELLINGS, TEMPLATES
 from tests.frontend.text import templates
 
 TOOLS = [{"type": "function", "function": {"name": "look_up"}}]
@@ -168,13 +168,47 @@ def test_tools_calls_and_results_are_text_for_a_template_without_them():
 
 @pytest.mark.parametrize(
     ("name", "mention"),
-    [("lfm2", "List of tools: "), ("granite", "<|tool_call|>"), ("hermes", "<tool_call>")],
+    [("lfm2", "List of tools: ")]
+    + [(name, TEMPLATES[name]) for name in ("granite", "hermes", "deepseek_v3", "deepseek_v31")],
 )
 def test_a_model_sees_its_earlier_calls_as_it_writes_them(name, mention):
     template = f"{{# {mention} #}}{templates.SILENT}"
     messages = [say("user", "Go"), calls(("a", '{"n": 1, "s": "x"}'), ("b", ""))]
     written = SPELLINGS[name]([("look_up", {"n": 1, "s": "x"}), ("look_up", {})])
     assert "<assistant>" + written.replace("'", '"') in render(template, messages)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v31"])
+def test_deepseek_is_asked_for_calls_in_its_own_form(name):
+    prompt = render(f"{{# {TEMPLATES[name]} #}}{templates.SILENT}", [say("user", "Go")], TOOLS)
+    assert SPELLINGS[name]([("tool_name", {"parameter": "value"})]) in prompt
+
+
+def test_text_before_a_call_joins_the_thinking_if_the_template_cannot_show_both():
+    asked = calls(("a", "")) | {"reasoning": "Hm.", "content": "Wait."}
+    messages = [say("user", "Go"), asked, result("a", "Found")]
+    assert "analysis<|message|>Hm.\n\nWait.<|end|>" in render(templates.CHANNELS, messages)
+    assert "<assistant>Hm.Wait.<call" in render(templates.RECENT_THINKING, messages)
+
+
+def test_a_default_becomes_text_if_the_template_needs_that():
+    parameters = {"properties": {"n": {"enum": [1, 2], "default": 2}, "any": True}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    assert " default 2" in render(templates.CHANNELS, [say("user", "Go")], tools)
+    assert '"default": 2' in render(templates.ONE_CALL, [say("user", "Go")], tools)
+
+
+@pytest.mark.parametrize(
+    ("template", "variables", "shown"),
+    [
+        ("{{ reasoning_effort }}{# <|channel|> #}", {"reasoning_effort": "none"}, "low"),
+        ("{{ reasoning_effort }}{# <|channel|> #}", {"reasoning_effort": "max"}, "high"),
+        ("<{{ reasoning_strength }}>", {"reasoning_effort": "max"}, "<xhigh>"),
+        ("{{ 0 if not thinking is defined else thinking }}", {"enable_thinking": True}, "True"),
+    ],
+)
+def test_settings_for_thinking_get_the_templates_own_names(template, variables, shown):
+    assert render(template, [say("user", "Go")], chat_template_kwargs=variables) == shown
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,7 @@ def test_stops_apply_to_what_the_parser_takes_for_the_answer(field, markers):
         text += "".join(random.choices(pieces, k=random.randrange(8))) or "\n"
 
         def parse(text, begun=begun):
-            return ReplyParser(Thinking(*markers, begun), None, {}).parse(text)
+            return ReplyParser(Thinking(*markers, begun=begun), None, {}).parse(text)
 
         params = {field: stop if field == "stop" else re.escape(stop)}
         whole = said(text, random, reasoning=ReasoningMarkers(*markers, begun), **params)

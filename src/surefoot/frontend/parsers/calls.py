@@ -24,7 +24,8 @@ class CallGrammar:
     ) -> None:
         self._builder = builder
         self._form = form
-        self._several = several
+        self.several = several
+        self.names = list(dict.fromkeys(tool.name for tool in tools))
         self._tried: set[str] = set()
         self._any_arguments = self._lenient({}, steps=10)
         self._after_names = {}
@@ -33,8 +34,12 @@ class CallGrammar:
             arguments = self._arguments(tool, enforce_all)
             after_name = builder.rule(f"{builder.text(form.after_name)} {arguments}")
             self._after_names[form.name(tool.name)] = after_name
-        options = (f"{literal(name)} {rest}" for name, rest in self._after_names.items())
-        self._from_name = builder.rule(" | ".join(options))
+        self._from_name = self.from_name()
+
+    def from_name(self, between: str = "") -> str:
+        """One call from the tool's name on, with the expression `between` after that name."""
+        options = (f"{literal(name)} {between} {rest}" for name, rest in self._after_names.items())
+        return self._builder.rule(" | ".join(options))
 
     def only_calls(self) -> str:
         form, text = self._form, self._builder.text
@@ -59,12 +64,12 @@ class CallGrammar:
                 triggers.append(name)
         # Unless the format puts its calls in one list, each call has a trigger of its own.
         calls = f"({' | '.join(openings)}) {self._rest() if form.closing else ''}"
-        return f"({calls})* {ANY_TEXT}" if self._several else f"{ANY_TEXT} | {calls}", triggers
+        return f"({calls})* {ANY_TEXT}" if self.several else f"{ANY_TEXT} | {calls}", triggers
 
     def _rest(self) -> str:
         """What follows the first call."""
         form, text = self._form, self._builder.text
-        more = f"({text(form.separator + form.head)} {self._from_name})*" if self._several else ""
+        more = f"({text(form.separator + form.head)} {self._from_name})*" if self.several else ""
         return f"{more} {text(form.closing)}"
 
     def _arguments(self, tool: Tool, enforce_all: bool) -> str:

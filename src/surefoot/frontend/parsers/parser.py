@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from surefoot.frontend.parsers.channels import Channels
 from surefoot.frontend.parsers.events import Content, Event, Reply
 from surefoot.frontend.parsers.reasoning import Thinking
 from surefoot.frontend.parsers.scanner import Reading, Scanner
@@ -13,7 +14,10 @@ class ReplyParser:
     """Reads one reply. However its text is cut, the joined events are the same."""
 
     def __init__(
-        self, thinking: Thinking | None, tool_format: ToolFormat | None, tools: Mapping[str, Tool]
+        self,
+        thinking: Thinking | Channels | None,
+        tool_format: ToolFormat | None,
+        tools: Mapping[str, Tool],
     ) -> None:
         self._is_plain = not (thinking or tool_format)
         self._text = Scanner()
@@ -45,13 +49,15 @@ class ReplyParser:
 def _read(
     text: Scanner,
     out: Writer,
-    thinking: Thinking | None,
+    thinking: Thinking | Channels | None,
     tool_format: ToolFormat | None,
     tools: Mapping[str, Tool],
 ) -> Reading[None]:
-    if thinking:
+    if isinstance(thinking, Channels):
+        yield from thinking.read(text, out, tools)
+    elif thinking:
         yield from thinking.read(text, out)
-    if tool_format:
+    if tool_format and tool_format.read:
         yield from tool_format.read(text, out, tools)
     else:
         yield from text.until(out.content)

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from surefoot.core.errors import InvalidRequest
 from surefoot.core.messages import ThinkingBudget
 from surefoot.frontend.parsers.calls import CallGrammar
-from surefoot.frontend.parsers.formats import find_thinking, find_tool_format
+from surefoot.frontend.parsers.channels import START, Channels
+from surefoot.frontend.parsers.formats import find_formats
 from surefoot.frontend.parsers.formats.llama import PLAIN_JSON
 from surefoot.frontend.parsers.parser import ReplyParser
 from surefoot.frontend.parsers.reasoning import EFFORT_TOKENS, Thinking
@@ -55,8 +56,10 @@ class ReplyFormat:
         self._parser_is_named = bool(tool_call_parser)
         self._template = template = chat_template or ""
         self._tokens: dict[str, int] = tokenizer.get_added_vocab()
-        self._form = find_tool_format(tool_call_parser, template, self._tokens) or PLAIN_JSON
-        self._thinking = find_thinking(reasoning_parser, template)
+        self._tokenizer = tokenizer
+        self._form, self._thinking = find_formats(
+            template, self._tokens, tool_call_parser, reasoning_parser
+        )
         self._warnings: set[str] = set()
         self._grammars: dict[bytes, Compiled | None] = {}
 
@@ -85,10 +88,14 @@ class ReplyFormat:
                 '{"name": ..., "arguments": ...} counts as a call. --tool-call-parser names one.'
             )
 
+        budget = self._budget(thinking, effort, thinking_tokens)
+        must_call = bool(tools) and tool_choice != "auto"
         several = parallel_tool_calls and not isinstance(tool_choice, Tool)
+        # A budget ends one message, and only a grammar keeps the next from being a thought too.
+        is_bounded = bool(budget) and isinstance(thinking, Channels)
         try:
             constraint = self._cached_constraint(
-                thinking, tools, tool_choice != "auto", several, constraint
+                thinking, is_bounded, tools, must_call, several, constraint
             )
         except InvalidRequest as error:
             at_fault = (
@@ -99,48 +106,45 @@ class ReplyFormat:
             at_fault = "tools" if tools else "response_format"
             raise InvalidRequest("A schema is nested too deeply.", at_fault) from None
 
-        markers = [*self._form.markers] if tools else []
-        markers += [thinking.opening, thinking.closing] if thinking else []
+        markers = {*(self._form.markers if tools else ()), *(thinking.markers if thinking else ())}
         return ReplyPlan(
             constraint,
-            [self._tokens[marker] for marker in markers if marker in self._tokens],
+            sorted(self._tokens[marker] for marker in markers if marker in self._tokens),
             partial(
                 ReplyParser,
                 thinking,
                 self._form if tools else None,
                 {tool.name: tool for tool in tools},
             ),
-            self._budget(thinking, effort, thinking_tokens),
-            ReasoningMarkers(thinking.opening, thinking.closing, thinking.begun)
-            if thinking
-            else None,
+            budget,
+            thinking.for_stops if thinking else None,
         )
 
     def _budget(
-        self, thinking: Thinking | None, effort: str | None, tokens: int | None
+        self, thinking: Thinking | Channels | None, effort: str | None, tokens: int | None
     ) -> ThinkingBudget | None:
-        if "reasoning_effort" in self._template:
+        if isinstance(thinking, Channels):  # Their templates have every effort but "none".
+            effort = effort if effort == "none" else None
+        elif "reasoning_effort" in self._template:
             effort = None
         if not self._thinking and (tokens or effort not in (None, "none")):
             self._warn_once(
                 "Requests set a reasoning effort or budget, but the chat template has no known "
                 "format for thinking, so there is none to bound. --reasoning-parser names one."
             )
-        if thinking and effort in EFFORT_TOKENS and not thinking.has_tokens(self._tokens):
-            self._warn_once(
-                "Requests set a reasoning effort, but it cannot bound this model's thinking, since "
-                f"its tokenizer has no single tokens for {thinking.opening} and {thinking.closing}."
-            )
-            effort = None
-        asked = {
-            "thinking_token_budget": tokens,
-            "reasoning_effort": EFFORT_TOKENS.get(effort or ""),
-        }
-        bounds = [(bound, param) for param, bound in asked.items() if bound is not None]
+        bounds = [each for each in (tokens, EFFORT_TOKENS.get(effort or "")) if each is not None]
         if not thinking or not bounds:
             return None
-        bound, param = min(bounds)
-        return thinking.budget(bound, self._tokens, param)
+        encode = partial(self._tokenizer.encode, add_special_tokens=False)
+        if ids := thinking.budget_tokens(self._tokens, encode):
+            return ThinkingBudget(min(bounds), *ids)
+        problem = "this model's thinking, since its markers are no single tokens."
+        if tokens is not None:
+            raise InvalidRequest(
+                f"thinking_token_budget cannot bound {problem}", "thinking_token_budget"
+            )
+        self._warn_once(f"Requests set a reasoning effort, but it cannot bound {problem}")
+        return None
 
     def _cached_constraint(self, *arguments: Any) -> Compiled | None:
         """Cached, since an agent sends the same tools with every turn."""
@@ -154,7 +158,8 @@ class ReplyFormat:
 
     def _constraint(
         self,
-        thinking: Thinking | None,
+        thinking: Thinking | Channels | None,
+        is_bounded: bool,
         tools: Sequence[Tool],
         must_call: bool,
         several: bool,
@@ -162,27 +167,31 @@ class ReplyFormat:
     ) -> Compiled | None:
         def compile(enforce_all: bool) -> Compiled:
             is_lazy = not must_call and not answer
-            builder, options = GrammarBuilder(self._tokens, spelt_markers=is_lazy), []
+            builder = GrammarBuilder(self._tokens, spelt_markers=is_lazy)
             calls = CallGrammar(builder, self._form, tools, several, enforce_all) if tools else None
+            if is_lazy and isinstance(thinking, Channels):
+                reply = thinking.lazy_grammar(builder, calls)
+                return Compiled(grammar=builder.compile(reply, [thinking.end, START]))
             if calls and is_lazy:
                 reply, triggers = calls.text_or_calls()
-                if thinking:
+                if isinstance(thinking, Thinking):
                     reply = thinking.lazy_grammar(builder, builder.rule(reply))
                 return Compiled(grammar=builder.compile(reply, triggers))
-            if answer and not (calls and must_call):
-                # A call without a marker starts like a JSON answer. The lexer cannot go back, so
-                # both must use the same whitespace.
-                options.append(builder.constraint(answer, bool(calls and self._form.unmarked)))
-            if calls:
-                options.append(calls.only_calls())
+            # A call without a marker starts like a JSON answer. The lexer cannot go back, so both
+            # must use the same whitespace.
+            one_line = bool(calls and self._form.unmarked)
+            text = builder.constraint(answer, one_line) if answer and not must_call else ""
+            if isinstance(thinking, Channels):
+                return Compiled(grammar=builder.compile(thinking.grammar(builder, text, calls)))
+            options = filter(None, [text, calls.only_calls() if calls else ""])
             thought = thinking.grammar(builder) if thinking else ""
             return Compiled(grammar=builder.compile(f"{thought} ({' | '.join(options)})"))
 
         if not tools:
-            return compile(enforce_all=False) if answer else None
+            return compile(enforce_all=False) if answer or is_bounded else None
         if not (must_call or self._constrain_tool_calls):
             is_needed = answer or not several or any(tool.strict or tool.grammar for tool in tools)
-            return compile(enforce_all=False) if is_needed else None
+            return compile(enforce_all=False) if is_needed or is_bounded else None
         with suppress(InvalidRequest):
             compiled = compile(enforce_all=True)
             if not exceeds_lexer_limit(compiled.grammar or ""):

@@ -1,14 +1,13 @@
 """The thinking with which a reply may begin."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from surefoot.core.errors import InvalidRequest
-from surefoot.core.messages import ThinkingBudget
 from surefoot.frontend.parsers.scanner import Reading, Scanner
 from surefoot.frontend.parsers.writer import Trailing, Writer
 from surefoot.frontend.structured.builder import ANY_TEXT, GrammarBuilder
+from surefoot.frontend.text.stops import ReasoningMarkers
 
 _NEWLINES = re.compile(r"\n*")
 
@@ -23,6 +22,14 @@ class Thinking:
     label: str = ""  # Follows the opening, and is no part of the thinking.
     begun: bool = False  # Whether the prompt has the opening.
     separate: bool = True  # Otherwise the thinking, with its markers, is content.
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.opening, self.closing
+
+    @property
+    def for_stops(self) -> ReasoningMarkers:
+        return ReasoningMarkers(self.opening, self.closing, self.begun)
 
     def after(self, prompt: str, separate: bool) -> "Thinking | None":
         """None if the prompt ends with the closing marker, as when thinking is turned off."""
@@ -50,17 +57,13 @@ class Thinking:
             yield from text.until(out.content, self.closing)
             out.content(text.drain())
 
-    def has_tokens(self, ids: Mapping[str, int]) -> bool:
-        return self.opening in ids and self.closing in ids
-
-    def budget(self, tokens: int, ids: Mapping[str, int], param: str) -> ThinkingBudget:
-        if not self.has_tokens(ids):
-            raise InvalidRequest(
-                f"{param} cannot bound this model's thinking, since its tokenizer has no single "
-                f"tokens for {self.opening} and {self.closing}.",
-                param,
-            )
-        return ThinkingBudget(tokens, None if self.begun else ids[self.opening], ids[self.closing])
+    def budget_tokens(
+        self, ids: Mapping[str, int], encode: Callable[[str], list[int]]
+    ) -> tuple[int | None, int] | None:
+        """The opening and closing of a `ThinkingBudget`. None if they are not single tokens."""
+        if self.opening not in ids or self.closing not in ids:
+            return None
+        return None if self.begun else ids[self.opening], ids[self.closing]
 
     def grammar(self, builder: GrammarBuilder) -> str:
         """An expression for all that may come before the answer."""

@@ -50,7 +50,8 @@ class Tool:
 class ToolFormat:
     """How a family of models writes calls."""
 
-    read: Callable[[Scanner, Writer, Mapping[str, Tool]], Reading[None]]  # To the reply's end.
+    # Reads to the reply's end. A format within `Channels` needs none.
+    read: Callable[[Scanner, Writer, Mapping[str, Tool]], Reading[None]] | None = None
     markers: tuple[str, ...] = ()  # What `read` must see, even if they are special tokens.
     new_id: Callable[[], str] = lambda: f"call_{random_id(24)}"
 
@@ -70,7 +71,7 @@ class ToolFormat:
     # unless the tool is not strict and this returns an expression for the format's own spelling.
     native_arguments: Callable[[LenientSchema, Branch], str | None] | None = None
     lenient_schema: type[LenientSchema] = LenientSchema  # Spells values, if the tool is not strict.
-    separator: str
+    separator: str = ""
     closing: str = ""
 
 

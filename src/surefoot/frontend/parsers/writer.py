@@ -52,7 +52,9 @@ class Writer:
         self._content = Trailing(self._write_content, string.whitespace if new_id else "")
 
     def reasoning(self, text: str) -> None:
-        self._add(Reasoning(""), text)
+        if text:
+            self._end_input()
+            self._add(Reasoning(""), text)
 
     def content(self, text: str) -> None:
         self._content.write(text)

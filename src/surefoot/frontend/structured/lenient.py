@@ -46,10 +46,10 @@ class LenientSchema:
     """With `python`, values may also be written as Python prints them.
 
     `tried` holds the scalar schemas that were test-compiled, for all the tools of a request.
-    Another dialect of JSON replaces `comma`, `object`, `constants` and `string`.
+    Another dialect of JSON replaces `comma`, `colon`, `object`, `constants` and `string`.
     """
 
-    comma = literal(", ")
+    comma, colon = literal(", "), literal(": ")
 
     def __init__(
         self, builder: GrammarBuilder, reader: SchemaReader, python: bool, tried: set[str]
@@ -81,7 +81,7 @@ class LenientSchema:
             else:
                 spelt = self.builder.one_of(self._spellings(key))
             value = self.value(self.reader.branches(schema))
-            return Member(f'{spelt} ": " {value}', self.comma, '"}"')
+            return Member(f"{spelt} {self.colon} {value}", self.comma, '"}"')
 
         return f'"{{" {self.members(branch, member, empty=literal("}"))}'
 

@@ -5,25 +5,19 @@ of its neighbours, so a conversation's earlier prompt stays in the prefix cache 
 """
 
 import hashlib
-import json
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from itertools import groupby, takewhile
 from typing import Any
 
-from surefoot.frontend.text.probing import Message, TemplateProbe, Tools
+from surefoot.frontend.text.markers import calls_as_deepseek, dump, with_calls
+from surefoot.frontend.text.probing import REASONING_KEYS, Message, TemplateProbe, Tools
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")  # The only kind that Mistral's templates take.
-_TOOLS_AS_TEXT = (
-    "You can call these tools:\n{}\nTo call one, reply with nothing but "
-    '{{"name": its name, "arguments": an object of its arguments}}.'
-)
-# Some of LFM2's templates list tools with these words, but leave earlier calls out.
-LFM2_TOOLS = "List of tools: "
-LFM2_START, LFM2_END = "<|tool_call_start|>", "<|tool_call_end|>"
-# Granite 3's and SmolLM3's templates ask for calls with these markers, but leave earlier ones out.
-GRANITE_CALLS, _HERMES_OPEN = "<|tool_call|>", "<tool_call>"
+_TOOLS_AS_TEXT = "You can call these tools:\n{}\nTo call one, reply with nothing but {}"
+_PLAIN_CALL = '{"name": its name, "arguments": an object of its arguments}.'
+_EXAMPLE = {"name": "tool_name", "arguments": {"parameter": "value"}}
 
 
 def fit(
@@ -34,9 +28,9 @@ def fit(
         return messages, tools
     messages = [_fit_role(message, template) for message in messages]
     if tools and template.shows_tools:
-        tools = [_with_defaults(tool, template.tool_defaults) for tool in tools]
+        tools = [_fit_tool(tool, template) for tool in tools]
     elif tools and describe_tools:
-        messages = _with_tools_as_text(messages, tools)
+        messages = _with_tools_as_text(messages, tools, template)
     messages = list(_fit_calls(messages, template))
     messages = _fit_system(messages, template, bool(tools))
     return _fit_turns(messages, template), tools
@@ -55,10 +49,6 @@ def _leading_system(messages: list[Message]) -> list[Message]:
     return list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def _fit_role(message: Message, template: TemplateProbe) -> Message:
     role = message["role"]
     if role in ("system", "user", "assistant", "tool"):
@@ -70,19 +60,35 @@ def _fit_role(message: Message, template: TemplateProbe) -> Message:
     return _message("user", f"{role}: {message['content']}")
 
 
-def _with_defaults(tool: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+def _fit_tool(tool: dict[str, Any], template: TemplateProbe) -> dict[str, Any]:
     function = tool.get("function")
     if not isinstance(function, dict):
         return tool
-    missing = {key: value for key, value in defaults.items() if function.get(key) is None}
+    missing = {k: v for k, v in template.tool_defaults.items() if function.get(k) is None}
+    match function:
+        case {"parameters": {"properties": dict(given)}} if template.needs_defaults_as_text:
+            properties = {key: _with_default_as_text(schema) for key, schema in given.items()}
+            missing["parameters"] = function["parameters"] | {"properties": properties}
     return tool | {"function": function | missing}
 
 
-def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]]) -> list[Message]:
-    """Ask for calls in the form that is parsed for a model with no format of its own."""
-    listed = "\n".join(_json(tool.get("function", tool)) for tool in tools)
+def _with_default_as_text(schema: Any) -> Any:
+    match schema:
+        case {"default": value} if not isinstance(value, str) and schema.keys() & {"enum", "oneOf"}:
+            return schema | {"default": dump(value)}
+    return schema
+
+
+def _with_tools_as_text(
+    messages: list[Message], tools: list[dict[str, Any]], template: TemplateProbe
+) -> list[Message]:
+    """Ask for calls in the form that is parsed: plain JSON, unless the model has its own."""
+    form = _PLAIN_CALL
+    if calls_as_deepseek(template.source, template.tokens):
+        form = with_calls("a call in this form:\n", [_EXAMPLE], template.source, template.tokens)
+    listed = "\n".join(dump(tool.get("function", tool)) for tool in tools)
     system = _leading_system(messages)
-    described = _merged([*system, _message("system", _TOOLS_AS_TEXT.format(listed))])
+    described = _merged([*system, _message("system", _TOOLS_AS_TEXT.format(listed, form))])
     return [described, *messages[len(system) :]]
 
 
@@ -134,11 +140,15 @@ def _fit_exchange(
     calls = reply["tool_calls"]
     if not template.takes_calls:
         functions = [call["function"] for call in calls]
-        yield _message("assistant", _with_calls_as_text(reply["content"], functions, template))
+        text = with_calls(reply["content"], functions, template.source, template.tokens)
+        yield _message("assistant", text)
         for function, result in zip(functions, results, strict=False):
             is_taken = template.takes_results_without_calls
             yield result if is_taken else _result_as_text(result, function.get("name"))
         return
+    if reply["content"] and template.needs_text_as_reasoning:
+        thought = "\n\n".join(map(str, filter(None, [reply.get("reasoning"), reply["content"]])))
+        reply = reply | dict.fromkeys(REASONING_KEYS, thought) | {"content": ""}
     calls = [_fit_call(call, template, f"{position}.{i}") for i, call in enumerate(calls)]
     results = [
         result | {"tool_call_id": call["id"]} for call, result in zip(calls, results, strict=False)
@@ -152,30 +162,13 @@ def _fit_exchange(
         yield from results[index : index + 1]
 
 
-def _with_calls_as_text(
-    content: str, functions: list[dict[str, Any]], template: TemplateProbe
-) -> str:
-    """In the form that is parsed, because a model imitates its earlier calls."""
-    if template.mentions(GRANITE_CALLS):
-        return f"{content}{GRANITE_CALLS}{_json(functions)}"
-    if not template.mentions(LFM2_TOOLS):
-        form = "<tool_call>\n{}\n</tool_call>" if template.mentions(_HERMES_OPEN) else "{}"
-        return "\n".join(filter(None, [content, *map(form.format, map(_json, functions))]))
-
-    def call(function: dict[str, Any]) -> str:
-        arguments = (f"{key}={_json(value)}" for key, value in function["arguments"].items())
-        return f"{function.get('name')}({', '.join(arguments)})"
-
-    return f"{content}{LFM2_START}[{', '.join(map(call, functions))}]{LFM2_END}"
-
-
 def _fit_call(call: dict[str, Any], template: TemplateProbe, position: str) -> dict[str, Any]:
     id = str(call.get("id") or "")
     if not template.takes_any_call_id and not _SHORT_ID.fullmatch(id):
         id = hashlib.sha256(ascii(id or position).encode()).hexdigest()[:9]
     function = call["function"]
     if template.needs_arguments_as_text:
-        function = function | {"arguments": _json(function["arguments"])}
+        function = function | {"arguments": dump(function["arguments"])}
     return {"type": "function"} | call | {"id": id, "function": function}
 
 

@@ -10,6 +10,7 @@ from surefoot.checkpoints.files import read_json
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import CheckpointError, ConfigError, InvalidRequest
 from surefoot.frontend.requests.params import SamplingParams
+from surefoot.frontend.text.markers import HARMONY_CHANNEL, HARMONY_ENDINGS
 from surefoot.frontend.text.template import read_template
 from surefoot.frontend.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -55,8 +56,10 @@ def load_texts(config: EngineConfig) -> ModelTexts:
     if config.speculation and config.speculative_model:
         _check_draft(config.speculative_model, config, tokenizer)
 
-    eos = {*checkpoint.eos_token_ids, tokenizer.hf.eos_token_id} - {None}
-    return ModelTexts(tokenizer, frozenset(eos), defaults)
+    eos = {*checkpoint.eos_token_ids, tokenizer.hf.eos_token_id}
+    if HARMONY_CHANNEL in tokenizer.added_tokens:  # A config.json alone names only the first.
+        eos.update(map(tokenizer.added_tokens.get, HARMONY_ENDINGS))
+    return ModelTexts(tokenizer, frozenset(eos - {None}), defaults)
 
 
 def _sampling_defaults(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, Any]:

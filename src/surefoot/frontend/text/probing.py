@@ -1,11 +1,15 @@
 """Finds out what a chat template can take, by rendering small conversations with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cached_property
 from typing import Any
 
+from surefoot.frontend.text.markers import HARMONY_CHANNEL
+
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
+
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # Templates differ in the key.
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
@@ -13,6 +17,8 @@ _NAME = "probed_tool"
 _TOOL = {"name": _NAME, "description": "A tool", "parameters": _PARAMETERS}
 _LONG_ID = "call_" + "x" * 24
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+# gpt-oss's and Muse's templates print any effort, but their models know only these.
+_TRAINED_EFFORTS = {HARMONY_CHANNEL: _EFFORTS[1:4], "reasoning_strength": _EFFORTS[1:5]}
 
 # The roles of a probe are written as letters. C is an assistant's call, and T a tool's result.
 _ROLES = {"S": "system", "U": "user", "A": "assistant", "C": "assistant", "T": "tool"}
@@ -24,9 +30,12 @@ class TemplateProbe:
     Many drop or move a message without an error. Each property is probed once, when first needed.
     """
 
-    def __init__(self, source: str, render: Callable[..., str], has_tools: bool) -> None:
+    def __init__(
+        self, source: str, tokens: Container[str], render: Callable[..., str], has_tools: bool
+    ) -> None:
         """`render` takes messages, tools and, as keywords, the template's variables."""
-        self._source = source
+        self.source = source
+        self.tokens = tokens  # The tokenizer's added ones.
         self._render = render
         self._tools = [{"type": "function", "function": _TOOL}] if has_tools else None
         self._roles: dict[str, bool] = {}
@@ -47,7 +56,10 @@ class TemplateProbe:
 
     @cached_property
     def takes_more_systems(self) -> bool:
-        return self._takes("SSUSASU") and self._takes("UASSU")
+        """Muse's template shows a late one, but then drops its own first one, with the tools."""
+        texts = (self._text(_conversation(roles), self._tools) for roles in ("U", "UASU"))
+        starts = {text.partition(_mark(0))[0] for text in texts}
+        return self._takes("SSUSASU") and self._takes("UASSU") and len(starts) == 1
 
     @cached_property
     def takes_any_start(self) -> bool:
@@ -93,6 +105,31 @@ class TemplateProbe:
         return self._takes("UTATTAU")
 
     @cached_property
+    def needs_text_as_reasoning(self) -> bool:
+        """Whether a call can have thinking before it, but no text as well.
+
+        gpt-oss's template refuses such text, Muse's drops it, and Gemma 4's moves it to the end.
+        """
+
+        def shows(word: str, content: str) -> bool:
+            messages = _conversation("UCT", self.needs_arguments_as_text)
+            messages[1] |= dict.fromkeys(REASONING_KEYS, "probethought") | {"content": content}
+            return word in self._text(messages, self._tools).partition(_mark(2))[0]
+
+        return shows("probethought", "") and not shows("probetext", "probetext")
+
+    @cached_property
+    def needs_defaults_as_text(self) -> bool:
+        """gpt-oss's template fails on a default that is no string, if the schema lists choices."""
+
+        def takes(default: Any) -> bool:
+            parameters = _PARAMETERS | {"properties": {"key": {"enum": [1], "default": default}}}
+            tool = {"type": "function", "function": _TOOL | {"parameters": parameters}}
+            return bool(self._text(_conversation("U"), [tool]))
+
+        return not takes(1) and takes("1")
+
+    @cached_property
     def shows_tools(self) -> bool:
         return _NAME in self._text(_conversation("U"), self._tools)
 
@@ -104,23 +141,37 @@ class TemplateProbe:
         return {} if is_enough else {"description": "", "parameters": _NO_PARAMETERS}
 
     @cached_property
-    def _efforts(self) -> list[str]:
-        messages = _conversation("U")
-        return [each for each in _EFFORTS if self._text(messages, None, reasoning_effort=each)]
+    def _trained_efforts(self) -> tuple[str, ...]:
+        return next((each for text, each in _TRAINED_EFFORTS.items() if text in self.source), ())
 
-    def nearest_effort(self, effort: Any) -> Any:
+    @cached_property
+    def _efforts(self) -> list[str]:
+        messages, known = _conversation("U"), self._trained_efforts or _EFFORTS
+        return [each for each in known if self._text(messages, None, reasoning_effort=each)]
+
+    def fit_variables(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """Give the settings for thinking the values and names that the template reads."""
+        fitted = dict(variables)
+        if effort := variables.get("reasoning_effort"):
+            fitted["reasoning_effort"] = self._nearest_effort(effort)
+            if "reasoning_strength" in self.source:  # Muse's name.
+                fitted.setdefault("reasoning_strength", fitted["reasoning_effort"])
+        if "enable_thinking" in variables and "not thinking is defined" in self.source:
+            fitted.setdefault("thinking", variables["enable_thinking"])  # DeepSeek-V3.1's name.
+        return fitted
+
+    def _nearest_effort(self, effort: Any) -> Any:
         """The nearest that the template takes, or the higher of two. Qwen3.8's refuses "high"."""
+        if effort == "none" and self._trained_efforts:
+            return self._trained_efforts[0]
         if effort not in _EFFORTS or not self._efforts:
             return effort
         wanted = _EFFORTS.index(effort)
         return min(reversed(self._efforts), key=lambda each: abs(_EFFORTS.index(each) - wanted))
 
-    def mentions(self, text: str) -> bool:
-        return text in self._source
-
     def names(self, role: str) -> bool:
         """Whether the template has this role, as opposed to printing whatever role it is given."""
-        return f"'{role}'" in self._source or f'"{role}"' in self._source
+        return f"'{role}'" in self.source or f'"{role}"' in self.source
 
     def takes_role(self, role: str) -> bool:
         role = role if self.names(role) else "other"  # So the cache is bounded by the template.

@@ -24,6 +24,9 @@ class ReasoningMarkers(NamedTuple):
     opening: str
     closing: str
     begun: bool  # Whether the prompt ends with the opening.
+    # If the answer has a header, as in Harmony: what that may start with, and its end.
+    header_starts: tuple[str, ...] = ()
+    header_end: str = ""
 
 
 class Match(NamedTuple):
@@ -184,7 +187,7 @@ class StopFinder:
 
 
 class _ReasoningReader:
-    """Finds where the answer starts, as the reply's parser will: after the closing's newlines."""
+    """Finds where the answer starts, as the reply's parser will: after newlines, or a header."""
 
     def __init__(self, markers: ReasoningMarkers, text: Detokenizer) -> None:
         self.state = "reasoning" if markers.begun else "undecided"
@@ -195,27 +198,33 @@ class _ReasoningReader:
 
     def read(self) -> Match | None:
         """Reads the new text. Returns the closing, if that has just been completed."""
-        opening, closing, _ = self._markers
+        opening, closing, _, header_starts, header_end = self._markers
         text, found = self._text, None
         if self.state == "undecided":
             head = text.read(self._blank_end, text.length).lstrip()
             self._blank_end = text.length - len(head)
             if head.startswith(opening):
                 self.state, self.at = "reasoning", self._blank_end + len(opening)
-            elif not opening.startswith(head):
-                self.state = "answer"
-        if self.state == "reasoning":
-            tail = text.read(self.at, text.length)
-            if (index := tail.find(closing)) >= 0:
-                found = Match(self.at + index + len(closing), self.at + index, closing)
-                self.state, self.at = "closed", found.end
-            else:
-                while not closing.startswith(tail):
-                    tail = tail[1:]
-                self.at = text.length - len(tail)
+            elif not any(start.startswith(head) for start in (opening, *header_starts)):
+                self.state = "header" if head.startswith(header_starts) else "answer"
+        if self.state == "reasoning" and (found := self._find(closing)):
+            self.state = "header" if header_end else "closed"
+        if self.state == "header" and self._find(header_end):
+            self.state = "answer"
         if self.state == "closed":
             rest = text.read(self.at, text.length).lstrip("\n")
             self.at = text.length - len(rest)
             if rest:
                 self.state = "answer"
         return found
+
+    def _find(self, marker: str) -> Match | None:
+        """Moves `at` past the marker, or else to where it may yet start."""
+        tail = self._text.read(self.at, self._text.length)
+        if (index := tail.find(marker)) >= 0:
+            self.at += index + len(marker)
+            return Match(self.at, self.at - len(marker), marker)
+        while not marker.startswith(tail):
+            tail = tail[1:]
+        self.at = self._text.length - len(tail)
+        return None

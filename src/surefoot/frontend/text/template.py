@@ -12,7 +12,7 @@ import msgspec
 
 from surefoot.core.errors import ConfigError, InvalidRequest
 from surefoot.frontend.text.fitting import fit
-from surefoot.frontend.text.probing import Message, TemplateProbe, Tools
+from surefoot.frontend.text.probing import REASONING_KEYS, Message, TemplateProbe, Tools
 from surefoot.system.textfiles import read_text
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -88,8 +88,7 @@ class ChatRenderer:
             source = self._hf.get_chat_template(chat.chat_template, tools)
             probe = self._probe(source, bool(tools))
             messages, tools = fit(messages, tools, probe, chat.describe_tools)
-            if effort := variables.get("reasoning_effort"):
-                variables["reasoning_effort"] = probe.nearest_effort(effort)
+            variables = probe.fit_variables(variables)
             if escape:
                 messages, tools, variables = escape([messages, tools, variables])
             return _apply(
@@ -129,7 +128,8 @@ def _apply(hf: Any, source: str, messages: list[Message], tools: Tools, /, **opt
 
 
 def _probe(hf: Any, source: str, has_tools: bool) -> TemplateProbe:
-    return TemplateProbe(source, partial(_apply, hf, source, add_generation_prompt=True), has_tools)
+    render = partial(_apply, hf, source, add_generation_prompt=True)
+    return TemplateProbe(source, hf.get_added_vocab(), render, has_tools)
 
 
 def _tool(tool: Any) -> dict[str, Any]:
@@ -150,8 +150,7 @@ def _message(message: Any, where: str) -> Message:
         raise InvalidRequest(f"{where} must be an object with a role.", "messages")
     result = {**message, "content": content_text(message.get("content"), f"{where}.content")}
     if reasoning := result.get("reasoning") or result.get("reasoning_content"):
-        # Templates differ in the key that they read.
-        result |= dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)
+        result |= dict.fromkeys(REASONING_KEYS, reasoning)
     if calls := result.pop("tool_calls", None):
         if not _is_list(calls):
             raise InvalidRequest(f"{where}.tool_calls must be a list.", "messages")

@@ -8,7 +8,7 @@ from surefoot.frontend.structured.lenient import LenientSchema
 from surefoot.frontend.structured.schemas import TYPES, Branch, SchemaReader
 
 _STEPS = 1_000  # How many subschemas, roughly, are read to find a parameter's types.
-_MAX_LENGTH = 256  # A larger minLength or maxLength is too slow to enforce on bare text.
+MAX_LENGTH = 256  # A larger minLength or maxLength is too slow to enforce on bare text.
 
 
 def types(schema: dict[str, Any], key: str) -> set[str]:
@@ -44,7 +44,7 @@ def closed_value(lenient: LenientSchema, branches: list[Branch]) -> str | None:
 def length_range(branches: list[Branch]) -> str | None:
     """The bounds of a value that must be a string, as between a regex's braces, if it has any."""
     least, most = branches[0].count("minLength") or 0, branches[0].count("maxLength")
-    most = None if most is None or most > _MAX_LENGTH else most
+    most = None if most is None or most > MAX_LENGTH else most
     if len(branches) > 1 or branches[0].types != ["string"] or (most is None and not least):
         return None
-    return f"{min(least, _MAX_LENGTH)}," if most is None else f"{min(least, most)},{most}"
+    return f"{min(least, MAX_LENGTH)}," if most is None else f"{min(least, most)},{most}"

@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from surefoot.frontend.parsers.formats.bare import MAX_LENGTH
 from surefoot.frontend.parsers.formats.hermes import read_closing
 from surefoot.frontend.parsers.literals import escaping, quote, read_string
 from surefoot.frontend.parsers.scanner import Reading, Scanner, Sink
@@ -23,7 +24,6 @@ _NAME = re.compile(r"[^{<\n]*")
 _WORD = re.compile(r"[^:,{}\[\]<]*")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _BARE_KEY = r'[^\s\x1c-\x1f:,{}\[\]<"]+( [^\s\x1c-\x1f:,{}\[\]<"]+)*'
-_MAX_LENGTH = 256  # A larger minLength or maxLength is too slow to enforce on bare text.
 
 
 def _read(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None]:
@@ -103,8 +103,8 @@ class _Schema(LenientSchema):
 
     def string(self, branch: Branch) -> str:
         """Bare text is held to no pattern."""
-        least, most = min(branch.count("minLength") or 0, _MAX_LENGTH), branch.count("maxLength")
-        count = f"{least},{'' if most is None or most > _MAX_LENGTH else max(least, most)}"
+        least, most = min(branch.count("minLength") or 0, MAX_LENGTH), branch.count("maxLength")
+        count = f"{least},{'' if most is None or most > MAX_LENGTH else max(least, most)}"
         with_quote = self.builder.terminal(f"{ANY_TEXT} {literal(QUOTE)} {ANY_TEXT}")
         return self._quoted(self.builder.terminal(f"/(?s:.{{{count}}})/ & ~{with_quote}"))
 

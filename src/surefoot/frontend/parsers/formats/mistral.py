@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from surefoot.frontend.parsers.literals import quote
+from surefoot.frontend.parsers.formats.lists import list_format, read_list
 from surefoot.frontend.parsers.scanner import Reading, Scanner
-from surefoot.frontend.parsers.tools import Tool, ToolFormat, read_json_call
+from surefoot.frontend.parsers.tools import Tool, ToolFormat
 from surefoot.frontend.parsers.writer import Writer, random_id
 
 CALLS, CALL_ID, ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
@@ -38,19 +38,6 @@ def _read_named(text: Scanner, out: Writer, name: str) -> Reading[None]:
             out.arguments("{}")
 
 
-def read_list(text: Scanner, out: Writer) -> Reading[None]:
-    yield from text.take("[")
-    yield from text.spaces()
-    while (yield from read_json_call(text, out)):
-        out.content(text.drain())
-        yield from text.spaces()
-        if (yield from text.take("]")):
-            text.drain()
-            return
-        yield from text.take(",")
-        yield from text.spaces()
-
-
 MISTRAL = ToolFormat(
     read=_read,
     markers=(CALLS, CALL_ID, ARGS),
@@ -62,12 +49,5 @@ MISTRAL = ToolFormat(
 )
 
 MISTRAL_LIST = replace(
-    MISTRAL,
-    opening="[",
-    head='{"name": ',
-    name=quote,
-    after_name=', "arguments": ',
-    around_json=("", "}"),
-    separator=", ",
-    closing="]",
+    list_format(CALLS), read=_read, markers=MISTRAL.markers, new_id=MISTRAL.new_id
 )

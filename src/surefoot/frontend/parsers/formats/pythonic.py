@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from surefoot.frontend.parsers.literals import quote, read_literal
@@ -11,6 +13,7 @@ from surefoot.frontend.parsers.writer import Writer
 from surefoot.frontend.structured.builder import literal
 from surefoot.frontend.structured.lenient import LenientSchema, Member
 from surefoot.frontend.structured.schemas import Branch
+from surefoot.frontend.text.markers import LFM2_END, LFM2_START
 
 START, END = "<|python_start|>", "<|python_end|>"
 EXAMPLE = "[func_name1(params_name1="  # How these models' templates describe a call.
@@ -20,10 +23,10 @@ _KEY = re.compile(r"[\w.-]*")
 
 def _read(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None]:
     yield from _read_lists(text, out, tools)
-    yield from read_marked(START, END, text, out, tools)
+    yield from _read_marked(START, END, text, out, tools)
 
 
-def read_marked(
+def _read_marked(
     start: str, end: str, text: Scanner, out: Writer, tools: Mapping[str, Tool]
 ) -> Reading[None]:
     """Read to the reply's end, with calls only after the marker `start`."""
@@ -108,4 +111,14 @@ PYTHONIC = ToolFormat(
     native_arguments=_arguments,
     separator=", ",
     closing="]",
+)
+
+# LFM2 and LFM2.5 write the same list, always between markers of their own.
+LFM2 = replace(
+    PYTHONIC,
+    read=partial(_read_marked, LFM2_START, LFM2_END),
+    markers=(LFM2_START, LFM2_END),
+    trigger=LFM2_START,
+    unmarked="",
+    closing=f"]{LFM2_END}",
 )
