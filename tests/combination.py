@@ -234,6 +234,7 @@ def check(case, caplog, **base):
 def check_preemption(case, caplog, **base):
     """Large trees in a pool that is too small, and then scoring, give the same logprobs."""
     prompts, params, alone = served_alone(case["model"], **base)
+    # With fewer pages for the windows, only one sequence at a time would be admitted.
     case = case | {"tree": "64 nodes", "max_total_tokens": 4 * 32, "swa_full_tokens_ratio": 0.75}
     # Short prompts are admitted together, and then outgrow the pool.
     short = [i for i, prompt in enumerate(prompts) if len(prompt["prompt_token_ids"]) < 32]

@@ -79,6 +79,12 @@ _GEMMA_4 = _DECODER | {
     "tie_word_embeddings": True,
     "final_logit_softcapping": 6.0,
 }
+_MUSE_TOWER = {
+    "vision_config": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 0}
+    | {"num_attention_heads": 1, "patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2},
+    "out_hidden_size": 128,
+    "projector_hidden_size": 32,
+}
 
 # Each family's `model_type`, and a config with the quirks of its real models.
 _CONFIGS = {
@@ -177,9 +183,15 @@ _CONFIGS = {
         | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
         | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 448},
     ),
+    "muse_glimmer": (
+        "muse_glimmer_text",
+        _DECODER
+        | {"head_dim": 32, "sliding_window": 24, "post_norm_eps": 1e-2, "qk_scale_factor": 1.3}
+        | {"output_multiplier": 0.8, "final_logit_softcapping": 6.0},
+    ),
 }
 FAMILIES = tuple(_CONFIGS)
-WITHOUT_MTP = ("gpt2", "gemma4", "gemma4_e")  # No such checkpoint format exists.
+WITHOUT_MTP = ("gpt2", "gemma4", "gemma4_e", "muse_glimmer")  # No such checkpoint format exists.
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "lfm2")  # With recurrent layers.
 
 # For `shared_quantized`. Their packers are in tests/checkpoints/packers.py.
@@ -233,7 +245,7 @@ def build(
 ):
     """Save a random model and the tokenizer. `overrides` go into the model's config."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
     from transformers.utils import logging
 
     logging.disable_progress_bar()
@@ -249,12 +261,29 @@ def build(
     config = AutoConfig.for_model(
         model_type, **json.loads(json.dumps(common | settings | overrides))
     )
+    if family == "muse_glimmer":
+        config = AutoConfig.for_model(family, text_config=config, **_MUSE_TOWER)
     with torch.random.fork_rng():
-        model = AutoModelForCausalLM.from_config(config)
+        model = _auto_class(config).from_config(config)
     _randomize(model, torch.Generator().manual_seed(seed))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
     tokenizer().save_pretrained(folder)
     return Path(folder)
+
+
+def in_transformers(folder, **options):
+    """A checkpoint as transformers' model."""
+    from transformers import AutoConfig
+
+    return _auto_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, **options)
+
+
+def _auto_class(config):
+    """Muse Glimmer has no class without its vision tower."""
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    with_tower = config.model_type == "muse_glimmer"
+    return AutoModelForImageTextToText if with_tower else AutoModelForCausalLM
 
 
 def _randomize(model, generator):
@@ -262,6 +291,7 @@ def _randomize(model, generator):
     import torch
 
     gpt2 = model.config.model_type == "gpt2"
+    tied = model.config.get_text_config().tie_word_embeddings
     adds_one = model.config.model_type.startswith(("gemma3", "qwen3_5", "qwen3_next"))  # Its norms.
     buffers = [each for each in model.named_buffers() if each[0].endswith(("_bias", "_scalar"))]
     for name, parameter in [*model.named_parameters(), *buffers]:
@@ -273,10 +303,9 @@ def _randomize(model, generator):
         elif name.endswith("q_norm.weight") and model.config.model_type == "gemma4_text":
             value = (1 + 0.2 * noise) / len(noise) ** 0.5  # Its attention has no other scale.
         elif parameter.ndim == 1:
-            value = 0.2 * noise + (0 if adds_one and "linear_attn" not in name else 1)
-            if model.config.tie_word_embeddings and name.endswith(
-                ("model.norm.weight", "f.weight", "embedding_norm.weight")
-            ):
+            centered = adds_one or (model.config.model_type == "muse_glimmer" and "layers" in name)
+            value = 0.2 * noise + (0 if centered and "linear_attn" not in name else 1)
+            if tied and name.endswith(("model.norm.weight", "f.weight", "embedding_norm.weight")):
                 # Mixed signs, or else a tied model would predict its own input for ever.
                 value = 2 * noise.sign() + 0.2 * noise - int(adds_one)
         elif name.endswith("conv.conv.weight"):
@@ -284,7 +313,7 @@ def _randomize(model, generator):
         elif name.endswith(_OUTPUTS):
             value = 2.5 * noise / parameter.shape[-1] ** 0.5
         elif name.endswith((*_EMBEDDINGS, "wpe.weight")):
-            value = noise * (0.15 if model.config.tie_word_embeddings else 1.0)
+            value = noise * (0.15 if tied else 1.0)
         else:
             value = noise / parameter.shape[0 if gpt2 else -1] ** 0.5
         parameter.data.copy_(value)
@@ -297,10 +326,11 @@ def build_draft(folder, target, *, noise=0.06, seed=1, vocab_padding=None, conte
 
     folder = Path(shutil.copytree(target, folder, dirs_exist_ok=True))
     config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
     if vocab_padding is not None:
-        config["vocab_size"] = VOCAB_SIZE + vocab_padding
+        text["vocab_size"] = VOCAB_SIZE + vocab_padding
     if context is not None:
-        config["n_positions" if "n_positions" in config else "max_position_embeddings"] = context
+        text["n_positions" if "n_positions" in config else "max_position_embeddings"] = context
     (folder / "config.json").write_text(json.dumps(config))
 
     generator = torch.Generator().manual_seed(seed)
@@ -308,7 +338,7 @@ def build_draft(folder, target, *, noise=0.06, seed=1, vocab_padding=None, conte
         tensors = {}
         for name, tensor in sorted(load_file(file).items()):
             if name.endswith((*_EMBEDDINGS, *_OUTPUTS)):
-                tensor = tensor[torch.arange(config["vocab_size"]) % len(tensor)]
+                tensor = tensor[torch.arange(text["vocab_size"]) % len(tensor)]
             elif name.endswith("wpe.weight"):
                 tensor = tensor[torch.arange(config["n_positions"]) % len(tensor)]
             spread = tensor.float().std() if tensor.numel() > 1 else 1.0

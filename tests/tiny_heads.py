@@ -29,7 +29,7 @@ def build(folder, kind, target, *, steps=30, **settings):
     import torch
     from safetensors.torch import save_file
 
-    config, shapes = _LAYOUTS[kind](_model(target).config, settings)
+    config, shapes = _LAYOUTS[kind](_model(target).config.get_text_config(), settings)
     generator = torch.Generator().manual_seed(0)
     tensors = {name: _random(name, shape, generator) for name, shape in shapes.items()}
     if "lm_head.weight" in shapes:
@@ -108,9 +108,8 @@ def _oracle(head, target):
 @functools.cache
 def _model(target):
     import torch
-    from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32).requires_grad_(False)
+    return tiny.in_transformers(target, dtype=torch.float32).requires_grad_(False)
 
 
 def _run(target, tokens):

@@ -8,7 +8,6 @@ from itertools import pairwise
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from surefoot.backends import open_backend
 from surefoot.backends.dequantize import dequantize
@@ -71,7 +70,7 @@ def model_logprobs(model, tokens=TOKENS, cuts=None, eager=False):
 
 
 def transformers_logprobs(name, tokens=TOKENS, dtype=torch.float32):
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    model = tiny.in_transformers(name, dtype=dtype)
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
 

@@ -50,6 +50,10 @@ QUIRKS = {
         "gemma4",
         {"enable_moe_block": False, "global_head_dim": 512, "attention_bias": True},
     ),
+    "muse rope by layer": (
+        "muse_glimmer",
+        {"layer_rope_theta": [0, 500], "rope_theta": 500.0, "attention_bias": True},
+    ),
     "qwen3.5 biases": ("qwen3_5", {"attention_bias": True, "tie_word_embeddings": True}),
     "qwen3.5 interval": (
         "qwen3_5",
@@ -255,6 +259,11 @@ def test_gemma_4_as_published(tmp_path, caplog, family):
         edit_tensors(tmp_path, lambda tensors: tensors | unused)
 
     assert torch.equal(logprobs(tmp_path), logprobs(tiny.shared(family)))
+    assert not [record for record in caplog.records if record.name.startswith("surefoot")]
+
+
+def test_muse_glimmer_leaves_its_vision_tower_without_a_warning(caplog):
+    load(tiny.shared("muse_glimmer"))
     assert not [record for record in caplog.records if record.name.startswith("surefoot")]
 
 

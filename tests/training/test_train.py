@@ -144,10 +144,8 @@ def test_a_model_of_any_size_can_write_its_own_prompts(family, sizes, tmp_path):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_tables_of_each_family_are_found(family):
-    from transformers import AutoModelForCausalLM
-
     target = read_target(open_checkpoint(str(tiny.shared(family))))
-    model = AutoModelForCausalLM.from_pretrained(tiny.shared(family))
+    model = tiny.in_transformers(tiny.shared(family))
     assert torch.equal(target.embedding, model.get_input_embeddings().weight)
     assert torch.equal(target.output, model.get_output_embeddings().weight)
 

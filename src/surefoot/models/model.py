@@ -25,6 +25,7 @@ Count = Annotated[int, Meta(gt=0, le=MAX_COUNT)]  # Of layers or heads.
 Size = Annotated[int, Meta(gt=0, le=MAX_SIZE)]  # Of one side of a matrix.
 Length = Annotated[int, Meta(gt=0, le=MAX_LENGTH)]  # In tokens.
 Positive = Annotated[float, Meta(gt=0, le=1e30)]
+Factor = Annotated[float, Meta(ge=1e-6, le=1e6)]
 
 T = TypeVar("T")
 
@@ -86,7 +87,8 @@ class Model(ABC):
     norm: Norm
     embedding: Matrix
     head: Matrix
-    logit_cap: float | None = None  # The soft cap of the logits.
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # A soft cap, after the scale.
     weight_bytes: int
     quantization: Quantization | None = None  # What was applied at load.
 
@@ -154,6 +156,8 @@ class Model(ABC):
 
     def logits(self, states: Tensor, rows: Sequence[int]) -> Tensor:
         """A collective whose result is on rank 0. The next call, on any model, overwrites it."""
+        if self.logit_scale != 1:
+            states = states * self.logit_scale
         return self.shard.logits(self.ops, self.head, self.vocab_size, states, rows, self.logit_cap)
 
     def prepare(self, batch: Batch) -> None:  # noqa: B027

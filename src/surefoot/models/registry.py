@@ -22,6 +22,7 @@ from surefoot.models.families.llama import Llama
 from surefoot.models.families.minimax_m2 import MiniMaxM2
 from surefoot.models.families.mistral import Mistral
 from surefoot.models.families.mixtral import Mixtral
+from surefoot.models.families.muse_glimmer import MuseGlimmer
 from surefoot.models.families.nemotron_h import NemotronH
 from surefoot.models.families.phi3 import Phi3
 from surefoot.models.families.qwen2 import Qwen2
@@ -53,6 +54,7 @@ FAMILIES: tuple[type[Model], ...] = (
     Phi3,
     Gemma3,
     Gemma4,
+    MuseGlimmer,
     Gpt2,
     GptNeox,
 )

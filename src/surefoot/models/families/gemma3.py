@@ -1,6 +1,5 @@
 """Gemma 3's language model: norms on both sides of each layer, and mostly local attention."""
 
-from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from surefoot.backends.ops import Backend, Rows
 from surefoot.models.families.llama import Llama, WindowedConfig
-from surefoot.models.layers.blocks import Block, Norm
+from surefoot.models.layers.blocks import Block, Norm, SandwichBlock
 from surefoot.models.loader import Loader
 from surefoot.models.model import Config, Count, Length, Positive, Size
 
@@ -61,16 +60,6 @@ class Gemma3Config(WindowedConfig, kw_only=True):
         return Norm(1 + stored.weight, stored.eps)
 
 
-@dataclass(frozen=True)
-class _SandwichBlock(Block):
-    attended_norm: Norm
-    mlp_output_norm: Norm
-
-    def finish(self, ops: Backend, x: Tensor, mixed: Tensor) -> Tensor:
-        x = ops.add(x, self.attended_norm(ops, self.mixer.project(ops, mixed)))
-        return ops.add(x, self.mlp_output_norm(ops, self.mlp(ops, self.mlp_norm(ops, x))))
-
-
 def rounded_root(size: int, ops: Backend) -> float:
     """The factor on an embedding: rounded to the model's precision, as in training."""
     return float(torch.tensor(size**0.5, dtype=getattr(torch, ops.precision)))
@@ -100,7 +89,7 @@ class Gemma3(Llama):
         def norm(part: str) -> Norm:
             return self.config.load_norm(load, f"{name}.{part}_layernorm")
 
-        return _SandwichBlock(
+        return SandwichBlock(
             mixer_norm=norm("input"),
             mixer=self.load_attention(load, f"{name}.self_attn", layer),
             attended_norm=norm("post_attention"),

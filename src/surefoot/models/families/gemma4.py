@@ -17,7 +17,7 @@ from surefoot.backends.ops import Attention, Backend, Experts, Matrix, Pass, Rou
 from surefoot.models.caches import Borrowed, Kept, LayerCaches, Paged
 from surefoot.models.families.gemma3 import Gemma3, Gemma3Config, rounded_root
 from surefoot.models.families.llama import LlamaConfig, load_gated_mlp
-from surefoot.models.layers.blocks import Block, Mixer, Mlp, Norm
+from surefoot.models.layers.blocks import Block, Mixer, Mlp, Norm, SandwichBlock
 from surefoot.models.layers.experts import load_experts
 from surefoot.models.layers.rope import Rope
 from surefoot.models.loader import Loader
@@ -177,9 +177,7 @@ class _LayerInput:
 
 
 @dataclass(frozen=True)
-class _Block(Block):
-    attended_norm: Norm
-    mlp_output_norm: Norm
+class _Block(SandwichBlock):
     experts: _SideExperts | None
     own_input: _LayerInput | None
     scale: Tensor

@@ -3,11 +3,8 @@
 No factor is multiplied into a matrix, since that would round its weights a second time.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
 
-from msgspec import Meta
 from torch import Tensor
 
 from surefoot.backends.ops import Routing, Rows
@@ -15,18 +12,17 @@ from surefoot.models.families.llama import Llama, LlamaConfig
 from surefoot.models.layers.blocks import Block, Mixture
 from surefoot.models.layers.experts import check_routing, load_experts, load_stacked_experts
 from surefoot.models.loader import Loader
-from surefoot.models.model import Size
+from surefoot.models.model import Factor, Size
 
-_Factor = Annotated[float, Meta(ge=1e-6, le=1e6)]
 
 
 class GraniteMoeConfig(LlamaConfig, kw_only=True):
     num_local_experts: Size = 8
     num_experts_per_tok: Size = 2
-    embedding_multiplier: _Factor = 1.0
-    attention_multiplier: _Factor = 1.0
-    residual_multiplier: _Factor = 1.0
-    logits_scaling: _Factor = 1.0
+    embedding_multiplier: Factor = 1.0
+    attention_multiplier: Factor = 1.0
+    residual_multiplier: Factor = 1.0
+    logits_scaling: Factor = 1.0
 
     def __post_init__(self) -> None:
         if self.attention_bias and self.residual_multiplier != 1:
@@ -47,12 +43,13 @@ class GraniteMoe(Llama):
     config_type = GraniteMoeConfig
     config: GraniteMoeConfig
 
+    def __init__(self, config: GraniteMoeConfig, load: Loader, max_model_len: int) -> None:
+        super().__init__(config, load, max_model_len)
+        self.logit_scale = 1 / config.logits_scaling
+
     def embed(self, rows: Rows) -> Tensor:
         scale = self.config.embedding_multiplier
         return self.shard.embed(self.ops, self.embedding, self.vocab_size, rows, scale)
-
-    def logits(self, states: Tensor, rows: Sequence[int]) -> Tensor:
-        return super().logits(states / self.config.logits_scaling, rows)
 
     def load_block(self, load: Loader, name: str, layer: int) -> Block:
         # A factor on the attention's input scales its values, and so its output. It also scales

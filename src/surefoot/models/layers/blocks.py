@@ -154,6 +154,18 @@ class ParallelBlock(Block):
 
 
 @dataclass(frozen=True)
+class SandwichBlock(Block):
+    """Each part's output is normed too, before it joins the residual stream."""
+
+    attended_norm: Norm
+    mlp_output_norm: Norm
+
+    def finish(self, ops: Backend, x: Tensor, mixed: Tensor) -> Tensor:
+        x = ops.add(x, self.attended_norm(ops, self.mixer.project(ops, mixed)))
+        return ops.add(x, self.mlp_output_norm(ops, self.mlp(ops, self.mlp_norm(ops, x))))
+
+
+@dataclass(frozen=True)
 class FeedForwardBlock:
     """A block without a mixer."""
 
