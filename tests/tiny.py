@@ -189,9 +189,25 @@ _CONFIGS = {
         | {"head_dim": 32, "sliding_window": 24, "post_norm_eps": 1e-2, "qk_scale_factor": 1.3}
         | {"output_multiplier": 0.8, "final_logit_softcapping": 6.0},
     ),
+    "gpt_oss": (
+        "gpt_oss",
+        _DECODER
+        | {"head_dim": 32, "sliding_window": 24, "intermediate_size": 32}
+        | {"num_local_experts": 6, "num_experts_per_tok": 3}
+        | {
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "truncate": False}
+            | {"factor": 8.0, "original_max_position_embeddings": 64}
+        },
+    ),
 }
 FAMILIES = tuple(_CONFIGS)
-WITHOUT_MTP = ("gpt2", "gemma4", "gemma4_e", "muse_glimmer")  # No such checkpoint format exists.
+WITHOUT_MTP = (
+    "gpt2",
+    "gpt_oss",
+    "gemma4",
+    "gemma4_e",
+    "muse_glimmer",
+)  # No such checkpoint format exists.
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "nemotron_h", "lfm2")  # With recurrent layers.
 
 # For `shared_quantized`. Their packers are in tests/checkpoints/packers.py.
@@ -205,9 +221,11 @@ FORMATS = (
     "compressed-int8",
     "compressed-fp8",
     "fp8-block",
+    "mxfp4",
+    "nvfp4",
 )
 # Every family and every format, at least once.
-_FORMAT_ORDER = (*FORMATS, *FORMATS[1::2], "awq", *FORMATS[::2])
+_FORMAT_ORDER = (*FORMATS, *FORMATS[5::2], *FORMATS[::2])
 FAMILIES_IN_FORMATS = list(zip(FAMILIES, itertools.cycle(_FORMAT_ORDER)))
 
 
@@ -314,6 +332,8 @@ def _randomize(model, generator):
             value = 2.5 * noise / parameter.shape[-1] ** 0.5
         elif name.endswith((*_EMBEDDINGS, "wpe.weight")):
             value = noise * (0.15 if tied else 1.0)
+        elif model.config.model_type == "gpt_oss" and parameter.ndim == 3:  # [count, in, out]
+            value = noise / parameter.shape[1] ** 0.5
         else:
             value = noise / parameter.shape[0 if gpt2 else -1] ** 0.5
         parameter.data.copy_(value)

@@ -120,6 +120,41 @@ def fp8(weight, block=None, scale_name="weight_scale"):
     return tensors, values.float() * spread
 
 
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def round_to_fp4(weight, scales):
+    """The packed bytes, and the values that they stand for before any scale."""
+    scaled = (weight.float() / scales).nan_to_num(0, 0, 0)
+    nearest = (scaled.abs()[..., None] - E2M1).abs().argmin(-1)
+    codes = (nearest + 8 * (scaled < 0)).byte()
+    return codes[:, 0::2] + 16 * codes[:, 1::2], E2M1[nearest] * scaled.sign()
+
+
+def group_maxima(weight, size):
+    return torch.stack([part.abs().amax(1) for part in weight.float().split(size, 1)], dim=1)
+
+
+def mxfp4(weight, name="weight_packed"):
+    exponents = (group_maxima(weight, 32) / 6).log2().ceil()
+    spread = 2 ** exponents[:, torch.arange(weight.shape[1]) // 32]
+    packed, values = round_to_fp4(weight, spread)
+    return {name: packed, "weight_scale": (exponents + 127).byte()}, values * spread
+
+
+def nvfp4(weight, modelopt=False):
+    """ModelOpt stores the matrix's factor, and compressed-tensors its inverse."""
+    inverse = 6 * 448 / weight.float().abs().max()
+    scales = (group_maxima(weight, 16) / 6 * inverse).to(torch.float8_e4m3fn)
+    spread, factor = scales.float()[:, torch.arange(weight.shape[1]) // 16], 1 / inverse
+    packed, values = round_to_fp4(weight, spread * factor)
+    if modelopt:
+        tensors = {"weight": packed, "weight_scale_2": factor, "input_scale": torch.ones(())}
+    else:
+        tensors = {"weight_packed": packed, "weight_global_scale": inverse[None]}
+    return tensors | {"weight_scale": scales}, values * spread * factor
+
+
 def gptq_settings(bits=4, group_size=32, **more):
     settings = {"bits": bits, "group_size": group_size, "desc_act": False, "sym": True}
     return {"quant_method": "gptq"} | settings | more
@@ -153,10 +188,16 @@ FORMATS = {
         {"quant_method": "fp8", "weight_block_size": [128, 128]},
         partial(fp8, block=(128, 128), scale_name="weight_scale_inv"),
     ),
+    "mxfp4": (compressed_settings("mxfp4-pack-quantized", num_bits=4, type="float"), mxfp4),
+    "nvfp4": (
+        {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16},
+        partial(nvfp4, modelopt=True),
+    ),
 }
 
 # Routers and gates, which published checkpoints do not quantize.
 LEFT_IN_FLOATS = ("gate", "layer", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba")
+LEFT_IN_FLOATS += ("router",)
 
 
 def quantize_checkpoint(source, folder, settings, packer, twin=None, special=None):
@@ -184,6 +225,27 @@ def quantize_checkpoint(source, folder, settings, packer, twin=None, special=Non
     _save(source, folder, stored, config | {"quantization_config": settings})
     if twin is not None:
         _save(source, twin, dense, config)
+    return folder
+
+
+def as_gpt_oss_is_published(source, folder):
+    """Copy a float gpt-oss, with its experts in MXFP4 and no dtype in its config."""
+    stored = load_file(source / "model.safetensors")
+    for name in [name for name in stored if name.endswith("_proj")]:
+        experts = [mxfp4(expert.T)[0] for expert in stored.pop(name)]
+        blocks = torch.stack([expert["weight_packed"] for expert in experts])
+        stored[f"{name}_blocks"] = blocks.unflatten(-1, (-1, 16))
+        stored[f"{name}_scales"] = torch.stack([expert["weight_scale"] for expert in experts])
+    config = json.loads((source / "config.json").read_text())
+    del config["dtype"]
+    kept = [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ]
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
+    _save(source, folder, stored, config | {"quantization_config": settings})
     return folder
 
 

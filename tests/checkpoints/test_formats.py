@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AwqConfig, FineGrainedFP8Config, GPTQConfig
+from transformers import AwqConfig, FineGrainedFP8Config, GPTQConfig, Mxfp4Config
 
 from surefoot.checkpoints import open_checkpoint
 from surefoot.checkpoints.formats import declared_format
@@ -127,6 +127,11 @@ VARIANTS = packers.FORMATS | {
     "modelopt": (modelopt_settings("FP8"), packers.fp8),
     "modelopt-rows": (modelopt_settings("FP8_PER_CHANNEL_PER_TOKEN"), fp8_by_row),
     "modelopt-blocks": (modelopt_settings("fp8_pb_wo"), modelopt_blocks),
+    "modelopt-mxfp4": (modelopt_settings("W4A16_MXFP4"), partial(packers.mxfp4, name="weight")),
+    "compressed-nvfp4": (
+        compressed_settings("nvfp4-pack-quantized", num_bits=4, type="float", group_size=16),
+        packers.nvfp4,
+    ),
     "fp8-one-scale": ({"quant_method": "fp8"}, packers.fp8),
 }
 
@@ -173,9 +178,37 @@ def test_every_family_can_be_quantized(quantized, family, format, device):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
-@pytest.mark.parametrize("format", ["gptq-int4-act-order", "awq", "fp8-block"])
+@pytest.mark.parametrize("format", ["gptq-int4-act-order", "awq", "fp8-block", "nvfp4"])
 def test_quantized_experts(quantized, family, format):
     assert_like_twin(*quantized(*packers.FORMATS[format], family), "reference")
+
+
+def fp8_with_exponents(weight):
+    """Scales that are powers of two, stored as a byte each."""
+    tensors, _ = packers.fp8(weight, block=(128, 128))
+    scales = 2 ** tensors["weight_scale"].log2().ceil()
+    spread = torch.kron(scales, torch.ones(128, 128))[: weight.shape[0], : weight.shape[1]]
+    values = (weight / spread).to(torch.float8_e4m3fn)
+    tensors = {"weight": values, "weight_scale_inv": scales.to(torch.float8_e8m0fnu)}
+    return tensors, values.float() * spread
+
+
+@pytest.mark.parametrize(
+    ("settings", "packer"),
+    [
+        ({"fmt": "e4m3"}, packers.FORMATS["fp8-block"][1]),
+        ({"fmt": "float8_e4m3fn", "scale_fmt": "ue8m0"}, fp8_with_exponents),
+    ],
+)
+def test_fp8_blocks_as_deepseek_and_minimax_publish_them(tmp_path, settings, packer):
+    """The block divides no size here, nor the 576 outputs that give DeepSeek's latent."""
+    settings = settings | packers.FORMATS["fp8-block"][0] | {"activation_scheme": "dynamic"}
+    source = tiny.shared("minimax_m2", hidden_size=144, intermediate_size=136, head_dim=40)
+    folder = quantize_checkpoint(source, tmp_path / "fp8", settings, packer, tmp_path / "twin")
+
+    expected = transformers_logprobs(tmp_path / "twin")
+    for device in DEVICES:
+        assert distance(logprobs(folder, device), expected) < 1e-3
 
 
 def test_a_router_may_be_quantized_too(quantized):
@@ -222,6 +255,37 @@ MIXTURES = {
 @pytest.mark.parametrize("mixture", MIXTURES)
 def test_modules_may_be_quantized_differently(quantized, mixture, device):
     assert_like_twin(*quantized(gptq_settings(), gptq, special=MIXTURES[mixture]), device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_modelopt_may_mix_its_formats(quantized, device, caplog):
+    nvfp4 = packers.FORMATS["nvfp4"][1]
+    special = dict.fromkeys(["gate_proj", "up_proj", "o_proj", "embed_tokens", "lm_head"], nvfp4)
+    layers = {"q_proj": {"quant_algo": "FP8"}, "up_proj": {"quant_algo": "NVFP4", "group_size": 16}}
+    settings = modelopt_settings("MIXED_PRECISION") | {"quantized_layers": layers}
+
+    assert_like_twin(*quantized(settings, packers.fp8, special=special), device)
+    assert "mix formats" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("format", "part", "bits", "message"),
+    [
+        ("mxfp4", "weight_scale", 0xFF, "not numbers"),
+        ("nvfp4", "weight_scale", 0x7F, "not numbers"),
+        ("nvfp4", "weight_scale", 0x81, "negative"),
+        ("nvfp4", "weight_scale_2", 0xFF, "finite weights"),
+    ],
+)
+def test_fp4_scales_must_be_sound(tmp_path, format, part, bits, message):
+    name = f"model.layers.1.mlp.up_proj.{part}"
+
+    def damage(tensors):
+        tensors[name].view(-1)[-1:].view(torch.uint8).fill_(bits)
+        return tensors
+
+    with pytest.raises(CheckpointError, match=f"{name} .*{message}"):
+        load(edit_tensors(copy(tiny.shared_quantized(format), tmp_path), damage))
 
 
 def test_an_embedding_cannot_be_shuffled(quantized):
@@ -326,6 +390,12 @@ def test_a_bias_that_the_config_lacks_must_be_zero(tmp_path):
         (gptq_settings(pack_dtype="int16"), "pack_dtype"),
         (GPTQMODEL_FP8 | {"weight_scale_semantics": "log"}, "weight_scale_semantics"),
         (modelopt_settings("NVFP4_AWQ"), "quant_algo is 'NVFP4_AWQ'"),
+        (
+            modelopt_settings("MIXED_PRECISION")
+            | {"quantized_layers": {"a": {"quant_algo": "Q2"}}},
+            "quant_algo is 'Q2'",
+        ),
+        ({"quant_method": "mxfp4", "twist": 3}, "'twist' is unknown"),
         (modelopt_settings("FP8") | {"pre_quant_scale": True}, "'pre_quant_scale' is unknown"),
         (compressed_settings("dense", sub_block_structure=[1, 8]), "'sub_block_structure' is unk"),
         *((settings | {"twist": 3}, "'twist' is unknown") for settings, _ in VARIANTS.values()),
@@ -341,7 +411,12 @@ def test_unsupported_settings_are_refused_before_weights_are_needed(
 
 
 def test_every_key_that_transformers_writes_is_known(tiny_llama):
-    for settings in (GPTQConfig(4, dataset="c4"), AwqConfig(), FineGrainedFP8Config()):
+    for settings in (
+        GPTQConfig(4, dataset="c4"),
+        AwqConfig(),
+        FineGrainedFP8Config(),
+        Mxfp4Config(),
+    ):
         written = json.loads(settings.to_json_string(use_diff=False))
         assert declared_format(
             open_checkpoint(tiny_llama, overrides={"quantization_config": written})

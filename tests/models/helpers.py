@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from surefoot.backends import open_backend
 from surefoot.backends.dequantize import dequantize
 from surefoot.backends.ranks import RankSpec, Rendezvous, open_group
+from surefoot.backends.weights import FP4_GROUP_SIZES
 from surefoot.checkpoints import open_checkpoint
 from surefoot.core.batch import PAGE_SIZE, ZERO_STATE, Span
 from surefoot.core.config import EngineConfig
@@ -87,9 +88,12 @@ def divergence(ours, theirs):
 def dense(weight, inputs):
     """The float matrix that a `Quantized` stands for, once it is seen to keep the contract."""
     outputs, columns = weight.shape
-    assert weight.group_size % 32 == 0 or weight.group_size == columns
+    if weight.kind in FP4_GROUP_SIZES:
+        assert weight.group_size == FP4_GROUP_SIZES[weight.kind] and weight.scales.itemsize == 1
+    else:
+        assert weight.group_size % 32 == 0 or weight.group_size == columns
     assert weight.values.dtype == torch.uint8 and weight.values.is_contiguous()
-    assert weight.kind != "int4" or weight.values.max() < 16
+    assert weight.bits == 8 or weight.values.max() < 16
     assert weight.scales.shape == (outputs, -(-columns // weight.group_size))
     assert weight.zeros is None or weight.zeros.shape == weight.scales.shape
     assert weight.order is None or weight.order.dtype == torch.int32

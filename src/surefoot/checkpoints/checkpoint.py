@@ -75,14 +75,16 @@ class Checkpoint:
     @property
     def precision(self) -> Precision:
         """The dtype that the config names, or else float32, which loses nothing."""
+        # gpt-oss is published in bfloat16, but its config does not say so.
+        usual = "bfloat16" if self.config.get("model_type") == "gpt_oss" else None
         for config in (self.config, self.text_config):
-            name = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
+            named = config.get("dtype") or config.get("torch_dtype")
+            name = str(named or usual).removeprefix("torch.")
             if name == "bfloat16":
                 return "bfloat16"
             if name == "float16":
                 return "float16"
-        # gpt-oss is published in bfloat16, but its config does not say so.
-        return "bfloat16" if self.config.get("model_type") == "gpt_oss" else "float32"
+        return "float32"
 
     @cached_property
     def identity(self) -> str:

@@ -42,6 +42,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "sigmoid": "sigmoid",
     "relu2": "relu2",
+    "swigluoai": "clamped_swiglu",
 }
 
 

@@ -16,6 +16,7 @@ from surefoot.models.families.gemma4 import Gemma4
 from surefoot.models.families.glm4_moe import Glm4Moe
 from surefoot.models.families.gpt2 import Gpt2
 from surefoot.models.families.gpt_neox import GptNeox
+from surefoot.models.families.gpt_oss import GptOss
 from surefoot.models.families.granite_moe import GraniteMoe
 from surefoot.models.families.lfm2 import Lfm2
 from surefoot.models.families.llama import Llama
@@ -55,6 +56,7 @@ FAMILIES: tuple[type[Model], ...] = (
     Gemma3,
     Gemma4,
     MuseGlimmer,
+    GptOss,
     Gpt2,
     GptNeox,
 )

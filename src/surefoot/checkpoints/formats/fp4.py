@@ -24,10 +24,10 @@ def unpack_fp4(module: Module, part: str, global_part: str, divides: bool = Fals
 
     factor = module.read(global_part, None).float()
     factor = factor.reciprocal() if divides else factor
-    if factor.numel() != 1 or not factor.isfinite():
+    if factor.shape not in ((), (1,)) or not factor.isfinite():
         raise module.error(global_part, "must be one number that gives finite weights")
     weight = with_scales(module, "nvfp4", values, "weight_scale")
-    return replace(weight, output_scales=factor.flatten().repeat(len(values)))
+    return replace(weight, output_scales=factor.repeat(len(values)))
 
 
 def with_scales(module: Module, kind: Kind, values: Tensor, part: str) -> Quantized:

@@ -15,7 +15,6 @@ from surefoot.models.loader import Loader
 from surefoot.models.model import Factor, Size
 
 
-
 class GraniteMoeConfig(LlamaConfig, kw_only=True):
     num_local_experts: Size = 8
     num_experts_per_tok: Size = 2

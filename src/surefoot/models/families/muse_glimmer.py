@@ -51,7 +51,10 @@ class MuseGlimmerConfig(WindowedConfig, kw_only=True):
     def attention(
         self, layer: int, rotations: RopeTables, q_norm: Tensor | None, k_norm: Tensor | None
     ) -> Attention:
-        attention, thetas = super().attention(layer, rotations, q_norm, k_norm), self.layer_rope_theta
+        attention, thetas = (
+            super().attention(layer, rotations, q_norm, k_norm),
+            self.layer_rope_theta,
+        )
         has_rope = thetas[layer] if thetas else self.slides_by_default(layer)
         return attention if has_rope else replace(attention, rope=None)
 
