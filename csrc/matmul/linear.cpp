@@ -30,13 +30,9 @@ int even_part(int count, int most, int unit) {
 // But an AMX tile, of 16, costs the same however few rows it holds.
 int group_size(int rows, int most) { return most % 16 == 0 ? most : even_part(rows, most, 1); }
 
-// Rows that one pass over the weights serves.
-struct Product {
-  const Matrix& matrix;
-  In x;
-  int rows;
-  Out out;
-  In residual;
+// The rows of a product that one pass over its weights serves.
+struct Part : Product {
+  int rows_before;  // Those of the earlier parts of its batch.
 
   // Calls put(step, inputs) with each 32 inputs of a row, in the matrix's order.
   template <class Put>
@@ -101,38 +97,66 @@ struct Product {
   }
 };
 
+// Parts whose matrices have one shape and format. All their panels go into one parallel loop.
+struct Batch {
+  std::vector<Part> parts;
+
+  const Matrix& shape() const { return parts[0].matrix; }
+  int rows() const { return parts.empty() ? 0 : parts.back().rows_before + parts.back().rows; }
+  int panels() const { return int(parts.size()) * shape().panels; }
+  const Part& part_of(int panel) const { return parts[panel / shape().panels]; }
+
+  bool accepts(const Matrix& matrix) const {
+    const Matrix& own = shape();
+    return matrix.format == own.format && matrix.steps == own.steps && matrix.panels == own.panels;
+  }
+
+  // Calls visit(part, row) for each row of each part.
+  template <class Visit>
+  void for_each_row(Machine& machine, int width, const Visit& visit) const {
+    machine.for_each_row(rows(), width, [&](int row) {
+      const Part& part = *std::prev(std::ranges::upper_bound(parts, row, {}, &Part::rows_before));
+      visit(part, row - part.rows_before);
+    });
+  }
+};
+
 template <Format F>
-void multiply_by_floats(Machine& machine, const Product& product) {
-  const Matrix& matrix = product.matrix;
-  int rows = product.rows, steps = matrix.steps, group = group_size(rows, kFloatRows<F>);
-  size_t step_size = size_t(rows) * kBlock;
-  auto* data = machine.inputs.get<Input<F>>(steps * step_size);
-  auto group_at = [&](int row) {
-    return Inputs<F>{data + size_t(row) * steps * kBlock, std::min(group, rows - row)};
+void multiply_by_floats(Machine& machine, const Batch& batch) {
+  int steps = batch.shape().steps, panels = batch.shape().panels;
+  auto* data = machine.inputs.get<Input<F>>(size_t(batch.rows()) * steps * kBlock);
+  auto group_at = [&](const Part& part, int row, int group) {
+    size_t first = size_t(part.rows_before + row) * steps;
+    return Inputs<F>{data + first * kBlock, std::min(group, part.rows - row)};
   };
-  machine.for_each_row(rows, matrix.columns, [&](int row) {
-    Inputs<F> inputs = group_at(row / group * group);
-    product.read_row(row, [&](int step, const float* x) {
+  batch.for_each_row(machine, batch.shape().columns, [&](const Part& part, int row) {
+    int group = group_size(part.rows, kFloatRows<F>);
+    Inputs<F> inputs = group_at(part, row / group * group, group);
+    part.read_row(row, [&](int step, const float* x) {
       Input<F>* to = inputs.at(step, row % group);
       UNROLL for (int k = 0; k < kBlock; k += kLanes) store_input(to + k, load(x + k));
     });
   });
 
   // Long rows go in stretches. The sums wait in memory between them, for a run of panels at a time.
-  int stretch = even_part(steps, input_budget() / (step_size * sizeof *data), 1);
-  int run = stretch < steps ? even_part(matrix.panels, 512, 1) : matrix.panels;
-  size_t panel_sums = round_up(rows, group) * kBlock;
+  size_t most_rows = std::ranges::max_element(batch.parts, {}, &Part::rows)->rows;
+  int stretch = even_part(steps, input_budget() / (most_rows * kBlock * sizeof *data), 1);
+  int run = stretch < steps ? even_part(batch.panels(), 512, 1) : batch.panels();
+  size_t panel_sums = round_up(most_rows, kFloatRows<F>) * kBlock;
   float* partial = stretch < steps ? machine.partial_sums.get<float>(run * panel_sums) : nullptr;
 
   auto multiply = [&](int first_panel, int task, int first) {
-    int index = first_panel + task, count = std::min(stretch, steps - first);
+    const Part& part = batch.part_of(first_panel + task);
+    int rows = part.rows, group = group_size(rows, kFloatRows<F>);
+    int index = (first_panel + task) % panels, count = std::min(stretch, steps - first);
     bool is_last = first + count == steps;
     shape_tiles<F>();
-    Panel panel = matrix.panel(index).from(first);
+    Panel panel = part.matrix.panel(index).from(first);
     size_t bytes = count * block_bytes(F);
     PanelPrefetch prefetch;
-    if (int next = Pool::upcoming(); next >= 0) {
-      prefetch = prefetch_panel(matrix.panel(first_panel + next)(first), bytes,
+    if (Pool::upcoming() >= 0) {
+      int next = first_panel + Pool::upcoming();
+      prefetch = prefetch_panel(batch.part_of(next).matrix.panel(next % panels)(first), bytes,
                                 count * float_passes<F>(rows),
                                 count * ceil_div(rows, group) * float_ticks(F), 4);
     }
@@ -145,16 +169,16 @@ void multiply_by_floats(Machine& machine, const Product& product) {
 #endif
     alignas(64) float own[kFloatRows<F> * kBlock];
     for (int row = 0; row < rows; row += group) {
-      Inputs<F> inputs = group_at(row).from(first, 0);
+      Inputs<F> inputs = group_at(part, row, group).from(first, 0);
       float* sums = partial ? partial + task * panel_sums + row * kBlock : own;
-      if (is_last) product.prefetch_results(index, row, inputs.rows_per_step);
+      if (is_last) part.prefetch_results(index, row, inputs.rows_per_step);
       multiply_floats<F>(inputs, inputs.rows_per_step, panel, count, sums, first > 0, prefetch);
-      if (is_last) product.write(index, row, inputs.rows_per_step, sums);
+      if (is_last) part.write(index, row, inputs.rows_per_step, sums);
     }
   };
-  for (int panel = 0; panel < matrix.panels; panel += run) {
+  for (int panel = 0; panel < batch.panels(); panel += run) {
     for (int first = 0; first < steps; first += stretch) {
-      int count = std::min(run, matrix.panels - panel);
+      int count = std::min(run, batch.panels() - panel);
       machine.pool.for_each(count, [&](int task) { multiply(panel, task, first); });
     }
   }
@@ -163,55 +187,78 @@ void multiply_by_floats(Machine& machine, const Product& product) {
 constexpr size_t kRunBytes = kBlock + sizeof(InputScale);  // One step of a row, rounded to int8.
 
 template <Format F>
-void multiply_by_integers(Machine& machine, const Product& product) {
-  const Matrix& matrix = product.matrix;
-  int rows = product.rows, steps = matrix.steps, group = group_size(rows, kIntegerRows<F>);
-  size_t runs = size_t(rows) * steps;
+void multiply_by_integers(Machine& machine, const Batch& batch) {
+  int steps = batch.shape().steps, panels = batch.shape().panels;
+  size_t runs = size_t(batch.rows()) * steps;
   auto* values = machine.inputs.get<int8_t>(runs * kRunBytes);
   auto* scales = reinterpret_cast<InputScale*>(values + runs * kBlock);
-  auto group_at = [&](int row) {
-    size_t first = size_t(row) * steps;
-    return IntegerInputs{values + first * kBlock, scales + first, std::min(group, rows - row)};
+  auto group_at = [&](const Part& part, int row, int group) {
+    size_t first = size_t(part.rows_before + row) * steps;
+    return IntegerInputs{values + first * kBlock, scales + first, std::min(group, part.rows - row)};
   };
-  machine.for_each_row(rows, 2 * matrix.columns, [&](int row) {
-    IntegerInputs inputs = group_at(row / group * group);
-    product.read_row(row, [&](int step, const float* x) { inputs.set<F>(step, row % group, x); });
+  batch.for_each_row(machine, 2 * batch.shape().columns, [&](const Part& part, int row) {
+    int group = group_size(part.rows, kIntegerRows<F>);
+    IntegerInputs inputs = group_at(part, row / group * group, group);
+    part.read_row(row, [&](int step, const float* x) { inputs.set<F>(step, row % group, x); });
   });
 
-  machine.pool.for_each(matrix.panels, [&](int index) {
+  machine.pool.for_each(batch.panels(), [&](int task) {
+    const Part& part = batch.part_of(task);
+    int index = task % panels, rows = part.rows, group = group_size(rows, kIntegerRows<F>);
     PanelPrefetch prefetch;
     if (int next = Pool::upcoming(); next >= 0) {
+      const Matrix& ahead = batch.part_of(next).matrix;
       int blocks = steps * ceil_div(rows, group);
-      prefetch = prefetch_panel(matrix.panel(next).scales, matrix.panel_bytes(), blocks,
+      prefetch = prefetch_panel(ahead.panel(next % panels).scales, ahead.panel_bytes(), blocks,
                                 blocks * integer_ticks(F), 2);
     }
-    IntegerKernel<F> kernel(matrix.panel(index), steps, prefetch);
+    IntegerKernel<F> kernel(part.matrix.panel(index), steps, prefetch);
     alignas(64) float sums[kIntegerRows<F> * kBlock];
     for (int row = 0; row < rows; row += group) {
-      IntegerInputs inputs = group_at(row);
-      product.prefetch_results(index, row, inputs.rows_per_step);
+      IntegerInputs inputs = group_at(part, row, group);
+      part.prefetch_results(index, row, inputs.rows_per_step);
       kernel.multiply(inputs, inputs.rows_per_step, sums);
-      product.write(index, row, inputs.rows_per_step, sums);
+      part.write(index, row, inputs.rows_per_step, sums);
     }
   });
 }
 
+void multiply(Machine& machine, const Batch& batch) {
+  with_format(batch.shape().format, [&]<Format F>() {
+    if constexpr (is_integer(F)) multiply_by_integers<F>(machine, batch);
+    else multiply_by_floats<F>(machine, batch);
+  });
+}
+
+// Enough rows to hide the reading of the weights behind the arithmetic.
+int part_size(const Matrix& matrix, int rows) {
+  int size = 0;
+  with_format(matrix.format, [&]<Format F>() {
+    size = is_integer(F)
+               ? even_part(rows, input_budget() / (matrix.steps * kRunBytes), kIntegerRows<F>)
+               : even_part(rows, kUsesAmx<F> ? 256 : 96, kFloatRows<F>);
+  });
+  return size;
+}
+
 }  // namespace
 
-void linear(Machine& machine, const Matrix& matrix, In x, int rows, Out out, In residual) {
-  if (rows == 0) return;
-  with_format(matrix.format, [&]<Format F>() {
-    // Enough rows to hide the reading of the weights behind the arithmetic.
-    int part = is_integer(F)
-                   ? even_part(rows, input_budget() / (matrix.steps * kRunBytes), kIntegerRows<F>)
-                   : even_part(rows, kUsesAmx<F> ? 256 : 96, kFloatRows<F>);
-    for (int row = 0; row < rows; row += part) {
-      Product product{matrix, x.from(row), std::min(part, rows - row), out.from(row),
-                      residual.from(row)};
-      if constexpr (is_integer(F)) multiply_by_integers<F>(machine, product);
-      else multiply_by_floats<F>(machine, product);
+void linear(Machine& machine, std::span<const Product> products) {
+  constexpr int kBatchRows = 64;  // From here on, a barrier costs little beside the arithmetic.
+  Batch batch;
+  for (const auto& [matrix, x, rows, out, residual] : products) {
+    int size = rows ? part_size(matrix, rows) : 0;
+    for (int row = 0; row < rows; row += size) {
+      int count = std::min(size, rows - row);
+      if (batch.rows() && (batch.rows() + count > kBatchRows || !batch.accepts(matrix))) {
+        multiply(machine, batch);
+        batch.parts.clear();
+      }
+      batch.parts.push_back(
+          {{matrix, x.from(row), count, out.from(row), residual.from(row)}, batch.rows()});
     }
-  });
+  }
+  if (batch.rows()) multiply(machine, batch);
 }
 
 }  // namespace surefoot

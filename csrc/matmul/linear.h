@@ -5,7 +5,22 @@
 namespace surefoot {
 
 // out = activation(x * matrix + bias) + residual. The residual may be missing.
-void linear(Machine& machine, const Matrix& matrix, In x, int rows, Out out, In residual = {});
+struct Product {
+  const Matrix& matrix;
+  In x;
+  int rows;
+  Out out;
+  In residual = {};
+};
+
+// The products must be independent: small ones, like those of experts, run side by side.
+void linear(Machine& machine, std::span<const Product> products);
+
+inline void linear(Machine& machine, const Matrix& matrix, In x, int rows, Out out,
+                   In residual = {}) {
+  Product product{matrix, x, rows, out, residual};
+  linear(machine, std::span(&product, 1));
+}
 
 // Rounds float weights to symmetric integers of 4 or 8 bits, in groups of 32 with f16 scales.
 void quantize(Machine& machine, In weights, int outputs, int bits, uint8_t* values,

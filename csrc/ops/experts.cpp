@@ -64,6 +64,46 @@ std::vector<std::vector<Routed>> rows_by_expert(size_t experts, In routes, int r
   return routed;
 }
 
+// Adds the results of the experts from `first` up to `end`.
+void add_experts(Machine& machine, const Experts& experts,
+                 const std::vector<std::vector<Routed>>& by_expert, size_t first, size_t end, In x,
+                 Out out) {
+  std::vector<Routed> routed;
+  size_t hidden_floats = 0;
+  for (size_t id = first; id < end; ++id) {
+    routed.insert(routed.end(), by_expert[id].begin(), by_expert[id].end());
+    hidden_floats += by_expert[id].size() * experts.ups[id]->width;
+  }
+  int count = int(routed.size());
+  if (count == 0) return;
+  size_t floats = routed.size() * (x.width + out.width) + hidden_floats;
+  Out gathered{machine.expert_rows.get<float>(floats), x.width};
+  Out results{gathered[count], out.width}, hidden{results[count]};
+
+  std::vector<Product> ups, downs;
+  for (size_t id = first, row = 0; id < end; row += by_expert[id++].size()) {
+    int rows = int(by_expert[id].size());
+    if (rows == 0) continue;
+    hidden.width = experts.ups[id]->width;
+    ups.push_back({*experts.ups[id], gathered.from(row), rows, hidden});
+    downs.push_back({*experts.downs[id], hidden, rows, results.from(row)});
+    hidden = hidden.from(rows);
+  }
+  machine.for_each_row(count, x.width,
+                       [&](int i) { std::copy_n(x[routed[i].row], x.width, gathered[i]); });
+  linear(machine, ups);
+  linear(machine, downs);
+
+  // Several experts may add to one row, so the threads split the columns.
+  constexpr int kColumns = 256;
+  machine.for_each_row(ceil_div(out.width, kColumns), count * kColumns, [&](int part) {
+    int from = part * kColumns, to = std::min(from + kColumns, out.width);
+    for (int i = 0; i < count; ++i) {
+      for (int k = from; k < to; ++k) out[routed[i].row][k] += routed[i].weight * results[i][k];
+    }
+  });
+}
+
 }  // namespace
 
 void route(Machine& machine, const Routing& routing, In router_logits, int rows, Out routes) {
@@ -91,20 +131,12 @@ void mix_experts(Machine& machine, const Experts& experts, In x, In routes, int 
     else std::fill_n(out[row], out.width, 0.0f);
   });
   auto by_expert = rows_by_expert(experts.ups.size(), routes, rows);
-  for (size_t id = 0; id < by_expert.size(); ++id) {
-    const auto& routed = by_expert[id];
-    if (routed.empty()) continue;
-    int count = int(routed.size()), inner = experts.ups[id]->width;
-    Out gathered{machine.expert_rows.get<float>(routed.size() * (x.width + inner + out.width)),
-                 x.width};
-    Out hidden{gathered[count], inner}, results{hidden[count], out.width};
-    machine.for_each_row(count, x.width,
-                         [&](int i) { std::copy_n(x[routed[i].row], x.width, gathered[i]); });
-    linear(machine, *experts.ups[id], gathered, count, hidden);
-    linear(machine, *experts.downs[id], hidden, count, results);
-    machine.for_each_row(count, out.width, [&](int i) {
-      for (int k = 0; k < out.width; ++k) out[routed[i].row][k] += routed[i].weight * results[i][k];
-    });
+  // Experts with few rows run together, so that the threads meet less often.
+  constexpr size_t kRowsTogether = 64;
+  for (size_t first = 0, end = 0; first < by_expert.size(); first = end) {
+    size_t count = 0;
+    while (end < by_expert.size() && count < kRowsTogether) count += by_expert[end++].size();
+    add_experts(machine, experts, by_expert, first, end, x, out);
   }
 }
 

@@ -203,8 +203,11 @@ def test_quantizing_does_not_hide_a_damaged_weight(isa, damage):
 def test_experts_match_the_reference_and_ignore_the_batch(isa, kind, gated):
     inner, activation = (100, "silu") if gated else (50, "relu2")
     weights = [(random_weight(kind, inner, 40), random_weight(kind, 40, 50)) for _ in range(6)]
+    # Experts run together only where their matrices are alike.
+    weights[2] = random_weight(kind, 2 * inner, 40), random_weight(kind, 40, 100)
+    weights[4] = random_weight("float32", inner, 40), weights[4][1]
     x, residual = torch.randn(23, 40), torch.randn(23, 40) / 10
-    routes = ReferenceBackend("float32").route(torch.randn(23, 6), Routing(3, renormalize=True))
+    routes = ReferenceBackend("float32").route(torch.randn(23, 6), Routing(4, renormalize=True))
 
     def mix(backend, rows):
         ups = [backend.matrix(w, activation=activation, gated=gated) for w, _ in weights]
