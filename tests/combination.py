@@ -111,6 +111,10 @@ def checkpoints(model, mtp=False):
 def drafter(kind, source):
     if kind in ("none", "mtp"):
         return None
+    if kind == "assistant":
+        from tests.models.heads import assistant_twin
+
+        return str(assistant_twin.shared(source).folder)
     return str(tiny.shared_draft(source) if kind == "draft" else tiny_heads.shared(kind, source))
 
 
@@ -120,7 +124,7 @@ def speculates(case):
 
 def engine_settings(case, **base):
     if case["model"] in tiny.WITHOUT_MTP and case["drafter"] == "mtp":
-        case = case | {"drafter": "draft"}
+        case = case | {"drafter": "assistant" if "gemma4" in case["model"] else "draft"}
     target, source, settings = checkpoints(case["model"], mtp=case["drafter"] == "mtp")
     return {
         **settings,

@@ -32,7 +32,7 @@ CASES += [pytest.param(c, marks=pytest.mark.thorough) for c in EVERY_PAIR if c n
 
 PREEMPTED = [{"model": model, "drafter": "draft", "lookup": "shared"} for model in MODELS]
 PREEMPTED += [{"model": "llama", "drafter": kind, "lookup": "none"} for kind in tiny_heads.KINDS]
-PREEMPTED += [{"model": "qwen3_5", "drafter": "mtp", "lookup": "none"}]
+PREEMPTED += [{"model": m, "drafter": "mtp", "lookup": "none"} for m in ("qwen3_5", "gemma4")]
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,7 @@ PREEMPTED += [{"model": "qwen3_5", "drafter": "mtp", "lookup": "none"}]
         ("llama", "draft", "64 nodes", 1),
         ("qwen3_5", "mtp", "chain", 1),
         ("gemma3", "none", "adaptive", 2),
+        pytest.param("gemma4_e", "mtp", "64 nodes", 2, marks=pytest.mark.slow),
     ],
 )
 def test_many_features_at_once(model, drafter, tree, steps_in_flight, caplog):

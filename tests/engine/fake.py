@@ -200,6 +200,8 @@ class FakeRunner:
 class FakeHead(FakeRunner):
     """It checks that the state which each row would read is there, and is the right one."""
 
+    borrows = False
+
     def __init__(self, kind, target, *arguments):
         super().__init__(*arguments)
         self.stages, self.depth, self.attends = (

@@ -11,7 +11,15 @@ from surefoot.checkpoints import Checkpoint, open_checkpoint, open_target
 from surefoot.core.config import EngineConfig, Quantization
 from surefoot.core.errors import CheckpointError, ConfigError
 from surefoot.models import Model, check_ranks, context_length, load_model
-from surefoot.models.heads import Head, announces_mtp, check_mtp, is_head, load_head, load_mtp
+from surefoot.models.heads import (
+    Head,
+    announces_mtp,
+    borrows_kv,
+    check_mtp,
+    is_head,
+    load_head,
+    load_mtp,
+)
 from surefoot.workers.head_states import StateStore
 
 logger = logging.getLogger(__name__)
@@ -37,15 +45,26 @@ def shards_draft(config: EngineConfig) -> bool:
     return config.speculative_draft_tensor_parallel_size > 1
 
 
+def draft_ranks(config: EngineConfig, sources: Sources) -> int:
+    """A head that reads the target's KV must run wherever that lies."""
+    if sources.head and borrows_kv(sources.head):
+        return config.tensor_parallel_size
+    return config.speculative_draft_tensor_parallel_size
+
+
 def open_sources(config: EngineConfig, rank: int) -> Sources:
     """The checkpoints that this rank has a part in. No tensor is read."""
     target, dummy = open_target(config), config.load_format == "dummy"
-    name, is_sharded = config.speculative_model, shards_draft(config) and not config.mtp
-    if not config.speculation or (rank and not (name and is_sharded)):
+    name = config.speculative_model
+    if not config.speculation or (rank and not (name and shards_draft(config))):
         return Sources(target)
     draft = (
         open_checkpoint(name, config.speculative_revision, config.download_dir) if name else None
     )
+    if draft and borrows_kv(draft):  # vLLM and SGLang call this MTP too.
+        return Sources(target, head=draft)
+    if config.mtp and rank:
+        return Sources(target)
     if config.mtp:
         try:
             check_mtp(draft or target, target, dummy)
@@ -66,7 +85,7 @@ def check_sizes(config: EngineConfig) -> None:
     check_ranks(sources.target, config.tensor_parallel_size)
     if sources.draft:
         check_ranks(sources.draft, config.speculative_draft_tensor_parallel_size)
-    if sources.head and shards_draft(config):
+    if sources.head and shards_draft(config) and not borrows_kv(sources.head):
         logger.warning(
             "--speculative-draft-tensor-parallel-size has no effect on a draft head, which is "
             "small, and runs on rank 0."

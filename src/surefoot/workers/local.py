@@ -17,7 +17,7 @@ from surefoot.core.messages import EngineInfo
 from surefoot.models import context_length
 from surefoot.workers.defaults import defaults_for, with_defaults
 from surefoot.workers.head import LocalHead
-from surefoot.workers.loading import Models, load_models, open_sources
+from surefoot.workers.loading import Models, draft_ranks, load_models, open_sources
 from surefoot.workers.rank_setup import RankSetup
 from surefoot.workers.runner import LocalRunner
 from surefoot.workers.sizing import (
@@ -60,6 +60,7 @@ class LocalWorker:
             dtype=precision,
             isa=backend.isa,
             max_model_len=context,
+            speculative_draft_tensor_parallel_size=draft_ranks(config, sources),
         )
         fingerprint = _fingerprint(config, sources.target)
         self._backend: Backend | None = backend
@@ -110,8 +111,9 @@ class LocalWorker:
                 models.draft, config, replace(sizes, window_pages=0), models.draft_context
             )
         if models.head and models.states:
+            caches = self.target.caches.layers
             self.head = LocalHead(
-                models.head, models.states, config, sizes.pages, models.draft_context
+                models.head, models.states, caches, config, sizes.pages, models.draft_context
             )
         self._runners = [runner for runner in (self.target, self.draft, self.head) if runner]
 

@@ -39,11 +39,11 @@ class LocalRunner:
         self._backend = model.ops
         self._store = store
         rows, eager, scratch = max_rows(config), config.enforce_eager, len(scratch_slots(config))
-        self._caches = Caches(
+        self.caches = Caches(
             model.ops, model.keeps, sizes.pages, scratch, sizes.window_pages, sizes.states
         )
-        self.recurrent = bool(self._caches.recurrent)
-        layers = self._caches.layers
+        self.recurrent = bool(self.caches.recurrent)
+        layers = self.caches.layers
         if store:
             self._forward = store.compile(layers, scratch_pages(config) + sizes.pages, rows, eager)
         else:
@@ -91,18 +91,18 @@ class LocalRunner:
     def copy_slots(
         self, sources: Sequence[int], targets: Sequence[int], windowed: bool = False
     ) -> None:
-        if caches := self._caches.windowed if windowed else self._caches.paged:
+        if caches := self.caches.windowed if windowed else self.caches.paged:
             self._backend.copy_slots(caches, sources, targets)
         if self._store and not windowed:
             self._store.copy_slots(sources, targets)
 
     @device_errors()
     def replay(self, replays: Sequence[Replay]) -> None:
-        self._backend.replay(self._caches.recurrent, replays)
+        self._backend.replay(self.caches.recurrent, replays)
 
     def close(self) -> None:
         del self._model, self._backend, self._store, self._drawn
-        del self._caches, self._forward, self._prompt_forward, self._states, self._logits
+        del self.caches, self._forward, self._prompt_forward, self._states, self._logits
 
     def _project(self, rows: Sequence[int]) -> None:
         states = self._states

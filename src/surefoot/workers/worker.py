@@ -38,6 +38,7 @@ class HeadRunner(Ranker, Protocol):
     stages: int
     depth: int | None  # The most tokens that it guesses ahead, if it has such a limit.
     attends: bool  # If not, it has no KV, and need not read earlier tokens.
+    borrows: bool  # Whether it reads the target's KV, so that its spans need `window_pages`.
 
 
 class Runner(Ranker, Protocol):

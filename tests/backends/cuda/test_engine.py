@@ -109,10 +109,15 @@ def test_a_pass_is_verified_with_one_transfer(monkeypatch):
 @needs_interpreter
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("drafter", "ranks"), [*((kind, 1) for kind in tiny_heads.KINDS), ("draft", 2)]
+    ("model", "drafter", "ranks"),
+    [
+        *(("llama", kind, 1) for kind in tiny_heads.KINDS),
+        ("llama", "draft", 2),
+        ("gemma4_e", "assistant", 1),
+    ],
 )
-def test_heads_and_ranks_run_on_this_backend(drafter, ranks):
-    case = {"model": "llama", "drafter": drafter, "lookup": "none", "tree": "chain"}
+def test_heads_and_ranks_run_on_this_backend(model, drafter, ranks):
+    case = {"model": model, "drafter": drafter, "lookup": "none", "tree": "chain"}
     settings = combination.engine_settings(case, tensor_parallel_size=ranks)
     params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 

@@ -21,7 +21,7 @@ from surefoot.models.layers.blocks import Block, Mixer, Mlp, Norm, SandwichBlock
 from surefoot.models.layers.experts import load_experts
 from surefoot.models.layers.rope import Rope
 from surefoot.models.loader import Loader
-from surefoot.models.model import MAX_COUNT, Count, Length, Size, activation
+from surefoot.models.model import MAX_COUNT, MAX_SIZE, Count, Length, Size, activation
 from surefoot.models.shard import Shard
 
 _CountOrZero = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
@@ -47,7 +47,7 @@ class Gemma4Config(Gemma3Config, kw_only=True):
     use_double_wide_mlp: bool = False
 
     hidden_size_per_layer_input: _CountOrZero | None = 256
-    vocab_size_per_layer_input: Size = 262144
+    vocab_size_per_layer_input: Annotated[int, Meta(ge=0, le=MAX_SIZE)] = 262144
 
     enable_moe_block: bool = False
     num_experts: Size | None = None
@@ -91,6 +91,9 @@ class Gemma4Config(Gemma3Config, kw_only=True):
         kv_heads = own.num_key_value_heads or self.kv_heads
         return Paged(kv_heads, own.head_dim or self.head_size, self.window(layer))
 
+    def borrows(self, layer: int) -> bool:
+        return layer >= self.num_hidden_layers - self.num_kv_shared_layers
+
     def kv_owner(self, layer: int) -> int:
         """The layer itself, or the last one of its type before those that share their KV."""
         last = min(layer, self.num_hidden_layers - self.num_kv_shared_layers - 1)
@@ -120,7 +123,7 @@ class Gemma4Config(Gemma3Config, kw_only=True):
 
 
 @dataclass(frozen=True)
-class _Attention(Mixer):
+class NormedAttention(Mixer):
     qkv: Matrix  # Only the queries, if it borrows its KV.
     norms: Norm  # Of all those heads side by side, since values are normed too.
     attention: Attention
@@ -235,14 +238,14 @@ class Gemma4(Gemma3):
         )
 
     def load_mixer(self, load: Loader, block: str, layer: int) -> Mixer:
-        config, name, owner = self.config, f"{block}.self_attn", self.config.kv_owner(layer)
-        (kv_heads, size, window), bias = config.heads(layer), config.attention_bias
+        config, name, borrows = self.config, f"{block}.self_attn", self.config.borrows(layer)
+        (kv_heads, size, window, *_), bias = config.heads(layer), config.attention_bias
         own = load.shard.heads(config.num_attention_heads, kv_heads, size)
         queries, keys = config.num_attention_heads * size, kv_heads * size
 
         parts, rows = {f"{name}.q_proj": queries}, own.out_columns
         norms = [load.vector(f"{name}.q_norm.weight", size).repeat(own.queries)]
-        if owner == layer:
+        if not borrows:
             parts, rows = parts | {f"{name}.k_proj": keys}, own.qkv_rows
             if config.attention_k_eq_v and not config.slides(layer):
                 rows = rows.where(rows < queries + keys, rows - keys)  # The keys' rows again.
@@ -254,18 +257,18 @@ class Gemma4(Gemma3):
             load.ignore(*(f"{name}.{part}" for part in ("k_proj", "v_proj", "k_norm")))
 
         rope, out = self.rotations[config.rope(layer)].table, {f"{name}.o_proj": self.hidden_size}
-        return _Attention(
+        return NormedAttention(
             load.linear(parts, self.hidden_size, bias=bias, rows=rows),
             Norm(torch.cat(norms), config.rms_norm_eps),
-            Attention(own.queries, own.kv, size, 1.0, window, rope, borrows=owner != layer),
-            Paged(own.kv, size, window) if owner == layer else Borrowed(owner),
+            Attention(own.queries, own.kv, size, 1.0, window, rope, borrows=borrows),
+            Borrowed(config.kv_owner(layer)) if borrows else Paged(own.kv, size, window),
             load.linear(out, queries, bias=bias, columns=own.out_columns),
             load.shard,
         )
 
     def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp:
         config = self.config
-        doubled = config.use_double_wide_mlp and config.kv_owner(layer) != layer
+        doubled = config.use_double_wide_mlp and config.borrows(layer)
         width = config.intermediate_size * (2 if doubled else 1)
         return load_gated_mlp(load, config, f"{block}.mlp", width)
 

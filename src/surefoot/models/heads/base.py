@@ -12,7 +12,11 @@ from surefoot.backends.ops import Backend, Matrix, Rows
 from surefoot.core.batch import Batch
 from surefoot.models.caches import Kept, LayerCaches
 from surefoot.models.loader import Loader
-from surefoot.models.model import FINAL
+from surefoot.models.model import FINAL, Model
+
+UNCOVERED = (
+    -1e30
+)  # The logit of a token that a head leaves out. An infinity would count as a fault.
 
 
 class TargetMismatch(Exception):
@@ -21,6 +25,7 @@ class TargetMismatch(Exception):
 
 @dataclass(frozen=True)
 class Target:
+    model: Model  # This rank's shard.
     hidden_size: int
     vocab_size: int
     layers: int
@@ -46,6 +51,9 @@ class Head(ABC):
     """
 
     config_type: ClassVar[type[Struct]]
+    # Whether it attends to the target's KV. Then its `caches` are the target's, it is sharded like
+    # the target, and all of a sequence's rows lie at the target's last computed position.
+    borrows: ClassVar[bool] = False
 
     ops: Backend
     vocab_size: int
@@ -69,6 +77,11 @@ class Head(ABC):
         A row of the result starts with the output layer's input, and ends with the row's state.
         Where those are the same, it holds them once.
         """
+
+    def logits(self, stage: int, results: Tensor) -> Tensor:
+        """For some rows of what `forward` gave."""
+        inputs = results[:, : self.hidden_size]
+        return self.ops.logits(inputs, range(len(results)), self.outputs[stage])
 
     def prepare(self, batch: Batch) -> None:  # noqa: B027
         """Runs before each pass, for work that cannot be recorded, as on the rope table."""

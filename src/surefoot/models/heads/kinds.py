@@ -9,7 +9,9 @@ from surefoot.checkpoints import Checkpoint
 from surefoot.checkpoints.weights import RandomWeights, StoredWeights, Weights
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError, ConfigError
+from surefoot.models.families.gemma4 import Gemma4Config
 from surefoot.models.families.llama import Llama, LlamaConfig
+from surefoot.models.heads.assistant import Assistant
 from surefoot.models.heads.base import Head, Target, TargetMismatch
 from surefoot.models.heads.eagle import Eagle
 from surefoot.models.heads.eagle3 import Eagle3
@@ -28,6 +30,11 @@ def is_head(checkpoint: Checkpoint, dummy: bool = False) -> bool:
     return _kind(checkpoint, dummy) is not None
 
 
+def borrows_kv(checkpoint: Checkpoint) -> bool:
+    """Whether it is a head that reads the target's KV, so that every rank has a part in it."""
+    return bool(re.search(r"gemma4_?(unified_?)?assistant", _names(checkpoint)))
+
+
 def load_head(
     checkpoint: Checkpoint,
     target_checkpoint: Checkpoint,
@@ -37,18 +44,20 @@ def load_head(
     quantization: Quantization | None = None,
     dummy: bool = False,
 ) -> Head:
-    """The whole head, beside `model`, which may be one rank's shard of the target."""
+    """`model` may be one rank's shard of the target. The head is whole, unless it borrows KV."""
     kind = _kind(checkpoint, dummy)
     assert kind
     # `speculators` nests the layers' settings, and the original has them beside the head's own.
     nested = checkpoint.config.get("transformer_layer_config")
-    settings = checkpoint.config | (nested if isinstance(nested, dict) else {})
+    nested = nested if isinstance(nested, dict) else checkpoint.text_config
+    settings = checkpoint.config | nested
     config = parse_config(checkpoint, settings, kind.config_type)
 
     target = _target(model, target_checkpoint, quantization, dummy)
+    group = model.shard.group if kind.borrows else None
     with closing(_weights(checkpoint, dummy)) as weights:
         try:
-            load = Loader(weights, model.ops, quantization)
+            load = Loader(weights, model.ops, quantization, group)
             head = kind(config, load, target, max_model_len)
         except TargetMismatch as error:
             raise ConfigError(
@@ -90,6 +99,11 @@ def _mtp_layout(checkpoint: Checkpoint, target_checkpoint: Checkpoint, weights: 
     config, announced = read_config(target_checkpoint), announces_mtp(checkpoint)
     if not isinstance(config, LlamaConfig):
         raise CheckpointError(f"{target_checkpoint.name} is of a family that has no MTP heads.")
+    if isinstance(config, Gemma4Config):
+        raise CheckpointError(
+            f"{checkpoint.name} has no MTP head. Gemma 4's is a checkpoint of its own, the "
+            "assistant: name that with --speculative-model."
+        )
     for layout in layouts(config):
         if announced if isinstance(weights, RandomWeights) else weights.has(layout.fc):
             return layout
@@ -108,14 +122,16 @@ def _kind(checkpoint: Checkpoint, dummy: bool) -> type[Head] | None:
             f"{checkpoint.config_path}: {FORMAT_KEY} is {found!r}, but this release reads only "
             f"{FORMAT}. Upgrade Surefoot."
         )
-    method = config.get("speculators_model_type")
-    names = f"{config.get('architectures')} {config.get('model_type')}".lower()
+    if borrows_kv(checkpoint):
+        return Assistant
+    method, names = config.get("speculators_model_type"), _names(checkpoint)
     # Several kinds have EAGLE-3's keys and tensors but compute something else. P-EAGLE is one.
     other_kind = re.search(r"medusa|dflash|peagle|(?<!eagle3)(?<!eagle)draftmodel", names)
     if method not in (None, "eagle3") or other_kind or config.get("ptd_token_id") is not None:
         raise CheckpointError(
             f"{checkpoint.name} is a draft head of a kind that is not supported. Supported: EAGLE "
-            "and EAGLE-2 in their original layout, EAGLE-3, and the MLP speculator."
+            "and EAGLE-2 in their original layout, EAGLE-3, the MLP speculator, and Gemma 4's "
+            "assistant."
         )
     if "mlp_speculator" in names:
         return MlpSpeculator
@@ -129,6 +145,10 @@ def _kind(checkpoint: Checkpoint, dummy: bool) -> type[Head] | None:
         if any(weights.has(f"{root}{layer}.hidden_norm") for layer in ("midlayer", "layers.0")):
             return Eagle3
         return Eagle if "eagle" in names or weights.has(f"{root}fc") else None
+
+
+def _names(checkpoint: Checkpoint) -> str:
+    return f"{checkpoint.config.get('architectures')} {checkpoint.config.get('model_type')}".lower()
 
 
 def _weights(checkpoint: Checkpoint, dummy: bool) -> Weights:
@@ -146,6 +166,7 @@ def _target(
 
     whole, quantized_enough = model.shard.size == 1, model.quantization or not quantization
     return Target(
+        model,
         model.hidden_size,
         model.vocab_size,
         model.layers,

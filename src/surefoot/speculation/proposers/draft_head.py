@@ -1,6 +1,8 @@
 """Proposes what a trained head would draw. It reads the target's states as well as its tokens."""
 
-from surefoot.core.batch import PAGE_SIZE
+from msgspec.structs import replace
+
+from surefoot.core.batch import PAGE_SIZE, Span
 from surefoot.core.sequence import Seq
 from surefoot.speculation.calibration import Offer
 from surefoot.speculation.proposers.draft_model import DraftModel
@@ -34,6 +36,14 @@ class DraftHead(DraftModel):
         for group in stages.values():
             offers |= super().expand(group)
         return offers
+
+    def _forward(self, spans: dict[Seq, Span]) -> None:
+        if self._head.borrows:
+            spans = {
+                seq: replace(span, window_pages=seq.window_pages or None)
+                for seq, span in spans.items()
+            }
+        super()._forward(spans)
 
     def _filled(self, seq: Seq) -> int:
         if self._head.attends:

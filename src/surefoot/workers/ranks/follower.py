@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 import traceback
-from typing import NoReturn
+from typing import NoReturn, get_args
 
 from msgspec.structs import astuple, replace
 
@@ -31,6 +31,7 @@ from surefoot.workers.ranks.messages import (
     Loaded,
     Project,
     Ready,
+    Role,
     ToFollower,
 )
 from surefoot.workers.ranks.page_tables import ReceivedTables
@@ -57,23 +58,26 @@ def _serve(channel: Channel) -> NoReturn:
     assignment: Assignment = channel.receive()
     with pinned(*assignment.cores) as threads:
         worker = LocalWorker(assignment.config, setup=_FollowerSetup(channel, assignment, threads))
-        runners = {"target": worker.target} | ({"draft": worker.draft} if worker.draft else {})
-        tables = {role: ReceivedTables() for role in runners}
+        tables = {role: ReceivedTables() for role in get_args(Role)}
         gc.freeze()
         gc.enable()
         channel.send(Ready())
         while True:
             match channel.receive():
                 case Launch(role, updates, step, extends):
+                    owner = worker.draft if role == "draft" and worker.draft else worker.target
                     for update in updates:
                         if isinstance(update, CopySlots):
-                            runners[role].copy_slots(*astuple(update))
+                            owner.copy_slots(*astuple(update))
                         else:
-                            runners[role].replay(update)
+                            owner.replay(update)
                     batch = tables[role].restore(step.batch, extends)
-                    runners[role].launch(replace(step, batch=batch))
+                    if role == "head" and worker.head:
+                        worker.head.forward(batch)
+                    else:
+                        owner.launch(replace(step, batch=batch))
                 case Project(role, rows):
-                    runners[role].project(rows)
+                    getattr(worker, role).project(rows)
 
 
 class _FollowerSetup(RankSetup):

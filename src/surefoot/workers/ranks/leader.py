@@ -30,9 +30,9 @@ from surefoot.workers.ranks.messages import (
 )
 from surefoot.workers.ranks.processes import ProcessExecutor
 from surefoot.workers.ranks.ray.executor import RayExecutor
-from surefoot.workers.ranks.sharded import ShardedRunner
+from surefoot.workers.ranks.sharded import ShardedHead, ShardedRunner
 from surefoot.workers.sizing import CacheSizes, MemoryProfile, cache_sizes
-from surefoot.workers.worker import Runner
+from surefoot.workers.worker import HeadRunner, Runner
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,10 @@ class Leader:
         local, cpus = self._local, rank_cpus(*shares[0])
         self.info = local.info
         self.target = ShardedRunner("target", local.target, followers, cpus)
-        self.head, self.states = local.head, local.states
+        self.states = local.states
+        self.head: HeadRunner | None = local.head
+        if local.head and local.head.borrows:
+            self.head = ShardedHead(local.head, self.target, followers, cpus)
         self.draft: Runner | None = local.draft
         if local.draft and shards_draft(self.info.config):
             self.draft = ShardedRunner("draft", local.draft, followers, cpus)

@@ -15,7 +15,7 @@ from surefoot.workers.sizing import CacheSizes, MemoryProfile
 
 HEARTBEAT_SECONDS = 0.5
 
-Role = Literal["target", "draft"]
+Role = Literal["target", "draft", "head"]
 
 
 class Hello(Struct, tag=True, frozen=True):
@@ -72,7 +72,8 @@ class Launch(Struct, tag=True):
     """A pass. A plain step needs no other command."""
 
     role: Role
-    updates: list[CopySlots | list[Replay]]  # What rank 0 did to its caches since the last pass.
+    # What rank 0 did to the caches since the last pass that read them. A head reads the target's.
+    updates: list[CopySlots | list[Replay]]
     step: Step  # Each span has only its new pages, as `page_tables.py` describes.
     extends: list[int]
 

@@ -1,4 +1,4 @@
-"""The `Runner` of a sharded model, on rank 0. It has the followers repeat each of its passes."""
+"""The runners of sharded models, on rank 0. They have the followers repeat each of their passes."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -12,22 +12,48 @@ from surefoot.core.draws import Draw, Drawn, PendingDraws, Ranking, Report, Scor
 from surefoot.workers.ranks.followers import Followers
 from surefoot.workers.ranks.messages import CopySlots, Launch, Project, Role
 from surefoot.workers.ranks.page_tables import SentTables
-from surefoot.workers.worker import Runner
+from surefoot.workers.worker import HeadRunner, Ranker, Runner
 
 
-class ShardedRunner:
+class _Sharded:
     """Logits are gathered on rank 0, so only it samples."""
 
-    def __init__(self, role: Role, own: Runner, followers: Followers, cpus: set[int]) -> None:
+    def __init__(self, role: Role, own: Ranker, followers: Followers, cpus: set[int]) -> None:
         self.vocab_size = own.vocab_size
         self.context = own.context
-        self.asynchronous = own.asynchronous
         self.recurrent = own.recurrent
         self._role = role
         self._own = own
         self._followers = followers
         self._cpus = cpus
         self._tables = SentTables()
+
+    def project(self, rows: Sequence[int]) -> None:
+        with self._in_lockstep():
+            self._followers.broadcast(Project(self._role, rows))
+            self._own.project(rows)
+
+    def rank(self, draws: Sequence[Draw], count: int) -> list[Ranking]:
+        with self._followers.waiting():
+            return self._own.rank(draws, count)
+
+    def _broadcast(self, step: Step, updates: list[CopySlots | list[Replay]]) -> None:
+        batch, extends = self._tables.shorten(step.batch)
+        self._followers.broadcast(Launch(self._role, updates, replace(step, batch=batch), extends))
+
+    @contextlib.contextmanager
+    def _in_lockstep(self) -> Iterator[None]:
+        # Pinned to its cores for this call alone, since the thread may be the user's own.
+        with self._followers.in_lockstep(), confined(self._cpus):
+            yield
+
+
+class ShardedRunner(_Sharded):
+    _own: Runner
+
+    def __init__(self, role: Role, own: Runner, followers: Followers, cpus: set[int]) -> None:
+        super().__init__(role, own, followers, cpus)
+        self.asynchronous = own.asynchronous
         self._unsent: list[CopySlots | list[Replay]] = []
 
     def forward(self, batch: Batch) -> None:
@@ -35,17 +61,8 @@ class ShardedRunner:
 
     def launch(self, step: Step) -> None:
         with self._in_lockstep():
-            batch, extends = self._tables.shorten(step.batch)
-            updates, self._unsent = self._unsent, []
-            self._followers.broadcast(
-                Launch(self._role, updates, replace(step, batch=batch), extends)
-            )
+            self._broadcast(step, self.take_unsent())
             self._own.launch(step)
-
-    def project(self, rows: Sequence[int]) -> None:
-        with self._in_lockstep():
-            self._followers.broadcast(Project(self._role, rows))
-            self._own.project(rows)
 
     # Only a pass reads the caches, so the followers can change theirs when they get the next one.
 
@@ -61,6 +78,10 @@ class ShardedRunner:
         with self._in_lockstep():
             self._own.replay(replays)
 
+    def take_unsent(self) -> list[CopySlots | list[Replay]]:
+        updates, self._unsent = self._unsent, []
+        return updates
+
     # A GPU only queues its work, so these are where it waits for the other ranks.
 
     def draw(self, draws: Sequence[Draw]) -> PendingDraws:
@@ -73,15 +94,22 @@ class ShardedRunner:
         with self._followers.waiting():
             return self._own.score(rows, tokens, report)
 
-    def rank(self, draws: Sequence[Draw], count: int) -> list[Ranking]:
-        with self._followers.waiting():
-            return self._own.rank(draws, count)
 
-    @contextlib.contextmanager
-    def _in_lockstep(self) -> Iterator[None]:
-        # Pinned to its cores for this call alone, since the thread may be the user's own.
-        with self._followers.in_lockstep(), confined(self._cpus):
-            yield
+class ShardedHead(_Sharded):
+    """A head that reads the target's KV, of which each rank has a part."""
+
+    def __init__(
+        self, own: HeadRunner, target: ShardedRunner, followers: Followers, cpus: set[int]
+    ) -> None:
+        super().__init__("head", own, followers, cpus)
+        self.stages, self.depth = own.stages, own.depth
+        self.attends, self.borrows = own.attends, own.borrows
+        self._target = target
+
+    def forward(self, batch: Batch) -> None:
+        with self._in_lockstep():
+            self._broadcast(Step(batch), self._target.take_unsent())
+            self._own.forward(batch)
 
 
 class _WatchedDraws(NamedTuple):
