@@ -184,6 +184,13 @@ def test_deepseek_is_asked_for_calls_in_its_own_form(name):
     assert SPELLINGS[name]([("tool_name", {"parameter": "value"})]) in prompt
 
 
+def test_a_call_that_is_written_as_text_keeps_its_thinking():
+    messages = [say("user", "Go"), calls(("a", "")) | {"reasoning": "Hm."}, result("a", "Found")]
+    prompt = render("{# <think> <tool_call> #}" + templates.SILENT, messages)
+    assert "<assistant><think>\nHm.\n</think>\n<tool_call>" in prompt
+    assert "Hm." not in render(templates.SILENT, messages)
+
+
 def test_text_before_a_call_joins_the_thinking_if_the_template_cannot_show_both():
     asked = calls(("a", "")) | {"reasoning": "Hm.", "content": "Wait."}
     messages = [say("user", "Go"), asked, result("a", "Found")]

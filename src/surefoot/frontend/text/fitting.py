@@ -141,6 +141,9 @@ def _fit_exchange(
     if not template.takes_calls:
         functions = [call["function"] for call in calls]
         text = with_calls(reply["content"], functions, template.source, template.tokens)
+        if reply.get("reasoning") and "<think>" in template.source:
+            # If SmolLM3 does not see the thinking before its call, it may make the call again.
+            text = f"<think>\n{reply['reasoning']}\n</think>\n{text}"
         yield _message("assistant", text)
         for function, result in zip(functions, results, strict=False):
             is_taken = template.takes_results_without_calls
