@@ -112,9 +112,10 @@ INLINE Floats activate_gated(Activation activation, Floats gate, Floats up) {
 INLINE Floats from_bf16(Halves v) { return (Floats)(widen(v) << 16); }
 
 // An e4m3 number is a half with a shorter exponent, so this gives its value divided by 256.
-INLINE Floats from_fp8_scaled(Bytes v) {
-  return from_f16((__builtin_convertvector(v, Halves) << 7) & 0xbfff);
-}
+INLINE Floats from_fp8_scaled(Bytes v) { return from_f16((to_halves(v) << 7) & 0xbfff); }
+
+// The same as a float, which is quicker: its value divided by 2^120. For normal numbers and zero.
+INLINE Floats from_fp8_tiny(Bytes v) { return (Floats)((Words)widen(v) << 20 & 0x87f00000); }
 
 INLINE float from_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 INLINE float from_f16(uint16_t bits) { return from_f16(bits - Halves{})[0]; }
@@ -131,6 +132,13 @@ INLINE uint16_t to_f16(float value) {
   if (!(magnitude < 65520.0f)) return sign | (std::isnan(value) ? 0x7e00 : 0x7c00);
   if (magnitude < 0x1p-14f) return sign | (std::bit_cast<uint32_t>(magnitude + 0.5f) & 0x7ff);
   return sign | (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+// For magnitudes below 464. Those below the smallest normal number become zero.
+INLINE uint8_t to_normal_fp8(float value) {
+  uint32_t sign = std::bit_cast<uint32_t>(value) >> 24 & 0x80;
+  uint32_t bits = std::bit_cast<uint32_t>(value) & 0x7fffffff;
+  return bits < 121u << 23 ? 0 : sign | (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
 }
 
 }  // namespace surefoot

@@ -89,6 +89,7 @@ INLINE void forget_origin(T*& pointer) {
 //   fma(a, b, c)            a * b + c, fused where the hardware can
 //   any(mask)               whether a comparison holds in some lane
 //   widen(Bytes)            sign-extends; widen(Halves) zero-extends; narrow(Ints) truncates
+//   to_halves(Bytes)        sign-extends to 16 bits
 //   from_f16(halves)        IEEE halves as floats
 //   dot_bytes(sum, w, x)    adds each lane's four products (w + kByteBias) * x, of signed bytes
 //   dot_nibbles(sum, w, x)  the same without the bias, for w from 0 to 127
@@ -102,6 +103,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c
 INLINE bool any(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
 INLINE Ints widen(Bytes v) { return (Ints)_mm512_cvtepi8_epi32((__m128i)v); }
 INLINE Words widen(Halves v) { return (Words)_mm512_cvtepu16_epi32((__m256i)v); }
+INLINE Halves to_halves(Bytes v) { return (Halves)_mm256_cvtepi8_epi16((__m128i)v); }
 INLINE Bytes narrow(Ints v) { return (Bytes)_mm512_cvtepi32_epi8((__m512i)v); }
 INLINE Floats from_f16(Halves v) { return _mm512_cvtph_ps((__m256i)v); }
 INLINE Ints dot_nibbles(Ints sum, Words w, Ints x) {
@@ -125,6 +127,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
 INLINE Ints widen(Bytes v) { return (Ints)_mm256_cvtepi8_epi32(__m128i{(long long)v, 0}); }
 INLINE Words widen(Halves v) { return (Words)_mm256_cvtepu16_epi32((__m128i)v); }
+INLINE Halves to_halves(Bytes v) { return (Halves)_mm_cvtepi8_epi16(__m128i{(long long)v, 0}); }
 INLINE Bytes narrow(Ints v) {
   __m128i low = _mm256_castsi256_si128((__m256i)v), high = _mm256_extracti128_si256((__m256i)v, 1);
   __m128i shorts = _mm_packs_epi32(low, high);
@@ -137,6 +140,7 @@ INLINE Floats from_f16(Halves v) { return _mm256_cvtph_ps((__m128i)v); }
 constexpr int kByteBias = 0;
 INLINE Ints widen(Bytes v) { return __builtin_convertvector(v, Ints); }
 INLINE Words widen(Halves v) { return __builtin_convertvector(v, Words); }
+INLINE Halves to_halves(Bytes v) { return __builtin_convertvector(v, Halves); }
 INLINE Bytes narrow(Ints v) { return __builtin_convertvector(v, Bytes); }
 
 #if defined(SUREFOOT_NEON)

@@ -37,7 +37,7 @@ INLINE Floats load_odd_bf16(const uint16_t* pairs) {
   Floats odd;
   asm("vmovups %1, %0; vandps %2, %0, %0"
       : "=&x"(odd)
-      : "m"(*reinterpret_cast<const uint16_t(*)[2 * kLanes]>(pairs)), "m"(kMask));
+      : "m"(*reinterpret_cast<const uint16_t (*)[2 * kLanes]>(pairs)), "m"(kMask));
   return odd;
 #else
   return (Floats)(load<Words>(pairs) & 0xffff0000u);
@@ -55,7 +55,13 @@ INLINE void add_product(Floats& sum, Floats x, Floats w) {
 // How often a block's multiplication ticks its prefetch, over all of its outputs.
 constexpr int float_ticks(Format format) { return format == Format::f32 ? 32 : 16; }
 
-// `blocks(step)` gives a block's address, and for fp8 `blocks.scale(step, output)` its scales.
+// int8 comes here only from the KV, whose blocks lie like those of fp8.
+constexpr int place_in_float_block(Format format, int input, int output) {
+  return place_in_block(format == Format::int8 ? Format::fp8 : format, input, output);
+}
+
+// `blocks(step)` gives a block's address. For fp8 weights, `blocks.scale(step, output)` gives their
+// scales. The KV has no such method: attention applies its scales, and undoes `from_fp8_tiny`.
 template <Format F, int R, int V, class Blocks, class Ahead>
 [[gnu::noinline]] void multiply_in_registers(Inputs<F> inputs, const Blocks& blocks, int steps,
                                              int output, float* sums, bool resume,
@@ -64,6 +70,7 @@ template <Format F, int R, int V, class Blocks, class Ahead>
   constexpr int kTicks = float_ticks(F) * V / kBlockVectors / (kBlock / 4);
   // float32 is chosen for accuracy. Summing each block apart loses several times less to rounding.
   constexpr bool kByBlock = F == Format::f32;
+  constexpr bool kScales = F == Format::fp8 && requires { blocks.scale(0, 0); };
   sums += output;
   auto total = [&](int r, int v) { return sums + r * kBlock + v * kLanes; };
   Floats sum[R][V];
@@ -75,12 +82,13 @@ template <Format F, int R, int V, class Blocks, class Ahead>
     forget_origin(sums);
     prefetch.step();
     const Input<F>* x = inputs.at(step, 0);
-    auto* block = reinterpret_cast<const Element<F>*>(blocks(step)) + place_in_block(F, 0, output);
+    auto* block = reinterpret_cast<const Element<F>*>(blocks(step));
+    block += place_in_float_block(F, 0, output);
     auto weights = [&](size_t k, int v) {  // For bf16, k is even.
-      return block + k * kBlock + place_in_block(F, 0, v * kLanes);
+      return block + k * kBlock + place_in_float_block(F, 0, v * kLanes);
     };
     Floats scale[V];
-    if constexpr (F == Format::fp8) {
+    if constexpr (kScales) {
       UNROLL for (int v = 0; v < V; ++v) scale[v] = blocks.scale(step, output + v * kLanes) * 256;
     }
     auto add_pair = [&](size_t k) __attribute__((always_inline)) {
@@ -98,8 +106,10 @@ template <Format F, int R, int V, class Blocks, class Ahead>
           UNROLL for (int v = 0; v < V; ++v) {
             if constexpr (F == Format::f32) w[v] = load(weights(k + odd, v));
             if constexpr (F == Format::f16) w[v] = from_f16(load<Halves>(weights(k + odd, v)));
-            if constexpr (F == Format::fp8) {
-              w[v] = from_fp8_scaled(load<Bytes>(weights(k + odd, v))) * scale[v];
+            if constexpr (is_scaled(F)) {
+              Bytes bytes = load<Bytes>(weights(k + odd, v));
+              if constexpr (kScales) w[v] = from_fp8_scaled(bytes) * scale[v];
+              else w[v] = F == Format::fp8 ? from_fp8_tiny(bytes) : to_floats(widen(bytes));
             }
             if constexpr (F == Format::bf16) {
               w[v] =

@@ -3,7 +3,6 @@
 // row gets the same bits as part of a prompt, alone, or in a tree.
 #include "ops/attention.h"
 
-#include "matmul/float_kernel.h"
 #include "ops/norms.h"
 
 namespace surefoot {
@@ -13,12 +12,17 @@ namespace {
 struct Task {
   const Span* span;
   int first_row, rows, head;
+  int first_query_head, query_heads;
 };
+
+void copy_padded(const float* from, int count, float* to) {
+  std::fill(std::copy_n(from, count, to), to + round_up(count, kBlock), 0.0f);
+}
 
 // Norms and rotates one head's vector, and pads it to whole blocks.
 void prepare_head(const Attention& layer, const float* norm, int position, const float* from,
                   int head_dim, float* to) {
-  std::fill(std::copy_n(from, head_dim, to), to + round_up(head_dim, kBlock), 0.0f);
+  copy_padded(from, head_dim, to);
   if (norm) rms_norm(to, head_dim, norm, layer.norm_eps, to);
   if (!layer.rope) return;
   int half = layer.rope.width / 2;
@@ -32,6 +36,23 @@ void prepare_head(const Attention& layer, const float* norm, int position, const
   }
 }
 
+// The kernel reads fp8 as 2^-120 times its value. Inputs make up for most of that, so that neither
+// they overflow nor the sums underflow, and the sums for the rest.
+template <Format F>
+constexpr float kInputGain = F == Format::fp8 ? 0x1p100f : 1;
+template <Format F>
+constexpr float kSumGain = F == Format::fp8 ? 0x1p20f : 1;
+
+// Multiplies each query's numbers for a page by the scales of the page's tokens.
+INLINE void scale_tokens(float* numbers, int queries, const uint16_t* scales, float gain) {
+  UNROLL for (int token = 0; token < kPageSize; token += kLanes) {
+    Floats scale = from_bf16(load<Halves>(scales + token));
+    for (int at = token; at < queries * kPageSize; at += kPageSize) {
+      store(numbers + at, load(numbers + at) * gain * scale);
+    }
+  }
+}
+
 template <Format F>
 class Attender {
  public:
@@ -39,10 +60,12 @@ class Attender {
       : layer_(layer),
         batch_(batch),
         cache_(cache),
+        key_(cache.key),
+        value_(cache.value),
         task_(task),
         rows_(&batch.rows[task.first_row], task.rows),
         pages_(batch.pages_of(*task.span, layer.is_windowed())),
-        group_(layer.heads / cache.heads),
+        group_(task.query_heads),
         queries_(task.rows * group_),
         page_size_(queries_ * kPageSize) {
     int lowest = INT32_MAX, highest = 0;
@@ -67,6 +90,7 @@ class Attender {
  private:
   struct Buffers {
     Scratch queries, scores, draft_scores, weights, totals, sums, row_sums, values;
+    Scratch latent_keys, latent_scores;
     std::vector<int> draft_pages, held;
   };
 
@@ -75,22 +99,28 @@ class Attender {
     return buffers;
   }
 
-  int head_of(int query) const { return task_.head * group_ + query % group_; }
+  int head_of(int query) const { return task_.first_query_head + query % group_; }
   float* scores_of(int page) const { return scores_ + size_t(page - first_page_) * page_size_; }
 
   Inputs<F> read_queries(In qkv) {
-    Inputs<F> queries{buffers_.queries.template get<Input<F>>(cache_.steps * page_size_), queries_};
-    int width = group_ * cache_.head_dim;
+    int steps = key_.steps + (layer_.latent ? value_.steps : 0);
+    Inputs<F> queries{buffers_.queries.template get<Input<F>>(steps * page_size_), queries_};
     for (int row = 0; row < task_.rows; ++row) {
-      prefetch_floats(qkv[task_.first_row + row] + task_.head * width, width);
+      prefetch_floats(qkv[task_.first_row + row] + head_of(0) * key_.dim, group_ * key_.dim);
     }
     for (int query = 0; query < queries_; ++query) {
       int row = query / group_, head = head_of(query);
-      alignas(64) float vector[kMaxHeadDim];
-      prepare_head(layer_, layer_.q_norm, rows_[row].position,
-                   qkv[task_.first_row + row] + head * cache_.head_dim, cache_.head_dim, vector);
-      for (int d = 0; d < cache_.steps * kBlock; d += kLanes) {
-        store_input(queries.at(d / kBlock, query) + d % kBlock, load(vector + d) * layer_.scale);
+      const float* from = qkv[task_.first_row + row];
+      alignas(64) float vector[2 * kMaxHeadDim];
+      prepare_head(layer_, layer_.q_norm, rows_[row].position, from + head * key_.dim, key_.dim,
+                   vector);
+      if (layer_.latent) {
+        const float* rest = from + qkv.width - (layer_.heads - head) * value_.dim;
+        copy_padded(rest, value_.dim, vector + key_.steps * kBlock);
+      }
+      for (int d = 0; d < steps * kBlock; d += kLanes) {
+        Floats scaled = load(vector + d) * layer_.scale * kInputGain<F>;
+        store_input(queries.at(d / kBlock, query) + d % kBlock, scaled);
       }
     }
     return queries;
@@ -102,17 +132,38 @@ class Attender {
     constexpr int kAhead = 4;
     int stored = stored_end_ - first_page_, ahead = half + kAhead;
     if (ahead >= 2 * stored) return {};
-    const std::byte* start = ahead < stored
-                                 ? cache_.keys(pages_[first_page_ + ahead], task_.head)
-                                 : cache_.values(pages_[first_page_ + ahead - stored], task_.head);
-    return prefetch_panel(start, cache_.half_bytes, steps * float_passes<F>(queries_),
+    if (ahead < stored) {
+      return fetch(cache_.keys(pages_[first_page_ + ahead], task_.head), key_, steps);
+    }
+    return fetch(cache_.values(pages_[first_page_ + ahead - stored], task_.head), value_, steps);
+  }
+
+  PanelPrefetch fetch(const std::byte* start, const HalfPage& half, int steps) const {
+    return prefetch_panel(start, half.bytes, steps * float_passes<F>(queries_),
                           steps * ceil_div(queries_, kFloatRows<F>) * float_ticks(F), 2);
   }
 
-  void score_page(Inputs<F> queries, int page, float* scores, PanelPrefetch prefetch = {}) const {
-    const std::byte* keys = cache_.keys(page, task_.head);
+  void score_keys(Inputs<F> queries, const std::byte* keys, int steps, const uint16_t* scales,
+                  float* scores, PanelPrefetch prefetch) const {
     auto blocks = [=](int step) { return keys + step * block_bytes(F); };
-    multiply_floats<F>(queries, queries_, blocks, cache_.steps, scores, false, prefetch);
+    multiply_floats<F>(queries, queries_, blocks, steps, scores, false, prefetch);
+    if constexpr (is_scaled(F)) scale_tokens(scores, queries_, scales, kSumGain<F>);
+  }
+
+  // `next` is the page whose scores follow.
+  void score_page(Inputs<F> queries, int page, int next, float* scores,
+                  PanelPrefetch prefetch = {}) const {
+    std::byte *keys = cache_.keys(page, task_.head), *values = cache_.values(page, task_.head);
+    score_keys(queries, keys, key_.steps, key_.scales(keys), scores, prefetch);
+    if (!layer_.latent) return;
+    std::byte* rest = buffers_.latent_keys.template get<std::byte>(value_.scales_at);
+    for (size_t at = 0; at < value_.scales_at; at += block_bytes(F)) {
+      transpose_block<F>(values + at, rest + at);
+    }
+    float* more = buffers_.latent_scores.template get<float>(page_size_);
+    score_keys(queries.from(key_.steps, 0), rest, value_.steps, value_.scales(values), more,
+               fetch(cache_.values(next, task_.head), value_, value_.steps));
+    for (int i = 0; i < page_size_; ++i) scores[i] += more[i];
   }
 
   void score(Inputs<F> queries) {
@@ -124,8 +175,8 @@ class Attender {
     }
     std::fill_n(totals_, queries_, Floats{});
     for (int page = first_page_; page < stored_end_; ++page) {
-      score_page(queries, pages_[page], scores_of(page),
-                 fetch_after(page - first_page_, cache_.steps));
+      score_page(queries, pages_[page], pages_[std::min(page + 1, stored_end_ - 1)],
+                 scores_of(page), fetch_after(page - first_page_, key_.steps));
       if (page < shared_end_) mask_and_note_peaks(page);
     }
     if (rows_.back().drafts) score_drafts(queries);
@@ -146,8 +197,9 @@ class Attender {
       }
     }
     float* scores = buffers_.draft_scores.template get<float>(pages.size() * page_size_);
-    for (size_t i = 0; i < pages.size(); ++i)
-      score_page(queries, pages[i], scores + i * page_size_);
+    for (size_t i = 0; i < pages.size(); ++i) {
+      score_page(queries, pages[i], pages[i], scores + i * page_size_);
+    }
     for (int row = 0; row < task_.rows; ++row) {
       int position = task_.span->end;
       for (int slot : batch_.drafts_of(rows_[row])) {
@@ -203,17 +255,27 @@ class Attender {
     return {start, queries_};
   }
 
+  // A value's scale goes into its weights, of which there are fewer than it has dimensions.
+  template <class Values>
+  void scale_weights(Inputs<F> weights, int queries, int pages, const Values& values) const {
+    if constexpr (is_scaled(F)) {
+      for (int page = 0; page < pages; ++page) {
+        scale_tokens(weights.at(page, 0), queries, value_.scales(values(page)), kInputGain<F>);
+      }
+    }
+  }
+
   // Goes a few pages at a time, so that their weights and values stay in the nearest cache.
   void mix(Out out) {
-    float* sums = buffers_.sums.template get<float>(cache_.steps * page_size_);
-    std::fill_n(sums, cache_.steps * page_size_, 0.0f);
-    for (int first = first_page_; first < shared_end_; first += cache_.steps) {
-      int pages = std::min(cache_.steps, shared_end_ - first);
+    float* sums = buffers_.sums.template get<float>(value_.steps * page_size_);
+    std::fill_n(sums, value_.steps * page_size_, 0.0f);
+    for (int first = first_page_; first < shared_end_; first += value_.steps) {
+      int pages = std::min(value_.steps, shared_end_ - first);
+      auto values = [&](int page) { return cache_.values(pages_[first + page], task_.head); };
       Inputs<F> weights = weigh(first, pages);
-      for (int step = 0; step < cache_.steps; ++step) {
-        auto blocks = [&](int page) {
-          return cache_.values(pages_[first + page], task_.head) + step * block_bytes(F);
-        };
+      scale_weights(weights, queries_, pages, values);
+      for (int step = 0; step < value_.steps; ++step) {
+        auto blocks = [&](int page) { return values(page) + step * block_bytes(F); };
         PanelPrefetch prefetch = fetch_after(stored_end_ + first + step - 2 * first_page_, pages);
         multiply_floats<F>(weights, queries_, blocks, pages, sums + step * page_size_, true,
                            prefetch);
@@ -222,12 +284,12 @@ class Attender {
     if (shared_end_ < end_page_) mix_paths(sums);
     for (int query = 0; query < queries_; ++query) {
       int head = head_of(query);
-      float* to = out[task_.first_row + query / group_] + head * cache_.head_dim;
+      float* to = out[task_.first_row + query / group_] + head * value_.dim;
       float sink = layer_.sinks ? exp(layer_.sinks[head] - peaks_[query])[0] : 0;
-      float factor = 1 / (sum_of(totals_[query]) + sink);
-      for (int d = 0; d < cache_.head_dim; d += kLanes) {
+      float factor = kSumGain<F> / (sum_of(totals_[query]) + sink);
+      for (int d = 0; d < value_.dim; d += kLanes) {
         Floats sum = load(sums + d / kBlock * page_size_ + query * kBlock + d % kBlock);
-        store_some(to + d, sum * factor, cache_.head_dim - d);
+        store_some(to + d, sum * factor, value_.dim - d);
       }
     }
   }
@@ -235,7 +297,7 @@ class Attender {
   // Finishes each row's sums over a copy of the last pages, into which its path is gathered.
   void mix_paths(float* sums) {
     int pages = end_page_ - shared_end_, first = shared_end_ * kPageSize, end = task_.span->end;
-    size_t bytes = cache_.half_bytes;
+    size_t bytes = value_.bytes;
     std::byte* values = buffers_.values.template get<std::byte>(pages * bytes);
     size_t copied = first < end ? bytes : 0;
     if (copied) std::memcpy(values, cache_.values(pages_[shared_end_], task_.head), copied);
@@ -257,7 +319,8 @@ class Attender {
       }
       int own_pages = rows_[row].position / kPageSize + 1 - shared_end_;
       Inputs<F> weights = all_weights.from(0, row * group_);
-      for (int step = 0; own_pages > 0 && step < cache_.steps; ++step) {
+      scale_weights(weights, group_, own_pages, [=](int page) { return values + page * bytes; });
+      for (int step = 0; own_pages > 0 && step < value_.steps; ++step) {
         auto blocks = [=](int page) { return values + page * bytes + step * block_bytes(F); };
         float* shared = sums + step * page_size_ + row * size;
         std::copy_n(shared, size, own);  // AMX would overwrite the next rows' sums.
@@ -270,6 +333,7 @@ class Attender {
   const Attention& layer_;
   const Rows& batch_;
   const KVCache& cache_;
+  const HalfPage key_, value_;
   const Task& task_;
   const std::span<const Row> rows_;
   const int* const pages_;
@@ -282,18 +346,18 @@ class Attender {
 
 template <Format F>
 void write_head(const Attention& layer, const Rows& batch, KVCache& cache, In qkv, int head) {
-  int size = cache.head_dim;
+  int key_dim = cache.key.dim, value_dim = cache.value.dim;
+  int key_at = (layer.heads + head) * key_dim;
+  int value_at = (layer.heads + cache.heads) * key_dim + head * value_dim;
   alignas(64) float key[kMaxHeadDim], value[kMaxHeadDim];
-  std::fill(value + size, value + round_up(size, kBlock), 0.0f);
   for (const Span& span : batch.spans) {
     const int* pages = batch.pages_of(span, layer.is_windowed());
     for (int i = span.first_row; i < span.first_row + span.rows; ++i) {
       const Row& row = batch.rows[i];
-      const float* from = qkv[i] + (layer.heads + head) * size;
-      const float* later = qkv[std::min(i + 4, batch.count() - 1)] + (layer.heads + head) * size;
-      prefetch_floats(later, size), prefetch_floats(later + cache.heads * size, size);
-      prepare_head(layer, layer.k_norm, row.position, from, size, key);
-      std::copy_n(from + cache.heads * size, size, value);
+      const float* later = qkv[std::min(i + 4, batch.count() - 1)];
+      prefetch_floats(later + key_at, key_dim), prefetch_floats(later + value_at, value_dim);
+      prepare_head(layer, layer.k_norm, row.position, qkv[i] + key_at, key_dim, key);
+      copy_padded(qkv[i] + value_at, value_dim, value);
       int slot = row.drafts
                      ? batch.drafts_of(row).back()
                      : pages[row.position / kPageSize] * kPageSize + row.position % kPageSize;
@@ -324,24 +388,36 @@ int rows_per_task(int group, int context) {
   return std::max(1, std::min(kQueries, kScores / std::max(context, 1)) / group);
 }
 
+// A KV head's many query heads are divided among tasks, if threads would otherwise be idle.
+int heads_per_task(int group, int tasks, int threads) {
+  constexpr int kMost = 32, kFewest = 8;
+  while (group % 2 == 0 && group >= 2 * kFewest && (group > kMost || tasks < threads)) {
+    group /= 2, tasks *= 2;
+  }
+  return group;
+}
+
 }  // namespace
 
 void attend(Machine& machine, const Attention& layer, const Rows& rows, KVCache& cache, In qkv,
             Out out) {
-  require(cache.head_dim <= kMaxHeadDim, "the heads are too large");
+  require(std::max(cache.key.dim, cache.value.dim) <= kMaxHeadDim, "the heads are too large");
   require_pages(layer, rows, cache);
   require(!layer.rope || rows.last_position < layer.rope_positions, "a position is past the limit");
-  with_float_format(cache.format, [&]<Format F>() {
+  with_kv_format(cache.format, [&]<Format F>() {
     // Neighbouring tokens share lanes, so only the heads are written in parallel.
     machine.pool.for_each(layer.borrows ? 0 : cache.heads,
                           [&](int head) { write_head<F>(layer, rows, cache, qkv, head); });
 
     std::vector<Task> tasks;
-    for (int head = 0; head < cache.heads; ++head) {
+    int group = layer.heads / cache.heads;
+    int heads = heads_per_task(group, rows.count() * cache.heads, machine.pool.threads());
+    for (int first = 0; first < layer.heads; first += heads) {
       for (const Span& span : rows.spans) {
-        int most = rows_per_task<F>(layer.heads / cache.heads, std::min(span.end, layer.window));
+        int most = rows_per_task<F>(heads, std::min(span.end, layer.window));
         for (int row = 0; row < span.rows; row += most) {
-          tasks.push_back({&span, span.first_row + row, std::min(most, span.rows - row), head});
+          int count = std::min(most, span.rows - row);
+          tasks.push_back({&span, span.first_row + row, count, first / group, first, heads});
         }
       }
     }

@@ -7,7 +7,7 @@ namespace surefoot {
 
 constexpr int kMaxHeadDim = 1024;
 
-// As in backends/ops.py. The cache gives the number of KV heads and their size.
+// As in backends/ops.py. The cache gives the number of KV heads and their sizes.
 struct Attention {
   int heads;
   float scale;
@@ -19,6 +19,7 @@ struct Attention {
   int skip = 0;  // The first positions, which no later row sees.
   bool borrows = false;
   const float* sinks = nullptr;
+  bool latent = false;
 
   bool is_windowed() const { return window < INT32_MAX; }
   int oldest_seen(int position) const {

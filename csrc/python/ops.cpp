@@ -163,6 +163,25 @@ class Program {
     });
   }
 
+  void linear_per_head(Activations x, std::vector<MatrixRef> matrices, Activations out) {
+    require(!matrices.empty(), "there are no matrices");
+    for (const MatrixRef& matrix : matrices) {
+      require(matrix && matrix->order.empty(), "a head's matrix is missing, or in act-order");
+      require_width(x, matrices.size() * matrix->columns);
+      require_width(out, matrices.size() * matrix->width);
+    }
+    append({x}, out, [=](Machine& machine, int rows) {
+      In from = view(x);
+      Out to = view(out);
+      std::vector<Product> products;
+      for (const MatrixRef& matrix : matrices) {
+        products.push_back({*matrix, from, rows, to});
+        from.data += matrix->columns, to.data += matrix->width;
+      }
+      surefoot::linear(machine, products);
+    });
+  }
+
   void route(Activations router_logits, int top_k, bool renormalize, bool sigmoid,
              std::optional<Vector> bias, int groups, int top_groups, float scale,
              std::optional<Vector> expert_scales, Activations out) {
@@ -226,12 +245,13 @@ class Program {
   void attention(Activations qkv, RowsRef batch, std::shared_ptr<KVCache> cache, int heads,
                  float scale, std::optional<int> window, int skip, std::optional<Activations> rope,
                  std::optional<Vector> q_norm, std::optional<Vector> k_norm, float norm_eps,
-                 bool borrows, std::optional<Vector> sinks, Activations out) {
-    size_t head_dim = cache->head_dim;
+                 bool borrows, std::optional<Vector> sinks, bool latent, Activations out) {
+    size_t head_dim = cache->key.dim, value_dim = cache->value.dim;
     require(heads > 0 && heads <= kMaxHeads, "the number of heads is out of range");
     require(heads % cache->heads == 0, "the KV heads must divide the query heads");
-    require_width(qkv, (heads + (borrows ? 0 : 2 * size_t(cache->heads))) * head_dim);
-    require_width(out, heads * head_dim);
+    size_t queries = heads * (head_dim + (latent ? value_dim : 0));
+    require_width(qkv, queries + (borrows ? 0 : cache->heads * (head_dim + value_dim)));
+    require_width(out, heads * value_dim);
     require(!window || *window > 0, "the window must hold the row itself");
     require(skip >= 0, "the number of skipped positions is negative");
     if (rope) {
@@ -256,7 +276,8 @@ class Program {
                       norm_eps,
                       skip,
                       borrows,
-                      sinks ? sinks->data() : nullptr};
+                      sinks ? sinks->data() : nullptr,
+                      latent};
       attend(machine, layer, *batch, *cache, view(qkv), view(out));
     });
   }
@@ -331,6 +352,7 @@ void bind_ops(nb::module_& module) {
       .def("rms_norm", &Program::rms_norm, x, "weight"_a, "eps"_a, "groups"_a, out)
       .def("layer_norm", &Program::layer_norm, x, "weight"_a, "bias"_a, "eps"_a, out)
       .def("linear", &Program::linear, x, "matrix"_a, residual, out)
+      .def("linear_per_head", &Program::linear_per_head, x, "matrices"_a, out)
       .def("route", &Program::route, "router_logits"_a.noconvert(), "top_k"_a, "renormalize"_a,
            "sigmoid"_a, "bias"_a.none(), "groups"_a, "top_groups"_a, "scale"_a,
            "expert_scales"_a.none(), out)
@@ -340,7 +362,7 @@ void bind_ops(nb::module_& module) {
       .def("call", &Program::call, x, "function"_a, out)
       .def("attention", &Program::attention, "qkv"_a.noconvert(), "rows"_a, "cache"_a, "heads"_a,
            "scale"_a, "window"_a.none(), "skip"_a, "rope"_a.none(), "q_norm"_a.none(),
-           "k_norm"_a.none(), "norm_eps"_a, "borrows"_a, "sinks"_a.none(), out)
+           "k_norm"_a.none(), "norm_eps"_a, "borrows"_a, "sinks"_a.none(), "latent"_a, out)
       .def("convolve", &Program::convolve, x, "rows"_a, "cache"_a, out)
       .def("linear_attention", &Program::linear_attention, "qkv"_a.noconvert(),
            "gates"_a.noconvert(), "rows"_a, "cache"_a, out);

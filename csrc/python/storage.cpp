@@ -78,15 +78,15 @@ void require_heads(int heads, int head_dim) {
   require(head_dim > 0 && head_dim <= kMaxHeadDim, "the size of a head is out of range");
 }
 
-void make_cache(KVCache* self, Format format, int pages, int heads, int head_dim) {
-  require_heads(heads, head_dim);
+void make_cache(KVCache* self, Format format, int pages, int heads, int key_dim, int value_dim) {
+  require_heads(heads, key_dim), require_heads(heads, value_dim);
   require(pages <= INT32_MAX / kPageSize, "the KV has too many pages");
-  new (self) KVCache(format, pages, heads, head_dim);
+  new (self) KVCache(format, pages, heads, key_dim, value_dim);
 }
 
-size_t page_bytes(Format format, int heads, int head_dim) {
-  require_heads(heads, head_dim);
-  return KVCache::page_bytes(format, heads, head_dim);
+size_t page_bytes(Format format, int heads, int key_dim, int value_dim) {
+  require_heads(heads, key_dim), require_heads(heads, value_dim);
+  return KVCache::page_bytes(format, heads, key_dim, value_dim);
 }
 
 std::vector<float> copy_of(const Vector& weights, size_t length) {

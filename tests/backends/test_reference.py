@@ -14,9 +14,11 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from surefoot.backends.ops import Attention
 from surefoot.backends.reference import ReferenceBackend
 from surefoot.core.batch import PAGE_SIZE, Branch, Span
 from surefoot.core.draws import NONE_ALLOWED, NOT_FINITE, Draw, Ranking, Report, Sampling
+from surefoot.models.caches import Caches
 from tests import tiny
 from tests.models.helpers import TOKENS, dense, load
 
@@ -152,19 +154,32 @@ def test_quantizing_errs_by_half_a_step(kind, steps):
     assert (error.amax(1) <= 0.501 * weight.abs().amax(1) / steps).all()
 
 
+@pytest.mark.parametrize(("kv_format", "bound"), [("int8", 0.501 / 127), ("fp8", 1 / 28)])
+def test_an_8_bit_kv_errs_by_half_a_step_of_each_head(kv_format, bound):
+    """A row that sees only itself returns its value as it was stored."""
+    ops, generator = ReferenceBackend("float32", kv_format), torch.Generator().manual_seed(0)
+    values = torch.randn(3, 64, generator=generator) * torch.tensor([[1e-9], [1], [1e6]])
+    qkv = torch.cat([torch.ones(1, 6 * 64), values.view(1, -1)], dim=1)
+    cache, layer = ops.kv_cache(1, 3, 64), Attention(3, 3, 64, 1.0)
+    run = ops.compile(lambda rows: ops.attention(qkv, rows, cache, layer), 1, eager=True)
+
+    errors = (run([Span([0], 0, [0])]).view(3, 64) - values).abs().amax(1) / values.abs().amax(1)
+    assert bound / 4 < errors.min() and errors.max() < 1.01 * bound
+
+
 @pytest.mark.parametrize("family", ["mistral", "gpt2"])
 def test_a_draft_row_equals_the_same_path_as_a_chain(family):
     ops, model = load(tiny.shared(family))
-    caches = [ops.kv_cache(6, model.kv_heads, model.head_dim) for _ in range(model.layers)]
-    for cache in caches:
+    caches = Caches(ops, model.keeps, 6)
+    for cache in caches.paged:
         cache.fill_(math.nan)
-    run = model.compile(caches, 64, eager=True)
+    run = model.compile(caches.layers, 64, eager=True)
     prompt, (a, b, c) = TOKENS[:31], range(5 * PAGE_SIZE, 5 * PAGE_SIZE + 3)
     chain = run([Span([0, 1], 0, [*prompt, 11, 12, 13])])
 
     tree = run([Span([3], 0, prompt, [Branch(99, [a]), Branch(11, [b])])])
     deeper = run([Span([3], 31, [], [Branch(12, [b, c])])])
-    ops.copy_slots(caches, [b, c], [3 * PAGE_SIZE + 31, 2 * PAGE_SIZE])
+    ops.copy_slots(caches.paged, [b, c], [3 * PAGE_SIZE + 31, 2 * PAGE_SIZE])
     after = run([Span([3, 2], 33, [13])])
 
     assert torch.equal(torch.cat([tree[:31], tree[32:], deeper, after]), chain)

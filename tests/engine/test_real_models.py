@@ -169,8 +169,16 @@ def test_a_restart_from_the_settled_config_is_the_same_engine(tiny_llama):
     info = start(tiny_llama).info
     assert Engine(info.config).info == info
     assert start(tiny_llama, max_num_seqs=2, speculation=False).info.fingerprint == info.fingerprint
-    for other in ({"dtype": "bfloat16"}, {"max_model_len": 64}, {"quantization": "int8"}):
-        assert start(tiny_llama, **other).info.fingerprint != info.fingerprint
+    others = {"dtype": "bfloat16", "max_model_len": 64, "quantization": "int8"}
+    for name, value in (others | {"kv_cache_dtype": "fp8"}).items():
+        assert start(tiny_llama, **{name: value}).info.fingerprint != info.fingerprint
+
+
+@pytest.mark.parametrize("kv_format", ["fp8", "int8"])
+def test_an_8_bit_kv_nearly_doubles_the_tokens_that_fit(tiny_llama, kv_format):
+    settings = {"dtype": "bfloat16", "kv_cache_memory_bytes": 1 << 22}
+    floats = start(tiny_llama, **settings).info.pages
+    assert 1.85 < start(tiny_llama, **settings, kv_cache_dtype=kv_format).info.pages / floats < 2
 
 
 def test_the_pool_fits_the_memory_or_the_engine_says_why_not(tiny_llama, monkeypatch, caplog):

@@ -45,6 +45,9 @@ def read(line):
         ),
         ("m --tokenizer_mode mistral --config_format mistral --load_format mistral", {}),
         ("m --quantization modelopt --load-format fastsafetensors --kv-cache-dtype bfloat16", {}),
+        ("m --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}),
+        ("--model-path m --kv-cache-dtype fp8_e5m2", {"kv_cache_dtype": "fp8"}),
+        ("m --kv-cache-dtype int8_per_token_head", {"kv_cache_dtype": "int8"}),
         (
             """m --speculative-config '{"method": "eagle3", "model": "d","""
             """ "num_speculative_tokens": 2, "attention_backend": "FLASH_ATTN"}'""",
@@ -86,7 +89,6 @@ def test_a_recipe_starts(line, fields):
 @pytest.mark.parametrize(
     ("line", "feature"),
     [
-        ("m -tp 2 --kv-cache-dtype fp8_e4m3", "a KV precision"),
         ("m -dp 4 --enable-expert-parallel", "data parallelism"),
         ("--model-path m --tp 4 --dp 4 --enable-dp-attention", "data parallelism"),
         ("m --nnodes 2 --master-addr head --headless", "joining machines"),

@@ -31,7 +31,7 @@ def open_backend(config: EngineConfig, precision: Precision, gpu: int = 0) -> "B
     if config.device == "reference":
         from surefoot.backends.reference import ReferenceBackend
 
-        return ReferenceBackend(precision)
+        return ReferenceBackend(precision, config.kv_cache_dtype)
 
     if uses_gpu(config):
         if find_spec("triton") is None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from surefoot.backends.ranks.group import Group
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import Batch, Replay
-from surefoot.core.config import Precision, Quantization
+from surefoot.core.config import KVFormat, Precision, Quantization
 from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
 
 # "clamped_swiglu" is gpt-oss's: `g * sigmoid(1.702 * g)`, where `g` is `min(x, 7)`. What it gates
@@ -47,6 +47,13 @@ class Attention:
     borrows: bool = False  # It has only queries, and reads the KV that an earlier layer stored.
     # float32 [heads]: one more score for each head, unscaled. It joins the softmax, with no value.
     sinks: Tensor | None = None
+    # Latent attention (MLA). Values have this size, and each also serves as the rest of its key, so
+    # a query has a second part of this size. Those parts are neither normed nor rotated.
+    latent_dim: int = 0
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
 
 @dataclass(frozen=True)
@@ -145,7 +152,8 @@ class Pass(Protocol):
 
 
 class Backend(Protocol):
-    precision: Precision  # Of float matrices and of the KV.
+    precision: Precision  # Of float matrices, and of the KV unless it has a format.
+    kv_format: KVFormat | None
     isa: str  # What the bits depend on: the instruction set, or the kind of device.
     threads: int
     device: torch.device  # Where activations lie.
@@ -170,8 +178,13 @@ class Backend(Protocol):
     def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:
         """Round a float weight to symmetric integers in groups of 32."""
 
-    def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> KVCache:
-        """Reserve one layer's KV. Memory is taken as pages are first written."""
+    def kv_cache(self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0) -> KVCache:
+        """Reserve one layer's KV. Memory is taken as pages are first written.
+
+        With a `kv_format`, each head's key and each head's value has its own scale: its largest
+        magnitude over 127 or 448, rounded to bfloat16. So what is stored of a token depends on no
+        other token. fp8 is e4m3, in which magnitudes below the smallest normal one become zero.
+        """
 
     def recurrent_cache(self, layer: Recurrent, states: int, scratch: int) -> RecurrentCache:
         """Reserve slots for `states` states, and for the inputs of `scratch` draft rows.
@@ -180,7 +193,7 @@ class Backend(Protocol):
         descendants and `replay` find them.
         """
 
-    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
+    def page_bytes(self, kv_heads: int, head_dim: int, latent_dim: int = 0) -> int:
         """The size of one page of one layer."""
 
     def profile(self, worst_step: Callable[[], None]) -> DeviceMemory | None:
@@ -226,6 +239,9 @@ class Backend(Protocol):
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor: ...
 
+    def linear_per_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        """Multiply each head of a row by its own matrix. Those are of floats, and of one shape."""
+
     def route(self, router_logits: Tensor, routing: Routing) -> Tensor:
         """`[rows, 2 * top_k]`: the ids of each row's experts, best first, and then their weights.
 
@@ -243,7 +259,8 @@ class Backend(Protocol):
     def attention(self, qkv: Tensor, rows: Rows, cache: KVCache, layer: Attention) -> Tensor:
         """Store each row's keys and values, and attend to its path.
 
-        `qkv` holds all query heads, then all key heads, then all value heads.
+        `qkv` holds all query heads, then all key heads, then all value heads. With a
+        `latent_dim`, the second parts of all query heads follow.
         """
 
     def convolve(self, x: Tensor, rows: Rows, cache: RecurrentCache) -> Tensor:

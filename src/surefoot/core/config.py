@@ -8,6 +8,7 @@ from surefoot.core.batch import PAGE_SIZE, pages_for
 
 Precision = Literal["bfloat16", "float16", "float32"]
 Quantization = Literal["int8", "int4"]
+KVFormat = Literal["fp8", "int8"]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 
@@ -21,6 +22,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     load_format: Literal["auto", "dummy"] = "auto"  # "dummy" draws random weights.
     dtype: Precision | Literal["auto"] = "auto"  # "auto" keeps the checkpoint's.
     quantization: Quantization | None = None  # Applied at load to float weights.
+    kv_cache_dtype: KVFormat | None = None  # None keeps the KV in `dtype`.
     hf_overrides: dict[str, Any] = {}  # Entries that replace those of the model's config.json.
 
     device: Literal["auto", "cpu", "cuda", "reference"] = "auto"

@@ -20,6 +20,11 @@ class Paged(NamedTuple):
     kv_heads: int
     head_dim: int
     window: int | None = None
+    latent_dim: int = 0
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.kv_heads, self.head_dim, self.latent_dim
 
 
 class Borrowed(NamedTuple):
@@ -44,8 +49,8 @@ def group_bytes(ops: Backend, keeps: Sequence[Sequence[Kept]]) -> GroupBytes:
     paged = [each for each in kept if isinstance(each, Paged)]
     recurrent = [each for each in kept if isinstance(each, Recurrent)]
     return GroupBytes(
-        page=sum(ops.page_bytes(p.kv_heads, p.head_dim) for p in paged if p.window is None),
-        window_page=sum(ops.page_bytes(p.kv_heads, p.head_dim) for p in paged if p.window),
+        page=sum(ops.page_bytes(*p.shape) for p in paged if p.window is None),
+        window_page=sum(ops.page_bytes(*p.shape) for p in paged if p.window),
         state=4 * sum(each.state_floats for each in recurrent),
         draft_row=4 * sum(each.row_floats for each in recurrent),
     )
@@ -85,7 +90,7 @@ class Caches:
                 return self.recurrent[-1]
             windowed = kept.window and window_pages
             group, size = (self.windowed, window_pages) if windowed else (self.paged, pages)
-            group.append(ops.kv_cache(pages_for(scratch) + size, kept.kv_heads, kept.head_dim))
+            group.append(ops.kv_cache(pages_for(scratch) + size, *kept.shape))
             return group[-1]
 
         for layer in keeps:

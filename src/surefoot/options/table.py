@@ -18,6 +18,8 @@ _FORMAT_IS_STORED = (
 )
 _DTYPES = {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _DTYPES |= {f"torch.{name}": name for name in ("bfloat16", "float16", "float32")}
+_FP8 = ("fp8_e4m3", "fp8_e5m2", "fp8_inc", "fp8_ds_mla", "fp8_per_token_head")
+_KV_DTYPES = dict.fromkeys(_FP8, "fp8") | {"int8_per_token_head": "int8", "auto": None}
 _SPECULATIVE_KEYS = {
     "method": "speculative_method",
     "model": "speculative_model",
@@ -60,6 +62,10 @@ _MODEL = [
            values=_DTYPES),
     Option("quantization", "TYPE", "int8 or int4, to quantize float weights at load", also="-q",
            no_effect=_FORMAT_IS_STORED, no_effect_values=_STORED_FORMATS),
+    Option("kv_cache_dtype", "TYPE", "fp8 or int8, for a KV of half the size",
+           unset="the model's precision", values=_KV_DTYPES,
+           no_effect="a KV of floats is kept in the model's precision",
+           no_effect_values=("bfloat16", "bf16", "float16")),
     Option("max_model_len", "N", "Context length", unset="the model's", low=2,
            also="context_length", values={-1: None, "-1": None, "auto": None}),
     Option("hf_overrides", "JSON", "Entries that override those of config.json",

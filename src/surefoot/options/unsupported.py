@@ -102,14 +102,6 @@ def _option(entry: str, **why: Any) -> Option:
 
 NO_EFFECT = [_option(e, no_effect=why) for why, text in _NO_EFFECT.items() for e in text.split()]
 MISSING = [_option(e, missing=what) for what, text in _MISSING.items() for e in text.split()]
-MISSING.append(
-    _option(
-        "kv_cache_dtype=auto",
-        missing="a KV precision other than the model's",
-        no_effect="the KV cache is kept in the model's precision",
-        no_effect_values=("bfloat16", "bf16", "float16"),
-    )
-)
 
 NO_EFFECT_VARIABLES = {
     "VLLM_CPU_OMP_THREADS_BIND": "threads follow the process's affinity, or --threads",

@@ -53,6 +53,7 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
 def _log_engine(info: EngineInfo, seconds: float) -> None:
     config, ranks = info.config, info.config.tensor_parallel_size
     facts = [config.dtype, config.quantization, config.device, config.isa]
+    facts += [config.kv_cache_dtype and f"{config.kv_cache_dtype} KV"]
     facts += [f"{ranks} ranks" if ranks > 1 else None]
     logger.info("Loaded %s in %.1f s (%s).", config.model, seconds, ", ".join(filter(None, facts)))
 

@@ -147,6 +147,7 @@ def _fingerprint(config: EngineConfig, checkpoint: Checkpoint) -> str:
         release = version("surefoot")
     except PackageNotFoundError:  # Run from a checkout.
         release = None
-    settings = (config.load_format, config.dtype, config.quantization, config.max_model_len)
+    formats = (config.load_format, config.dtype, config.quantization, config.kv_cache_dtype)
+    settings = (*formats, config.max_model_len)
     facts = (release, checkpoint.identity, *settings, config.isa, config.tensor_parallel_size)
     return "fp_" + sha256(ascii(facts).encode()).hexdigest()[:12]

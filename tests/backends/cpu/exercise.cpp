@@ -79,7 +79,7 @@ void exercise_attention(Format format, Machine& one, Machine& many) {
     rows.add_span(pages, 0, std::span(tokens).first(kRows - drafts));
     for (int i = 0; i < drafts; ++i)
       path.push_back(3 * kPageSize + 5 * i), rows.add_branch(0, path);
-    KVCache cache(format, 5, 2, kSize);
+    KVCache cache(format, 5, 2, kSize, kSize);
     Out out{(drafts ? tree : chain).data(), kHeads * kSize};
     attend(drafts ? one : many, layer, rows, cache, In{qkv.data(), kWidth}, out);
   }
@@ -159,7 +159,7 @@ int main() {
   Machine one(1), many(3);
   for (int i = 0; i <= int(Format::nvfp4); ++i) {
     exercise_linear(Format(i), one, many);
-    if (!is_scaled(Format(i))) exercise_attention(Format(i), one, many);
+    if (bits_of(Format(i)) >= 8) exercise_attention(Format(i), one, many);
   }
   exercise_recurrent(one, many);
   exercise_subnormals();

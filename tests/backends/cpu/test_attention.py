@@ -9,7 +9,7 @@ from surefoot.backends.ops import Attention
 from surefoot.backends.reference import ReferenceBackend
 from surefoot.core.batch import PAGE_SIZE, Branch, Span
 
-TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
+TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2, "fp8": 1e-2, "int8": 1e-2}
 PAGES, SCRATCH = 20, 16 * PAGE_SIZE
 TOKENS, POISON = 50, 49
 SHAPES = {
@@ -18,31 +18,57 @@ SHAPES = {
     "one group": dict(heads=40, kv_heads=1, head_dim=8, rotated=8),
     "windowed": dict(heads=4, kv_heads=2, head_dim=96, rotated=36, window=41, normed=True),
     "narrow window": dict(heads=2, kv_heads=1, head_dim=32, window=3, sinks=[-1.0, 2.0]),
+    "latent": dict(heads=16, kv_heads=1, head_dim=8, rotated=8, latent_dim=40),
 }
 
-pytestmark = [
-    pytest.mark.parametrize("precision", TOLERANCE),
-    pytest.mark.parametrize("shape", SHAPES),
-]
+# Each format meets each shape only with --thorough.
+USUAL = {
+    "float32": SHAPES,
+    "float16": ["plain", "grouped", "windowed", "narrow window"],
+    "bfloat16": SHAPES,
+    "fp8": ["windowed", "latent"],
+    "int8": ["grouped"],
+}
+pytestmark = pytest.mark.parametrize(
+    ("precision", "shape"),
+    [
+        pytest.param(precision, shape, marks=[pytest.mark.thorough] * (shape not in usual))
+        for precision, usual in USUAL.items()
+        for shape in SHAPES
+    ],
+)
+
+
+def cpu(precision, isa, threads):
+    dtype, kv_format = formats(precision)
+    return CpuBackend(dtype, isa, threads, kv_format)
+
+
+def formats(precision):
+    return ("float32", precision) if precision in ("fp8", "int8") else (precision, None)
 
 
 class Layer:
     """Attention over a table of each token's queries, keys and values, and a borrower of its KV."""
 
     def __init__(
-        self, backend, heads, kv_heads, head_dim, rotated=0, window=None, normed=False, sinks=None
+        self, backend, heads, kv_heads, head_dim, rotated=0, normed=False, sinks=None, **options
     ):
         torch.manual_seed(0)
-        table = torch.randn(TOKENS, (heads + 2 * kv_heads) * head_dim)
-        table[POISON, -kv_heads * head_dim :: 2] = torch.inf
+        latent, values_at = options.get("latent_dim", 0), (heads + kv_heads) * head_dim
+        table = torch.randn(TOKENS, values_at + kv_heads * (latent or head_dim) + heads * latent)
+        table[:, values_at:] *= 2 * torch.rand(TOKENS, 1)  # Each token needs another scale.
+        table[POISON, values_at : values_at + kv_heads * (latent or head_dim) : 2] = torch.inf
         angles = torch.arange(PAGES * PAGE_SIZE)[:, None] * torch.rand(rotated // 2)
         rope = torch.stack([angles.cos(), angles.sin()], dim=1) if rotated else None
         norms = [torch.rand(head_dim) + 0.5 if normed else None for _ in "qk"]
-        layer = Attention(heads, kv_heads, head_dim, head_dim**-0.5, window, rope, *norms, 1e-6)
-        layer = replace(layer, sinks=sinks and torch.tensor(sinks))
+        layer = Attention(
+            heads, kv_heads, head_dim, (head_dim + latent) ** -0.5, None, rope, *norms, 1e-6
+        )
+        layer = replace(layer, sinks=sinks and torch.tensor(sinks), **options)
         qkv = backend.matrix(table)
-        self.backend, self.cache = backend, backend.kv_cache(PAGES, kv_heads, head_dim)
-        queries = backend.matrix(torch.randn(TOKENS, heads * head_dim))
+        self.backend, self.cache = backend, backend.kv_cache(PAGES, kv_heads, head_dim, latent)
+        queries = backend.matrix(torch.randn(TOKENS, heads * (head_dim + latent)))
 
         def forward(rows):
             own = backend.attention(backend.embed(qkv, rows), rows, self.cache, layer)
@@ -80,7 +106,7 @@ def test_attention_matches_the_reference(isa, precision, shape):
 
     ours, expected = (
         torch.cat([layer(*batch) for batch in batches])
-        for backend in (CpuBackend(precision, isa, 2), ReferenceBackend(precision))
+        for backend in (cpu(precision, isa, 2), ReferenceBackend(*formats(precision)))
         for layer in [Layer(backend, **SHAPES[shape])]
     )
 
@@ -90,8 +116,8 @@ def test_attention_matches_the_reference(isa, precision, shape):
 def test_chunks_threads_and_stale_slots_change_no_bit(isa, precision, shape):
     random = Random(1)
     tokens = random_tokens(random, 150)
-    whole = Layer(CpuBackend(precision, isa, 1), **SHAPES[shape])(Span(range(5), 0, tokens))
-    layer = Layer(CpuBackend(precision, isa, 3), **SHAPES[shape])
+    whole = Layer(cpu(precision, isa, 1), **SHAPES[shape])(Span(range(5), 0, tokens))
+    layer = Layer(cpu(precision, isa, 3), **SHAPES[shape])
     layer(Span(range(PAGES), 0, [POISON] * (PAGES * PAGE_SIZE)))
 
     start = 0
@@ -106,7 +132,7 @@ def test_chunks_threads_and_stale_slots_change_no_bit(isa, precision, shape):
 def test_a_window_takes_its_own_pages_and_reads_none_behind_it(isa, precision, shape):
     random, window = Random(2), SHAPES[shape].get("window")
     tokens, branches = random_tokens(random, 150), random_tree(random, 20)[0]
-    layer = Layer(CpuBackend(precision, isa, 2), **SHAPES[shape])
+    layer = Layer(cpu(precision, isa, 2), **SHAPES[shape])
     whole = layer(Span(range(5), 0, tokens, branches))
     layer(Span(range(PAGES), 0, [POISON] * (PAGES * PAGE_SIZE)))
 
@@ -124,7 +150,7 @@ def test_a_window_takes_its_own_pages_and_reads_none_behind_it(isa, precision, s
 def test_a_draft_row_has_the_bits_of_its_path_as_a_prompt(isa, precision, shape, length):
     random = Random(length)
     tokens, (branches, paths) = random_tokens(random, length), random_tree(random, 45)
-    layer = Layer(CpuBackend(precision, isa, 2), **SHAPES[shape])
+    layer = Layer(cpu(precision, isa, 2), **SHAPES[shape])
     layer(Span(range(PAGES), 0, [POISON] * (PAGES * PAGE_SIZE)))
     expected = [layer(Span(range(8, 14), 0, tokens + path))[length - 1 :] for path in paths]
 

@@ -46,7 +46,7 @@ def good_calls(native, folder):
         return native.Matrix(machine, formats.float32, values, None, silu, gated)
 
     def cache():
-        return native.KVCache(formats.bfloat16, 2, 1, 8)
+        return native.KVCache(formats.bfloat16, 2, 1, 8, 8)
 
     def recurrent(kind, **arguments):
         """A good call that makes a cache, and the cache."""
@@ -99,14 +99,20 @@ def good_calls(native, folder):
             **dict(order=np.arange(64, dtype=np.int32) % 40, output_scales=floats(6)),
         ),
         "KVCache": binding(
-            lambda *shape: bool(native.KVCache(*shape)), format=formats.float16, pages=2, **heads
+            lambda *shape: bool(native.KVCache(*shape)),
+            format=formats.float16,
+            pages=2,
+            **heads,
+            value_dim=8,
         ),
         "Convolution": make_convolution,
         "LinearAttention": make_scan,
         "replay": binding(
             native.replay, machine=machine, caches=[convolution, scan], replays=[Replay(1, [0, 2])]
         ),
-        "page_bytes": binding(native.KVCache.page_bytes, format=formats.float16, **heads),
+        "page_bytes": binding(
+            native.KVCache.page_bytes, format=formats.float16, **heads, value_dim=8
+        ),
         "quantize": binding(
             native.quantize,
             **dict(machine=machine, weights=floats(3, 40), bits=4),
@@ -143,6 +149,7 @@ def good_calls(native, folder):
             **dict(x=x, routes=routes(1, 0), ups=[matrix(12, 8, True)] * 2),
             **dict(downs=[matrix(8, 6)] * 2, residual=x),
         ),
+        "linear_per_head": op("linear_per_head", x=x, matrices=[matrix(4, 4)] * 2),
         "sum_ranks": op("sum_ranks", x=x, exchange=alone),
         "call": op("call", x=x, function=lambda part, out: np.copyto(out, part)),
         "attention": op(
@@ -150,7 +157,7 @@ def good_calls(native, folder):
             16,
             **dict(qkv=floats(4, 32), rows=rows, cache=cache(), heads=2, scale=0.3, window=40),
             **dict(skip=1, rope=floats(40, 8), q_norm=vector, k_norm=vector, norm_eps=1e-5),
-            **dict(borrows=False, sinks=floats(2)),
+            **dict(borrows=False, sinks=floats(2), latent=False),
         ),
         "convolve": op("convolve", x=x, rows=rows, cache=convolution),
         "linear_attention": op(
@@ -200,6 +207,7 @@ MISTAKES = [
     ("Matrix", dict(order=np.full(64, 2**32)), "incompatible"),
     ("KVCache", dict(pages=0), "empty"),
     ("KVCache", dict(pages=INT_MAX), "too many pages"),
+    ("KVCache", dict(value_dim=0), "size of a head"),
     ("KVCache", dict(heads=INT_MAX), "number of heads"),
     ("KVCache", dict(head_dim=INT_MAX), "size of a head"),
     ("Convolution", dict(weight=floats(33, 8)), "1 to 32 taps"),
@@ -271,12 +279,15 @@ MISTAKES = [
     ("experts", dict(routes=floats(4, 3)), "needs a weight"),
     ("experts", dict(downs=[None, None]), "does not fit an expert"),
     ("experts", dict(x=SHARED, out=SHARED), "overlaps"),
+    ("linear_per_head", dict(matrices=[]), "no matrices"),
+    ("linear_per_head", dict(x=floats(4, 12)), "wrong width"),
     ("attention", dict(heads=0), "number of heads"),
     ("attention", dict(window=0), "window"),
     ("attention", dict(skip=-64), "skipped positions"),
     ("attention", dict(rope=floats(40, 10)), "rope does not fit"),
     ("attention", dict(rope=floats(2, 8)), "past the limit"),
     ("attention", dict(borrows=True), "wrong width"),
+    ("attention", dict(latent=True), "wrong width"),
     ("attention", dict(sinks=floats(3)), "wrong length"),
     ("attention", batch(pages=[2], window_pages=None), "outside the KV"),
     ("attention", batch(window_pages=[-1]), "outside the KV"),

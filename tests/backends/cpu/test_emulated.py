@@ -37,7 +37,7 @@ def test_neon_agrees_with_the_portable_kernels_and_ignores_the_batch(tmp_path):
         neon = pool.submit(exercise, tmp_path / "a", "aarch64-linux-gnu-g++", neon_flags, emulator)
         portable = exercise(tmp_path / "b", "g++", [])
 
-    assert neon.result().keys() == portable.keys() and len(portable) == 15
+    assert neon.result().keys() == portable.keys() and len(portable) == 17
     for name, expected in portable.items():
         np.testing.assert_allclose(neon.result()[name], expected, atol=1e-3, err_msg=name)
 

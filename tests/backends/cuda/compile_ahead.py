@@ -42,6 +42,7 @@ LAYER = {
     "vocab_size": 128256,
 }
 MODELS = [LAYER | {"model_type": "llama"}, LAYER | {"model_type": "mixtral"}]
+KV = [("fp8", 64, 512), (None, 64, 512), ("fp8", 128), ("int8", 128)]  # Latent, and 8-bit.
 RECURRENT = [("delta", 48, 16, 128, 128), ("mamba2", 64, 8, 128, 64)]  # Qwen3.8-27B, Nemotron 3.
 
 
@@ -79,6 +80,8 @@ class AbsentGpu(Device):
             early = code.partition("griddepcontrol.wait")[0]
             facts["early"] = sorted(set(re.findall(r"(ld|st|atom|shared)\.global", early)))
             facts["precision"] = str(arguments[0].dtype)
+            if compiled.name == "paged_attention":
+                facts["stored"] = str(arguments[1].dtype)
             facts["shared"], facts["bytes"] = compiled.metadata.shared, len(compiled.asm["cubin"])
             code = machine_code(compiled.asm["cubin"])
             marks = {"FFMA"} if compiled.name == "scan_states" else {"HMMA", "HGMMA"}
@@ -136,9 +139,9 @@ def run_format(backend, kind, group, row_counts):
     backend.compile(lambda rows: backend.embed(matrix, rows), 1, eager=True)([Span([0], 0, [0])])
 
 
-def run_head(backend, head_dim):
-    layer, cache = Attention(8, 4, head_dim, 1.0, sinks=absent(8)), backend.kv_cache(9, 4, head_dim)
-    qkv = absent(1, 16 * head_dim)
+def run_head(backend, head_dim, latent_dim=0):
+    layer = Attention(8, 4, head_dim, 1.0, sinks=absent(8), latent_dim=latent_dim)
+    cache, qkv = backend.kv_cache(9, 4, head_dim, latent_dim), absent(1, 16 * head_dim)
     run = backend.compile(lambda rows: backend.attention(qkv, rows, cache, layer), 1, eager=True)
     run([Span([0], 0, [0])])
 
@@ -185,6 +188,9 @@ def main(extent, *architectures):
             backend.add(absent(1, 4096), absent(1, 4096))
             for head_dim in (64, 96, 256, 512) if extent == "all" else ():
                 run_head(backend, head_dim)
+            backend.linear_per_head(absent(1, 2 * 128), [backend.matrix(absent(512, 128))] * 2)
+            for kv_format, *sizes in KV if extent == "all" else KV[:1]:
+                run_head(CudaBackend(precision, device, kv_format=kv_format), *sizes)
 
 
 if __name__ == "__main__":

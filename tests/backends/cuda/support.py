@@ -21,9 +21,9 @@ def new_device():
     return Gpu(0) if ON_GPU else Interpreter()
 
 
-def opened(precision):
+def opened(precision, kv_format=None):
     """Without the self-check, so that one wrong kernel fails only its own tests."""
-    return CudaBackend(precision, new_device())
+    return CudaBackend(precision, new_device(), kv_format=kv_format)
 
 
 def with_precisions(name, values, first=None, quick=None):
@@ -45,6 +45,13 @@ def assert_close(ours, expected, precision):
     assert ours.shape == expected.shape
     error = (ours.cpu() - expected).norm(dim=1) / expected.norm(dim=1)
     assert error.max() < TOLERANCE[precision], error
+
+
+def filled(cache, value):
+    """A KV of this or of the reference backend. In integers, all bits set stand for a NaN."""
+    for tensor in [cache] if isinstance(cache, torch.Tensor) else cache.tensors:
+        tensor.fill_(value if tensor.is_floating_point() else -(value != 0))
+    return cache
 
 
 def randn(*shape, seed=0):

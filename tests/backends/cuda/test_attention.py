@@ -9,7 +9,7 @@ from surefoot.backends.cuda.metadata import RUN, SPLITS
 from surefoot.backends.ops import Attention
 from surefoot.backends.reference import ReferenceBackend
 from surefoot.core.batch import PAGE_SIZE, Branch, Span, pages_for
-from tests.backends.cuda.support import ON_GPU, assert_close, opened, randn, with_precisions
+from tests.backends.cuda.support import ON_GPU, assert_close, filled, opened, randn, with_precisions
 
 TOKENS, POISON = 50, 49
 PAGES, SCRATCH = 30, 27 * PAGE_SIZE
@@ -19,6 +19,9 @@ SHAPES = {
     "windowed": dict(heads=2, kv_heads=1, head_dim=40, rotated=12, window=41, normed=True),
     "skipping": dict(heads=3, kv_heads=1, head_dim=8, rotated=8, skip=1),
     "large": dict(heads=2, kv_heads=1, head_dim=512, rotated=512),
+    "latent": dict(heads=3, kv_heads=1, head_dim=8, rotated=8, latent_dim=40),
+    "fp8": dict(heads=4, kv_heads=2, head_dim=24, rotated=24, window=41),
+    "latent int8": dict(heads=2, kv_heads=1, head_dim=8, latent_dim=24),
 }
 FIRST = ["llama", "windowed"]
 if ON_GPU:
@@ -26,7 +29,17 @@ if ON_GPU:
         "llama": dict(heads=32, kv_heads=8, head_dim=128, rotated=128),
         "gemma": dict(heads=8, kv_heads=4, head_dim=256, rotated=256, window=100, normed=True),
         "one group": dict(heads=71, kv_heads=1, head_dim=64, rotated=64),
+        "deepseek": dict(heads=16, kv_heads=1, head_dim=64, rotated=64, latent_dim=512),
+        "llama fp8": dict(heads=32, kv_heads=8, head_dim=128, rotated=128),
     }
+
+
+def kv_format(shape):
+    return next((name for name in ("fp8", "int8") if shape.endswith(name)), None)
+
+
+def layer_of(shape, precision):
+    return Layer(opened(precision, kv_format(shape)), **SHAPES[shape])
 
 
 class Layer:
@@ -35,19 +48,20 @@ class Layer:
     def __init__(
         self, backend, heads, kv_heads, head_dim, rotated=0, normed=False, pages=PAGES, **reach
     ):
-        table = randn(TOKENS, (heads + 2 * kv_heads) * head_dim)
-        table[POISON, -kv_heads * head_dim :: 2] = torch.inf
+        latent, values_at = reach.get("latent_dim", 0), (heads + kv_heads) * head_dim
+        table = randn(TOKENS, values_at + kv_heads * (latent or head_dim) + heads * latent)
+        table[POISON, values_at : values_at + kv_heads * (latent or head_dim) : 2] = torch.inf
         angles = randn(PAGES * PAGE_SIZE, rotated // 2)
         rope = torch.stack([angles.cos(), angles.sin()], 1).to(backend.device) if rotated else None
         q, k = (1 + randn(2, head_dim).to(backend.device) / 4) if normed else (None, None)
         settings = {"rope": rope, "q_norm": q, "k_norm": k, "norm_eps": 1e-6, **reach}
         if "sinks" in settings:
             settings["sinks"] = torch.tensor(settings["sinks"], device=backend.device)
-        layer = Attention(heads, kv_heads, head_dim, head_dim**-0.5, **settings)
+        layer = Attention(heads, kv_heads, head_dim, (head_dim + latent) ** -0.5, **settings)
         qkv = backend.matrix(table)
-        self.backend, self.cache = backend, backend.kv_cache(pages, kv_heads, head_dim)
+        self.backend, self.cache = backend, backend.kv_cache(pages, kv_heads, head_dim, latent)
         if pages < 1000:
-            self.cache.fill_(torch.nan)  # A stale slot may hold anything.
+            filled(self.cache, torch.nan)  # A stale slot may hold anything.
         self._run = backend.compile(
             lambda batch: backend.attention(backend.embed(qkv, batch), batch, self.cache, layer),
             max_rows=PAGES * PAGE_SIZE,
@@ -82,19 +96,19 @@ def test_attention_matches_the_reference(shape, precision):
     ]
     ours, expected = (
         torch.cat([layer(*batch) for batch in batches])
-        for backend in (opened(precision), ReferenceBackend(precision))
-        for layer in [Layer(backend, **SHAPES[shape])]
+        for backend in (opened, ReferenceBackend)
+        for layer in [Layer(backend(precision, kv_format(shape)), **SHAPES[shape])]
     )
-    assert_close(ours, expected, precision)
+    assert_close(ours, expected, "bfloat16" if ON_GPU and kv_format(shape) else precision)
 
 
-@with_precisions("shape", SHAPES if ON_GPU else ["windowed", "plain"], FIRST)
+@with_precisions("shape", SHAPES if ON_GPU else ["windowed", "plain", "latent int8"], FIRST)
 def test_chunks_and_poisoned_neighbours_change_no_bit(shape, precision):
     random = Random(1)
     tokens = random_tokens(random, 600 if ON_GPU else 70)
-    layer, pages = Layer(opened(precision), **SHAPES[shape]), random.sample(range(1, 27), 19)
+    layer, pages = layer_of(shape, precision), random.sample(range(1, 27), 19)
     whole = layer(Span(pages[::-1], 0, tokens))
-    layer.cache.fill_(torch.nan)
+    filled(layer.cache, torch.nan)
 
     start = 0
     while start < len(tokens):
@@ -105,13 +119,13 @@ def test_chunks_and_poisoned_neighbours_change_no_bit(shape, precision):
         start += len(chunk)
 
 
-@with_precisions("shape", SHAPES if ON_GPU else ["windowed", "skipping"], FIRST)
+@with_precisions("shape", SHAPES if ON_GPU else ["windowed", "skipping", "fp8"], FIRST)
 def test_a_draft_row_has_the_bits_of_its_path_as_a_prompt(shape, precision):
     for length in (1, 29, 61, 64, 253, 256, 509) if ON_GPU else (61,):
         random = Random(length)
         tokens = random_tokens(random, length)
         branches, paths = random_tree(random, 70 if ON_GPU else 8)
-        layer, pages = Layer(opened(precision), **SHAPES[shape]), random.sample(range(27), 20)
+        layer, pages = layer_of(shape, precision), random.sample(range(27), 20)
 
         # The tree grows over two passes.
         first = layer(Span(pages, 0, tokens, branches[:3]))[length:]
@@ -123,7 +137,8 @@ def test_a_draft_row_has_the_bits_of_its_path_as_a_prompt(shape, precision):
         places = [divmod(length + depth, PAGE_SIZE) for depth in range(len(path))]
         targets = [pages[page] * PAGE_SIZE + at for page, at in places]
         narrow = layer.backend.kv_cache(PAGES, 1, 4)
-        layer.backend.copy_slots([narrow, layer.cache * 0, layer.cache], slots, targets)
+        alike = layer.backend.kv_cache(PAGES, layer.cache.keys.shape[1], SHAPES[shape]["head_dim"])
+        layer.backend.copy_slots([narrow, alike, layer.cache], slots, targets)
         following = layer(Span(pages, length + len(path), [5]))
 
         assert torch.equal(following[0], layer(Span(pages, length, [*path, 5]))[-1])
@@ -135,8 +150,9 @@ def test_a_draft_row_has_the_bits_of_its_path_as_a_prompt(shape, precision):
 def test_splits_merged_in_registers_have_the_bits_of_those_merged_in_memory(shape, precision):
     """A batch with much work is not split, and one with little is. The KV is written directly."""
     start, count = 2 * RUN - 3, 40
-    layer, pages = Layer(opened(precision), **SHAPES[shape]), range(20)
-    layer.cache.copy_(randn(*layer.cache.shape))
+    layer, pages = layer_of(shape, precision), range(20)
+    for seed, tensor in enumerate(layer.cache.tensors):
+        tensor.copy_(randn(*tensor.shape, seed=seed))
     tokens = random_tokens(Random(2), count)
     prompt = Span(pages, start, tokens)
 
@@ -169,7 +185,7 @@ def test_a_window_reads_its_own_pages_and_a_borrower_reads_the_same(head_dim, pr
 
     def work(backend, stale):
         qkv, queries = (backend.matrix(randn(TOKENS, n * head_dim, seed=n)) for n in (4, 2))
-        cache = backend.kv_cache(6, 1, head_dim).fill_(torch.nan)
+        cache = filled(backend.kv_cache(6, 1, head_dim), torch.nan)
 
         def forward(rows):
             own = backend.attention(backend.embed(qkv, rows), rows, cache, owner)
@@ -193,16 +209,16 @@ def depth(pair):
 @with_precisions("head_dim", [16])
 def test_a_context_that_wraps_around_the_splits_in_a_huge_pool(head_dim, precision):
     """It has over 2**31 values. Only the pages in use are touched, and written directly."""
-    length, count = SPLITS * RUN + RUN - 2, 2**31 // (2 * PAGE_SIZE * head_dim) + 200
+    length, count = SPLITS * RUN + RUN - 2, 2**31 // (PAGE_SIZE * head_dim) + 200
     used = pages_for(length + 4) + 1
     kv = randn(used, 2, 1, PAGE_SIZE, head_dim)
 
     def work(backend, pool):
         layer, pages = Layer(backend, 2, 1, head_dim, pages=pool), range(pool - used, pool)
         if isinstance(backend, ReferenceBackend):
-            layer.cache[:] = kv.permute(0, 3, 1, 2, 4).flatten(0, 1)
+            layer.cache[:] = kv.permute(0, 3, 2, 1, 4).flatten(0, 1).flatten(2)
         else:
-            layer.cache[-used:] = kv
+            layer.cache.keys[-used:], layer.cache.values[-used:] = kv.unbind(1)
         slots = range(pages[-1] * PAGE_SIZE, pool * PAGE_SIZE)
         tree = [Branch(token, slots[: token + 1]) for token in range(3)]
         drafted = layer(Span(pages, length, [9], tree))

@@ -11,7 +11,7 @@ from surefoot.backends.cuda.metadata import Field
 from surefoot.backends.ops import Attention, Experts, Routing
 from surefoot.core.batch import PAGE_SIZE, Branch, Span, pages_for
 from tests.backends.cuda.devices import StrictDevice
-from tests.backends.cuda.support import ON_GPU, needs_interpreter, new_device, randn
+from tests.backends.cuda.support import ON_GPU, filled, needs_interpreter, new_device, randn
 
 
 def strict_device():
@@ -111,7 +111,7 @@ def every_op(backend, max_rows, eager):
     table, positions, qkv, router = matrix(50), matrix(max_rows), matrix(64), matrix(2)
     ups, downs = [matrix(32, 32, i, **gated) for i in (1, 2)], [matrix(32, 16, i) for i in (3, 4)]
     experts, layer = Experts(ups, downs), Attention(2, 1, 16, 0.25)
-    cache = backend.kv_cache(2 * max_rows, 1, 16).zero_()
+    cache = filled(backend.kv_cache(2 * max_rows, 1, 16), 0)
     fed, (scale, bias) = randn(max_rows, 32).to(backend.device), randn(2, 32).to(backend.device)
 
     def forward(rows):
@@ -132,11 +132,11 @@ def test_padded_replays_have_the_bits_of_eager_passes_and_write_no_other_slot():
     backend, most, random = CudaBackend("float16", strict_device()), sizes[-1] + 2, Random(0)
     with patch.object(graphs, "GRAPH_ROWS", sizes):
         (replay, cache), (run, eager_cache) = (every_op(backend, most, e) for e in (False, True))
-    assert not cache.any()
+    assert not any(tensor.any() for tensor in cache.tensors)
     for count in random.sample(range(1, most + 1), most):
         batch = random_batch(random, count)
         assert torch.equal(replay(batch), run(batch)), count
-        assert torch.equal(cache, eager_cache), count
+        assert all(map(torch.equal, cache.tensors, eager_cache.tensors)), count
 
 
 @needs_interpreter

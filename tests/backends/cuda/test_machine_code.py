@@ -66,9 +66,13 @@ def test_no_tile_changes_the_order_of_a_sum(compiled, architecture):
     """Neither by another instruction, nor by another layout of the columns among threads."""
     ways = defaultdict(set)
     for each in on_tensor_cores(compiled):
-        assert each["instructions"] == ["wgmma.mma" if architecture == 90 else "mma.sync"]
-        ways[each.get("KIND", "attention")].add(tuple(each["widths"]))
-    assert ways.keys() == {"float", "int4", "int8", "fp8", "fp4", "attention"}
+        # Hopper's instruction takes 64 queries. A layer of attention has one size of tile.
+        is_wide = architecture == 90 and each.get("QUERIES", 64) == 64
+        assert each["instructions"] == ["wgmma.mma" if is_wide else "mma.sync"]
+        layer = tuple(each.get(key) for key in ("stored", "HEAD_DIM", "LATENT_DIM"))
+        ways[each.get("KIND", layer)].add(tuple(each["widths"]))
+    attention = {("torch.bfloat16", 128, 0), ("torch.uint8", 64, 512)}
+    assert ways.keys() >= {"float", "int4", "int8", "fp8", "fp4", *attention}
     assert all(len(widths) == 1 for widths in ways.values()), ways
 
 

@@ -26,7 +26,7 @@ from surefoot.backends.ranks.shared import SharedGroup
 from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import Batch, Replay
-from surefoot.core.config import Precision, Quantization
+from surefoot.core.config import KVFormat, Precision, Quantization
 from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
 
 _GROUP_SIZE = 32
@@ -39,13 +39,17 @@ class CpuBackend:
     device = torch.device("cpu")
     asynchronous = False
 
-    def __init__(self, precision: Precision, isa: str, threads: int) -> None:
+    def __init__(
+        self, precision: Precision, isa: str, threads: int, kv_format: KVFormat | None = None
+    ) -> None:
         self.precision = precision
+        self.kv_format = kv_format
         self.isa = isa
         self.threads = threads
         self._native = kernels(isa)
         self._machine = self._native.Machine(threads)
         self._format = self._native.Format[precision]
+        self._kv_format = self._native.Format[kv_format or precision]
         self._recording: Recording | None = None
         self._logits = torch.empty(0, dtype=torch.float32)
 
@@ -91,8 +95,9 @@ class CpuBackend:
             self._native.quantize(self._machine, _array(part.float()), bits, *map(_bytes, results))
         return Quantized(kind, values, scales, _GROUP_SIZE)
 
-    def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> KVCache:
-        return self._native.KVCache(self._format, pages, kv_heads, head_dim)
+    def kv_cache(self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0) -> KVCache:
+        shape = kv_heads, head_dim, latent_dim or head_dim
+        return self._native.KVCache(self._kv_format, pages, *shape)
 
     def recurrent_cache(self, layer: Recurrent, states: int, scratch: int) -> RecurrentCache:
         if isinstance(layer, Convolution):
@@ -105,8 +110,9 @@ class CpuBackend:
         vectors = map(_array, (layer.a, layer.dt_bias, layer.d))
         return self._native.LinearAttention(*shape, *vectors, *layer.dt_limits, states, scratch)
 
-    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
-        return int(self._native.KVCache.page_bytes(self._format, kv_heads, head_dim))
+    def page_bytes(self, kv_heads: int, head_dim: int, latent_dim: int = 0) -> int:
+        shape = kv_heads, head_dim, latent_dim or head_dim
+        return int(self._native.KVCache.page_bytes(self._kv_format, *shape))
 
     def profile(self, worst_step: Callable[[], None]) -> None:
         return None
@@ -147,6 +153,10 @@ class CpuBackend:
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
         return self._issue("linear", (len(x), matrix.width), x, matrix, residual)
 
+    def linear_per_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        shape = len(x), len(matrices) * matrices[0].width
+        return self._issue("linear_per_head", shape, x, matrices)
+
     def route(self, router_logits: Tensor, routing: Routing) -> Tensor:
         choice = routing.top_k, routing.renormalize, routing.scoring == "sigmoid", routing.bias
         groups = routing.groups, routing.top_groups
@@ -172,9 +182,10 @@ class CpuBackend:
     def attention(self, qkv: Tensor, rows: Rows, cache: KVCache, layer: Attention) -> Tensor:
         rope = None if layer.rope is None else layer.rope.flatten(1)
         settings = layer.heads, layer.scale, layer.window, layer.skip, rope
-        options = layer.q_norm, layer.k_norm, layer.norm_eps, layer.borrows, layer.sinks
-        shape = len(qkv), layer.heads * layer.head_dim
-        return self._issue("attention", shape, qkv, rows, cache, *settings, *options)
+        norms = layer.q_norm, layer.k_norm, layer.norm_eps
+        options = layer.borrows, layer.sinks, bool(layer.latent_dim)
+        shape = len(qkv), layer.heads * layer.value_dim
+        return self._issue("attention", shape, qkv, rows, cache, *settings, *norms, *options)
 
     def convolve(self, x: Tensor, rows: Rows, cache: RecurrentCache) -> Tensor:
         return self._issue("convolve", x.shape, x, rows, cache)

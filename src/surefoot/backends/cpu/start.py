@@ -10,18 +10,23 @@ from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.backends.cpu.threads import default_threads
 from surefoot.backends.ops import Attention, Convolution, LinearAttention, Rows
 from surefoot.core.batch import Span
-from surefoot.core.config import EngineConfig, Precision
+from surefoot.core.config import EngineConfig, KVFormat, Precision
 
 
 def open_cpu_backend(config: EngineConfig, precision: Precision) -> CpuBackend:
     torch.set_num_threads(1)  # Torch's idle threads spin, on the cores that the kernels need.
-    chosen = config.isa or isa.choose(functools.partial(agrees_with_portable, precision))
-    return CpuBackend(precision, chosen, config.threads or default_threads())
+    kv_format = config.kv_cache_dtype
+    check = functools.partial(agrees_with_portable, precision, kv_format=kv_format)
+    chosen = config.isa or isa.choose(check)
+    return CpuBackend(precision, chosen, config.threads or default_threads(), kv_format)
 
 
 @functools.cache
-def agrees_with_portable(precision: Precision, candidate: str) -> bool:
-    ours, portable = (_probe(CpuBackend(precision, name, 1)) for name in (candidate, "portable"))
+def agrees_with_portable(
+    precision: Precision, candidate: str, kv_format: KVFormat | None = None
+) -> bool:
+    backends = (CpuBackend(precision, name, 1, kv_format) for name in (candidate, "portable"))
+    ours, portable = map(_probe, backends)
     # Some sets round a matmul's inputs to bfloat16, and the portable one does not.
     return bool((ours - portable).norm() < 0.05 * portable.norm())
 

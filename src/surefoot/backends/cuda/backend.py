@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.cuda import attention, matmul, recurrent, sampler
+from surefoot.backends.cuda.attention import KVCache
 from surefoot.backends.cuda.device import Device
-from surefoot.backends.cuda.experts import FusedExperts, route
+from surefoot.backends.cuda.experts import FusedExperts, PerHead, route
 from surefoot.backends.cuda.graphs import GraphRunner
 from surefoot.backends.cuda.kernels import rowwise as kernels
 from surefoot.backends.cuda.matrix import Layout, Matrix, pack
@@ -33,8 +34,8 @@ from surefoot.backends.ops import (
     Routing,
 )
 from surefoot.backends.weights import Quantized, Weight
-from surefoot.core.batch import PAGE_SIZE, Replay, Span
-from surefoot.core.config import Precision, Quantization
+from surefoot.core.batch import Replay, Span
+from surefoot.core.config import KVFormat, Precision, Quantization
 from surefoot.core.draws import Draw, Ranking, Report, Score
 
 if TYPE_CHECKING:
@@ -58,22 +59,25 @@ class CudaBackend:
         device: Device,
         utilization: float = DEFAULT_UTILIZATION,
         self_check: bool = False,
+        kv_format: KVFormat | None = None,
     ) -> None:
         """With `self_check`, attention, recurrent layers, each pass and the output layer are
         checked before their first use, which also compiles them. The checks overwrite the first
         slot of the KV.
         """
         self.precision = precision
+        self.kv_format = kv_format
         self.isa = device.name
         self.device = device.torch_device
         self._device = device
         self._utilization = utilization
         self._self_check = self_check
-        self._checked_head_dims: set[int] = set()
+        self._checked_heads: set[tuple[int, int]] = set()
         self._recurrent_shapes: set[tuple[object, ...]] = set()
         self._checked_outputs: set[Layout] = set()
         self._dtype: torch.dtype = getattr(torch, precision)
         self._fused_experts: dict[int, FusedExperts] = {}  # By the id of their `Experts`.
+        self._per_head: dict[int, PerHead] = {}  # By the id of their matrices.
 
     def matrix(
         self,
@@ -90,13 +94,14 @@ class CudaBackend:
         with self._device.guard():
             return quantize(weight, kind, self.device)
 
-    def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> Tensor:
-        with self._device.guard():
-            if self._self_check and head_dim not in self._checked_head_dims:
-                self._checked_head_dims.add(head_dim)
-                plain = CudaBackend(self.precision, self._device)
-                retry_without_overlap(self._device, partial(check_attention, plain, head_dim))
-            return self._device.empty(pages, 2, kv_heads, PAGE_SIZE, head_dim, dtype=self._dtype)
+    def kv_cache(self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0) -> KVCache:
+        device, sizes = self._device, (head_dim, latent_dim)
+        with device.guard():
+            if self._self_check and sizes not in self._checked_heads:
+                self._checked_heads.add(sizes)
+                plain = CudaBackend(self.precision, device, kv_format=self.kv_format)
+                retry_without_overlap(device, partial(check_attention, plain, *sizes))
+            return attention.new_cache(device, self._dtype, self.kv_format, pages, kv_heads, *sizes)
 
     def recurrent_cache(self, layer: Recurrent, states: int, scratch: int) -> recurrent.States:
         with self._device.guard():
@@ -107,8 +112,10 @@ class CudaBackend:
             self._recurrent_shapes.add(cache.shape)
             return cache
 
-    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
-        return 2 * kv_heads * PAGE_SIZE * head_dim * self._dtype.itemsize
+    def page_bytes(self, kv_heads: int, head_dim: int, latent_dim: int = 0) -> int:
+        shape = kv_heads, head_dim, latent_dim
+        empty = attention.new_cache(self._device, self._dtype, self.kv_format, 0, *shape)
+        return sum(tensor.stride(0) * tensor.itemsize for tensor in empty.tensors)
 
     def profile(self, worst_step: Callable[[], None]) -> DeviceMemory | None:
         with self._device.guard():
@@ -161,6 +168,11 @@ class CudaBackend:
         x = rounded(self._device, x, self._dtype, orders=matrix.order)
         return matmul.linear(self._device, x, matrix, residual)
 
+    def linear_per_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
+        if id(matrices) not in self._per_head:  # In the pass that precedes any capture.
+            self._per_head[id(matrices)] = PerHead(self._device, matrices)
+        return self._per_head[id(matrices)](rounded(self._device, x, self._dtype))
+
     def route(self, router_logits: Tensor, routing: Routing) -> Tensor:
         return route(self._device, router_logits, routing)
 
@@ -171,8 +183,8 @@ class CudaBackend:
             self._fused_experts[id(experts)] = FusedExperts(self._device, experts, self._dtype)
         return self._fused_experts[id(experts)](x, routes, residual)
 
-    def attention(self, qkv: Tensor, rows: Rows, cache: Tensor, layer: Attention) -> Tensor:
-        return attention.attend(self._device, qkv, rows, cache, layer)
+    def attention(self, qkv: Tensor, rows: Rows, cache: KVCache, layer: Attention) -> Tensor:
+        return attention.attend(self._device, self._dtype, qkv, rows, cache, layer)
 
     def convolve(self, x: Tensor, rows: Rows, cache: recurrent.ConvolutionStates) -> Tensor:
         return cache(x, rows)
@@ -231,7 +243,7 @@ class CudaBackend:
             return sampler.rank(self._device, logits, draws, count)
 
     def copy_slots(
-        self, caches: Sequence[Tensor], sources: Sequence[int], targets: Sequence[int]
+        self, caches: Sequence[KVCache], sources: Sequence[int], targets: Sequence[int]
     ) -> None:
         with self._device.guard():
             if sources:

@@ -79,6 +79,23 @@ class FusedExperts:
         return out
 
 
+class PerHead:
+    """Each head's matrix runs as an expert that every row has chosen."""
+
+    def __init__(self, device: Device, matrices: Sequence[Matrix]) -> None:
+        self._device, self._matrices = device, matrices
+        (self._group,) = _group_by_layout(device, matrices)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        device, rows, heads, first = self._device, len(x), len(self._matrices), self._group.first
+        expert_rows = device.empty(heads, rows + 1, dtype=torch.int32)
+        device.launch(kernels.group_by_head, [heads], expert_rows, rows, ROWS=1024)
+        out = device.empty(rows * heads, first.layout.width)
+        queues = matmul.Queues(self._group.expert_table, expert_rows, 1)
+        matmul.grouped(device, x.view(rows * heads, -1), first, queues, out)
+        return out.view(rows, -1)
+
+
 def _group_by_layout(device: Device, matrices: Sequence[Matrix]) -> list[_ExpertGroup]:
     alike = defaultdict(list)
     for expert, matrix in enumerate(matrices):

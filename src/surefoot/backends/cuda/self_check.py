@@ -56,9 +56,9 @@ def check_kernels(backend: Backend) -> None:
         check_probe(backend, name, probe)
 
 
-def check_attention(backend: Backend, head_dim: int) -> None:
+def check_attention(backend: Backend, head_dim: int, latent_dim: int = 0) -> None:
     """Each head size has its own kernels, so this runs when a model allocates its KV."""
-    check_probe(backend, "attention", partial(_attention, head_dim))
+    check_probe(backend, "attention", partial(_attention, head_dim, latent_dim))
 
 
 def check_recurrent(backend: Backend, layer: Recurrent) -> None:
@@ -95,11 +95,12 @@ def _failure(backend: Backend, fault: str) -> SelfCheckFailed:
 
 def _find_fault(backend: Backend, probe: Probe) -> str | None:
     ours, *others = (result.cpu() for result in probe(backend))
-    expected = next(probe(ReferenceBackend(backend.precision)))
+    expected = next(probe(ReferenceBackend(backend.precision, backend.kv_format)))
     if ours.shape != expected.shape:
         return "differs from the reference in its shape"
     error = float(((ours - expected).norm(dim=1) / expected.norm(dim=1)).max())
-    if not error < TOLERANCE[backend.precision]:
+    # One last bit can round a number in an 8-bit KV to its other neighbour.
+    if not error < TOLERANCE["bfloat16" if backend.kv_format else backend.precision]:
         return f"differs from the reference by {error:.2g} of its size"
     if not all(torch.equal(other, ours[: len(other)]) for other in others):
         return _OTHER_BITS
@@ -164,6 +165,13 @@ def _experts(backend: Backend) -> Iterator[Tensor]:
         yield backend.experts(x[:rows], backend.route(logits[:rows], routing), experts, x[:rows])
 
 
+def _per_head(backend: Backend) -> Iterator[Tensor]:
+    matrices = [backend.matrix(_weight("float", 64, 32, seed)) for seed in range(3)]
+    x = _random(40, 3 * 32).to(backend.device)
+    for rows in (40, 1):
+        yield backend.linear_per_head(x[:rows], matrices)
+
+
 def _grouped_routing(backend: Backend) -> Iterator[Tensor]:
     bias, logits = (t.to(backend.device) for t in (_random(16, seed=1) / 4, _random(9, 16)))
     routing = Routing(
@@ -173,14 +181,16 @@ def _grouped_routing(backend: Backend) -> Iterator[Tensor]:
         yield backend.route(logits[:rows], routing)
 
 
-def _attention(head_dim: int, backend: Backend) -> Iterator[Tensor]:
+def _attention(head_dim: int, latent_dim: int, backend: Backend) -> Iterator[Tensor]:
     """The last rows of a prompt. Then the same from a graph, as drafts, and after those drafts."""
     length, drafts = 260, 6
-    table = backend.matrix(_random(length, 4 * head_dim))
+    table = backend.matrix(_random(length, 3 * head_dim + (3 * latent_dim or head_dim)))
     angles = _random(length, head_dim // 2)
     rope = torch.stack([angles.cos(), angles.sin()], dim=1).to(backend.device)
-    layer = Attention(2, 1, head_dim, head_dim**-0.5, rope=rope)
-    cache = backend.kv_cache(10, 1, head_dim)
+    layer = Attention(
+        2, 1, head_dim, (head_dim + latent_dim) ** -0.5, rope=rope, latent_dim=latent_dim
+    )
+    cache = backend.kv_cache(10, 1, head_dim, latent_dim)
 
     def forward(rows: Rows) -> Tensor:
         return backend.attention(backend.embed(table, rows), rows, cache, layer)
@@ -271,6 +281,7 @@ PROBES: dict[str, Probe] = {
     **{f"the {kind} matmul": partial(_matmul, kind) for kind in ("float", *get_args(Kind))},
     "an MLP with its norms": _mlp,
     "the mixture of experts": _experts,
+    "the matmul per head": _per_head,
     "routing by groups": _grouped_routing,
     "the sampler": _sampler,
 }

@@ -34,9 +34,8 @@ def open_cuda_backend(config: EngineConfig, precision: Precision, gpu: int) -> C
             retry_without_overlap(device, lambda: check_kernels(CudaBackend(precision, device)))
         _passed[gpu, precision] = device.overlaps
     device.overlaps = _passed.get((gpu, precision), device.overlaps)
-    return CudaBackend(
-        precision, device, config.gpu_memory_utilization or DEFAULT_UTILIZATION, self_check
-    )
+    utilization = config.gpu_memory_utilization or DEFAULT_UTILIZATION
+    return CudaBackend(precision, device, utilization, self_check, config.kv_cache_dtype)
 
 
 def _interpreter(precision: Precision) -> Device:

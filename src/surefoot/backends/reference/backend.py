@@ -27,7 +27,7 @@ from surefoot.backends.reference.sampler import best_first, draw_token, rank_tok
 from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Batch, Replay, Span
-from surefoot.core.config import Precision, Quantization
+from surefoot.core.config import KVFormat, Precision, Quantization
 from surefoot.core.draws import (
     Draw,
     Ranking,
@@ -69,10 +69,13 @@ class ReferenceBackend:
     device = torch.device("cpu")
     asynchronous = False
 
-    def __init__(self, precision: Precision) -> None:
+    def __init__(self, precision: Precision, kv_format: KVFormat | None = None) -> None:
         self.precision = precision
+        self.kv_format = kv_format
         self.threads = torch.get_num_threads()
         self._dtype: torch.dtype = getattr(torch, precision)
+        # An 8-bit KV is kept as the floats that it stands for, so here it saves no memory.
+        self._kv_dtype = torch.float32 if kv_format else self._dtype
         self._progress = 0
 
     def matrix(
@@ -101,14 +104,15 @@ class ReferenceBackend:
         values = (steps + middle).to(torch.uint8).reshape(outputs, -1)[:, :inputs]
         return Quantized(kind, values.contiguous(), scales, group_size=32)
 
-    def kv_cache(self, pages: int, kv_heads: int, head_dim: int) -> Tensor:
-        return torch.empty(pages * PAGE_SIZE, 2, kv_heads, head_dim, dtype=self._dtype)
+    def kv_cache(self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0) -> Tensor:
+        width = head_dim + (latent_dim or head_dim)  # A key, and then its value.
+        return torch.empty(pages * PAGE_SIZE, kv_heads, width, dtype=self._kv_dtype)
 
     def recurrent_cache(self, layer: Recurrent, states: int, scratch: int) -> States:
         return States(layer)
 
-    def page_bytes(self, kv_heads: int, head_dim: int) -> int:
-        return PAGE_SIZE * 2 * kv_heads * head_dim * self._dtype.itemsize
+    def page_bytes(self, kv_heads: int, head_dim: int, latent_dim: int = 0) -> int:
+        return self.kv_cache(1, kv_heads, head_dim, latent_dim).nbytes
 
     def profile(self, worst_step: Callable[[], None]) -> None:
         return None
@@ -166,6 +170,9 @@ class ReferenceBackend:
             y = _ACTIVATIONS[matrix.activation](y)
         return self._result(y if residual is None else y + residual)
 
+    def linear_per_head(self, x: Tensor, matrices: Sequence[_Matrix]) -> Tensor:
+        return self.concat(list(map(self.linear, x.chunk(len(matrices), dim=1), matrices)))
+
     def route(self, router_logits: Tensor, routing: Routing) -> Tensor:
         logits = router_logits.double()
         scores = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
@@ -205,19 +212,26 @@ class ReferenceBackend:
             heads = heads if norm is None else _rms_norm(heads, norm, layer.norm_eps)
             return heads if layer.rope is None else _rotate(heads, layer.rope[rows.positions])
 
-        heads = qkv.double().reshape(len(qkv), -1, layer.head_dim)
+        count, size, stored = len(qkv), layer.head_dim, 0 if layer.borrows else layer.kv_heads
+        shapes = [(layer.heads, size), (stored, size), (stored, layer.value_dim)]
+        shapes.append((layer.heads, layer.latent_dim))
+        parts = qkv.double().split([math.prod(shape) for shape in shapes], dim=1)
+        q, k, v, rest = (
+            part.view(count, *shape) for part, shape in zip(parts, shapes, strict=True)
+        )
+        queries = torch.cat([prepared(q, layer.q_norm), rest], dim=-1)
         paths = rows.window_paths if layer.window else rows.paths
         if not layer.borrows:
-            k, v = heads[:, layer.heads :].chunk(2, dim=1)
-            stored = torch.stack([prepared(k, layer.k_norm), v], dim=1).float().to(cache.dtype)
-            cache[torch.stack([path[-1] for path in paths])] = stored
+            kv = [_as_stored(x.float(), self.kv_format) for x in (prepared(k, layer.k_norm), v)]
+            cache[torch.stack([path[-1] for path in paths])] = torch.cat(kv, -1).to(cache.dtype)
 
         outputs = []
-        for query, path in zip(prepared(heads[:, : layer.heads], layer.q_norm), paths, strict=True):
+        for query, path in zip(queries, paths, strict=True):
             seen = min(layer.window or len(path), len(path) - layer.skip)
             visible = path[-max(seen, 1) :]
-            keys, values = cache[visible].double().permute(1, 2, 0, 3)  # [kv_heads, path, head_dim]
-            scores = query.reshape(layer.kv_heads, -1, layer.head_dim) @ keys.mT * layer.scale
+            held = cache[visible].double().transpose(0, 1)  # [kv_heads, path, key and value]
+            keys, values = held[..., : size + layer.latent_dim], held[..., size:]
+            scores = query.unflatten(0, (layer.kv_heads, -1)) @ keys.mT * layer.scale
             if layer.sinks is not None:
                 scores = torch.cat([scores, layer.sinks.view(layer.kv_heads, -1, 1)], dim=-1)
             outputs.append((scores.softmax(-1)[..., : len(visible)] @ values).flatten())
@@ -298,6 +312,17 @@ def _paths(span: Span, pages: Sequence[int]) -> list[Tensor]:
     chain = table[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     paths = [chain[: span.start + i + 1] for i in range(len(span.tokens))]
     return paths + [torch.cat([chain, torch.tensor(list(b.slots))]) for b in span.branches]
+
+
+def _as_stored(heads: Tensor, kv_format: KVFormat | None) -> Tensor:
+    if kv_format is None:
+        return heads
+    largest = heads.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+    scale = (largest / (448 if kv_format == "fp8" else 127)).bfloat16().float()
+    steps = heads / scale
+    if kv_format == "int8":
+        return steps.round() * scale
+    return steps.masked_fill(steps.abs() < 2**-6, 0).to(torch.float8_e4m3fn).float() * scale
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

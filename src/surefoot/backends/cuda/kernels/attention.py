@@ -6,11 +6,10 @@ depends on the positions alone. With few rows, each split gets a program, and `m
 their partial results. With many, one program takes a row's splits in turn, in registers.
 
 A block that is masked for a row leaves its state unchanged, to the bit. That needs finite values,
-since a weight of zero would not hide a NaN. So `rope_and_cache` stores a value that is not finite
-as zeros, and its key as NaN.
+which `kv_cache.as_stored` ensures.
 
-`surefoot.backends.cuda.metadata` describes the metadata. A cache is
-[pages, 2, kv_heads, PAGE, head_dim].
+`surefoot.backends.cuda.metadata` describes the metadata. DIMS and VALUE_DIMS are HEAD_DIM and
+VALUE_DIM, padded to powers of two. LATENT_DIM is VALUE_DIM in latent attention, and otherwise zero.
 """
 
 import math
@@ -20,10 +19,16 @@ import triton.language as tl
 
 from surefoot.backends.cuda import metadata as layout
 from surefoot.backends.cuda.kernels import overlap
+from surefoot.backends.cuda.kernels.kv_cache import (
+    PAGE,
+    as_stored,
+    from_bytes,
+    line_of,
+    load_heads,
+    load_scales,
+)
 from surefoot.backends.cuda.kernels.rowwise import store_activation
-from surefoot.core.batch import PAGE_SIZE
 
-PAGE = tl.constexpr(PAGE_SIZE)
 SPLITS = tl.constexpr(layout.SPLITS)
 RUN = tl.constexpr(layout.RUN)
 _TILE_ROWS = tl.constexpr(layout.TILE_ROWS)
@@ -31,12 +36,6 @@ _ALL_SPLITS = tl.constexpr(layout.ALL_SPLITS)
 _ITEM = tl.constexpr(len(layout.Item._fields))
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # The initial maximum. It is finite, so differences are too.
-
-
-@triton.jit
-def _key_at(slot, head, kv_heads, HEAD_DIM: tl.constexpr):
-    """The offset of a key in the cache. Its value lies `kv_heads` heads further on."""
-    return (((slot // PAGE).to(tl.int64) * 2 * kv_heads + head) * PAGE + slot % PAGE) * HEAD_DIM
 
 
 @triton.jit(do_not_specialize=["ends_at", "slots_at", "rope_length", "rows", "heads", "kv_heads"])
@@ -51,14 +50,19 @@ def rope_and_cache(
     k_norm,
     eps,
     queries,
-    cache,
+    key_cache,
+    value_cache,
+    scales,
     rows,
     heads,
     kv_heads,
     HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
     HALF: tl.constexpr,
     UNITS: tl.constexpr,
     DIMS: tl.constexpr,
+    VALUE_DIMS: tl.constexpr,
 ):
     """Norm and rotate, and write the KV. A unit is a row's query head, or its key and value.
 
@@ -72,7 +76,10 @@ def rope_and_cache(
     slot = tl.load(metadata + slots_at + row, row < rows, 0)
     mask = (position >= 0) & (dim < HEAD_DIM)
     is_key = head >= heads
-    source = qkv + (row.to(tl.int64) * (heads + 2 * kv_heads) + head) * HEAD_DIM
+    values_at = (heads + kv_heads) * HEAD_DIM
+    latents_at = values_at + kv_heads * VALUE_DIM
+    qkv += row.to(tl.int64) * (latents_at + heads * LATENT_DIM)
+    source = qkv + head * HEAD_DIM
 
     x = tl.load(source + dim, mask, 0.0)
     factor = tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
@@ -86,17 +93,23 @@ def rope_and_cache(
         cos, sin = tl.load(angle, rotated, 1.0), tl.load(angle + HALF, rotated, 0.0)
         x = x * cos + tl.where(dim < HALF, -partner, partner) * sin
 
-    dtype = cache.dtype.element_ty
-    at = (row.to(tl.int64) * heads + head) * HEAD_DIM + dim
-    tl.store(queries + at, x.to(dtype), mask & ~is_key)
+    dtype: tl.constexpr = queries.dtype.element_ty
+    query = queries + (row.to(tl.int64) * heads + head) * (HEAD_DIM + LATENT_DIM)
+    tl.store(query + dim, x.to(dtype), mask & ~is_key)
+    value_dim = tl.arange(0, VALUE_DIMS)[None, :]
+    value_mask = (position >= 0) & (value_dim < VALUE_DIM)
+    if LATENT_DIM:
+        latent = tl.load(qkv + latents_at + head * LATENT_DIM + value_dim, value_mask & ~is_key)
+        tl.store(query + HEAD_DIM + value_dim, latent.to(dtype), value_mask & ~is_key)
 
-    value = tl.load(source + kv_heads * HEAD_DIM + dim, mask & is_key, 0.0).to(dtype).to(tl.float32)
-    finite = tl.min((tl.abs(value) < float("inf")).to(tl.int32), 1)[:, None] != 0
-    key = cache + _key_at(slot, head - heads, kv_heads, HEAD_DIM) + dim
-    tl.store(key, tl.where(finite, x, float("nan")).to(dtype), mask & is_key)
-    tl.store(
-        key + kv_heads * PAGE * HEAD_DIM, tl.where(finite, value, 0.0).to(dtype), mask & is_key
-    )
+    head -= heads
+    value = tl.load(qkv + values_at + head * VALUE_DIM + value_dim, value_mask & is_key, 0.0)
+    key, value, word = as_stored(x, value, dtype, key_cache.dtype.element_ty)
+    line = line_of(slot, head, kv_heads)
+    tl.store(key_cache + line * HEAD_DIM + dim, key, mask & is_key)
+    tl.store(value_cache + line * VALUE_DIM + value_dim, value, value_mask & is_key)
+    if scales is not None:
+        tl.store(scales + line, word, (position >= 0) & is_key)
 
 
 @triton.jit
@@ -109,19 +122,14 @@ def _normed(x, factor, dim, is_key, q_norm, k_norm, HEAD_DIM: tl.constexpr):
 
 
 @triton.jit
-def _load_heads(starts, dim, wanted, HEAD_DIM: tl.constexpr):
-    return tl.load(starts[:, None] + dim, wanted[:, None] & (dim < HEAD_DIM), 0.0)
-
-
-@triton.jit
-def _paged_keys(pages, block, end, head, kv_heads, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr):
-    """Where a block's keys are. It lies in one page or in two, so most of the work is scalar."""
+def _paged_lines(pages, block, end, head, kv_heads, BLOCK: tl.constexpr):
+    """A block's lines. It lies in one page or in two, so most of the work is scalar."""
     start, within = block * BLOCK, tl.arange(0, BLOCK)
-    at = _key_at(tl.load(pages + start // PAGE) * PAGE + start % PAGE, head, kv_heads, HEAD_DIM)
+    line = line_of(tl.load(pages + start // PAGE) * PAGE + start % PAGE, head, kv_heads)
     if BLOCK > PAGE:
         second = tl.load(pages + start // PAGE + 1, start + PAGE < end, 0)
-        at = tl.where(within < PAGE, at, _key_at(second * PAGE, head, kv_heads, HEAD_DIM))
-    return at + within % PAGE * HEAD_DIM
+        line = tl.where(within < PAGE, line, line_of(second * PAGE, head, kv_heads))
+    return line + within % PAGE
 
 
 @triton.jit
@@ -154,11 +162,9 @@ def _with_sink(exp_sum, max_score, sinks, head, valid):
 
 
 @triton.jit
-def _store_output(out, rounded, unit, dim, acc, exp_sum, valid, HEAD_DIM: tl.constexpr):
+def _store_output(out, rounded, unit, dim, acc, exp_sum, valid, SIZE: tl.constexpr):
     value = acc * tl.div_rn(1.0, exp_sum)[:, None]
-    store_activation(
-        out, rounded, unit[:, None] * HEAD_DIM + dim, value, valid[:, None] & (dim < HEAD_DIM)
-    )
+    store_activation(out, rounded, unit[:, None] * SIZE + dim, value, valid[:, None] & (dim < SIZE))
 
 
 @triton.jit(
@@ -177,7 +183,9 @@ def _store_output(out, rounded, unit, dim, acc, exp_sum, valid, HEAD_DIM: tl.con
 )
 def paged_attention(
     queries,
-    cache,
+    key_cache,
+    value_cache,
+    scales,
     metadata,
     list_at,
     order_at,
@@ -197,10 +205,13 @@ def paged_attention(
     group,
     kv_heads,
     HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
     PATHS: tl.constexpr,
     QUERIES: tl.constexpr,
     BLOCK: tl.constexpr,
     DIMS: tl.constexpr,
+    VALUE_DIMS: tl.constexpr,
 ):
     """Work through one of the metadata's lists of items, whose length the grid need not know.
 
@@ -216,14 +227,15 @@ def paged_attention(
     dim = tl.arange(0, DIMS)[None, :]
     # Values are multiplied in two halves. On Ampere, Triton would divide the columns of a wider
     # product among the warps, and the softmax would then need a reduction across warps.
-    left, right = tl.arange(0, DIMS // 2)[None, :], tl.arange(DIMS // 2, DIMS)[None, :]
+    left = tl.arange(0, VALUE_DIMS // 2)[None, :]
+    right = tl.arange(VALUE_DIMS // 2, VALUE_DIMS)[None, :]
     for work in range(tl.program_id(0), pieces, tl.num_programs(0)):
         piece, head = work // kv_heads, work % kv_heads
         is_large = piece < large * group
         item = items + tl.where(is_large, piece // group, piece - large * (group - 1)) * _ITEM
         first_row, count, split = tl.load(item), tl.load(item + 1) * group, tl.load(item + 2)
         begin, stop = tl.load(item + 3), tl.load(item + 4)
-        kv = cache, metadata, item, windowed, head, kv_heads
+        kv = key_cache, value_cache, metadata, item, windowed, head, kv_heads
         first = tl.where(is_large, piece % group * _TILE_ROWS, 0)
         count = tl.where(is_large, tl.minimum(first + _TILE_ROWS, count), count)
 
@@ -235,7 +247,11 @@ def paged_attention(
                 row = tl.load(metadata + order_at + row, valid, 0)
             own_head = head * group + index % group
             unit = row.to(tl.int64) * kv_heads * group + own_head
-            query = _load_heads(queries + unit * HEAD_DIM, dim, valid, HEAD_DIM)
+            query_at = queries + unit * (HEAD_DIM + LATENT_DIM)
+            query = (load_heads(query_at, dim, valid, HEAD_DIM),)
+            if LATENT_DIM:
+                query += (load_heads(query_at + HEAD_DIM, left, valid, LATENT_DIM),)
+                query += (load_heads(query_at + HEAD_DIM, right, valid, LATENT_DIM),)
             own = tl.load(metadata + positions_at + row, valid, stop)
             oldest = tl.maximum(tl.minimum(skip, own), own - window + 1)
             limit = tl.minimum(tl.load(metadata + limits_at + row, valid, 0), stop)
@@ -243,17 +259,19 @@ def paged_attention(
             tile = query, scale, oldest, limit, low, high
             partial = tl.load(metadata + partials_at + row, valid, 0).to(tl.int64)
             partial = (partial * kv_heads * group + own_head) * SPLITS + split
-            acc_at = accs + partial * HEAD_DIM
+            acc_at = accs + partial * VALUE_DIM
 
             if PATHS:
                 resumed = valid & (split * RUN < begin)
                 state = (
                     tl.load(max_scores + partial, resumed, _NO_SCORE),
                     tl.load(exp_sums + partial, resumed, 0.0),
-                    _load_heads(acc_at, left, resumed, HEAD_DIM),
-                    _load_heads(acc_at, right, resumed, HEAD_DIM),
+                    load_heads(acc_at, left, resumed, VALUE_DIM),
+                    load_heads(acc_at, right, resumed, VALUE_DIM),
                 )
-                state = _scan_split(state, tile, kv, split, HEAD_DIM, PATHS, BLOCK)
+                state = _scan_split(
+                    state, tile, kv, split, scales, HEAD_DIM, VALUE_DIM, PATHS, BLOCK
+                )
                 max_score, exp_sum, left_acc, right_acc = state
                 tl.debug_barrier()  # Every thread has read the state that is now replaced.
             else:
@@ -262,13 +280,15 @@ def paged_attention(
                     tl.full((QUERIES,), _NO_SCORE, tl.float32),
                     tl.full((QUERIES,), 0, tl.float32),
                 )
-                left_acc = tl.full((QUERIES, DIMS // 2), 0, tl.float32)
+                left_acc = tl.full((QUERIES, VALUE_DIMS // 2), 0, tl.float32)
                 right_acc = left_acc
                 empty = max_score, exp_sum, left_acc, right_acc
                 splits = tl.minimum((high + RUN - 1) // RUN, SPLITS)
                 splits = tl.where(split == _ALL_SPLITS, splits, split + 1)
                 for each in range(tl.maximum(split, 0), splits):
-                    state = _scan_split(empty, tile, kv, each, HEAD_DIM, PATHS, BLOCK)
+                    state = _scan_split(
+                        empty, tile, kv, each, scales, HEAD_DIM, VALUE_DIM, PATHS, BLOCK
+                    )
                     max_score, exp_sum, old, new = _merge_softmax(
                         max_score, exp_sum, state[0], state[1]
                     )
@@ -277,29 +297,38 @@ def paged_attention(
 
             if not PATHS and split == _ALL_SPLITS:
                 exp_sum = _with_sink(exp_sum, max_score, sinks, own_head, valid)
-                _store_output(out, rounded, unit, left, left_acc, exp_sum, valid, HEAD_DIM)
-                _store_output(out, rounded, unit, right, right_acc, exp_sum, valid, HEAD_DIM)
+                _store_output(out, rounded, unit, left, left_acc, exp_sum, valid, VALUE_DIM)
+                _store_output(out, rounded, unit, right, right_acc, exp_sum, valid, VALUE_DIM)
             else:
-                tl.store(acc_at[:, None] + left, left_acc, valid[:, None] & (left < HEAD_DIM))
-                tl.store(acc_at[:, None] + right, right_acc, valid[:, None] & (right < HEAD_DIM))
+                tl.store(acc_at[:, None] + left, left_acc, valid[:, None] & (left < VALUE_DIM))
+                tl.store(acc_at[:, None] + right, right_acc, valid[:, None] & (right < VALUE_DIM))
                 tl.store(max_scores + partial, max_score, valid)
                 tl.store(exp_sums + partial, exp_sum, valid)
 
 
 @triton.jit
 def _scan_split(
-    state, tile, kv, split, HEAD_DIM: tl.constexpr, PATHS: tl.constexpr, BLOCK: tl.constexpr
+    state,
+    tile,
+    kv,
+    split,
+    scales,
+    HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PATHS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """Continue an online softmax over the split's blocks from position `low` to `high`."""
     PER_RUN: tl.constexpr = RUN // BLOCK
     max_score, exp_sum, left_acc, right_acc = state
     query, scale, oldest, limit, low, high = tile
-    cache, metadata, item, windowed, head, kv_heads = kv
+    key_cache, value_cache, metadata, item, windowed, head, kv_heads = kv
     chain_end, path_at = tl.load(item + 5), tl.load(item + 8)
     pages_at = tl.load(item + 6 + windowed)
-    DIMS: tl.constexpr = query.shape[1]
-    dim = tl.arange(0, DIMS)[None, :]
-    left, right = tl.arange(0, DIMS // 2)[None, :], tl.arange(DIMS // 2, DIMS)[None, :]
+    dtype: tl.constexpr = query[0].dtype
+    HALF: tl.constexpr = left_acc.shape[1]
+    dim = tl.arange(0, query[0].shape[1])[None, :]
+    left, right = tl.arange(0, HALF)[None, :], tl.arange(HALF, 2 * HALF)[None, :]
 
     first = _blocks_before(low // BLOCK, split, PER_RUN)
     for i in range(first, _blocks_before((high + BLOCK - 1) // BLOCK, split, PER_RUN)):
@@ -312,24 +341,29 @@ def _scan_split(
             listed = tl.where(paged, pages_at + position // PAGE, path_at + position - chain_end)
             entry = tl.load(metadata + listed, written, 0)
             slot = tl.where(paged, entry * PAGE + position % PAGE, entry)
-            key = cache + _key_at(slot, head, kv_heads, HEAD_DIM)
+            line = line_of(slot, head, kv_heads)
         else:
-            key = cache + _paged_keys(
-                metadata + pages_at, block, high, head, kv_heads, HEAD_DIM, BLOCK
-            )
-        value = key + kv_heads * PAGE * HEAD_DIM
-        keys = _load_heads(key, dim, written, HEAD_DIM)
-        left_values = _load_heads(value, left, written, HEAD_DIM)
-        right_values = _load_heads(value, right, written, HEAD_DIM)
+            line = _paged_lines(metadata + pages_at, block, high, head, kv_heads, BLOCK)
+        keys = load_heads(key_cache + line * HEAD_DIM, dim, written, HEAD_DIM)
+        left_values = load_heads(value_cache + line * VALUE_DIM, left, written, VALUE_DIM)
+        right_values = load_heads(value_cache + line * VALUE_DIM, right, written, VALUE_DIM)
+        if scales is not None:
+            key_scale, value_scale = load_scales(scales, line, written)
+            keys = from_bytes(keys, key_scale, dtype)
+            left_values = from_bytes(left_values, value_scale, dtype)
+            right_values = from_bytes(right_values, value_scale, dtype)
 
-        scores = tl.dot(query, keys.T, input_precision="ieee") * scale
+        scores = tl.dot(query[0], keys.T, input_precision="ieee")
+        if len(query) > 1:
+            scores = tl.dot(query[1], left_values.T, scores, "ieee")
+            scores = tl.dot(query[2], right_values.T, scores, "ieee")
         seen = (position[None, :] >= oldest[:, None]) & (position[None, :] < limit[:, None])
-        scores = tl.where(seen, scores, -float("inf"))
+        scores = tl.where(seen, scores * scale, -float("inf"))
         new_max = tl.maximum(max_score, tl.max(scores, 1))
         decay = tl.where(new_max == max_score, 1.0, tl.exp2(max_score - new_max))
         weights = tl.exp2(scores - new_max[:, None])
         exp_sum = exp_sum * decay + tl.sum(weights, 1)
-        weights, decay = weights.to(keys.dtype), decay[:, None]
+        weights, decay = weights.to(dtype), decay[:, None]
         left_acc = tl.dot(weights, left_values, left_acc * decay, "ieee")
         right_acc = tl.dot(weights, right_values, right_acc * decay, "ieee")
         max_score = new_max
@@ -349,14 +383,14 @@ def merge_splits(
     rounded,
     rows,
     heads,
-    HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     UNITS: tl.constexpr,
-    DIMS: tl.constexpr,
+    VALUE_DIMS: tl.constexpr,
 ):
     """Merge the partial results of the rows that were split. A row of padding gets zeros."""
     overlap.begin()
     unit = tl.program_id(0) * UNITS + tl.arange(0, UNITS)
-    dim, row = tl.arange(0, DIMS)[None, :], unit // heads
+    dim, row = tl.arange(0, VALUE_DIMS)[None, :], unit // heads
     partial = tl.load(metadata + partials_at + row, row < rows, -1)
     valid = partial >= 0
     if tl.max(partial, 0) >= 0:
@@ -366,12 +400,12 @@ def merge_splits(
             tl.full((UNITS,), _NO_SCORE, tl.float32),
             tl.full((UNITS,), 0, tl.float32),
         )
-        acc = tl.full((UNITS, DIMS), 0, tl.float32)
+        acc = tl.full((UNITS, VALUE_DIMS), 0, tl.float32)
         loaded = ()  # First, so that all loads are under way at once.
         for split in tl.static_range(SPLITS):
             at, used = first + split, end > split * RUN
             loaded += tl.load(max_scores + at, used, _NO_SCORE), tl.load(exp_sums + at, used, 0.0)
-            loaded += (_load_heads(accs + at * HEAD_DIM, dim, used, HEAD_DIM),)
+            loaded += (load_heads(accs + at * VALUE_DIM, dim, used, VALUE_DIM),)
         for i in tl.static_range(0, 3 * SPLITS, 3):
             max_score, exp_sum, old, new = _merge_softmax(
                 max_score, exp_sum, loaded[i], loaded[i + 1]
@@ -379,21 +413,4 @@ def merge_splits(
             acc = _merge_acc(acc, old, loaded[i + 2], new)
         exp_sum = _with_sink(exp_sum, max_score, sinks, unit % heads, valid)
         exp_sum = tl.where(end > 0, exp_sum, 1.0)
-        _store_output(out, rounded, unit.to(tl.int64), dim, acc, exp_sum, valid, HEAD_DIM)
-
-
-@triton.jit(do_not_specialize=["kv_heads"])
-def copy_slots(
-    cache, indices, kv_heads, HEAD_DIM: tl.constexpr, UNITS: tl.constexpr, DIMS: tl.constexpr
-):
-    """`indices` holds the sources, the targets, and each layer's offset from `cache`."""
-    overlap.begin()
-    copy, copies = tl.program_id(0), tl.num_programs(0)
-    source, target = tl.load(indices + copy), tl.load(indices + copies + copy)
-    cache += tl.multiple_of(tl.load(indices + 2 * copies + tl.program_id(1)), 16)
-    dim = tl.arange(0, DIMS)[None, :]
-    for start in range(0, 2 * kv_heads, UNITS):
-        head = (start + tl.arange(0, UNITS))[:, None]
-        mask = (head < 2 * kv_heads) & (dim < HEAD_DIM)
-        held = tl.load(cache + _key_at(source, head, kv_heads, HEAD_DIM) + dim, mask)
-        tl.store(cache + _key_at(target, head, kv_heads, HEAD_DIM) + dim, held, mask)
+        _store_output(out, rounded, unit.to(tl.int64), dim, acc, exp_sum, valid, VALUE_DIM)

@@ -104,6 +104,18 @@ def group_by_expert(routes, expert_ids, expert_rows, top_k, rows, PAIRS: tl.cons
     tl.store(queue, count)
 
 
+@triton.jit(do_not_specialize=["rows"])
+def group_by_head(expert_rows, rows, ROWS: tl.constexpr):
+    """Like `group_by_expert`, where every row chooses all experts, in their order."""
+    overlap.begin()
+    head, heads = tl.program_id(0), tl.num_programs(0)
+    queue = expert_rows + head.to(tl.int64) * (rows + 1)
+    for start in range(0, rows, ROWS):
+        row = start + tl.arange(0, ROWS)
+        tl.store(queue + 1 + row, row * heads + head, row < rows)
+    tl.store(queue, rows)
+
+
 @triton.jit(do_not_specialize=["top_k", "rows"])
 def combine(
     results, routes, residual, out, top_k, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr
