@@ -20,6 +20,7 @@ from tests.frontend.helpers import totals
 CONTEXT = 128
 MODELS = [*tiny.FAMILIES, *tiny.FORMATS, "bfloat16", "float16", "int8", "int4"]
 MODELS += ["qwen3_5 in bfloat16", "qwen3_5 in int4"]  # Otherwise a format is tried on a Llama.
+MODELS += ["gemma3 in int8 KV", "deepseek_v3 in fp8 KV"]
 
 ENGINE_FEATURES = {
     "model": MODELS,
@@ -103,6 +104,8 @@ def checkpoints(model, mtp=False):
     if format in tiny.FORMATS:
         folder = tiny.scratch_folder() / f"{target.name}-{format}"
         target = packers.quantize_checkpoint(target, folder, *packers.FORMATS[format])
+    elif format.endswith(" KV"):
+        settings["kv_cache_dtype"] = format.removesuffix(" KV")
     elif format:
         settings["quantization" if format.startswith("int") else "dtype"] = format
     return target, source, settings

@@ -199,6 +199,18 @@ _CONFIGS = {
             | {"factor": 8.0, "original_max_position_embeddings": 64}
         },
     ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _DECODER
+        | {"num_key_value_heads": 4, "q_lora_rank": 48, "kv_lora_rank": 40, "v_head_dim": 32}
+        | {"qk_nope_head_dim": 24, "qk_rope_head_dim": 16, "num_mtp_layers": 0}
+        | {"n_routed_experts": 8, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+        | {"moe_intermediate_size": 32, "first_k_dense_replace": 1, "routed_scaling_factor": 1.25}
+        | {
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0}
+            | {"original_max_position_embeddings": 64, "mscale": 0.7, "mscale_all_dim": 0.4}
+        },
+    ),
 }
 FAMILIES = tuple(_CONFIGS)
 WITHOUT_MTP = (
@@ -396,6 +408,9 @@ def shared_wide(family="llama", **options):
         sizes |= {"head_dim": 32, "global_head_dim": 64}
     if family == "gemma4_e":
         sizes |= {"hidden_size_per_layer_input": 128}
+    if family == "deepseek_v3":
+        sizes |= {"q_lora_rank": 128, "kv_lora_rank": 128}
+        sizes |= {"qk_rope_head_dim": 64, "qk_nope_head_dim": 32}
     if family == "phi3":
         sizes |= {"num_attention_heads": 8}  # Its rope factors fix the size of a head.
     return shared(family, **sizes | options)

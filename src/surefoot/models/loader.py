@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from surefoot.backends.dequantize import dense
 from surefoot.backends.ops import Activation, Backend, Matrix
 from surefoot.backends.ranks import Group
 from surefoot.backends.weights import Quantized, Weight
@@ -145,6 +146,18 @@ class Loader:
             added = None if biases is None else biases[index]
             matrices.append(self._pack(weight, added, activation, gated))
         return matrices
+
+    def per_head(
+        self, name: str, outputs: int, inputs: int, rows: Tensor, transpose: bool = False
+    ) -> list[Matrix]:
+        """For `linear_per_head`: a matrix from each head's `rows`, which are `[heads, size]`.
+
+        They are floats whatever the format, since groups of inputs would not survive a transpose.
+        """
+        read = partial(self._weights.matrix, name, outputs, inputs, False)
+        weight = self._read(name, read, Region(compact(rows.flatten()), slice(0, inputs)), None)
+        heads = dense(weight, inputs).view(*rows.shape, inputs)
+        return [self._pack(head.contiguous()) for head in (heads.mT if transpose else heads)]
 
     def selection(self, indices: Tensor, inputs: int) -> Matrix:
         """A matrix that picks these of its inputs."""

@@ -11,6 +11,7 @@ from surefoot.checkpoints.formats import declared_format
 from surefoot.checkpoints.weights import RandomWeights, StoredWeights, Weights
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError, ConfigError
+from surefoot.models.families.deepseek_v3 import DeepseekV3
 from surefoot.models.families.gemma3 import Gemma3
 from surefoot.models.families.gemma4 import Gemma4
 from surefoot.models.families.glm4_moe import Glm4Moe
@@ -49,6 +50,7 @@ FAMILIES: tuple[type[Model], ...] = (
     NemotronH,
     Lfm2,
     Glm4Moe,
+    DeepseekV3,
     MiniMaxM2,
     GraniteMoe,
     SmolLm3,

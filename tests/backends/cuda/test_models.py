@@ -12,7 +12,7 @@ from tests.backends.cuda.support import ON_GPU, opened, with_precisions
 
 MODELS = [*tiny.FAMILIES, *tiny.FORMATS]
 if not ON_GPU:
-    MODELS = ["gpt2", "gemma4", "gemma4_e", "gpt_oss", "nemotron_h", "qwen3_5_moe"]
+    MODELS = ["gpt2", "gemma4", "gemma4_e", "gpt_oss", "nemotron_h", "qwen3_5_moe", "deepseek_v3"]
 
 
 @with_precisions("model", MODELS, ["llama", "qwen3_5_moe"])

@@ -18,6 +18,7 @@ from surefoot.models.families.llama import Llama, LlamaConfig
 from surefoot.models.families.nemotron_h import NemotronH, NemotronHConfig
 from surefoot.models.heads.base import Head, Target
 from surefoot.models.layers.blocks import AnyBlock, MixerBlock, SelfAttention
+from surefoot.models.layers.latent import LatentAttention
 from surefoot.models.loader import Loader
 
 _COUNT_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers")
@@ -117,6 +118,7 @@ def _load_blocks(model: Llama, load: Loader, names: Sequence[str]) -> list[AnyBl
 
 
 def _skipping_position_0(block: AnyBlock) -> AnyBlock:
-    if not (isinstance(block, MixerBlock) and isinstance(mixer := block.mixer, SelfAttention)):
+    attends = SelfAttention, LatentAttention
+    if not (isinstance(block, MixerBlock) and isinstance(mixer := block.mixer, attends)):
         return block
     return replace(block, mixer=replace(mixer, attention=replace(mixer.attention, skip=1)))
