@@ -11,7 +11,7 @@ from surefoot.backends.weights import Weight
 from surefoot.checkpoints.checkpoint import Checkpoint
 from surefoot.checkpoints.formats import declared_format, undeclared_format
 from surefoot.checkpoints.formats.module import INDICES, Module, StackedModule
-from surefoot.checkpoints.region import Region
+from surefoot.checkpoints.region import Region, tiles
 from surefoot.checkpoints.tensors import Tensors
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,8 @@ _IGNORED_ENDINGS = (
 )
 _IGNORED_PARTS = {"vision_tower", "multi_modal_projector", "visual", "vision_embedder"}
 _IGNORED_PARTS |= {"audio_tower", "embed_vision", "embed_audio"}
+
+_STRIP = 256  # Columns of a random matrix.
 
 
 class Weights(Protocol):
@@ -172,9 +174,7 @@ class RandomWeights:
         return False
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        values = torch.empty(shape, dtype=torch.bfloat16)
-        values.uniform_(-(shape[-1] ** -0.5), shape[-1] ** -0.5, generator=generator)
+        values = _uniform(name, shape, shape[-1] ** -0.5)
         is_norm = len(shape) == 1 and name.endswith(".weight")
         return values + 1 if is_norm else values
 
@@ -194,8 +194,15 @@ class RandomWeights:
         transposed: bool = False,
         region: Region | None = None,
     ) -> Weight:
-        whole = self.tensor(f"{module}.weight", outputs, inputs)
-        return region.of(whole).contiguous() if region else whole
+        """Drawn in strips of columns, since Gemma 4 reads a huge table one strip at a time."""
+        rows, columns = region or Region.whole(outputs, inputs)
+        needed, own = tiles(columns, _STRIP)
+        starts = torch.arange(0, inputs, _STRIP)[needed].tolist()
+        widths = [min(_STRIP, inputs - start) for start in starts]
+        drawn = torch.empty(len(torch.arange(outputs)[rows]), sum(widths), dtype=torch.bfloat16)
+        for start, strip in zip(starts, drawn.split(widths, dim=1), strict=True):
+            strip[:] = _uniform(f"{module}.{start}", (outputs, strip.shape[1]), inputs**-0.5)[rows]
+        return drawn[:, own].contiguous()
 
     def inputs_by_group(self, module: str, inputs: int) -> Tensor:
         return torch.arange(inputs)
@@ -208,3 +215,8 @@ class RandomWeights:
 
     def close(self) -> None:
         pass
+
+
+def _uniform(name: str, shape: tuple[int, ...], limit: float) -> Tensor:
+    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+    return torch.empty(shape, dtype=torch.bfloat16).uniform_(-limit, limit, generator=generator)
