@@ -113,6 +113,7 @@ def test_a_pass_is_verified_with_one_transfer(monkeypatch):
     [
         *(("llama", kind, 1) for kind in tiny_heads.KINDS),
         ("llama", "draft", 2),
+        ("deepseek_v3 in fp8 KV", "mtp", 1),
         ("gemma4_e", "assistant", 1),
     ],
 )

@@ -26,6 +26,12 @@ def test_the_check_of_attention_passes(head_dim, precision):
     self_check.check_attention(opened(precision), head_dim)
 
 
+@pytest.mark.thorough
+@with_precisions("kv_format", ["fp8", "int8"])
+def test_the_check_of_latent_attention_passes_with_an_8_bit_kv(kv_format, precision):
+    self_check.check_attention(opened(precision, kv_format), 8, 24)
+
+
 ONES = torch.ones(2)
 RECURRENT = {
     "the convolution": Convolution(torch.ones(4, 16), activation="silu"),

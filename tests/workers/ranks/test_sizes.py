@@ -71,6 +71,14 @@ def test_features_combine(
     run(check, case | {"transport": transport, "sharded_draft": sharded_draft}, monkeypatch, caplog)
 
 
+@pytest.mark.thorough
+def test_latent_attention_with_its_mtp_head_and_an_8_bit_kv(monkeypatch, caplog):
+    case = {"model": "deepseek_v3 in fp8 KV", "drafter": "mtp", "lookup": "none", "tree": "chain"}
+    case |= {"max_num_batched_tokens": 33, "max_total_tokens": 5 * 32}
+    case |= {"size": 2, "transport": "shared memory", "sharded_draft": False}
+    run(combination.check, case, monkeypatch, caplog)
+
+
 def test_two_steps_in_flight_on_two_ranks(monkeypatch, caplog):
     case = {"model": "llama", "drafter": "none", "lookup": "none", "tree": "adaptive"}
     case |= {"steps_in_flight": 2, "max_num_batched_tokens": 33, "max_total_tokens": 5 * 32}
