@@ -60,7 +60,7 @@ class DeepseekV3Config(Glm4MoeConfig, kw_only=True):
 
 class DeepseekV3(Glm4Moe):
     architectures = ("DeepseekV3ForCausalLM",)
-    model_types = ("deepseek_v3", "kimi_k2")
+    model_types = ("deepseek_v3",)
     config_type = DeepseekV3Config
     config: DeepseekV3Config
 
