@@ -80,6 +80,7 @@ template <Format F, int R>
       float* to = sums + output;
       forget_origin(block), forget_origin(x), forget_origin(to);
       TileDots dots[R];
+      Floats first_part[R][V];  // Of two, it waits for the second, to share the input's scale.
       auto add_dots = [&](int part, bool is_plain) __attribute__((always_inline)) {
         Floats scale[V], zero[V];
         UNROLL for (int v = 0; v < V; ++v) {
@@ -92,8 +93,16 @@ template <Format F, int R>
           UNROLL for (int v = 0; v < V; ++v) {
             Floats exact = to_floats(finish_dot<F>(dots[r][v]));
             if (!is_plain || kOffsetLeft<F>) exact = fma(zero[v], splat(input.minus_sum), exact);
+            Floats factor = scale[v] * input.scale;
+            if constexpr (parts_of(F) == 2) {
+              if (part == 0) {
+                first_part[r][v] = exact * scale[v];
+                continue;
+              }
+              exact = fma(exact, scale[v], first_part[r][v]), factor = splat(input.scale);
+            }
             void* sum = kHoldsSums ? (void*)&held[r][v] : to + r * kBlock + v * kLanes;
-            store(sum, fma(exact, scale[v] * input.scale, load(sum)));
+            store(sum, fma(exact, factor, load(sum)));
           }
         }
       };
