@@ -194,16 +194,18 @@ def fp8_with_exponents(weight):
 
 
 @pytest.mark.parametrize(
-    ("settings", "packer"),
+    ("family", "settings", "packer"),
     [
-        ({"fmt": "e4m3"}, packers.FORMATS["fp8-block"][1]),
-        ({"fmt": "float8_e4m3fn", "scale_fmt": "ue8m0"}, fp8_with_exponents),
+        ("minimax_m2", {"fmt": "float8_e4m3fn"}, packers.FORMATS["fp8-block"][1]),
+        ("deepseek_v3", {"fmt": "e4m3"}, packers.FORMATS["fp8-block"][1]),
+        ("deepseek_v3", {"fmt": "e4m3", "scale_fmt": "ue8m0"}, fp8_with_exponents),
     ],
 )
-def test_fp8_blocks_as_deepseek_and_minimax_publish_them(tmp_path, settings, packer):
-    """The block divides no size here, nor the 576 outputs that give DeepSeek's latent."""
+def test_fp8_blocks_as_deepseek_and_minimax_publish_them(tmp_path, family, settings, packer):
+    """The block does not divide these sizes, nor the 576 outputs that give DeepSeek's latent."""
     settings = settings | packers.FORMATS["fp8-block"][0] | {"activation_scheme": "dynamic"}
-    source = tiny.shared("minimax_m2", hidden_size=144, intermediate_size=136, head_dim=40)
+    sizes = {"moe_intermediate_size": 136, "kv_lora_rank": 136} if family == "deepseek_v3" else {}
+    source = tiny.shared(family, hidden_size=144, intermediate_size=136, **sizes)
     folder = quantize_checkpoint(source, tmp_path / "fp8", settings, packer, tmp_path / "twin")
 
     expected = transformers_logprobs(tmp_path / "twin")

@@ -8,7 +8,8 @@ from torch import Tensor
 from surefoot.backends.cpu import isa
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.backends.cpu.threads import default_threads
-from surefoot.backends.ops import Attention, Convolution, LinearAttention, Rows
+from surefoot.backends.ops import Attention, Convolution, LinearAttention, Matrix, Rows
+from surefoot.backends.weights import FP4_GROUP_SIZES, Kind, Quantized
 from surefoot.core.batch import Span
 from surefoot.core.config import EngineConfig, KVFormat, Precision
 
@@ -39,10 +40,17 @@ def _probe(backend: CpuBackend) -> Tensor:
     def weight(outputs: int) -> Tensor:
         return torch.randn(outputs, width, generator=generator, dtype=torch.float32) / 8
 
+    def fp4(kind: Kind, scale_type: torch.dtype) -> Matrix:
+        size = FP4_GROUP_SIZES[kind]
+        values = torch.randint(16, (width, width), generator=generator, dtype=torch.uint8)
+        scales = weight(width)[:, ::size].abs().to(scale_type)
+        return backend.matrix(Quantized(kind, values, scales, size))
+
     table = backend.matrix(weight(tokens))
     qkv = backend.matrix(weight(2 * width))
     up = backend.matrix(backend.quantize(weight(2 * width), "int8"), activation="silu", gated=True)
     down = backend.matrix(backend.quantize(weight(width), "int4"))
+    mxfp4, nvfp4 = fp4("mxfp4", torch.float8_e8m0fnu), fp4("nvfp4", torch.float8_e4m3fn)
     cache = backend.kv_cache(pages=2, kv_heads=1, head_dim=32)
     attention = Attention(heads=2, kv_heads=1, head_dim=32, scale=0.2)
     decays = torch.tensor([-0.1], dtype=torch.float32)
@@ -57,7 +65,8 @@ def _probe(backend: CpuBackend) -> Tensor:
         mixed = backend.linear(backend.convolve(x, rows, convolution), qkv)
         recalled = backend.linear_attention(mixed, backend.linear(x, gates), rows, state)
         x = backend.add(attended, recalled)
-        return backend.linear(backend.linear(x, up), down)
+        x = backend.linear(backend.linear(x, up), down)
+        return backend.linear(x, mxfp4, backend.linear(x, nvfp4))
 
     run = backend.compile(forward, tokens, eager=True)
     prompt = run([Span([0, 1], 0, range(tokens), saves=[(tokens, 0)])])
