@@ -20,7 +20,7 @@ from tests.frontend.helpers import totals
 CONTEXT = 128
 MODELS = [*tiny.FAMILIES, *tiny.FORMATS, "bfloat16", "float16", "int8", "int4"]
 MODELS += ["qwen3_5 in bfloat16", "qwen3_5 in int4"]  # Otherwise a format is tried on a Llama.
-MODELS += ["gemma3 in int8 KV", "deepseek_v3 in fp8 KV"]
+MODELS += ["gemma3 in int8 KV", "deepseek_v3 in fp8 KV", "gemma3 in transformers"]
 
 ENGINE_FEATURES = {
     "model": MODELS,
@@ -106,6 +106,8 @@ def checkpoints(model, mtp=False):
         target = packers.quantize_checkpoint(target, folder, *packers.FORMATS[format])
     elif format.endswith(" KV"):
         settings["kv_cache_dtype"] = format.removesuffix(" KV")
+    elif format == "transformers":
+        settings["model_impl"] = format
     elif format:
         settings["quantization" if format.startswith("int") else "dtype"] = format
     return target, source, settings
@@ -126,7 +128,8 @@ def speculates(case):
 
 
 def engine_settings(case, **base):
-    if case["model"] in tiny.WITHOUT_MTP and case["drafter"] == "mtp":
+    lacks_mtp = case["model"] in tiny.WITHOUT_MTP or case["model"].endswith("transformers")
+    if lacks_mtp and case["drafter"] == "mtp":
         case = case | {"drafter": "assistant" if "gemma4" in case["model"] else "draft"}
     target, source, settings = checkpoints(case["model"], mtp=case["drafter"] == "mtp")
     return {

@@ -279,10 +279,10 @@ def test_gguf_is_refused_with_what_to_use_instead(tmp_path):
         ({"num_key_value_heads": 3}, "config.json: num_attention_heads must be a multiple"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
-        ({"hidden_act": "relu2"}, "'relu2' is not one of silu"),
+        ({"hidden_act": "mish"}, "'mish' is not one of silu"),
         ({"architectures": ["FalconForCausalLM"]}, "FalconForCausalLM is not supported. Supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "Supported: LlamaForCausalLM, "),
-        ({"architectures": None, "model_type": "bert"}, "bert is not supported"),
+        ({"architectures": None, "model_type": "vit"}, "vit is not supported"),
         ({"architectures": None, "model_type": None}, "neither `architectures` nor `model_type`"),
     ],
 )

@@ -19,7 +19,7 @@ from surefoot.checkpoints.files import (
     unreadable,
 )
 from surefoot.checkpoints.overrides import apply_overrides
-from surefoot.core.config import EngineConfig, Precision
+from surefoot.core.config import EngineConfig, ModelImpl, Precision
 from surefoot.core.errors import CheckpointError
 
 _WEIGHTS = (
@@ -44,6 +44,8 @@ _PAGE_URL = re.compile(
 
 
 class Checkpoint:
+    model_impl: ModelImpl = "auto"  # Whose code is to run it.
+
     def __init__(self, files: Files, overrides: dict[str, Any]) -> None:
         self.files = files
         self.name = files.name
@@ -61,6 +63,11 @@ class Checkpoint:
         ids += _eos_token_ids(self.text_config, self.config_path)
         ids += _eos_token_ids(self.generation_config, generation)
         self.eos_token_ids = list(dict.fromkeys(ids))
+
+    @property
+    def architectures(self) -> list[str]:
+        listed = self.config.get("architectures")
+        return [str(name) for name in (listed if isinstance(listed, list) else [listed]) if name]
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -162,8 +169,10 @@ def open_checkpoint(
 
 
 def open_target(config: EngineConfig) -> Checkpoint:
-    """The checkpoint of the model to be served, with `--hf-overrides` applied."""
-    return open_checkpoint(config.model, config.revision, config.download_dir, config.hf_overrides)
+    """The checkpoint of the model to be served, with `--hf-overrides` and `--model-impl`."""
+    found = open_checkpoint(config.model, config.revision, config.download_dir, config.hf_overrides)
+    found.model_impl = config.model_impl
+    return found
 
 
 def open_tokenizer_folder(

@@ -150,6 +150,9 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
+    def names(self) -> list[str]:
+        return list(self._files)
+
     def shape(self, name: str) -> list[int]:
         if name not in self:
             raise CheckpointError(

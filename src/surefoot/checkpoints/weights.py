@@ -47,6 +47,9 @@ _STRIP = 256  # Columns of a random matrix.
 
 
 class Weights(Protocol):
+    def names(self) -> list[str]:
+        """Of all stored tensors."""
+
     def has(self, name: str) -> bool:
         """Whether a tensor, or a module's matrix in any format, is stored under this name."""
 
@@ -89,6 +92,9 @@ class StoredWeights:
         self._tensors = Tensors(checkpoint.weight_files())
         if self._format is None:
             self._format = undeclared_format(checkpoint, self._tensors)
+
+    def names(self) -> list[str]:
+        return self._tensors.names()
 
     def has(self, name: str) -> bool:
         endings = ("", ".weight", ".qweight", ".weight_packed", ".B")
@@ -169,6 +175,9 @@ class StoredWeights:
 
 class RandomWeights:
     """Stands in for the files, to measure speed without a download. All ranks draw the same."""
+
+    def names(self) -> list[str]:
+        return []
 
     def has(self, name: str) -> bool:
         return False

@@ -9,6 +9,7 @@ from surefoot.core.batch import PAGE_SIZE, pages_for
 Precision = Literal["bfloat16", "float16", "float32"]
 Quantization = Literal["int8", "int4"]
 KVFormat = Literal["fp8", "int8"]
+ModelImpl = Literal["auto", "surefoot", "transformers"]
 LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
 
 
@@ -20,6 +21,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     revision: str | None = None
     download_dir: str | None = None
     load_format: Literal["auto", "dummy"] = "auto"  # "dummy" draws random weights.
+    model_impl: ModelImpl = "auto"  # "auto" takes transformers' code where no family fits.
     dtype: Precision | Literal["auto"] = "auto"  # "auto" keeps the checkpoint's.
     quantization: Quantization | None = None  # Applied at load to float weights.
     kv_cache_dtype: KVFormat | None = None  # None keeps the KV in `dtype`.

@@ -40,6 +40,9 @@ class Loader:
         self._weights = weights
         self._quantization = quantization
 
+    def names(self) -> list[str]:
+        return self._weights.names()
+
     def has(self, name: str) -> bool:
         return self._weights.has(name)
 

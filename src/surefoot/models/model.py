@@ -73,6 +73,10 @@ class Config(Struct, kw_only=True):
         """The largest tensor-parallel size: a rank needs a query head, an MLP unit and a token."""
         return 1
 
+    def checked(self, max_model_len: int) -> "Config":
+        """For checks that need the context's length. They run before any weights are fetched."""
+        return self
+
 
 class Model(ABC):
     architectures: ClassVar[tuple[str, ...]]
@@ -95,6 +99,10 @@ class Model(ABC):
 
     @abstractmethod
     def __init__(self, config: Any, load: Loader, max_model_len: int) -> None: ...
+
+    @classmethod
+    def read_config(cls, checkpoint: Checkpoint) -> Config:
+        return parse_config(checkpoint, checkpoint.text_config, cls.config_type)
 
     @classmethod
     @abstractmethod

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from importlib.metadata import version
 
 from surefoot.backends.ops import Backend, Matrix
 from surefoot.backends.ranks import Group
@@ -35,7 +36,7 @@ from surefoot.models.families.qwen3_moe import Qwen3Moe
 from surefoot.models.families.qwen3_next import Qwen3Next
 from surefoot.models.families.smollm3 import SmolLm3
 from surefoot.models.loader import Loader
-from surefoot.models.model import Config, Model, parse_config
+from surefoot.models.model import Config, Model
 
 FAMILIES: tuple[type[Model], ...] = (
     Llama,
@@ -94,8 +95,9 @@ def load_model(
     With a `group`, the model is this rank's shard, and all ranks must run the same passes.
     """
     check_ranks(checkpoint, group.size if group else 1)
+    config = read_config(checkpoint).checked(max_model_len)
     with _loader(checkpoint, backend, quantization, dummy, group) as load:
-        model = _family(checkpoint)(read_config(checkpoint), load, max_model_len)
+        model = _family(checkpoint)(config, load, max_model_len)
         load.check_all_used()
     model.weight_bytes, model.quantization = load.bytes_loaded, quantization
     return model
@@ -129,20 +131,38 @@ def _loader(
 
 
 def read_config(checkpoint: Checkpoint) -> Config:
-    return parse_config(checkpoint, checkpoint.text_config, _family(checkpoint).config_type)
+    return _family(checkpoint).read_config(checkpoint)
+
+
+def foreign_code(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """The versions of the libraries that compute a part of this model, and so decide its bits."""
+    return () if _family(checkpoint) in FAMILIES else (version("transformers"), version("torch"))
 
 
 def _family(checkpoint: Checkpoint) -> type[Model]:
     """Go by the architecture where there is one: a classifier has its generator's model_type."""
-    listed, model_type = checkpoint.config.get("architectures"), checkpoint.config.get("model_type")
-    names = [str(name) for name in (listed if isinstance(listed, list) else [listed]) if name]
-    for each in FAMILIES:
+    names, model_type = checkpoint.architectures, checkpoint.config.get("model_type")
+    for each in FAMILIES if checkpoint.model_impl != "transformers" else ():
         known = {name.lower() for name in each.architectures}  # Old configs write "LLaMA".
         if known & set(map(str.lower, names)) or (not names and model_type in each.model_types):
             return each
+
+    from surefoot.models.generic.model import Generic
+    from surefoot.models.generic.network import class_name
+
+    in_transformers = class_name(model_type, names) is not None
+    if in_transformers and checkpoint.model_impl != "surefoot":
+        return Generic
     if names or model_type:
         problem = f"the architecture {printable(', '.join(names) or model_type)} is not supported"
     else:
         problem = "neither `architectures` nor `model_type` is given"
+    if in_transformers:
+        others = "With --model-impl auto, transformers' code for it is tried"
+    else:
+        others = (
+            f"Other decoders must be in transformers {version('transformers')}, since a "
+            "checkpoint's own code is never run"
+        )
     supported = ", ".join(name for each in FAMILIES for name in each.architectures)
-    raise CheckpointError(f"{checkpoint.config_path}: {problem}. Supported: {supported}.")
+    raise CheckpointError(f"{checkpoint.config_path}: {problem}. Supported: {supported}. {others}.")

@@ -58,6 +58,9 @@ _MODEL = [
            values={"safetensors": "auto", "pt": "auto"},
            no_effect="the checkpoint's files say how they are read",
            no_effect_values=("fastsafetensors", "runai_streamer", "mistral", "hf")),
+    Option("model_impl", "NAME", "Whose model code runs: surefoot, transformers, or auto, which "
+           "takes transformers' for a family that is not built in", also="impl",
+           values={"vllm": "surefoot", "sglang": "surefoot"}),
     Option("dtype", "TYPE", "bfloat16, float16 or float32", unset="the checkpoint's",
            values=_DTYPES),
     Option("quantization", "TYPE", "int8 or int4, to quantize float weights at load", also="-q",

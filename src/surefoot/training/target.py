@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,8 +10,8 @@ from torch import Tensor
 from surefoot.backends.dequantize import dense
 from surefoot.checkpoints import Checkpoint
 from surefoot.checkpoints.weights import StoredWeights
+from surefoot.core.errors import CheckpointError
 from surefoot.models.families.gpt2 import Gpt2Config
-from surefoot.models.families.llama import LlamaConfig
 from surefoot.models.registry import read_config
 
 _ROOTS = (
@@ -20,6 +21,7 @@ _ROOTS = (
     "transformer.",
     "backbone.",
     "gpt_neox.",
+    "model.decoder.",
     "",
 )
 _NAMES = ("embed_tokens", "embeddings", "embed_in", "wte")
@@ -56,6 +58,8 @@ def read_target(checkpoint: Checkpoint) -> Target:
             for name in (*_EMBEDDINGS, *_OUTPUTS)
             if weights.has(name)
         ]
+    if not tables:
+        raise CheckpointError(f"{checkpoint.name} has no embedding under a name that we know.")
     return Target(
         name=checkpoint.name,
         architectures=checkpoint.config.get("architectures") or [],
@@ -67,8 +71,7 @@ def read_target(checkpoint: Checkpoint) -> Target:
 
 
 def _sizes(checkpoint: Checkpoint) -> tuple[int, int, int]:
-    config = read_config(checkpoint)
+    config: Any = read_config(checkpoint)
     if isinstance(config, Gpt2Config):
         return config.n_layer, config.vocab_size, config.n_embd
-    assert isinstance(config, LlamaConfig)
     return config.num_hidden_layers, config.vocab_size, config.hidden_size

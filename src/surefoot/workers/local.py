@@ -14,7 +14,7 @@ from surefoot.checkpoints import Checkpoint
 from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import EngineInfo
-from surefoot.models import context_length
+from surefoot.models import context_length, foreign_code
 from surefoot.workers.defaults import defaults_for, with_defaults
 from surefoot.workers.head import LocalHead
 from surefoot.workers.loading import Models, draft_ranks, load_models, open_sources
@@ -150,4 +150,4 @@ def _fingerprint(config: EngineConfig, checkpoint: Checkpoint) -> str:
     formats = (config.load_format, config.dtype, config.quantization, config.kv_cache_dtype)
     settings = (*formats, config.max_model_len)
     facts = (release, checkpoint.identity, *settings, config.isa, config.tensor_parallel_size)
-    return "fp_" + sha256(ascii(facts).encode()).hexdigest()[:12]
+    return "fp_" + sha256(ascii(facts + foreign_code(checkpoint)).encode()).hexdigest()[:12]
