@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.cuda.device import Device
-from surefoot.backends.ops import Attention, Convolution, LinearAttention, Routing
+from surefoot.backends.ops import Attention, Convolution, Experts, LinearAttention, Routing
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints import open_checkpoint
 from surefoot.checkpoints.weights import RandomWeights
@@ -139,6 +139,20 @@ def run_format(backend, kind, group, row_counts):
     backend.compile(lambda rows: backend.embed(matrix, rows), 1, eager=True)([Span([0], 0, [0])])
 
 
+def run_fp4_experts(backend, row_counts):
+    """As gpt-oss has them."""
+
+    def matrices(outputs, **options):
+        stored = Quantized(
+            "mxfp4", absent(outputs, 2880, dtype=torch.uint8), absent(outputs, 90), 32
+        )
+        return [backend.matrix(stored, absent(outputs), **options)] * 32
+
+    experts = Experts(matrices(5760, activation="clamped_swiglu", gated=True), matrices(2880))
+    for count in row_counts:
+        backend.experts(absent(count, 2880), absent(count, 8), experts)
+
+
 def run_head(backend, head_dim, latent_dim=0):
     layer = Attention(8, 4, head_dim, 1.0, sinks=absent(8), latent_dim=latent_dim)
     cache, qkv = backend.kv_cache(9, 4, head_dim, latent_dim), absent(1, 16 * head_dim)
@@ -182,6 +196,8 @@ def main(extent, *architectures):
                 run_format(backend, kind, group, counts)
             for kind, group in [("int4", 128), ("mxfp4", 32)] if extent == "all" else ():
                 run_format(backend, kind, group, counts)
+            if extent == "all":
+                run_fp4_experts(backend, counts)
             for shape in RECURRENT:
                 run_recurrent(backend, *shape)
             backend.route(absent(1, 256), Routing(8, True, "sigmoid", absent(256), 8, 4, 2.5))
