@@ -1,4 +1,4 @@
-"""DeepSeek-V3 and R1, Kimi K2 and Moonlight: latent attention, and experts like GLM-4.5's."""
+"""DeepSeek-V3 and R1: latent attention, and experts like GLM-4.5's."""
 
 import math
 from dataclasses import replace
