@@ -123,7 +123,7 @@ def cache_sizes(
     most = asked or (_MAX_PAGES if given else config.max_num_seqs * pages_for(context))
     pages = asked if asked and not given else bisect(range(1, most + 1), False, key=too_large)
 
-    setting = _BYTES_SETTING if given and pages != asked else "--max-total-tokens"
+    setting = _BYTES_SETTING if given and not (asked and pages == asked) else "--max-total-tokens"
     if pages < 1 and given:
         least = max(profile.cache_bytes(sizes(1)) for profile in profiles)
         raise ConfigError(f"The smallest KV pool takes {least} bytes. Raise {setting}.")
