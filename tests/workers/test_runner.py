@@ -2,6 +2,7 @@
 
 import pytest
 
+from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.core.batch import Branch, Span
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Report
@@ -42,6 +43,25 @@ def test_rows_that_are_finished_late_have_the_same_bits(family, options, monkeyp
     late = scores()
     monkeypatch.setattr(runner, "_PROMPT_ROWS", 1000)
     assert all(late) and late == scores()
+
+
+def test_layers_that_borrow_kv_run_only_the_projected_rows_even_of_an_ended_sequence(monkeypatch):
+    counts, attend = [], CpuBackend.attention
+
+    def counted(ops, qkv, *arguments):
+        counts.append(len(qkv))
+        return attend(ops, qkv, *arguments)
+
+    def best(pages):
+        target = opened("gemma4_e", eager=True)
+        target.forward([Span(table := [1, 0], 0, range(40))])
+        del table[pages:]
+        target.project([5, 39])
+        return target.score([0, 1], [0, 0], Report(3))
+
+    monkeypatch.setattr(CpuBackend, "attention", counted)
+    assert best(pages=0) == best(pages=2)
+    assert counts == [40, 40, 2, 2] * 2
 
 
 def test_the_last_layer_finishes_only_the_projected_rows(monkeypatch):

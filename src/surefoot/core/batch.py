@@ -78,5 +78,18 @@ def end_position(batch: Batch) -> int:
     return max(ends, default=0)
 
 
+def single_rows(batch: Batch, rows: Sequence[int]) -> Batch:
+    """Some rows of a batch, each as a span of its own, for layers that only read the KV."""
+    places = [(span, index) for span in batch for index in range(span.rows)]
+    spans = []
+    for span, index in (places[row] for row in rows):
+        chain = len(span.tokens)
+        tokens = span.tokens[index : index + 1]
+        branches = () if tokens else [span.branches[index - chain]]
+        start = span.start + min(index, chain)
+        spans.append(Span(span.pages, start, tokens, branches, span.window_pages))
+    return spans
+
+
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)

@@ -5,6 +5,7 @@ every layer has an input of its own.
 """
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from surefoot.backends.ops import Attention, Backend, Experts, Matrix, Pass, Routing, Rows
+from surefoot.core.batch import Batch, single_rows
 from surefoot.models.caches import Borrowed, Kept, LayerCaches, Paged
 from surefoot.models.families.gemma3 import Gemma3, Gemma3Config, rounded_root
 from surefoot.models.families.llama import LlamaConfig, load_gated_mlp
@@ -207,17 +209,46 @@ class Gemma4(Gemma3):
     model_types = ("gemma4_text", "gemma4", "gemma4_unified_text", "gemma4_unified")
     config_type = Gemma4Config
     config: Gemma4Config
+    _finish: Callable[[Tensor, Sequence[int]], Tensor] | None = None  # For the last pass.
 
     def compile_unfinished(self, caches: Sequence[LayerCaches], max_rows: int, eager: bool) -> Pass:
-        """A layer's own input needs the tokens, which `finish` lacks. Such a pass runs whole."""
-        if self.config.hidden_size_per_layer_input:
-            return self.compile(caches, max_rows, eager)
-        return super().compile_unfinished(caches, max_rows, eager)
+        """An E model stops before the layers that borrow their KV, which are most of its work.
+
+        Those need each row's token and path, so `finish` runs them as a pass of its own.
+        """
+        if not self.config.hidden_size_per_layer_input:
+            return super().compile_unfinished(caches, max_rows, eager)
+        cut = self.layers - self.config.num_kv_shared_layers
+        inputs = torch.zeros(max_rows, self.hidden_size, device=self.ops.device)
+
+        def early(rows: Rows) -> Tensor:
+            x = self.embed(rows)
+            for block, cache in zip(self.blocks[:cut], caches[:cut], strict=True):
+                x = block(self.ops, x, rows, cache)
+            return x
+
+        def late(rows: Rows) -> Tensor:
+            x = self.ops.feed(inputs, rows)
+            for block, cache in zip(self.blocks[cut:], caches[cut:], strict=True):
+                x = block(self.ops, x, rows, cache)
+            return self.norm(self.ops, x)
+
+        run_early, run_late = (self._compile(each, max_rows, eager) for each in (early, late))
+
+        def run(batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
+            kept = deepcopy(batch)  # A sequence that ends meanwhile empties its page tables.
+
+            def finish(unfinished: Tensor, rows: Sequence[int]) -> Tensor:
+                inputs[: len(rows)] = unfinished[list(rows)]
+                return run_late(single_rows(kept, rows), last_tokens)
+
+            self._finish = finish
+            return run_early(batch, last_tokens)
+
+        return run
 
     def finish(self, unfinished: Tensor, rows: Sequence[int]) -> Tensor:
-        if self.config.hidden_size_per_layer_input:
-            return unfinished[list(rows)]
-        return super().finish(unfinished, rows)
+        return (self._finish or super().finish)(unfinished, rows)
 
     def load_block(self, load: Loader, name: str, layer: int) -> Block:
         config = self.config

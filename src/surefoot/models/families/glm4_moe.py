@@ -1,5 +1,7 @@
 """GLM-4.5 to 4.7: partial rope, then sigmoid-routed experts and a shared one in most layers."""
 
+from typing import ClassVar
+
 from surefoot.backends.ops import Routing
 from surefoot.models.families.llama import Llama, LlamaConfig, load_gated_mlp
 from surefoot.models.layers.blocks import Mixture, Mlp
@@ -45,7 +47,7 @@ class Glm4MoeConfig(LlamaConfig, kw_only=True):
 
 class Glm4Moe(Llama):
     architectures = ("Glm4MoeForCausalLM",)
-    model_types = ("glm4_moe",)
+    model_types: ClassVar[tuple[str, ...]] = ("glm4_moe",)
     config_type = Glm4MoeConfig
     config: Glm4MoeConfig
     qk_norms = ("q_norm", "k_norm")
