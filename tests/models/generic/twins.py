@@ -71,6 +71,8 @@ def build(folder, model_type, **overrides):
     text = model.config.get_text_config()
     text.tie_word_embeddings = getattr(text, "tie_word_embeddings", False)
     tiny._randomize(model, torch.Generator().manual_seed(0))
+    if model_type == "youtu":  # transformers zeroes the padding token's row, even a stored one.
+        model.get_input_embeddings().weight.data[text.pad_token_id] = 0
     model.save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
