@@ -23,6 +23,7 @@ from surefoot.backends.cuda.device import Device
 from surefoot.backends.ops import Attention, Convolution, Experts, LinearAttention, Routing
 from surefoot.backends.weights import Quantized
 from surefoot.checkpoints import open_checkpoint
+from surefoot.checkpoints.region import Region
 from surefoot.checkpoints.weights import RandomWeights
 from surefoot.core.batch import Replay, Span
 from surefoot.core.draws import Draw, Report, Sampling
@@ -116,9 +117,15 @@ def inner_loop(code, marks):
 
 
 def run_model(backend, config, row_counts):
+    def tensor(self, name, *shape):
+        return absent(*shape)
+
+    def matrix(self, module, outputs, inputs, transposed=False, region=None):
+        return (region or Region.whole(outputs, inputs)).of(absent(outputs, inputs))
+
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(config))
-        with patch.object(RandomWeights, "tensor", lambda self, name, *shape: absent(*shape)):
+        with patch.multiple(RandomWeights, tensor=tensor, matrix=matrix):
             model = load_model(open_checkpoint(folder), backend, max_model_len=4096, dummy=True)
     caches = Caches(backend, model.keeps, 10**5)
     run = model.compile(caches.layers, max(row_counts), eager=True)
