@@ -158,6 +158,24 @@ def test_each_meaningless_option_gets_one_line(caplog, monkeypatch):
     ]
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *(f"-q {name}" for name in ("modelopt_mixed", "modelopt_mxfp8", "mxfp8", "gpt_oss_mxfp4")),
+        *(f"-q {name}" for name in ("auto_gptq", "w8a8_int8", "w8a8_fp8", "petit_nvfp4")),
+        "--calculate-kv-scales",
+        "--quantization-param-path scales.json",
+        "--kv-sharing-fast-prefill",
+        "--disable-hybrid-swa-memory",
+        "--mamba-cache-dtype float32",
+        "--mamba-full-memory-ratio 0.9",
+    ],
+)
+def test_the_flags_that_go_with_a_format_or_a_family_change_nothing(flags, caplog):
+    assert read(f"m {flags}").engine == read("m").engine
+    assert "has no effect" in caplog.text
+
+
 def test_a_command_names_the_servers_options_that_it_does_not_use(caplog):
     assert main(shlex.split("run-batch m --port 1 --served-model-name a")) == 2
     assert caplog.messages == ["--port has no effect: this command does not use it."]

@@ -10,8 +10,10 @@ from surefoot.options.option import Groups, Option, with_fields
 
 # What vLLM and SGLang call the formats that a checkpoint declares by itself.
 _STORED_FORMATS = (
-    *("gptq", "gptq_marlin", "marlin", "awq", "auto_awq", "awq_marlin", "moe_wna16"),
-    *("compressed-tensors", "fp8", "modelopt", "modelopt_fp8", "modelopt_fp4", "mxfp4"),
+    *("gptq", "auto_gptq", "gptq_marlin", "marlin", "awq", "auto_awq", "awq_marlin", "moe_wna16"),
+    *("compressed-tensors", "w8a8_int8", "w8a8_fp8", "fp8", "mxfp8", "mxfp4", "gpt_oss_mxfp4"),
+    *("modelopt", "modelopt_fp8", "modelopt_mxfp8", "modelopt_fp4", "modelopt_mixed"),
+    "petit_nvfp4",
 )
 _FORMAT_IS_STORED = (
     "a checkpoint's format is read from its files, and only int8 and int4 quantize float weights"

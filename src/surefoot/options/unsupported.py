@@ -12,7 +12,11 @@ from surefoot.options.option import Option
 _NO_EFFECT = {
     "preempted sequences are computed again": "swap_space=X preemption_mode=X",
     "there is one kind of KV page": """page_size=X num_lookahead_slots=X prefix_caching_hash_algo=X
-        use_v2_block_manager disable_hybrid_kv_cache_manager""",
+        use_v2_block_manager disable_hybrid_kv_cache_manager disable_hybrid_swa_memory
+        prefix_match_unit=X""",
+    "recurrent states are counted, or fit the free memory": "mamba_full_memory_ratio=X",
+    "an 8-bit KV needs no calibrated scales": "calculate_kv_scales quantization_param_path=X",
+    "layers that share KV skip a prompt's rows where they can": "kv_sharing_fast_prefill",
     "prompts are always computed in chunks": """enable_chunked_prefill enable_mixed_chunk
         max_prefill_tokens=X long_prefill_token_threshold=X""",
     "there is one scheduler, and it always honours priorities": """scheduling_policy=X
@@ -22,7 +26,12 @@ _NO_EFFECT = {
         decode_attention_backend=X speculative_draft_attention_backend=X nsa_prefill_backend=X
         nsa_decode_backend=X attention_config=X disable_cascade_attn sampling_backend=X
         linear_backend=X fp4_gemm_backend=X moe_backend=X moe_runner_backend=X kernel_config=X
-        disable_shared_experts_fusion disable_flashinfer enable_flashinfer_autotune""",
+        disable_shared_experts_fusion disable_flashinfer enable_flashinfer_autotune
+        fp8_gemm_backend=X bf16_gemm_backend=X flashinfer_mxfp4_moe_precision=X
+        flashinfer_mla_disable_ragged disable_chunked_prefix_cache gdn_prefill_backend=X
+        mamba_prefill_backend=X linear_attn_backend=X linear_attn_prefill_backend=X
+        linear_attn_decode_backend=X linear_attn_verify_backend=X use_replayssm
+        replayssm_buffer_len=X""",
     "torch.compile is not used, and the engine sizes its own graphs": """compilation_config,-cc=X
         optimization_level,-O=X enable_torch_compile max_seq_len_to_capture=X cuda_graph_max_bs=X
         cuda_graph_bs=... max_cudagraph_capture_size=X cudagraph_capture_sizes=...""",
@@ -40,7 +49,9 @@ _NO_EFFECT = {
         mm_enable_dp_encoder disable_chunked_mm_input video_pruning_rate=X""",
     "recurrent states are always cached, exactly, in float32": """mamba_backend=X mamba_cache_mode=X
         mamba_scheduler_strategy=X mamba_ssm_cache_dtype,mamba_ssm_dtype=X mamba_ssu_algorithm=X
-        enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds=X""",
+        enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds=X mamba_cache_dtype=X
+        mamba_block_size=X mamba_radix_cache_strategy=X mamba_track_interval=X
+        enable_mamba_shared_prefix_checkpoint""",
     "no LoRA adapters are loaded": "max_loras=X max_cpu_loras=X max_lora_rank=X",
     "that is always on": """enable_auto_tool_choice enable_reasoning enable_prompt_tokens_details
         enable_cache_report enable_metrics enable_deterministic_inference sleep_on_idle""",
