@@ -142,11 +142,11 @@ def mxfp4(weight, name="weight_packed"):
     return {name: packed, "weight_scale": (exponents + 127).byte()}, values * spread
 
 
-def nvfp4(weight, modelopt=False):
+def nvfp4(weight, modelopt=False, group_size=16):
     """ModelOpt stores the matrix's factor, and compressed-tensors its inverse."""
     inverse = 6 * 448 / weight.float().abs().max()
-    scales = (group_maxima(weight, 16) / 6 * inverse).to(torch.float8_e4m3fn)
-    spread, factor = scales.float()[:, torch.arange(weight.shape[1]) // 16], 1 / inverse
+    scales = (group_maxima(weight, group_size) / 6 * inverse).to(torch.float8_e4m3fn)
+    spread, factor = scales.float()[:, torch.arange(weight.shape[1]) // group_size], 1 / inverse
     packed, values = round_to_fp4(weight, spread * factor)
     if modelopt:
         tensors = {"weight": packed, "weight_scale_2": factor, "input_scale": torch.ones(())}

@@ -60,6 +60,13 @@ def modelopt_blocks(weight):
     return tensors | {"weight_scale": tensors["weight_scale"][:, None, :, None]}, matrix
 
 
+def modelopt_mxfp8(weight):
+    exponents = (packers.group_maxima(weight, 32) / 448).log2().ceil()
+    spread = 2 ** exponents[:, torch.arange(weight.shape[1]) // 32]
+    values = (weight / spread).to(torch.float8_e4m3fn)
+    return {"weight": values, "weight_scale": (exponents + 127).byte()}, values.float() * spread
+
+
 def modelopt_settings(algorithm):
     return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]}
 
@@ -128,6 +135,15 @@ VARIANTS = packers.FORMATS | {
     "modelopt-rows": (modelopt_settings("FP8_PER_CHANNEL_PER_TOKEN"), fp8_by_row),
     "modelopt-blocks": (modelopt_settings("fp8_pb_wo"), modelopt_blocks),
     "modelopt-mxfp4": (modelopt_settings("W4A16_MXFP4"), partial(packers.mxfp4, name="weight")),
+    "modelopt-mxfp8": (modelopt_settings("MXFP8"), modelopt_mxfp8),
+    "modelopt-w4a8-mxfp4": (
+        modelopt_settings("W4A8_MXFP4_FP8"),
+        partial(packers.mxfp4, name="weight"),
+    ),
+    "modelopt-w4a8-nvfp4": (
+        modelopt_settings("W4A8_NVFP4_FP8"),
+        partial(packers.nvfp4, modelopt=True, group_size=32),
+    ),
     "compressed-nvfp4": (
         compressed_settings("nvfp4-pack-quantized", num_bits=4, type="float", group_size=16),
         packers.nvfp4,

@@ -34,8 +34,12 @@ def with_scales(module: Module, kind: Kind, values: Tensor, part: str) -> Quanti
     """From the region's `values`, and the name of their groups' scales."""
     groups = torch.arange(module.inputs) // FP4_GROUP_SIZES[kind]
     dtype, nan = (torch.float8_e8m0fnu, 0xFF) if kind == "mxfp4" else (torch.float8_e4m3fn, 0x7F)
-    shape = module.outputs, int(groups[-1]) + 1
+    count, stored = int(groups[-1]) + 1, module.tensors.shape(module.stored_name(part))
+    # ModelOpt's W4A8_NVFP4_FP8 has groups of 32, so each scale serves two of NVFP4's groups.
+    repeats = 2 if kind == "nvfp4" and stored[-1:] == [-(-count // 2)] else 1
+    shape = module.outputs, -(-count // repeats)
     scales = module.read(part, shape, [dtype, torch.uint8]).view(torch.uint8)
     if scales.max() >= nan:
         raise module.error(part, "has scales that are negative or not numbers")
+    scales = scales.repeat_interleave(repeats, dim=1)[:, :count]
     return module.assemble(kind, values, scales.view(dtype), None, groups)
