@@ -27,11 +27,13 @@ from surefoot.training import clock, train
 from surefoot.training.atomic_write import atomic_write
 from surefoot.training.data.generation import SampleGenerator
 from surefoot.training.data.samples import SampleStore
+from surefoot.training.eagle3.network import Network
 from surefoot.training.eagle3.trainer import Trainer
 from surefoot.training.run_folder import RunFolder, RunRecord
 from surefoot.training.target import read_target
 from tests import tiny, tiny_heads
 from tests.frontend.helpers import totals
+from tests.models.generic import twins
 
 HEAD_FILES = ["config.json", "model.safetensors", "training.json"]
 SMALL = ["--threads", "1", "--max-model-len", "96", "--max-num-seqs", "16"]
@@ -143,11 +145,33 @@ def test_a_model_of_any_size_can_write_its_own_prompts(family, sizes, tmp_path):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_tables_of_each_family_are_found(family):
+def test_the_tables_and_logits_of_each_family_are_found(family):
     target = read_target(open_checkpoint(str(tiny.shared(family))))
     model = tiny.in_transformers(tiny.shared(family))
     assert torch.equal(target.embedding, model.get_input_embeddings().weight)
     assert torch.equal(target.output, model.get_output_embeddings().weight)
+    assert_teaches_the_logits(target, model)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("granite", {"logits_scaling": 8.0}),
+        ("cohere2", {}),
+        ("nanochat", {"final_logit_softcapping": 3.0}),
+    ],
+)
+def test_a_scale_or_cap_in_transformers_code_is_found(model_type, settings):
+    folder = twins.shared(model_type, **settings)
+    target = read_target(open_checkpoint(str(folder)))
+    assert_teaches_the_logits(target, tiny.in_transformers(folder))
+
+
+@torch.no_grad()
+def assert_teaches_the_logits(target, model):
+    result = model(torch.tensor([[5, 80, 3]]), output_hidden_states=True, use_cache=False)
+    taught = Network(target).target_logits(result.hidden_states[-1], slice(None))
+    assert torch.allclose(taught, result.logits, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,10 @@ class Config(Struct, kw_only=True):
         """The largest tensor-parallel size: a rank needs a query head, an MLP unit and a token."""
         return 1
 
+    def logit_scale_and_cap(self) -> tuple[float, float | None]:
+        """A factor on the output layer's results, and a soft cap after that."""
+        return 1.0, None
+
     def checked(self, max_model_len: int) -> "Config":
         """For checks that need the context's length. They run before any weights are fetched."""
         return self

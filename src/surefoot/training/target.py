@@ -37,6 +37,8 @@ class Target:
     taps: tuple[int, ...]
     embedding: Tensor  # float32 [vocabulary, hidden].
     output: Tensor  # The LM head, of the same shape. If they are tied, it is the same tensor.
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # A soft cap, after the scale.
 
 
 def choose_taps(checkpoint: Checkpoint) -> tuple[int, ...]:
@@ -60,13 +62,17 @@ def read_target(checkpoint: Checkpoint) -> Target:
         ]
     if not tables:
         raise CheckpointError(f"{checkpoint.name} has no embedding under a name that we know.")
+    config = read_config(checkpoint)
+    scale, cap = config.logit_scale_and_cap()
     return Target(
         name=checkpoint.name,
         architectures=checkpoint.config.get("architectures") or [],
-        context=read_config(checkpoint).context_length(),
+        context=config.context_length(),
         taps=choose_taps(checkpoint),
         embedding=tables[0],
         output=tables[-1],  # A tied model stores one of the two.
+        logit_scale=scale,
+        logit_cap=cap,
     )
 
 

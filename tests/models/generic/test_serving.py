@@ -13,7 +13,7 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.errors import CheckpointError
 from surefoot.frontend.requests.inputs import Request
 from surefoot.workers.local import LocalWorker
-from tests import tiny
+from tests import servers, tiny
 from tests.backends.cuda.devices import MetaDevice, NoBlockingCopies
 from tests.backends.cuda.support import needs_interpreter
 from tests.frontend.helpers import SMALL, essence, supervised, totals, until
@@ -101,6 +101,18 @@ def test_a_pass_leaves_nothing_on_the_host_and_never_waits_for_the_device():
             llm.generate(["One", "Two"], params, use_tqdm=False)
     events = [event for event in device.events if event in ("embedding", "wait")]
     assert events == ["embedding", *["embedding", "wait"] * 2, "wait"]
+
+
+@pytest.mark.thorough
+def test_the_server_chats_and_streams():
+    with servers.launch(twins.shared("olmo2"), "--threads", "1") as server:
+        create = server.openai().chat.completions.create
+        request = {"model": server.model, "messages": [{"role": "user", "content": "The sky"}]}
+        request |= {"max_tokens": 12, "temperature": 0}
+        whole = create(**request).choices[0].message.content
+        chunks = [chunk.choices[0].delta.content or "" for chunk in create(**request, stream=True)]
+        assert whole and "".join(chunks) == whole
+        assert THEIRS in server.log()
 
 
 @pytest.mark.thorough

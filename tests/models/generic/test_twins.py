@@ -86,11 +86,22 @@ def test_real_models_match_transformers(name):
     assert distance(logprobs(name, "cpu", tokens), expected) < 1e-3
 
 
-def test_longrope_keeps_its_frequencies_while_a_sequence_grows():
+def test_longrope_keeps_its_frequencies_while_a_sequence_grows(caplog):
     folder = tiny.shared("phi3")  # The first chunks lie within its original context.
     checkpoint = open_checkpoint(str(folder))
     checkpoint.model_impl = "transformers"
     check(load_model(checkpoint, load(folder)[0], max_model_len=128), folder)
+    assert "uses the longrope rope frequencies for long sequences" in caplog.text
+
+
+@pytest.mark.parametrize(("length", "warns"), [(64, False), (65, True)])
+def test_the_log_says_when_short_prompts_get_long_frequencies(length, warns, tmp_path, caplog):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    twins.config("olmo2", rope_parameters=rope, max_position_embeddings=64).save_pretrained(
+        tmp_path
+    )
+    load(tmp_path, dummy=True, max_model_len=length)
+    assert ("To match those, give --max-model-len 64." in caplog.text) == warns
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The head as it is trained, against the published formulas applied to the files that it saves."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -39,6 +40,20 @@ def started(target, samples):
     trainer = Trainer(target, CPU)
     trainer.initialize(samples)
     return trainer
+
+
+def test_the_targets_scale_and_cap_reach_the_initialization_and_the_loss():
+    plain = toy_target()
+    samples = random_samples(plain, 8)
+
+    def first_loss(target):
+        torch.manual_seed(0)
+        trainer = started(target, samples)
+        return trainer.step(next(trainer.batches(samples)), 0)
+
+    expected = pytest.approx(first_loss(plain), rel=1e-3)
+    assert first_loss(replace(plain, output=plain.output * 8, logit_scale=1 / 8)) == expected
+    assert first_loss(replace(plain, logit_cap=1.0)) != expected
 
 
 def plain_logits(weights, config, embedding, sample, origin, depth):

@@ -43,6 +43,9 @@ class Gemma3Config(WindowedConfig, kw_only=True):
     def context_length(self) -> int:
         return self.max_position_embeddings  # It already includes the rope scaling.
 
+    def logit_scale_and_cap(self) -> tuple[float, float | None]:
+        return 1.0, self.final_logit_softcapping
+
     def attention_scale(self) -> float:
         return float(self.query_pre_attn_scalar**-0.5)
 
@@ -78,7 +81,6 @@ class Gemma3(Llama):
     def __init__(self, config: Gemma3Config, load: Loader, max_model_len: int) -> None:
         super().__init__(config, load, max_model_len)
         self.embedding_scale = rounded_root(self.hidden_size, self.ops)
-        self.logit_cap = config.final_logit_softcapping
 
     def embed(self, rows: Rows) -> Tensor:
         return self.shard.embed(

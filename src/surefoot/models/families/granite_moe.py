@@ -29,6 +29,9 @@ class GraniteMoeConfig(LlamaConfig, kw_only=True):
         check_routing(self.routing(), self.num_local_experts)
         super().__post_init__()
 
+    def logit_scale_and_cap(self) -> tuple[float, float | None]:
+        return 1 / self.logits_scaling, None
+
     def attention_scale(self) -> float:
         return self.attention_multiplier / self.residual_multiplier**2  # See `load_block`.
 
@@ -41,10 +44,6 @@ class GraniteMoe(Llama):
     model_types = ("granitemoe",)
     config_type = GraniteMoeConfig
     config: GraniteMoeConfig
-
-    def __init__(self, config: GraniteMoeConfig, load: Loader, max_model_len: int) -> None:
-        super().__init__(config, load, max_model_len)
-        self.logit_scale = 1 / config.logits_scaling
 
     def embed(self, rows: Rows) -> Tensor:
         scale = self.config.embedding_multiplier

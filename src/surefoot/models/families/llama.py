@@ -159,9 +159,11 @@ class Llama(Model):
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self.layers, self.head_dim = config.num_hidden_layers, config.head_size
         self.shard = load.shard
+        self.logit_scale, self.logit_cap = config.logit_scale_and_cap()
         self.rotations = RopeTables(config.ropes(), max_model_len, self.ops.device)
         if load.shard.rank == 0:
-            warn_of_long_frequencies(self.rotations, max_model_len)
+            ropes = [(rope.rope_type, rope.short_context()) for rope in self.rotations]
+            warn_of_long_frequencies(ropes, max_model_len)
 
         self.embedding, self.head = self.load_tables(config, load)
         root = load.prefix(self.norm_name, *self.prefixes)

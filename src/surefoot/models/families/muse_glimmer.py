@@ -45,6 +45,9 @@ class MuseGlimmerConfig(WindowedConfig, kw_only=True):
     def slides_by_default(self, layer: int) -> bool:
         return (self.num_hidden_layers - 1 - layer) % 4 != 0
 
+    def logit_scale_and_cap(self) -> tuple[float, float | None]:
+        return self.output_multiplier, self.final_logit_softcapping
+
     def attention_scale(self) -> float:
         return self.qk_scale_factor * super().attention_scale()
 
@@ -69,7 +72,6 @@ class MuseGlimmer(Llama):
     def __init__(self, config: MuseGlimmerConfig, load: Loader, max_model_len: int) -> None:
         super().__init__(config, load, max_model_len)
         self.embedding_norm = Norm(self._ones(self.hidden_size), config.rms_norm_eps)
-        self.logit_scale, self.logit_cap = config.output_multiplier, config.final_logit_softcapping
         load.ignore("model.vision_adapter", "model.vision_projection")
 
     def embed(self, rows: Rows) -> Tensor:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from surefoot.models.generic import network, weights
 from surefoot.models.generic.check import Findings, examine
 from surefoot.models.generic.network import Unservable
 from surefoot.models.generic.substitutes import Parts, Substitutes
+from surefoot.models.layers.rope import warn_of_long_frequencies
 from surefoot.models.loader import Loader
 from surefoot.models.model import FINAL, Config, Count, Length, Model, Size, parse_config
 
@@ -47,6 +49,11 @@ class GenericConfig(Config, kw_only=True):
 
     def max_ranks(self) -> int:
         return self.num_attention_heads
+
+    @torch.no_grad()
+    def logit_scale_and_cap(self) -> tuple[float, float | None]:
+        found: Findings = self.checked(self.context_length()).findings
+        return found.halves.logit_scale_and_cap()
 
     def checked(self, max_model_len: int) -> "GenericConfig":
         with _refusing(self.path, self.architecture), torch.no_grad():
@@ -78,6 +85,9 @@ class Generic(Model):
             self._parts = weights.load_parts(found, names, load)
         if self.shard.rank == 0:
             _announce(config.architecture, found.same_bits and self.ops.device.type == "cpu")
+            modules = (module for _, module in network.text_modules(found.network))
+            ropes = chain.from_iterable(map(network.short_contexts, modules))
+            warn_of_long_frequencies(ropes, max_model_len)
 
     @classmethod
     def load_tables(cls, config: GenericConfig, load: Loader) -> tuple[Matrix, Matrix]:

@@ -56,7 +56,7 @@ def build(name: str, settings: dict[str, Any], max_model_len: int) -> Any:
     for path, module in text_modules(network):
         if isinstance(module, nn.Conv1d):
             raise Unservable(f"it has recurrent or convolutional layers, such as {path}")
-        if any(word in str(getattr(module, "rope_type", "")) for word in ("dynamic", "longrope")):
+        if any(short_contexts(module)):
             _fix_frequencies(module, max_model_len)
 
     for buffer in network.buffers():
@@ -109,6 +109,21 @@ class Halves:
             del self.body.forward
         return result
 
+    def logit_scale_and_cap(self) -> tuple[float, float | None]:
+        """Measured, since each model has its own keys for them. Other forms count as neither."""
+        layer, inputs = self.whole.get_output_embeddings(), torch.tensor([1e-3, 1, 1e9])
+        tokens, width = layer.weight.shape
+        layer.forward = lambda x: x[..., :1].repeat(1, 1, tokens)
+        try:
+            logits = self.logits(inputs[:, None, None].repeat(1, 1, width))[:, 0]
+        finally:
+            del layer.forward
+        scale, limit = float(logits[0, 0] / inputs[0]), float(logits[2, 0])
+        cap = limit if limit < 1e8 * scale else None
+        fitted = cap * torch.tanh(inputs * scale / cap) if cap else inputs * scale
+        fits = torch.allclose(logits, fitted[:, None], rtol=1e-3)
+        return (scale, cap) if fits else (1.0, None)
+
 
 def text_decoder(network: Any) -> nn.Module:
     decoder: nn.Module = network.get_decoder()  # It goes by names, and may find an output layer.
@@ -128,6 +143,17 @@ def text_modules(network: Any) -> Iterator[tuple[str, Any]]:
             towers.append(f"{path}.")
         else:
             yield path, module
+
+
+def short_contexts(module: Any) -> Iterator[tuple[str, int]]:
+    """For a rope whose frequencies change: its type, and the length past which they do."""
+    types = getattr(module, "rope_type", {})  # One, or one for each type of layer.
+    for layer_type, rope_type in types.items() if isinstance(types, dict) else [(None, types)]:
+        if rope_type == "longrope":
+            settings = module.config.rope_parameters
+            yield rope_type, settings.get(layer_type, settings)["original_max_position_embeddings"]
+        elif "dynamic" in str(rope_type):
+            yield rope_type, module.config.max_position_embeddings
 
 
 def _fix_frequencies(rope: nn.Module, max_model_len: int) -> None:

@@ -199,14 +199,15 @@ class RopeTables(dict[Rope, RopeTable]):
             rotations.fill(end)
 
 
-def warn_of_long_frequencies(ropes: Iterable[Rope], max_model_len: int) -> None:
-    for rope in ropes:
-        if (short := rope.short_context()) and max_model_len > short:
+def warn_of_long_frequencies(ropes: Iterable[tuple[str, int | None]], max_model_len: int) -> None:
+    """`ropes` gives each one's type and its `short_context`."""
+    for rope_type, short in ropes:
+        if short and max_model_len > short:
             logger.warning(
                 "The context is %d tokens, so every request uses the %s rope frequencies for long "
                 "sequences. transformers uses them only past %d tokens, so its answers to shorter "
                 "prompts differ. To match those, give --max-model-len %d.",
-                *(max_model_len, rope.rope_type, short, short),
+                *(max_model_len, rope_type, short, short),
             )
             return
 

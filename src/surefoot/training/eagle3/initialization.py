@@ -26,15 +26,14 @@ _FREQUENCY_ROWS = 2048  # Rows whose distributions estimate the tokens' frequenc
 
 
 @torch.no_grad()
-def initialize(network: Network, rows: PackedRows, output: Tensor) -> None:
-    """`output` is the target's output layer."""
+def initialize(network: Network, rows: PackedRows) -> None:
     network.template_length.fill_(_template_length(rows))
     # The first rows, and a few others, are attention sinks whose states dwarf the rest.
     sizes = rows.taps.norm(dim=-1)
     usual = (sizes < 8 * sizes.median(0).values).all(1)
     at = (network.informative(rows) & usual & usual.roll(-1)).nonzero()[:, 0]
-    _choose_vocabulary(network, rows.tokens[at + 1], rows.finals[at], output)
-    _whiten(network, rows, at, output)
+    _choose_vocabulary(network, rows.tokens[at + 1], rows.finals[at])
+    _whiten(network, rows, at)
 
     hidden, size = len(network.skip), network.head_dim
     code_size, previous_size = size // 2, size // 4
@@ -69,16 +68,17 @@ def _template_length(rows: PackedRows) -> int:
     return int(shared.cumprod(0).sum())
 
 
-def _choose_vocabulary(network: Network, tokens: Tensor, finals: Tensor, output: Tensor) -> None:
+def _choose_vocabulary(network: Network, tokens: Tensor, finals: Tensor) -> None:
     """Keep the likeliest tokens. The target's probabilities rank those that no sample contains."""
     some = finals[torch.randperm(len(finals))[:_FREQUENCY_ROWS]]
-    expected = sum(linear(part, output).softmax(-1).sum(0) for part in some.split(128))
-    seen = torch.bincount(tokens, minlength=len(output))
+    logits = (network.target_logits(part, slice(None)) for part in some.split(128))
+    expected = sum(part.softmax(-1).sum(0) for part in logits)
+    seen = torch.bincount(tokens, minlength=len(network.output))
     network.frequencies.copy_((expected / len(some) + seen / len(tokens)) / 2 + 1e-12)
     network.vocabulary.copy_(network.frequencies.topk(len(network.vocabulary)).indices.sort()[0])
 
 
-def _whiten(network: Network, rows: PackedRows, at: Tensor, output: Tensor) -> None:
+def _whiten(network: Network, rows: PackedRows, at: Tensor) -> None:
     for tap, whitener in enumerate(network.tap_whiteners):
         whitener.copy_(_whitener(rows.taps[at, tap]))
     network.token_whitener.copy_(
@@ -87,7 +87,8 @@ def _whiten(network: Network, rows: PackedRows, at: Tensor, output: Tensor) -> N
 
     whitener = _whitener(rows.finals[at])
     # Softmax ignores what all logits share.
-    readout = (output - network.frequencies @ output) @ torch.linalg.inv(whitener).T
+    mean = network.frequencies @ network.output
+    readout = (network.output - mean) @ (network.logit_scale * torch.linalg.inv(whitener).T)
     # The directions that move the logits least come last, and make room for the codes.
     order = _principal_axes(readout[_typical_tokens(network)])
     network.final_whitener.copy_(whitener @ order)

@@ -22,7 +22,7 @@ def draft_loss(network: Network, rows: PackedRows) -> Tensor:
     candidates, columns = _candidates(network, rows.tokens)
     readout = network.readout[candidates]
     finals = rows.finals @ network.final_whitener
-    wanted = (linear(finals, readout) / _TEMPERATURE).softmax(-1)
+    wanted = (network.target_logits(rows.finals, candidates) / _TEMPERATURE).softmax(-1)
 
     unrolling = Unrolling(network, rows, origins)
     total, acceptance = finals.new_zeros(()), finals.new_ones(len(origins))

@@ -25,6 +25,7 @@ def rms_normalize(x: Tensor) -> Tensor:
 
 class Network(nn.Module):
     embedding: Tensor
+    output: Tensor
     vocabulary: Tensor
     frequencies: Tensor
     tap_whiteners: Tensor
@@ -53,18 +54,27 @@ class Network(nn.Module):
         self.guess = matrix(hidden, hidden)  # Predicts the target's next final state, whitened.
 
         self.register_buffer("embedding", target.embedding, persistent=False)
+        self.register_buffer("output", target.output, persistent=False)
+        self.logit_scale, self.logit_cap = target.logit_scale, target.logit_cap
         fixed = {
             "vocabulary": torch.zeros(min(tokens, MAX_VOCABULARY), dtype=torch.int64),
             "frequencies": torch.zeros(tokens),
             "tap_whiteners": torch.zeros(3, hidden, hidden),
             "token_whitener": torch.zeros(hidden, hidden),
             "final_whitener": torch.zeros(hidden, hidden),
-            "readout": torch.zeros(tokens, hidden),  # The target's output layer, whitened.
+            "readout": torch.zeros(
+                tokens, hidden
+            ),  # The target's output layer, scaled and whitened.
             "skip": torch.zeros(hidden),  # How much of each feature the residual carries.
             "template_length": torch.tensor(0),  # Leading tokens that all samples share.
         }
         for name, tensor in fixed.items():
             self.register_buffer(name, tensor)
+
+    def target_logits(self, finals: Tensor, tokens: Tensor | slice) -> Tensor:
+        """What the head learns from. Its own logits have no cap, since its format has none."""
+        logits, cap = linear(finals * self.logit_scale, self.output[tokens]), self.logit_cap
+        return cap * torch.tanh(logits / cap) if cap else logits
 
     def whitened_taps(self, taps: Tensor) -> Tensor:
         return (taps.transpose(0, 1) @ self.tap_whiteners).transpose(0, 1).flatten(1)

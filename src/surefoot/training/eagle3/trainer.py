@@ -26,7 +26,7 @@ class Trainer:
         self.network = Network(target).to(device)
         self.batch_rows = 1024 if device.type == "cpu" else 8192
         self.steps = 0
-        self._target, self._device = target, device
+        self._device = device
         self._optimizer = Shampoo(
             {
                 matrix: MLP_LEARNING_RATE if name in ("gate", "up", "down") else LEARNING_RATE
@@ -36,7 +36,7 @@ class Trainer:
 
     def initialize(self, samples: Iterable[Sample]) -> None:
         rows = next(self.batches(samples, _INITIALIZATION_ROWS))
-        initialize(self.network, rows, self._target.output.to(self._device))
+        initialize(self.network, rows)
 
     def batches(self, samples: Iterable[Sample], size: int | None = None) -> Iterator[PackedRows]:
         batch: list[Sample] = []
