@@ -61,6 +61,26 @@ def test_a_response_format_holds_for_the_final_channel(harmony, stream):
     assert (reply.message.reasoning, reply.message.content) == (THOUGHT, ARGUMENTS)
 
 
+@either_way
+def test_a_call_that_a_stop_string_cuts_is_not_offered_to_be_run(harmony, stream):
+    [reply] = chat(harmony, stream, tools=TOOLS, stop="rich").choices
+    [call] = reply.message.tool_calls
+    assert (reply.finish_reason, call.function.arguments) == ("stop", '{"city": "Zü')
+    tools = [{"name": each["name"], "input_schema": each["parameters"]} for each in FUNCTIONS]
+    message = harmony.anthropic().messages.create(
+        model="default", messages=HELLO, tools=tools, max_tokens=60, stop_sequences=["rich"]
+    )
+    assert message.stop_reason == "stop_sequence"
+
+
+def test_a_call_that_is_cut_after_its_header_is_incomplete(harmony):
+    tools = [{"type": "function", **function} for function in FUNCTIONS]
+    response = harmony.openai().responses.create(
+        model="default", input=HELLO, tools=tools, max_output_tokens=PIECES.index(ARGUMENTS)
+    )
+    assert (response.output[-1].status, response.output[-1].arguments) == ("incomplete", "")
+
+
 def test_the_marker_after_a_call_ends_the_reply(harmony):
     reply = chat(harmony, False, tools=TOOLS, tool_choice="none")
     assert reply.usage.completion_tokens == len(PIECES)

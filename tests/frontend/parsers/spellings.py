@@ -17,6 +17,11 @@ def as_xml(name, arguments):
     return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
 
 
+def as_seed(name, arguments):
+    body = "".join(f"<parameter={k}>{bare(v)}</parameter>\n" for k, v in arguments.items())
+    return f"<seed:tool_call>\n<function={name}>\n{body}</function>\n</seed:tool_call>"
+
+
 def bare(value):
     return value if isinstance(value, str) else dump(value)
 
@@ -73,6 +78,7 @@ def as_gemma(value):
 SPELLINGS = {
     "hermes": lambda cs: "\n".join(f"<tool_call>\n{as_object(*c)}\n</tool_call>" for c in cs),
     "qwen3_coder": lambda cs: "\n".join(as_xml(*c) for c in cs),
+    "seed_oss": lambda cs: "\n".join(as_seed(*c) for c in cs),
     "llama": lambda cs: "; ".join(as_object(*c, "parameters") for c in cs),
     "mistral": lambda cs: "".join(f"[TOOL_CALLS]{n}[ARGS]{dump(a)}" for n, a in cs),
     "mistral_list": lambda cs: f"[TOOL_CALLS][{', '.join(as_object(*c) for c in cs)}]",
@@ -92,6 +98,7 @@ SPELLINGS = {
 TEMPLATES = {
     "hermes": "within <tool_call></tool_call> tags",
     "qwen3_coder": "<tool_call>\\n<function=f>\\n<parameter=p>",
+    "seed_oss": "<seed:tool_call>\\n<function=f>\\n<parameter=p>",
     "llama": """'Environment: ipython' '"parameters": '""",
     "mistral": "[TOOL_CALLS] [ARGS]",
     "mistral_list": "[TOOL_CALLS][",
@@ -107,6 +114,7 @@ TEMPLATES = {
     "gemma4": "<|tool_call>call:",
     "unknown": "",
 }
-BARE = ("qwen3_coder", "glm45", "glm47", "minimax_m2", "gemma4")  # Their strings have no escapes.
+# Their strings have no escapes.
+BARE = ("qwen3_coder", "seed_oss", "glm45", "glm47", "minimax_m2", "gemma4")
 # In the others, a strict tool's arguments are spelt differently from those of any other.
 JSON_FORMATS = SPELLINGS.keys() - {*BARE, "pythonic", "lfm2"}

@@ -12,7 +12,14 @@ from surefoot.core.errors import ConfigError, InvalidRequest
 from surefoot.frontend.parsers import ReplyFormat
 from surefoot.frontend.structured import StructuredOutputsParams
 from tests.frontend.parsers.spellings import as_minimax, dump
-from tests.frontend.parsers.test_parsers import AWKWARD, NO_TOKENS, parse, random_call, summary
+from tests.frontend.parsers.test_parsers import (
+    AWKWARD,
+    NO_TOKENS,
+    check_every_cut,
+    parse,
+    random_call,
+    summary,
+)
 from tests.frontend.parsers.test_plans import PERSON, STRICT, TOOLS, check_calls
 from tests.frontend.structured.support import Vocab
 from tests.frontend.text.test_stops import said
@@ -78,7 +85,7 @@ def test_a_reply_comes_back_as_it_was_written(model):
     for case in range(16):
         random = Random(case)
         calls = [random_call(random) for _ in range(random.randint(0, 2))]
-        thought = random.choice(["", "Is a < b?\n\nSay <|end|> or <|eom|>, to=you.\n"])
+        thought = random.choice(["", "Is a < b?\n\nSay <|en or <|eo, to=you.\n"])
         content = random.choice(["", "Let me look: a < b [1]."])
         text = joined(
             model,
@@ -107,9 +114,21 @@ def test_any_text_parses_alike_however_it_is_cut(model):
 def test_a_reply_that_is_cut_short_shows_no_header(model):
     text = joined(model, model.thought + "Hm", model.answer + "Yes")
     ends = [match.end() for match in re.finditer(r"<\|\w+\|>|\w+", text)]
-    for end in ends[1:]:
-        reasoning, content, _ = read(model, text[:end])
+    for end in ends:
+        reasoning, content, _ = read(model, text[:end], is_cut=True)
         assert reasoning in ("", "Hm") and content in ("", "Yes"), text[:end]
+
+
+@each_model
+def test_a_call_that_is_cut_anywhere_is_not_whole_and_leaks_no_tag(model):
+    check_every_cut(model.name, lambda calls: joined(model, *(model.call(*c) for c in calls)))
+
+
+@each_model
+@pytest.mark.parametrize("has_end", [True, False])
+def test_a_turn_that_the_model_makes_up_is_dropped(model, has_end):
+    made_up = joined(model, "<|start|>user<|message|>more", model.answer + "Yes")
+    assert read(model, f"{model.answer}hi{model.end * has_end}{made_up}") == ("", "hi", [])
 
 
 @pytest.mark.parametrize(
@@ -125,6 +144,9 @@ def test_a_reply_that_is_cut_short_shows_no_header(model):
         (Harmony, "<|channel|>commentary to=now<|message|>", ("", "", [("now", "{}")])),
         (Harmony, " to=functions.say<|message|>a < b", ("", "", [("say", "a < b")])),
         (Harmony, ' to=functions.note<|message|>{"a": "b', ("", "", [("note", '{"a": "b')])),
+        (Harmony, "<|channel|>commentary to=browser.search<|message|>{}", ("{}", "", [])),
+        (Harmony, f"{Harmony.thought}a<|end|>It is 4.", ("a", "It is 4.", [])),
+        (Muse, " to be", ("", " to be", [])),
         (Muse, "<|message|>a", ("", "a", [])),
         (Muse, " to=selfie<|message|>a", ("", "a", [])),
         (Muse, Muse.call("now", {}).replace("to=now", "to=now.now"), ("", "", [("now", "{}")])),
@@ -238,9 +260,24 @@ def test_a_budget_bounds_the_only_thought(model):
 @pytest.mark.parametrize("stop", ["e", "<", "sky"])
 def test_stops_apply_to_the_answer_alone(model, stop):
     made = plan(model)
-    for header in (joined(model, model.thought + "The sky <", model.answer), model.answer, ""):
+    thought = model.thought + "The sky <"
+    for header in (
+        joined(model, thought, model.answer),
+        joined(model, thought, thought, model.answer),
+        thought + START + model.answer,
+        thought + model.end,
+        model.answer,
+        "",
+    ):
         text = said(f"{header}A blue sky <", reasoning=made.reasoning, stop=stop).text
         assert text == header + "A blue sky <".partition(stop)[0]
+
+
+@each_model
+def test_stops_pass_over_thinking_that_follows_text(model):
+    before = joined(model, model.aside + "Wait.", model.thought + "The sky", model.answer)
+    text = said(f"{before}A sky", reasoning=plan(model).reasoning, stop=["sky", "assistant"]).text
+    assert text == f"{before}A "
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ SPELLINGS = [
     *((name, spellings.SPELLINGS[name]) for name in ("hermes", "qwen3_coder", "mistral")),
     *((name, spellings.SPELLINGS[name]) for name in ("lfm2", "nemotron_json", "granite")),
     *((name, spellings.SPELLINGS[name]) for name in ("glm45", "glm47", "minimax_m2", "gemma4")),
-    *((name, spellings.SPELLINGS[name]) for name in ("deepseek_v3", "deepseek_v31")),
+    *((name, spellings.SPELLINGS[name]) for name in ("deepseek_v3", "deepseek_v31", "seed_oss")),
     ("llama3_json", lambda cs: "<|python_tag|>" + spellings.SPELLINGS["llama"](cs)),
     ("pythonic", lambda cs: f"<|python_start|>{as_python(cs)}<|python_end|>"),
     ("mistral", lambda cs: f"[TOOL_CALLS][{', '.join(as_object(*c, id='a1b2c3d4e') for c in cs)}]"),
@@ -66,16 +66,18 @@ def summary(reply):
     return reply.reasoning, reply.content, [(c.name, c.arguments) for c in reply.tool_calls]
 
 
-def parse(name, text, **options):
+def parse(name, text, is_cut=False, **options):
     """The unstreamed result, having checked that every way of cutting the text gives it too."""
-    whole = summary(parser(name, **options).parse(text))
+    reading = parser(name, **options)
+    whole = summary(Reply.join(reading.feed(text) + reading.finish(is_cut)))
     random = Random(text)
     places = range(len(text))
     halves = [[at] for at in random.sample(places, min(len(text), 12))]
     for cuts in [places, *halves, *(sorted(random.sample(places, len(text) // n)) for n in (2, 5))]:
         reading = parser(name, **options)
         pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
-        events = [event for piece in pieces for event in reading.feed(piece)] + reading.finish()
+        events = [event for piece in pieces for event in reading.feed(piece)]
+        events += reading.finish(is_cut)
         assert summary(Reply.join(events)) == whole, pieces
         assert reading.calls == len(whole[2])
         for before, event in pairwise([None, *events]):
@@ -115,6 +117,33 @@ def test_calls_come_back_as_they_were_written(case):
     result = parse(name, text + spell(calls))
 
     assert result == (thought, content, [(name, dump(arguments)) for name, arguments in calls])
+
+
+def check_every_cut(name, spell):
+    calls = [("now", {}), ("note", {"text": "a", "count": 17, "on": True}), ("say", {"input": "b"})]
+    text, written = spell(calls), ["{}", dump(calls[1][1]), "b"]
+    for end in range(len(text) + 1):
+        reading = parser(name)
+        reply = Reply.join(reading.feed(text[:end]) + reading.finish(is_cut=True))
+        if not reply.tool_calls:
+            continue
+        *earlier, last = (call.arguments for call in reply.tool_calls)
+        whole = written[len(earlier)]
+        assert not reply.content and earlier == written[: len(earlier)], text[:end]
+        assert whole.startswith(last) and (last == whole or reading.has_cut_call), text[:end]
+        assert whole == "b" or reading.has_cut_call == (last != whole), text[:end]
+    assert len(reply.tool_calls) == 3 and not reading.has_cut_call
+
+
+@pytest.mark.parametrize(("name", "spell"), SPELLINGS)
+def test_a_call_that_is_cut_anywhere_is_not_whole_and_leaks_no_tag(name, spell):
+    check_every_cut(name, spell)
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "seed_oss", "glm47", "minimax_m2"])
+def test_a_call_that_the_model_ends_within_a_key_stays_open(name):
+    text = spellings.SPELLINGS[name]([("note", {"text": "a", "count": 7})]).partition("unt")[0]
+    assert parse(name, text)[2] == [("note", '{"text": "a"')]
 
 
 @pytest.mark.parametrize("case", range(180))
@@ -288,6 +317,8 @@ def test_reasoning_is_split_from_the_answer(prompt, text, reasoning, content):
         ("<|turn>model\n", "<|channel>thought\nthought\n<channel|>b", "thought"),
         ("<|channel>thought\n", "a<channel|>b", "a"),
         ("<tool_response|>", "<|channel><channel|>b", ""),
+        ("<|turn>model\n", "<|channel>thought<channel|>b", ""),
+        ("<|channel>thought\n", "thoughts<channel|>b", "thoughts"),
         ("<|channel>thought\n<channel|>", "b", ""),
     ],
 )
@@ -372,6 +403,18 @@ def test_the_template_chooses_the_format(name):
     reading = ReplyFormat(NO_TOKENS, spellings.TEMPLATES[name]).plan("", TOOLS).parser()
     reply = reading.parse(spellings.SPELLINGS[name]([("now", {})]))
     assert summary(reply) == ("", "", [("now", "{}")])
+
+
+def test_seed_oss_has_its_own_markers_for_thinking():
+    form = ReplyFormat(NO_TOKENS, spellings.TEMPLATES["seed_oss"] + "<seed:think>")
+    text = "<seed:think>hm</seed:think>" + spellings.as_seed("now", {})
+    assert summary(form.plan("", TOOLS).parser().parse(text)) == ("hm", "", [("now", "{}")])
+
+
+@pytest.mark.parametrize("own_form", ["<tool_calls>[", '<invoke name="'])
+def test_a_template_that_only_mentions_hermess_tag_has_no_known_format(own_form, caplog):
+    ReplyFormat(NO_TOKENS, f"<tool_call> {own_form}").plan("", TOOLS)
+    assert "no known format" in caplog.text
 
 
 @pytest.mark.parametrize("flag", ["tool_call_parser", "reasoning_parser"])

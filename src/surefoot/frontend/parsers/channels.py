@@ -15,11 +15,12 @@ from surefoot.frontend.parsers.scanner import Reading, Scanner, Sink
 from surefoot.frontend.parsers.tools import Tool, ToolFormat
 from surefoot.frontend.parsers.writer import Writer
 from surefoot.frontend.structured.builder import ANY_TEXT, GrammarBuilder, literal
-from surefoot.frontend.text.stops import ReasoningMarkers
+from surefoot.frontend.text.stops import Headers, ReasoningMarkers
 
 START, MESSAGE = "<|start|>", "<|message|>"
 COMMENTARY = "commentary"  # The channel for text that comes before a call.
 _ROLE = "assistant"
+_WORD = re.compile(r"\w*")
 _HEADER_STARTS = ("<|", "to=")
 _CUT_HEADER = re.compile(r"(?:\s*(?:<\|\w+\|>\w*|to=[^\s<]*|to$|json))*")
 
@@ -29,6 +30,7 @@ class Channels:
     label: str  # What comes before a channel's name in a header.
     thought: str  # The channel of the thinking,
     answer: str  # and of the answer.
+    thought_header: re.Pattern[str]  # Is found in the header of a message that is thinking.
     end: str
     calls: ToolFormat
     parallel: bool  # Whether the reply may go on after a call.
@@ -48,8 +50,8 @@ class Channels:
     def for_stops(self) -> ReasoningMarkers | None:
         if self.place == "answer":
             return None
-        opening = self.label.lstrip() + self.thought + MESSAGE
-        return ReasoningMarkers(opening, self.end, self.place == "thought", _HEADER_STARTS, MESSAGE)
+        headers = Headers(_HEADER_STARTS, MESSAGE, self.thought_header)
+        return ReasoningMarkers(START, self.end, self.place == "thought", headers)
 
     def after(self, prompt: str, separate: bool) -> "Channels":
         header, has_body, body = prompt.rpartition(START)[2].partition(MESSAGE)
@@ -91,11 +93,13 @@ class Channels:
                 if is_thought and not self.separate:
                     sink("<think>")
                     closing = "</think>"
-            goes_on = yield from self._read_body(text, sink or out.content)
-            if not goes_on:
+            marker = yield from text.until(sink or out.content, self.end, START)
+            if not marker:
                 return
+            yield from text.spaces()
+            text.drain()
             out.content(closing)
-            header = yield from _read_header(text, out)
+            header = yield from _read_header(text, out, has_start=marker == START)
 
     def grammar(self, builder: GrammarBuilder, answer: str, calls: CallGrammar | None) -> str:
         """An expression for a reply that thinks if it will, and then gives `answer` or calls."""
@@ -129,18 +133,7 @@ class Channels:
         return f"{self._before_header(builder)} ({thought} | {message})"
 
     def _is_thought(self, header: str) -> bool:
-        return bool(re.search(rf"{re.escape(self.label.lstrip())}{self.thought}(?![^\s<])", header))
-
-    def _read_body(self, text: Scanner, sink: Sink) -> Reading[bool]:
-        """False if the text ends within it. An end marker counts only if a header may follow."""
-        while marker := (yield from text.until(sink, self.end, START + _ROLE)):
-            yield from text.spaces()
-            has_ended = not (yield from text.peek())
-            if marker != self.end or has_ended or (yield from text.sees_any(_HEADER_STARTS)):
-                text.drain()
-                return True
-            sink(text.drain())
-        return False
+        return bool(self.thought_header.search(header))
 
     def _before_header(self, builder: GrammarBuilder) -> str:
         return builder.text(START + _ROLE) if self.place == "end" else ""
@@ -154,10 +147,16 @@ class Channels:
         return builder.rule(f"({ended} | {builder.through(START)}) {builder.text(_ROLE)}")
 
 
-def _read_header(text: Scanner, out: Writer) -> Reading[str]:
+def _read_header(text: Scanner, out: Writer, has_start: bool = False) -> Reading[str]:
     """Empty if no header comes next. What follows one that is never closed is content."""
     yield from text.spaces()
-    if not (yield from text.sees_any(_HEADER_STARTS)):
+    if has_start or (yield from text.take(START)):
+        role = "" if (yield from text.sees("to=")) else (yield from text.run(_WORD))
+        if role and not role.startswith(_ROLE):  # The model makes up another's turn.
+            yield from text.until(lambda _: None)
+    elif (yield from text.sees("to")) and (yield from text.ahead(3)) == "to":
+        yield from text.take("to")  # The text was cut after Muse's first token.
+    elif not (yield from text.sees_any(_HEADER_STARTS)):
         return ""
     pieces: list[str] = []
     is_closed = yield from text.until(pieces.append, MESSAGE)

@@ -30,6 +30,11 @@ class ReplyParser:
         """How many calls have started."""
         return self._out.calls
 
+    @property
+    def has_cut_call(self) -> bool:
+        """Whether the text was cut within the last call's arguments."""
+        return self._out.has_cut_call
+
     def feed(self, text: str) -> list[Event]:
         if self._is_plain:
             return [Content(text)] if text else []
@@ -37,8 +42,10 @@ class ReplyParser:
         next(self._reading, None)
         return self._out.take_events()
 
-    def finish(self) -> list[Event]:
-        """End the text, and release what was held back."""
+    def finish(self, is_cut: bool = False) -> list[Event]:
+        """End the text, and release what was held back. `is_cut` if the model did not end it."""
+        if is_cut:
+            self._out.cut()
         self._text.end()
         return self.feed("")
 

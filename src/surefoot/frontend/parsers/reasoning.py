@@ -36,7 +36,7 @@ class Thinking:
         prompt = prompt.rstrip()
         if prompt.endswith(self.closing):
             return None
-        begun = prompt.endswith((self.opening, self.opening + self.label.rstrip()))
+        begun = prompt.endswith((self.opening, self.opening + self.label))
         return replace(self, begun=begun, separate=separate)
 
     def read(self, text: Scanner, out: Writer) -> Reading[None]:
@@ -45,8 +45,10 @@ class Thinking:
             text.drain()
             out.content(spaces)
         elif self.separate:
-            if self.label:
-                yield from text.take(self.label)
+            if self.label and (yield from text.sees(self.label)):
+                ahead = yield from text.ahead(len(self.label) + 1)
+                if ahead.removeprefix(self.label) in ("", "\n", self.closing[0]):
+                    yield from text.take(self.label)
             yield from text.run(_NEWLINES)
             text.drain()
             yield from text.until(Trailing(out.reasoning, "\n").write, self.closing)
@@ -79,4 +81,5 @@ class Thinking:
 
 THINK_TAGS = Thinking("<think>", "</think>")
 THINK_BRACKETS = Thinking("[THINK]", "[/THINK]")
-THOUGHT_CHANNEL = Thinking("<|channel>", "<channel|>", "thought\n")  # Gemma 4
+THOUGHT_CHANNEL = Thinking("<|channel>", "<channel|>", "thought")  # Gemma 4
+SEED_THINK = Thinking("<seed:think>", "</seed:think>")

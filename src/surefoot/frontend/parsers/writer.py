@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 
 from surefoot.frontend.parsers.events import Arguments, CallStart, Content, Event, Reasoning
-from surefoot.frontend.parsers.literals import read_only_string
+from surefoot.frontend.parsers.literals import read_only_string, to_json
 from surefoot.frontend.parsers.scanner import Reading, Scanner
 
 
@@ -48,8 +48,19 @@ class Writer:
         self._new_id = new_id
         self._events: list[tuple[Event, list[str]]] = []
         self._after_call = False
+        self._arguments: list[str] = []  # The latest call's, as JSON.
+        self._is_cut = False
         # Whitespace before a call, or after the last one, is dropped from the content.
         self._content = Trailing(self._write_content, string.whitespace if new_id else "")
+
+    @property
+    def has_cut_call(self) -> bool:
+        return self._is_cut and self._after_call and not to_json("".join(self._arguments))
+
+    def cut(self) -> None:
+        """The model did not end the text, so its end closes no call, and is no text after one."""
+        self._is_cut = True
+        self._input = None  # What it holds back is punctuation, or half an escape.
 
     def reasoning(self, text: str) -> None:
         if text:
@@ -57,12 +68,14 @@ class Writer:
             self._add(Reasoning(""), text)
 
     def content(self, text: str) -> None:
-        self._content.write(text)
+        if not (self._is_cut and self._after_call):
+            self._content.write(text)
 
     def call(self, name: str) -> None:
         assert self._new_id
         self._end_input()
         self._content.drop()
+        self._arguments.clear()
         if is_free_text := name in self._free_text:
             scanner = Scanner()
             self._input = scanner, read_only_string(scanner, self._write_arguments)
@@ -71,6 +84,9 @@ class Writer:
         self.calls += 1
 
     def arguments(self, text: str) -> None:
+        if self._is_cut:
+            return
+        self._arguments.append(text)
         if self._input:
             scanner, reading = self._input
             scanner.extend(text)

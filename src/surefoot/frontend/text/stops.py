@@ -3,6 +3,7 @@
 The text is examined after every token, so nothing depends on how tokens were grouped into steps.
 """
 
+import re
 import time
 from bisect import bisect_left
 from collections.abc import Sequence, Set
@@ -18,15 +19,22 @@ LOOKBEHIND = 64  # Characters that a pattern can see before its match.
 PATTERN_SECONDS, PATTERN_SECONDS_PER_TOKEN = 0.25, 0.002
 
 
+class Headers(NamedTuple):
+    """Of the messages that make up a reply, as in Harmony."""
+
+    starts: tuple[str, ...]
+    end: str
+    thought: re.Pattern[str]  # Is found in the header of a message that is reasoning.
+
+
 class ReasoningMarkers(NamedTuple):
     """Delimit the reasoning with which a reply may begin. Stops apply only to what follows it."""
 
     opening: str
     closing: str
     begun: bool  # Whether the prompt ends with the opening.
-    # If the answer has a header, as in Harmony: what that may start with, and its end.
-    header_starts: tuple[str, ...] = ()
-    header_end: str = ""
+    # With these, the opening and the closing are any message's, and any message may be reasoning.
+    headers: Headers | None = None
 
 
 class Match(NamedTuple):
@@ -81,7 +89,8 @@ class StopFinder:
         self._extras = [(0, 0)]
         skipped = skipped - self._extra_ids if self._extra_ids else skipped
         self._text = Detokenizer(tokenizer, skipped, continues)
-        self._reasoning = _ReasoningReader(reasoning, self._text) if reasoning else None
+        self._reader = _ReasoningReader(reasoning, self._text) if reasoning else None
+        self._reasoning = self._reader  # None within the answer.
         self._answer_start = 0
         # No string, and no pattern, can match from before these positions.
         self._string_from = 0
@@ -102,7 +111,7 @@ class StopFinder:
             if self._look(changed):
                 return
         if ends and self._reasoning and self._reasoning.state == "undecided":
-            self._reasoning = None
+            self._reasoning.state = "answer"
             if self._look(0):
                 return
         if self._reasoning:
@@ -127,6 +136,9 @@ class StopFinder:
             matches += self._find_strings(changed)
             if self._stops.patterns:
                 matches += self._find_patterns(changed)
+            if self._reader and (closing := self._reader.leave_answer()):
+                self._reasoning = self._reader
+                matches = [each for each in matches if each.end <= closing.start or each == closing]
         if not matches or self.tokens <= self._min_tokens:
             return False
         end, start, text = min(matches)
@@ -194,23 +206,22 @@ class _ReasoningReader:
         self.at = 0  # The answer, and the closing while it is awaited, start here or later.
         self._markers = markers
         self._text = text
-        self._blank_end = 0  # Of the whitespace with which the text begins.
+        self._blank_end = 0  # Of the whitespace with which the text, or a message, begins.
 
     def read(self) -> Match | None:
         """Reads the new text. Returns the closing, if that has just been completed."""
-        opening, closing, _, header_starts, header_end = self._markers
+        if headers := self._markers.headers:
+            return self._read_messages(headers)
+        opening, closing, *_ = self._markers
         text, found = self._text, None
         if self.state == "undecided":
-            head = text.read(self._blank_end, text.length).lstrip()
-            self._blank_end = text.length - len(head)
+            head = self._head()
             if head.startswith(opening):
                 self.state, self.at = "reasoning", self._blank_end + len(opening)
-            elif not any(start.startswith(head) for start in (opening, *header_starts)):
-                self.state = "header" if head.startswith(header_starts) else "answer"
+            elif not opening.startswith(head):
+                self.state = "answer"
         if self.state == "reasoning" and (found := self._find(closing)):
-            self.state = "header" if header_end else "closed"
-        if self.state == "header" and self._find(header_end):
-            self.state = "answer"
+            self.state = "closed"
         if self.state == "closed":
             rest = text.read(self.at, text.length).lstrip("\n")
             self.at = text.length - len(rest)
@@ -218,13 +229,47 @@ class _ReasoningReader:
                 self.state = "answer"
         return found
 
-    def _find(self, marker: str) -> Match | None:
-        """Moves `at` past the marker, or else to where it may yet start."""
+    def leave_answer(self) -> Match | None:
+        """The marker that ends the answer's message, if it has one and that has come."""
+        return self._end_message() if self._markers.headers else None
+
+    def _read_messages(self, headers: Headers) -> Match | None:
+        found = self._end_message() if self.state == "reasoning" else None
+        if self.state == "undecided":
+            head = self._head()
+            if self.at:  # Whitespace after a message is dropped.
+                self.at = self._blank_end
+            if head.startswith(headers.starts):
+                self.state = "header"
+            elif not any(start.startswith(head) for start in headers.starts):
+                self.state = "answer"
+        if self.state == "header" and self._find(headers.end):
+            header = self._text.read(self._blank_end, self.at)
+            self.state = "reasoning" if headers.thought.search(header) else "answer"
+        return found
+
+    def _end_message(self) -> Match | None:
+        """The next message's opening ends one too, since the model may leave the closing out."""
+        opening, closing, *_ = self._markers
+        if found := self._find(closing, opening):
+            self.state = "undecided" if found.text == closing else "header"
+            self._blank_end = self.at
+        return found
+
+    def _head(self) -> str:
+        """The text, or the message, without the whitespace with which it begins."""
+        head = self._text.read(self._blank_end, self._text.length).lstrip()
+        self._blank_end = self._text.length - len(head)
+        return head
+
+    def _find(self, *markers: str) -> Match | None:
+        """Moves `at` past the first marker, or else to where one may yet start."""
         tail = self._text.read(self.at, self._text.length)
-        if (index := tail.find(marker)) >= 0:
+        if found := [(tail.index(marker), marker) for marker in markers if marker in tail]:
+            index, marker = min(found)
             self.at += index + len(marker)
             return Match(self.at, self.at - len(marker), marker)
-        while not marker.startswith(tail):
+        while not any(marker.startswith(tail) for marker in markers):
             tail = tail[1:]
         self.at = self._text.length - len(tail)
         return None

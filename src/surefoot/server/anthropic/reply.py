@@ -39,7 +39,7 @@ class MessageReply(BlockReply):
             is_full = room <= last.num_tokens < self._max_tokens
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
             return message | {"stop_reason": reason}
-        if any(block.kind == "call" for block in self.blocks):
+        if self.parser.calls and not self.parser.has_cut_call:
             return message | {"stop_reason": "tool_use"}
         if isinstance(last.stop_reason, str):
             return message | {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}

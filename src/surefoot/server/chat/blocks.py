@@ -47,7 +47,7 @@ class BlockReply:
     def __init__(self, service: Service, plan: ReplyPlan) -> None:
         self.service = service
         self.blocks: list[Block] = []
-        self._parser = plan.parser()
+        self.parser = plan.parser()
 
     def began(self, output: RequestOutput) -> Iterator[Json]:
         raise NotImplementedError
@@ -97,7 +97,7 @@ class BlockReply:
     def _events(self, delta: CompletionOutput) -> Iterator[Json]:
         if delta.finish_reason == "abort":  # Neither protocol has such a stop reason.
             raise ApiError(409, "The request was aborted through /abort_request.")
-        for event in read_delta(self._parser, delta):
+        for event in read_delta(self.parser, delta):
             kind = _KINDS[type(event)]
             if isinstance(event, CallStart):
                 yield from self._open(Block(len(self.blocks), kind, event.id, event.name))
@@ -109,7 +109,8 @@ class BlockReply:
         if delta.finish_reason:
             if not self.blocks:  # Clients assume that there is a first block.
                 yield from self._open(Block(0, "text"))
-            yield from self.closed(self.blocks[-1], delta.finish_reason == "stop")
+            is_whole = delta.finish_reason == "stop" and not self.parser.has_cut_call
+            yield from self.closed(self.blocks[-1], is_whole)
 
     def _open(self, block: Block) -> Iterator[Json]:
         if self.blocks:

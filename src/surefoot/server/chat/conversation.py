@@ -139,4 +139,5 @@ class Conversation:
 
 def read_delta(parser: ReplyParser, delta: CompletionOutput) -> list[Event]:
     events = parser.feed(delta.text)
-    return events + parser.finish() if delta.finish_reason else events
+    is_cut = delta.finish_reason != "stop" or isinstance(delta.stop_reason, str)
+    return events + parser.finish(is_cut) if delta.finish_reason else events

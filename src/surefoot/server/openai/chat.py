@@ -12,6 +12,7 @@ from surefoot.frontend.parsers import (
     Content,
     Event,
     Reasoning,
+    Reply,
     ReplyParser,
     ReplyPlan,
     Tool,
@@ -159,7 +160,8 @@ class _ChatCompletion(Envelope):
         )
 
     def choice(self, output: RequestOutput, sample: CompletionOutput) -> Json:
-        reply = self._plan.parser().parse(sample.text)
+        parser = self._plan.parser()
+        reply = Reply.join(read_delta(parser, sample))
         message: Json = {"role": "assistant", "content": self._echoed + reply.content}
         if reply.reasoning and self._body.include_reasoning:
             message["reasoning"] = message["reasoning_content"] = reply.reasoning
@@ -167,7 +169,7 @@ class _ChatCompletion(Envelope):
             message["content"] = message["content"] or None
             message["tool_calls"] = [_call(call, call.arguments) for call in reply.tool_calls]
         choice = {"index": sample.index, "message": message}
-        choice |= self._details(sample, bool(reply.tool_calls))
+        choice |= self._details(sample, parser)
         if self._body.return_token_ids:  # SGLang's names and place.
             choice["response_token_ids"] = sample.token_ids
             choice["prompt_token_ids"] = output.prompt_token_ids
@@ -188,7 +190,7 @@ class _ChatCompletion(Envelope):
         parser = self._parsers[delta.index]
         news = self._delta(read_delta(parser, delta), delta.index)
         if news or delta.finish_reason or self._body.logprobs or self._body.return_token_ids:
-            choice = {"index": delta.index, "delta": news} | self._details(delta, parser.calls > 0)
+            choice = {"index": delta.index, "delta": news} | self._details(delta, parser)
             chunks.append({"choices": [choice]})
         return chunks
 
@@ -200,9 +202,9 @@ class _ChatCompletion(Envelope):
             extras["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs, top)
         return extras
 
-    def _details(self, sample: CompletionOutput, called: bool) -> Json:
+    def _details(self, sample: CompletionOutput, parser: ReplyParser) -> Json:
         details = {"logprobs": None, **ending(sample)}
-        if called and sample.finish_reason == "stop":
+        if parser.calls and not parser.has_cut_call and sample.finish_reason == "stop":
             details["finish_reason"] = "tool_calls"
         if self._body.logprobs:
             entries = self._writer.for_chat(sample.token_ids, sample.logprobs or [])

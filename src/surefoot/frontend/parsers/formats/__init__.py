@@ -20,6 +20,7 @@ from surefoot.frontend.parsers.formats.harmony import HARMONY
 from surefoot.frontend.parsers.formats.minimax import MINIMAX
 from surefoot.frontend.parsers.formats.muse import MUSE
 from surefoot.frontend.parsers.reasoning import (
+    SEED_THINK,
     THINK_BRACKETS,
     THINK_TAGS,
     THOUGHT_CHANNEL,
@@ -35,6 +36,7 @@ TOOL_FORMATS = {
     **dict.fromkeys(["qwen3_coder", "qwen3_xml"], qwen3_coder.QWEN3_CODER),
     **dict.fromkeys(["llama3_json", "llama3", "llama4_json"], llama.LLAMA),
     **dict.fromkeys(["pythonic", "llama4_pythonic"], pythonic.PYTHONIC),
+    "seed_oss": qwen3_coder.SEED_OSS,
     "mistral": mistral.MISTRAL,
     "gemma4": gemma4.GEMMA4,
     "lfm2": pythonic.LFM2,
@@ -53,6 +55,7 @@ REASONING_FORMATS: dict[str, Thinking | Channels] = {
     **dict.fromkeys(["nemotron_v3", "nemotron_3", "nano_v3", "super_v3"], THINK_TAGS),
     **dict.fromkeys(["glm47", "minimax_m2", "minimax"], THINK_TAGS),
     **dict.fromkeys(["minimax_m2_append_think", "minimax_append_think"], THINK_TAGS),
+    "seed_oss": SEED_THINK,
     "mistral": THINK_BRACKETS,
     "gemma4": THOUGHT_CHANNEL,
     **dict.fromkeys(["openai_gptoss", "gpt_oss"], HARMONY),
@@ -91,6 +94,8 @@ def find_formats(
 def _tool_format_of(template: str, tokens: Container[str]) -> ToolFormat:
     if channels := _channels_of(template):
         return channels.calls
+    if qwen3_coder.SEED_OSS.trigger in template:
+        return qwen3_coder.SEED_OSS
     if qwen3_coder.FUNCTION in template and qwen3_coder.PARAMETER in template:
         return qwen3_coder.QWEN3_CODER
     if hermes.OPEN in template and glm.KEY in template:
@@ -98,8 +103,10 @@ def _tool_format_of(template: str, tokens: Container[str]) -> ToolFormat:
         return glm.GLM45 if has_newlines else glm.GLM47
     if markers.calls_as_deepseek(template, tokens):
         return deepseek.V3 if markers.DEEPSEEK_FENCE in template else deepseek.V3_1
+    # Apriel's and MiniMax-M3's templates mention Hermes's tag, but their calls have other forms.
+    if hermes.OPEN in template and "<tool_calls>" not in template and "<invoke" not in template:
+        return hermes.HERMES
     for form in (
-        hermes.HERMES,
         gemma4.GEMMA4,
         MINIMAX,
         lists.GRANITE,
@@ -119,7 +126,7 @@ def _tool_format_of(template: str, tokens: Container[str]) -> ToolFormat:
 def _thinking_of(template: str) -> Thinking | Channels | None:
     if channels := _channels_of(template):
         return channels
-    for thinking in (THINK_TAGS, THINK_BRACKETS, THOUGHT_CHANNEL):
+    for thinking in (THINK_TAGS, THINK_BRACKETS, THOUGHT_CHANNEL, SEED_THINK):
         if thinking.opening in template or thinking.closing in template:
             return thinking
     return None

@@ -55,6 +55,10 @@ HARMONY = Channels(
     label=HARMONY_CHANNEL,
     thought="analysis",
     answer="final",
+    # What goes to a built-in tool, such as `browser.search`, is not for the user either.
+    thought_header=re.compile(
+        r"(?s)\A(?!.*(to=functions\.|<\|channel\|>final)).*(<\|channel\|>analysis(?![^\s<])|to=)"
+    ),
     end=_END,
     calls=ToolFormat(markers=(HARMONY_CHANNEL, _CONSTRAIN), name=str, lenient_schema=_Schema),
     parallel=False,

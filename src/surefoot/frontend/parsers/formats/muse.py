@@ -43,6 +43,7 @@ MUSE = Channels(
     label=_TO,
     thought="self",
     answer="user",
+    thought_header=re.compile(r"to=self(?![^\s<])"),
     end="<|eom|>",
     calls=_INVOKES.format(),
     parallel=True,

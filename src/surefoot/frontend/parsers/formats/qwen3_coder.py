@@ -1,14 +1,17 @@
 """Qwen3-Coder: `<tool_call><function=name><parameter=key>value</parameter></function></tool_call>`.
 
-Values are bare text, so the tool's schema decides their types.
+Values are bare text, so the tool's schema decides their types. Seed-OSS has another outer tag, and
+no newlines around a value.
 """
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from surefoot.frontend.parsers.formats import bare
 from surefoot.frontend.parsers.formats.hermes import CLOSE, OPEN, read_closing
+from surefoot.frontend.parsers.formats.tagged import Tags
 from surefoot.frontend.parsers.literals import escaping, quote
 from surefoot.frontend.parsers.scanner import Reading, Scanner, Sink
 from surefoot.frontend.parsers.tools import Tool, ToolFormat, other_key, plain_keys, read_json_call
@@ -62,7 +65,10 @@ def _read_parameters(text: Scanner, out: Writer, schema: dict[str, Any]) -> Read
         return
     out.arguments("{")
     separator, tag = "", (yield from _read_tag(text))
-    while tag == PARAMETER and (key := (yield from _read_name(text))):
+    # If a key or a value breaks off, the object stays open, and never passes for a whole.
+    while tag == PARAMETER:
+        if not (key := (yield from _read_name(text))):
+            return
         out.arguments(f"{separator}{quote(key)}: ")
         separator = ", "
         if (types := bare.types(schema, key)) == {"string"}:
@@ -74,7 +80,7 @@ def _read_parameters(text: Scanner, out: Writer, schema: dict[str, Any]) -> Read
             after = yield from _read_value(text, pieces.append)
             out.arguments(bare.typed("".join(pieces), types))
         if after is None:
-            return  # The object stays open, so that nobody takes half a value for a whole one.
+            return
         tag = after
     out.arguments("}")
 
@@ -166,4 +172,31 @@ QWEN3_CODER = ToolFormat(
     around_json=("\n", f"\n{FUNCTION_END}\n{CLOSE}"),
     native_arguments=_arguments,
     separator=f"\n{OPEN}",
+)
+
+_SEED_OPEN, _SEED_CLOSE = "<seed:tool_call>", "</seed:tool_call>"
+_SEED_END = f"{FUNCTION_END}\n{_SEED_CLOSE}"
+_SEED_TAGS = Tags(key=PARAMETER, key_end=">", value_end=PARAMETER_END, end=FUNCTION_END)
+
+
+def _read_seed(text: Scanner, out: Writer, tools: Mapping[str, Tool]) -> Reading[None]:
+    while (yield from text.until(out.content, _SEED_OPEN)):
+        yield from text.spaces()
+        if (yield from text.take(FUNCTION)) and (name := (yield from _read_name(text))):
+            text.drain()
+            out.call(name)
+            yield from _SEED_TAGS.read(text, out, tools.get(name))
+            yield from read_closing(text, out, _SEED_CLOSE)
+        out.content(text.drain())
+
+
+SEED_OSS = replace(
+    QWEN3_CODER,
+    read=_read_seed,
+    markers=(_SEED_OPEN, _SEED_CLOSE),
+    trigger=_SEED_OPEN,
+    name_trigger="",
+    around_json=("\n", f"\n{_SEED_END}"),
+    native_arguments=replace(_SEED_TAGS, end=_SEED_END).grammar,
+    separator=f"\n{_SEED_OPEN}",
 )

@@ -34,12 +34,15 @@ class Tags:
         else:
             out.arguments("{")
             schema, separator = (tool and tool.parameters) or {}, ""
-            while key := (yield from self._read_key(text)):
+            # If a key or a value breaks off, the object stays open, and never passes for a whole.
+            while (yield from text.take(self.key)):
+                if not (key := (yield from self._read_key(text))):
+                    return
                 text.drain()
                 out.arguments(f"{separator}{quote(key)}: ")
                 separator = ", "
                 if not (yield from self._read_typed(text, out, bare.types(schema, key))):
-                    return  # The object stays open, so that half a value never passes for a whole.
+                    return
             out.arguments("}")
         yield from text.spaces()
         if (yield from text.take(self.end)):
@@ -67,9 +70,7 @@ class Tags:
         return lenient.members(branch, member, empty=closing, opening=opening)
 
     def _read_key(self, text: Scanner) -> Reading[str]:
-        """Read up to the next value, and return its key. Empty if there is none."""
-        if not (yield from text.take(self.key)):
-            return ""
+        """Read from a key up to its value, and return the key. Empty if it breaks off."""
         key = yield from text.run(NAME)
         if not (yield from text.take(self.key_end)):
             return ""
