@@ -36,7 +36,7 @@ INLINE void shape_tiles() {
 #ifdef SUREFOOT_AMX
   if constexpr (F == Format::bf16 || is_integer(F)) {
     static constexpr TileShapes shapes = tile_shapes(F == Format::bf16 ? 2 * kBlock : kBlock);
-    asm volatile("ldtilecfg %0" ::"m"(shapes));
+    _tile_loadconfig(&shapes);
   }
 #endif
 }

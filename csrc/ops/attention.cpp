@@ -102,6 +102,10 @@ class Attender {
   int head_of(int query) const { return task_.first_query_head + query % group_; }
   float* scores_of(int page) const { return scores_ + size_t(page - first_page_) * page_size_; }
 
+  // Between the sums of two blocks of a value. AMX adds to whole tiles of 16 rows, so these must
+  // not reach into the next block's sums.
+  size_t sums_stride() const { return round_up(queries_, kUsesAmx<F> ? 16 : 1) * kBlock; }
+
   Inputs<F> read_queries(In qkv) {
     int steps = key_.steps + (layer_.latent ? value_.steps : 0);
     Inputs<F> queries{buffers_.queries.template get<Input<F>>(steps * page_size_), queries_};
@@ -267,8 +271,8 @@ class Attender {
 
   // Goes a few pages at a time, so that their weights and values stay in the nearest cache.
   void mix(Out out) {
-    float* sums = buffers_.sums.template get<float>(value_.steps * page_size_);
-    std::fill_n(sums, value_.steps * page_size_, 0.0f);
+    float* sums = buffers_.sums.template get<float>(value_.steps * sums_stride());
+    std::fill_n(sums, value_.steps * sums_stride(), 0.0f);
     for (int first = first_page_; first < shared_end_; first += value_.steps) {
       int pages = std::min(value_.steps, shared_end_ - first);
       auto values = [&](int page) { return cache_.values(pages_[first + page], task_.head); };
@@ -277,7 +281,7 @@ class Attender {
       for (int step = 0; step < value_.steps; ++step) {
         auto blocks = [&](int page) { return values(page) + step * block_bytes(F); };
         PanelPrefetch prefetch = fetch_after(stored_end_ + first + step - 2 * first_page_, pages);
-        multiply_floats<F>(weights, queries_, blocks, pages, sums + step * page_size_, true,
+        multiply_floats<F>(weights, queries_, blocks, pages, sums + step * sums_stride(), true,
                            prefetch);
       }
     }
@@ -288,7 +292,7 @@ class Attender {
       float sink = layer_.sinks ? exp(layer_.sinks[head] - peaks_[query])[0] : 0;
       float factor = kSumGain<F> / (sum_of(totals_[query]) + sink);
       for (int d = 0; d < value_.dim; d += kLanes) {
-        Floats sum = load(sums + d / kBlock * page_size_ + query * kBlock + d % kBlock);
+        Floats sum = load(sums + d / kBlock * sums_stride() + query * kBlock + d % kBlock);
         store_some(to + d, sum * factor, value_.dim - d);
       }
     }
@@ -322,7 +326,7 @@ class Attender {
       scale_weights(weights, group_, own_pages, [=](int page) { return values + page * bytes; });
       for (int step = 0; own_pages > 0 && step < value_.steps; ++step) {
         auto blocks = [=](int page) { return values + page * bytes + step * block_bytes(F); };
-        float* shared = sums + step * page_size_ + row * size;
+        float* shared = sums + step * sums_stride() + row * size;
         std::copy_n(shared, size, own);  // AMX would overwrite the next rows' sums.
         multiply_floats<F>(weights, group_, blocks, own_pages, own, true, none);
         std::copy_n(own, size, shared);

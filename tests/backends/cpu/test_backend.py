@@ -20,15 +20,16 @@ def test_every_supported_set_passes_the_check_at_start(isa, precision):
     assert agrees_with_portable(precision, isa)
 
 
-def test_the_check_at_start_notices_wrong_kernels(monkeypatch):
+@pytest.mark.parametrize("op", ["linear", "attention", "linear_attention"])
+def test_the_check_at_start_notices_wrong_kernels(monkeypatch, op):
     fastest = instruction_sets.supported()[0]
     if fastest == "portable":
         pytest.skip("this CPU runs only the portable kernels")
-    linear = CpuBackend.linear
+    right = getattr(CpuBackend, op)
     monkeypatch.setattr(
         CpuBackend,
-        "linear",
-        lambda self, *args: linear(self, *args) * (1.05 if self.isa == fastest else 1),
+        op,
+        lambda self, *args: right(self, *args) * (1.06 if self.isa == fastest else 1),
     )
 
     assert not agrees_with_portable.__wrapped__("float32", fastest)

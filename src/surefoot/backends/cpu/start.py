@@ -27,13 +27,14 @@ def agrees_with_portable(
     precision: Precision, candidate: str, kv_format: KVFormat | None = None
 ) -> bool:
     backends = (CpuBackend(precision, name, 1, kv_format) for name in (candidate, "portable"))
-    ours, portable = map(_probe, backends)
+    pairs = zip(*map(_probe, backends), strict=True)
     # Some sets round a matmul's inputs to bfloat16, and the portable one does not.
-    return bool((ours - portable).norm() < 0.05 * portable.norm())
+    return all((ours - portable).norm() < 0.05 * portable.norm() for ours, portable in pairs)
 
 
-def _probe(backend: CpuBackend) -> Tensor:
-    """A small layer that takes every kind of kernel, for many rows and for one."""
+def _probe(backend: CpuBackend) -> list[Tensor]:
+    """The results of each kind of kernel, for many rows and for one. They stay apart, since in a
+    sum one kernel's error could hide among the others' results."""
     generator = torch.Generator().manual_seed(0)
     width, tokens = 64, 40
 
@@ -47,12 +48,12 @@ def _probe(backend: CpuBackend) -> Tensor:
         return backend.matrix(Quantized(kind, values, scales, size))
 
     table = backend.matrix(weight(tokens))
-    qkv = backend.matrix(weight(2 * width))
+    qkv, delta_inputs = backend.matrix(weight(3 * width)), backend.matrix(weight(2 * width))
     up = backend.matrix(backend.quantize(weight(2 * width), "int8"), activation="silu", gated=True)
     down = backend.matrix(backend.quantize(weight(width), "int4"))
     mxfp4, nvfp4 = fp4("mxfp4", torch.float8_e8m0fnu), fp4("nvfp4", torch.float8_e4m3fn)
-    cache = backend.kv_cache(pages=2, kv_heads=1, head_dim=32)
-    attention = Attention(heads=2, kv_heads=1, head_dim=32, scale=0.2)
+    cache = backend.kv_cache(pages=2, kv_heads=1, head_dim=width)
+    attention = Attention(heads=1, kv_heads=1, head_dim=width, scale=0.1)
     decays = torch.tensor([-0.1], dtype=torch.float32)
     convolution = backend.recurrent_cache(Convolution(weight(4) * 4), states=1, scratch=0)
     delta = LinearAttention("delta", 1, 1, width // 2, width, a=decays, dt_bias=decays)
@@ -62,12 +63,13 @@ def _probe(backend: CpuBackend) -> Tensor:
         ones = torch.ones(width, dtype=torch.float32)
         x = backend.rms_norm(backend.embed(table, rows), ones, 1e-5)
         attended = backend.attention(backend.linear(x, qkv), rows, cache, attention)
-        mixed = backend.linear(backend.convolve(x, rows, convolution), qkv)
+        mixed = backend.linear(backend.convolve(x, rows, convolution), delta_inputs)
         recalled = backend.linear_attention(mixed, backend.linear(x, gates), rows, state)
-        x = backend.add(attended, recalled)
-        x = backend.linear(backend.linear(x, up), down)
-        return backend.linear(x, mxfp4, backend.linear(x, nvfp4))
+        by_integers = backend.linear(backend.linear(x, up), down)
+        by_fp4 = backend.linear(x, mxfp4, backend.linear(x, nvfp4))
+        return backend.concat([attended, recalled, by_integers, by_fp4])
 
     run = backend.compile(forward, tokens, eager=True)
-    prompt = run([Span([0, 1], 0, range(tokens), saves=[(tokens, 0)])])
-    return torch.cat([prompt, run([Span([0, 1], tokens, [0], state=0)])])
+    prompt = run([Span([0, 1], 0, range(tokens), saves=[(tokens, 0)])]).clone()
+    decode = run([Span([0, 1], tokens, [0], state=0)]).clone()
+    return [*prompt.split(width, dim=1), *decode.split(width, dim=1)]
