@@ -224,6 +224,11 @@ def check(case, caplog, **base):
     prompts, params, alone = served_alone(case["model"], **base)
     with LLM(**engine_settings(case, **base)) as llm:
         outputs = llm.generate(prompts, params, use_tqdm=False)
+        if case.get("max_mamba_cache_size") and case["model"].split()[0] in tiny.HYBRIDS:
+            # Running sequences may have taken every state, and left none for a snapshot.
+            i = next(i for i, each in enumerate(params) if each.prompt_logprobs is None)
+            outputs += [llm.generate(prompts[i], params[i], use_tqdm=False)[0] for _ in range(2)]
+            params, alone = params + [params[i]] * 2, alone + [alone[i]] * 2
         stats = totals(llm)
 
     for output, plain, own_params in zip(outputs, alone, params, strict=True):

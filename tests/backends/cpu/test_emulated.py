@@ -1,10 +1,9 @@
-"""CPUs that this machine is not, through qemu-user."""
+"""CPUs that this machine is not: through qemu-user, or with their instructions in plain C++."""
 
 import platform
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ import pytest
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[2] / "csrc"
+BF16 = "2"  # A result's name ends with the number of its `Format`.
 
 
 def needs(*programs):
@@ -21,25 +21,47 @@ def needs(*programs):
 
 def exercise(binary, compiler, flags, emulator=()):
     sources = [path for path in CSRC.glob("*/*.cpp") if path.parent.name != "python"]
-    common = ["-std=c++20", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread"]
+    common = ["-std=c++20", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread"]
     build = [compiler, *common, *flags, f"-I{CSRC}", *sources, HERE / "exercise.cpp", "-o", binary]
     subprocess.run(build, check=True)
     lines = subprocess.check_output([*emulator, binary], text=True).splitlines()
     return {name: np.array(values, dtype=float) for name, *values in map(str.split, lines)}
 
 
+@pytest.fixture(scope="module")
+def portable(tmp_path_factory):
+    results = exercise(tmp_path_factory.mktemp("portable") / "exercise", "g++", [])
+    assert len(results) == 17
+    return results
+
+
 @pytest.mark.slow
 @needs("g++", "aarch64-linux-gnu-g++", "qemu-aarch64")
-def test_neon_agrees_with_the_portable_kernels_and_ignores_the_batch(tmp_path):
-    neon_flags = ["-DSUREFOOT_NEON", "-march=armv8.2-a+dotprod", "-static"]
+def test_neon_agrees_with_the_portable_kernels_and_ignores_the_batch(tmp_path, portable):
+    flags = ["-DSUREFOOT_NEON", "-march=armv8.2-a+dotprod", "-O1", "-static"]
     emulator = ["qemu-aarch64", "-cpu", "neoverse-n1"]
-    with ThreadPoolExecutor() as pool:
-        neon = pool.submit(exercise, tmp_path / "a", "aarch64-linux-gnu-g++", neon_flags, emulator)
-        portable = exercise(tmp_path / "b", "g++", [])
 
-    assert neon.result().keys() == portable.keys() and len(portable) == 17
+    neon = exercise(tmp_path / "exercise", "aarch64-linux-gnu-g++", flags, emulator)
+
+    assert neon.keys() == portable.keys()
     for name, expected in portable.items():
-        np.testing.assert_allclose(neon.result()[name], expected, atol=1e-3, err_msg=name)
+        np.testing.assert_allclose(neon[name], expected, atol=1e-3, err_msg=name)
+
+
+@pytest.mark.slow
+@needs("g++")
+@pytest.mark.parametrize("flags", [[], ["-DSUREFOOT_AMX"]], ids=["avx512", "amx"])
+def test_wide_sets_agree_with_the_portable_kernels_and_ignore_the_batch(tmp_path, portable, flags):
+    emulation = ["-DSUREFOOT_AVX512", f"-I{HERE / 'emulated'}", "-w"]
+
+    wide = exercise(tmp_path / "exercise", "g++", emulation + flags)
+
+    assert wide.keys() == portable.keys()
+    for name, expected in portable.items():
+        # With bfloat16 weights or KV, these sets round the other side of a product too.
+        np.testing.assert_allclose(
+            wide[name], expected, atol=2e-2 if name.endswith(BF16) else 1e-3, err_msg=name
+        )
 
 
 @pytest.mark.slow
