@@ -42,7 +42,8 @@ struct Tiles {
   template <class Visit>
   void multiply(int sums, int a, int b, const Visit& visit) {
     if (shapes.palette != 1 || shapes.rows[sums] != shapes.rows[a] ||
-        shapes.row_bytes[sums] != shapes.row_bytes[b] || shapes.row_bytes[a] != 4 * shapes.rows[b]) {
+        shapes.row_bytes[sums] != shapes.row_bytes[b] ||
+        shapes.row_bytes[a] != 4 * shapes.rows[b]) {
       std::abort();
     }
     for (int row = 0; row < shapes.rows[sums]; ++row) {
