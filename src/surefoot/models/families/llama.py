@@ -81,11 +81,14 @@ class LlamaConfig(Config, kw_only=True):
             head_dim=self.head_size,
             scale=self.attention_scale(),
             window=self.window(layer),
-            rope=rotations[self.rope(layer)].table,
+            rope=rotations[self.rope(layer)].table if self.has_rope(layer) else None,
             q_norm=q_norm,
             k_norm=k_norm,
             norm_eps=self.rms_norm_eps,
         )
+
+    def has_rope(self, layer: int) -> bool:
+        return True
 
     def attention_scale(self) -> float:
         return float(self.head_size**-0.5)

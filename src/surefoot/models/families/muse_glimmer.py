@@ -10,10 +10,9 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from surefoot.backends.ops import Attention, Rows
+from surefoot.backends.ops import Rows
 from surefoot.models.families.llama import Llama, WindowedConfig
 from surefoot.models.layers.blocks import Block, Norm, SandwichBlock, SelfAttention
-from surefoot.models.layers.rope import RopeTables
 from surefoot.models.loader import Loader
 from surefoot.models.model import Count, Factor, Length, Positive, Size
 
@@ -51,15 +50,9 @@ class MuseGlimmerConfig(WindowedConfig, kw_only=True):
     def attention_scale(self) -> float:
         return self.qk_scale_factor * super().attention_scale()
 
-    def attention(
-        self, layer: int, rotations: RopeTables, q_norm: Tensor | None, k_norm: Tensor | None
-    ) -> Attention:
-        attention, thetas = (
-            super().attention(layer, rotations, q_norm, k_norm),
-            self.layer_rope_theta,
-        )
-        has_rope = thetas[layer] if thetas else self.slides_by_default(layer)
-        return attention if has_rope else replace(attention, rope=None)
+    def has_rope(self, layer: int) -> bool:
+        thetas = self.layer_rope_theta
+        return bool(thetas[layer]) if thetas else self.slides_by_default(layer)
 
 
 class MuseGlimmer(Llama):

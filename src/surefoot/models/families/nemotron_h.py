@@ -9,14 +9,13 @@ from typing import Annotated, Literal
 
 import torch
 from msgspec import Meta
-from torch import Tensor
 
-from surefoot.backends.ops import Attention, Experts, LinearAttention, Routing
+from surefoot.backends.ops import Experts, LinearAttention, Routing
 from surefoot.models.families.llama import Llama, LlamaConfig
 from surefoot.models.layers.blocks import AnyBlock, FeedForwardBlock, MixerBlock, Mixture, Mlp, Norm
 from surefoot.models.layers.experts import check_routing, load_router
 from surefoot.models.layers.recurrent import GatedLinearAttention, load_convolution, load_decay
-from surefoot.models.layers.rope import Rope, RopeTables
+from surefoot.models.layers.rope import Rope
 from surefoot.models.loader import Loader
 from surefoot.models.model import MAX_COUNT, Count, Length, Positive, Size, activation
 from surefoot.models.shard import head_indices
@@ -84,11 +83,8 @@ class NemotronHConfig(LlamaConfig, kw_only=True):
     def ropes(self) -> list[Rope]:
         return []
 
-    def attention(
-        self, layer: int, rotations: RopeTables, q_norm: Tensor | None, k_norm: Tensor | None
-    ) -> Attention:
-        scale = self.attention_scale()
-        return Attention(self.num_attention_heads, self.kv_heads, self.head_size, scale)
+    def has_rope(self, layer: int) -> bool:
+        return False
 
     def routing(self) -> Routing:
         groups, scale = (self.n_group, self.topk_group), self.routed_scaling_factor

@@ -1,12 +1,6 @@
 """SmolLM3: Llama in which every few layers have no rope."""
 
-from dataclasses import replace
-
-from torch import Tensor
-
-from surefoot.backends.ops import Attention
 from surefoot.models.families.llama import Llama, WindowedConfig
-from surefoot.models.layers.rope import RopeTables
 from surefoot.models.model import Count, Length, Positive, Size
 
 
@@ -36,12 +30,6 @@ class SmolLm3Config(WindowedConfig, kw_only=True):
 
     def slides_by_default(self, layer: int) -> bool:
         return self.use_sliding_window and not self.has_rope(layer)
-
-    def attention(
-        self, layer: int, rotations: RopeTables, q_norm: Tensor | None, k_norm: Tensor | None
-    ) -> Attention:
-        attention = super().attention(layer, rotations, q_norm, k_norm)
-        return attention if self.has_rope(layer) else replace(attention, rope=None)
 
 
 class SmolLm3(Llama):
