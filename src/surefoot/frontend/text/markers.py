@@ -8,7 +8,7 @@ HARMONY_CHANNEL = "<|channel|>"
 HARMONY_ENDINGS = ("<|return|>", "<|call|>")  # Of a reply.
 
 # These models' templates may leave earlier calls out.
-HERMES_OPEN = "<tool_call>"  # SmolLM3's.
+HERMES_OPEN, HERMES_CLOSE = "<tool_call>", "</tool_call>"  # SmolLM3's.
 GRANITE_CALLS = "<|tool_call|>"
 LFM2_TOOLS = "List of tools: "
 LFM2_START, LFM2_END = "<|tool_call_start|>", "<|tool_call_end|>"
@@ -35,7 +35,7 @@ def with_calls(
         return f"{content}{GRANITE_CALLS}{dump(functions)}"
     if LFM2_TOOLS in template:
         return f"{content}{LFM2_START}[{', '.join(map(_python_call, functions))}]{LFM2_END}"
-    form = "<tool_call>\n{}\n</tool_call>" if HERMES_OPEN in template else "{}"
+    form = f"{HERMES_OPEN}\n{{}}\n{HERMES_CLOSE}" if HERMES_OPEN in template else "{}"
     return "\n".join(filter(None, [content, *map(form.format, map(dump, functions))]))
 
 

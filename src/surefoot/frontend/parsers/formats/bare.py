@@ -1,9 +1,11 @@
 """Values that are written as bare text, so that the tool's schema decides their types."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
-from surefoot.frontend.parsers.literals import quote, to_json
+from surefoot.frontend.parsers.literals import escaping, quote, to_json
+from surefoot.frontend.parsers.scanner import Reading, Sink
 from surefoot.frontend.structured.lenient import LenientSchema
 from surefoot.frontend.structured.schemas import TYPES, Branch, SchemaReader
 
@@ -11,7 +13,25 @@ _STEPS = 1_000  # How many subschemas, roughly, are read to find a parameter's t
 MAX_LENGTH = 256  # A larger minLength or maxLength is too slow to enforce on bare text.
 
 
-def types(schema: dict[str, Any], key: str) -> set[str]:
+def read_as_json(
+    read: Callable[[Sink], Reading[str | None]], sink: Sink, schema: dict[str, Any], key: str
+) -> Reading[str | None]:
+    """Pass on a parameter's value. Returns what `read` does, which is None if the value breaks off.
+
+    Only a string can be streamed. Any other type is known once the value is whole.
+    """
+    if (types := _types(schema, key)) == {"string"}:
+        sink('"')
+        after = yield from read(escaping(sink))
+        sink("" if after is None else '"')
+    else:
+        pieces: list[str] = []
+        after = yield from read(pieces.append)
+        sink(_typed("".join(pieces), types))
+    return after
+
+
+def _types(schema: dict[str, Any], key: str) -> set[str]:
     """The JSON types that a tool's schema names for a parameter."""
     reader = SchemaReader(schema, _STEPS)
     schemas = [
@@ -21,7 +41,7 @@ def types(schema: dict[str, Any], key: str) -> set[str]:
     return {kind for one in schemas for branch in reader.branches(one) for kind in branch.types}
 
 
-def typed(text: str, types: set[str]) -> str:
+def _typed(text: str, types: set[str]) -> str:
     """The value as JSON. It is a string unless it spells another of the types."""
     if (spelt := to_json(text)) is None:
         return quote(text)

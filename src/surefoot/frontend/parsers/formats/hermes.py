@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from surefoot.frontend.parsers.scanner import Reading, Scanner
 from surefoot.frontend.parsers.tools import Tool, ToolFormat, read_json_call
 from surefoot.frontend.parsers.writer import Writer
+from surefoot.frontend.text.markers import HERMES_CLOSE, HERMES_OPEN
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+OPEN, CLOSE = HERMES_OPEN, HERMES_CLOSE
 
 
 def read_closing(text: Scanner, out: Writer, tag: str = CLOSE) -> Reading[None]:

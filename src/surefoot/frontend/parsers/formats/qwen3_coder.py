@@ -7,12 +7,13 @@ no newlines around a value.
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from surefoot.frontend.parsers.formats import bare
 from surefoot.frontend.parsers.formats.hermes import CLOSE, OPEN, read_closing
 from surefoot.frontend.parsers.formats.tagged import Tags
-from surefoot.frontend.parsers.literals import escaping, quote
+from surefoot.frontend.parsers.literals import quote
 from surefoot.frontend.parsers.scanner import Reading, Scanner, Sink
 from surefoot.frontend.parsers.tools import Tool, ToolFormat, other_key, plain_keys, read_json_call
 from surefoot.frontend.parsers.writer import Writer
@@ -71,14 +72,7 @@ def _read_parameters(text: Scanner, out: Writer, schema: dict[str, Any]) -> Read
             return
         out.arguments(f"{separator}{quote(key)}: ")
         separator = ", "
-        if (types := bare.types(schema, key)) == {"string"}:
-            out.arguments('"')
-            after = yield from _read_value(text, escaping(out.arguments))
-            out.arguments("" if after is None else '"')
-        else:
-            pieces: list[str] = []
-            after = yield from _read_value(text, pieces.append)
-            out.arguments(bare.typed("".join(pieces), types))
+        after = yield from bare.read_as_json(partial(_read_value, text), out.arguments, schema, key)
         if after is None:
             return
         tag = after

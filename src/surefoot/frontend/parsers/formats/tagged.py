@@ -2,10 +2,11 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from surefoot.frontend.parsers.formats import bare
-from surefoot.frontend.parsers.literals import escaping, quote
+from surefoot.frontend.parsers.literals import quote
 from surefoot.frontend.parsers.scanner import Reading, Scanner, Sink
 from surefoot.frontend.parsers.tools import Tool, other_key, plain_keys
 from surefoot.frontend.parsers.writer import Writer
@@ -41,7 +42,8 @@ class Tags:
                 text.drain()
                 out.arguments(f"{separator}{quote(key)}: ")
                 separator = ", "
-                if not (yield from self._read_typed(text, out, bare.types(schema, key))):
+                read = partial(self._read_value, text)
+                if not (yield from bare.read_as_json(read, out.arguments, schema, key)):
                     return
             out.arguments("}")
         yield from text.spaces()
@@ -78,23 +80,12 @@ class Tags:
             yield from text.spaces()
         return key.strip() if (yield from text.take(self.value)) else ""
 
-    def _read_typed(self, text: Scanner, out: Writer, types: set[str]) -> Reading[bool]:
-        if types == {"string"}:
-            out.arguments('"')
-            is_whole = yield from self._read_value(text, escaping(out.arguments))
-            out.arguments('"' if is_whole else "")
-        else:
-            pieces: list[str] = []
-            is_whole = yield from self._read_value(text, pieces.append)
-            out.arguments(bare.typed("".join(pieces), types))
-        return is_whole
-
-    def _read_value(self, text: Scanner, sink: Sink) -> Reading[bool]:
-        """False if the text ends within it. A closing tag counts only if the call goes on."""
+    def _read_value(self, text: Scanner, sink: Sink) -> Reading[str | None]:
+        """Returns its closing tag, which counts only if the call goes on. None if there is none."""
         while (yield from text.until(sink, self.value_end)):
             yield from text.spaces()
             if not (yield from text.peek()) or (yield from text.sees_any([self.key, self.end])):
                 text.drain()
-                return True
+                return self.value_end
             sink(text.drain())
-        return False
+        return None
