@@ -70,6 +70,6 @@ def _probe(backend: CpuBackend) -> list[Tensor]:
         return backend.concat([attended, recalled, by_integers, by_fp4])
 
     run = backend.compile(forward, tokens, eager=True)
-    prompt = run([Span([0, 1], 0, range(tokens), saves=[(tokens, 0)])]).clone()
-    decode = run([Span([0, 1], tokens, [0], state=0)]).clone()
+    prompt = run([Span([0, 1], 0, range(tokens), saves=[(tokens, 0)])])
+    decode = run([Span([0, 1], tokens, [0], state=0)])
     return [*prompt.split(width, dim=1), *decode.split(width, dim=1)]

@@ -11,7 +11,7 @@ from surefoot.checkpoints.formats.fp4 import unpack_fp4
 from surefoot.checkpoints.formats.module import Module
 from surefoot.checkpoints.formats.settings import read_settings
 
-# The bits of each algorithm's weights. Those of one format differ only in their activations.
+# The bits of each algorithm's weights.
 _BITS = dict.fromkeys(["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"], 8)
 _BITS |= dict.fromkeys(["NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8"], 4)
 _BITS |= dict.fromkeys(["MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"], 4)

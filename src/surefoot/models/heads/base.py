@@ -14,9 +14,8 @@ from surefoot.models.caches import Kept, LayerCaches
 from surefoot.models.loader import Loader
 from surefoot.models.model import FINAL, Model
 
-UNCOVERED = (
-    -1e30
-)  # The logit of a token that a head leaves out. An infinity would count as a fault.
+# The logit of a token that a head leaves out. An infinity would count as a fault.
+UNCOVERED = -1e30
 
 
 class TargetMismatch(Exception):

@@ -62,9 +62,7 @@ class Network(nn.Module):
             "tap_whiteners": torch.zeros(3, hidden, hidden),
             "token_whitener": torch.zeros(hidden, hidden),
             "final_whitener": torch.zeros(hidden, hidden),
-            "readout": torch.zeros(
-                tokens, hidden
-            ),  # The target's output layer, scaled and whitened.
+            "readout": torch.zeros(tokens, hidden),  # The output layer, scaled and whitened.
             "skip": torch.zeros(hidden),  # How much of each feature the residual carries.
             "template_length": torch.tensor(0),  # Leading tokens that all samples share.
         }
