@@ -57,6 +57,7 @@ struct Part : Product {
         __builtin_prefetch(out[row] + i, 1);
         if (residual) __builtin_prefetch(residual[row] + i);
       }
+      if (addend) prefetch_floats(addend[row] + panel * kBlock, kBlock);
     }
   }
 
@@ -72,6 +73,11 @@ struct Part : Product {
     if (!matrix.output_scales.empty()) {
       const float* scales = &matrix.output_scales[panel * kBlock];
       update.operator()<kBlock>([=](float* sum, int i) { return load(sum) * load(scales + i); });
+    }
+    for (int row = 0; addend && row < count; ++row) {
+      const float* own = addend[first_row + row] + panel * kBlock;
+      float* sum = sums + row * kBlock;
+      UNROLL for (int i = 0; i < kBlock; i += kLanes) store(sum + i, load(sum + i) + load(own + i));
     }
     if (!matrix.bias.empty()) {
       const float* bias = &matrix.bias[panel * kBlock];
@@ -246,7 +252,7 @@ int part_size(const Matrix& matrix, int rows) {
 void linear(Machine& machine, std::span<const Product> products) {
   constexpr int kBatchRows = 64;  // From here on, a barrier costs little beside the arithmetic.
   Batch batch;
-  for (const auto& [matrix, x, rows, out, residual] : products) {
+  for (const auto& [matrix, x, rows, out, residual, addend] : products) {
     int size = rows ? part_size(matrix, rows) : 0;
     for (int row = 0; row < rows; row += size) {
       int count = std::min(size, rows - row);
@@ -255,7 +261,8 @@ void linear(Machine& machine, std::span<const Product> products) {
         batch.parts.clear();
       }
       batch.parts.push_back(
-          {{matrix, x.from(row), count, out.from(row), residual.from(row)}, batch.rows()});
+          {{matrix, x.from(row), count, out.from(row), residual.from(row), addend.from(row)},
+           batch.rows()});
     }
   }
   if (batch.rows()) multiply(machine, batch);

@@ -4,13 +4,14 @@
 
 namespace surefoot {
 
-// out = activation(x * matrix + bias) + residual. The residual may be missing.
+// out = activation(x * matrix + addend + bias) + residual. The residual and the addend may be missing.
 struct Product {
   const Matrix& matrix;
   In x;
   int rows;
   Out out;
   In residual = {};
+  In addend = {};  // [rows][panels][32], in the order of a panel's outputs.
 };
 
 // The products must be independent: small ones, like those of experts, run side by side.
