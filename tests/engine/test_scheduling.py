@@ -7,7 +7,8 @@ from random import Random
 import pytest
 
 from surefoot.core.draws import Report, Sampling
-from surefoot.core.messages import Abort, FlushCache
+from surefoot.core.messages import Abort
+from surefoot.core.orders import FlushCache
 from surefoot.core.sequence import Seq
 from surefoot.engine.cache.pool import Pool
 from tests.engine.fake import POISON, VOCAB, expected, fake_engine, run, submit, text

@@ -8,7 +8,8 @@ from random import Random
 import pytest
 
 from surefoot.core.draws import Report, Sampling
-from surefoot.core.messages import Abort, FlushCache
+from surefoot.core.messages import Abort
+from surefoot.core.orders import FlushCache
 from surefoot.speculation.proposers.base import Proposer
 from tests.engine.fake import EOS, POISON, VOCAB, Answer, expected, fake_engine, submit, tally
 

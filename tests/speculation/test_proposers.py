@@ -7,7 +7,8 @@ from random import Random
 import pytest
 
 from surefoot.core.draws import Ranking, Sampling
-from surefoot.core.messages import FlushCache, Vocabulary
+from surefoot.core.messages import Vocabulary
+from surefoot.core.orders import FlushCache
 from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
 from surefoot.speculation.calibration import Calibrator

@@ -21,6 +21,7 @@ from surefoot.api.metric_types import Metric, snapshot
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, RankLost
 from surefoot.core.messages import StepResult
+from surefoot.core.orders import FlushCache, Order
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
 from surefoot.frontend.requests.inputs import PromptType, request_for
 from surefoot.frontend.requests.outputs import RequestOutput
@@ -136,8 +137,7 @@ class LLM:
         return SamplingParams(**self._texts.sampling_defaults)
 
     def reset_prefix_cache(self) -> bool:
-        with self._lock:
-            self._dispatcher.flush_cache()
+        self._control(FlushCache())
         return True
 
     def close(self) -> None:
@@ -163,8 +163,7 @@ class LLM:
         all_params = _one_each("sampling_params", params, len(prompts))
         priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
         with self._lock:
-            if self._closed:
-                raise EngineUnavailable("This LLM has been closed.")
+            self._require_open()
             requests = [
                 request_for(prompt, all_params[i], str(self._arrivals + i), priorities[i])
                 for i, prompt in enumerate(prompts)
@@ -177,13 +176,25 @@ class LLM:
                 logger.warning("Prompt %d failed: %s", request.index, request.error)
         return [request.whole() for request in group.requests]
 
+    def _control(self, order: Order, keep: str | None = None, forget: str | None = None) -> None:
+        """As `SupervisedEngine.control`."""
+        with self._lock:
+            self._require_open()
+            outcome = self._dispatcher.orders.add(order, keep, forget)
+            self._run(RequestGroup([], self._info), use_tqdm=False)
+        outcome.result()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise EngineUnavailable("This LLM has been closed.")
+
     def _run(self, group: RequestGroup, use_tqdm: bool) -> None:
-        """Runs the group to its end. If a rank is lost, it recovers as the server would."""
+        """Runs the orders, then the group. If a rank is lost, it recovers as the server would."""
         dispatcher, restarts = self._dispatcher, RestartPolicy(self._info)
-        if not self._engine:  # The last call was cut short.
-            self._restart(restarts)
         with _progress_bar(group, dispatcher.stats, use_tqdm) as show, _held_interrupt() as held:
             try:
+                if not self._engine:  # The last call was cut short.
+                    self._restart(restarts)
                 dispatcher.admit(group)
                 while True:
                     began, note = time.monotonic(), CrashNote()
@@ -201,8 +212,11 @@ class LLM:
             except BaseException:
                 # It may have been cut short anywhere, so the next call starts afresh.
                 self._drop_engine()
+                dispatcher.orders.fail_all(EngineUnavailable("The call was cut short."))
+                dispatcher.orders.replay()
                 self._dispatcher = Dispatcher()
                 self._dispatcher.stats = dispatcher.stats
+                self._dispatcher.orders = dispatcher.orders
                 raise
 
     def _drive(
@@ -213,8 +227,12 @@ class LLM:
         while True:
             if interrupts:
                 dispatcher.abort(group.requests)
+            done = None
             for command in dispatcher.take_commands():
-                engine.handle(command)
+                done = engine.handle(command)
+            if done:  # An order comes last.
+                dispatcher.orders.settle(done)
+                continue
             if not group.unfinished:
                 break
             dispatcher.apply(engine.step(note.record))

@@ -1,6 +1,7 @@
 """The ops, and their implementations. A backend's module is imported only when it is chosen."""
 
 import functools
+import gc
 import logging
 import os
 from importlib.util import find_spec
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from surefoot.core.config import EngineConfig, Precision
 from surefoot.core.errors import ConfigError
+from surefoot.system.memory import trim_heap
 
 if TYPE_CHECKING:
     from surefoot.backends.ops import Backend
@@ -46,6 +48,21 @@ def open_backend(config: EngineConfig, precision: Precision, gpu: int = 0) -> "B
     from surefoot.backends.cpu.start import open_cpu_backend
 
     return open_cpu_backend(config, precision)
+
+
+def release_memory() -> None:
+    """Gives the system what is no longer referenced, on the host and on the current GPU."""
+    import torch
+
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()  # The engine's process freezes what it has loaded.
+    gc.collect()
+    if frozen:
+        gc.freeze()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+    trim_heap()
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """The tensors in a checkpoint's files, read one at a time and checked as they are read."""
 
-import ctypes
 import json
 import math
 import pickle
@@ -19,6 +18,7 @@ from tqdm import tqdm
 from surefoot.checkpoints.files import check_file_type, printable
 from surefoot.checkpoints.region import Selection
 from surefoot.core.errors import CheckpointError
+from surefoot.system.memory import trim_heap
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -189,7 +189,7 @@ class Tensors:
         self._bytes_since_release += tensor.nbytes
         if self._bytes_since_release > _RELEASE_INTERVAL:
             self._bytes_since_release = 0
-            _release_freed_memory()
+            trim_heap()
         return tensor
 
     def error(self, name: str, problem: str) -> CheckpointError:
@@ -198,7 +198,7 @@ class Tensors:
     def close(self) -> None:
         self._bar.close()
         self._files.clear()
-        _release_freed_memory()
+        trim_heap()
 
 
 def _pick(array: Any, part: Sequence[Any]) -> Any:
@@ -208,12 +208,6 @@ def _pick(array: Any, part: Sequence[Any]) -> Any:
         array = array[(*axes, selection)]
         axes += () if isinstance(selection, int) else (slice(None),)
     return array
-
-
-def _release_freed_memory() -> None:
-    """Temporary tensors fragment the heap, and glibc would keep hundreds of MB of the holes."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def _damage(path: Path, error: Exception) -> str:

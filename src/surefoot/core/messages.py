@@ -1,11 +1,19 @@
 """What the front and the engine say to each other, inline or between processes."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from msgspec import Struct
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Report, Sampling, Score
+from surefoot.core.errors import (
+    CheckpointError,
+    ConfigError,
+    InvalidRequest,
+    RequestFailed,
+    SurefootError,
+)
+from surefoot.core.orders import Order
 
 
 class Vocabulary(Struct, tag=True, frozen=True):
@@ -67,11 +75,7 @@ class Release(Struct, tag=True, frozen=True):
     requests: list[int]
 
 
-class FlushCache(Struct, tag=True, frozen=True):
-    """Forgets all cached prefixes that no sequence holds, and what lookup has learnt."""
-
-
-Command = Vocabulary | Submit | Abort | Release | FlushCache
+Command = Vocabulary | Submit | Abort | Release | Order  # Only an order is answered, with `Done`.
 
 
 class Update(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -121,3 +125,27 @@ class EngineInfo(Struct, tag=True, frozen=True):
     window: int = 0  # The target's longest sliding window, if such layers have their own pages,
     window_pages: int = 0  # and how many of those there are.
     states: int = 0  # Slots for the states of recurrent layers, if any model has such layers.
+
+
+class Refusal(Struct, frozen=True):
+    """Why an order was not carried out."""
+
+    message: str
+    invalid: bool  # The fault is the order's own: it names a damaged file, say.
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        ours = isinstance(error, SurefootError)
+        message = str(error) if ours else f"{type(error).__name__}: {error}"
+        invalid = isinstance(error, InvalidRequest | CheckpointError | ConfigError)
+        return cls(message.encode(errors="backslashreplace").decode(), invalid)
+
+    def exception(self, prefix: str = "") -> SurefootError:
+        return (InvalidRequest if self.invalid else RequestFailed)(prefix + self.message)
+
+
+class Done(Struct, tag=True, frozen=True):
+    """Answers an order."""
+
+    info: EngineInfo
+    error: Refusal | None = None

@@ -6,17 +6,20 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from surefoot.core.config import EngineConfig
+from surefoot.core.errors import EngineUnavailable, SurefootError
 from surefoot.core.messages import (
     Abort,
     Command,
-    FlushCache,
+    Done,
     Load,
+    Refusal,
     Release,
     StepResult,
     Submit,
     Update,
     Vocabulary,
 )
+from surefoot.core.orders import FlushCache, Free, LoadWeights, OpenCaches, Order, Reload
 from surefoot.core.sequence import Seq
 from surefoot.engine.arrivals import Arrivals
 from surefoot.engine.cache.manager import CacheManager
@@ -71,13 +74,8 @@ class Engine:
         self._worker = worker
         self._clock = clock
         self._overlaps = config.steps_in_flight == 2
-        self._cache = CacheManager(self.info, worker.target)
-        self._scheduler = Scheduler(self._cache, config.max_num_seqs)
+        self._start_empty()
         self._budget = TokenBudget(config.max_num_batched_tokens, self.info.step_seconds)
-        # A drafter shares the target's page ids, but has recurrent states of its own.
-        draft_marks = self._cache.full.pool.draft_marks
-        draft_states = StateCache(self.info.states, config.enable_prefix_caching)
-        self.speculator = Speculator(config, worker, draft_marks, draft_states, clock)
         self._arrivals = Arrivals(Vocabulary(self.info.vocab_size, []), self.info)
         self._scheduled: dict[int, Rules] = {}  # Every sequence that the scheduler has, by id.
         self._in_flight: _InFlight | None = None
@@ -91,7 +89,7 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._scheduled or self._arrivals)
 
-    def handle(self, command: Command) -> None:
+    def handle(self, command: Command) -> Done | None:
         match command:
             case Vocabulary():
                 self._arrivals = Arrivals(command, self.info)
@@ -106,9 +104,9 @@ class Engine:
             case Release():
                 for request in command.requests:
                     self._arrivals.release(request)
-            case FlushCache():
-                self._cache.flush()
-                self.speculator.flush()
+            case _:
+                return self._answer(command)
+        return None
 
     def prepare_grammars(self) -> None:
         """Index the vocabulary now. Otherwise the first grammar does, and holds up the streams."""
@@ -157,6 +155,69 @@ class Engine:
         self._arrivals.close()
         self.speculator.flush()
         self._worker.close()
+
+    def _start_empty(self) -> None:
+        """Makes all that depends on the worker's runners, or remembers what they have computed."""
+        worker, config = self._worker, self.info.config
+        self._cache = CacheManager(self.info, worker.target)
+        self._scheduler = Scheduler(self._cache, config.max_num_seqs)
+        # A drafter shares the target's page ids, but has recurrent states of its own.
+        draft_marks = self._cache.full.pool.draft_marks
+        draft_states = StateCache(self.info.states, config.enable_prefix_caching)
+        self.speculator = Speculator(config, worker, draft_marks, draft_states, self._clock)
+        self._has_caches = True
+
+    def _answer(self, order: Order) -> Done:
+        try:
+            self._carry_out(order)
+        except EngineUnavailable:
+            raise
+        except Exception as error:
+            if not isinstance(error, SurefootError | MemoryError):
+                logger.exception("%s failed.", type(order).__name__)
+            return Done(self.info, Refusal.of(error))
+        return Done(self.info)
+
+    def _carry_out(self, order: Order) -> None:
+        match order:
+            case FlushCache():
+                self._cache.flush()
+                self.speculator.flush()
+            case Reload():
+                self._reload(order)
+            case _:
+                self._worker.control(order)
+
+    def _reload(self, order: Reload) -> None:
+        assert not self.busy
+        worker, had_caches = self._worker, self._has_caches
+        self.speculator.flush()
+        self._in_flight, self._has_caches = None, False
+        worker.control(Free(weights=False))  # New weights lie beside the old ones at first.
+        try:
+            if order.source or order.weights:
+                worker.control(LoadWeights(order.source))
+        except Exception:
+            if had_caches:
+                self._open_caches(required=True)
+            raise
+        self.info = worker.info
+        if not order.weights:
+            worker.control(Free(weights=True))
+        elif order.caches:
+            self._open_caches(required=had_caches or order.source is not None)
+
+    def _open_caches(self, required: bool) -> None:
+        """If they are required, a failure leaves no way back but a restart."""
+        try:
+            self._worker.control(OpenCaches())
+        except MemoryError as error:
+            if required:
+                raise EngineUnavailable(f"The caches cannot be opened again: {error}") from error
+            self._worker.control(Free(weights=False))
+            raise
+        self._start_empty()
+        self.speculator.measure_costs()
 
     def _take_arrivals(self) -> list[Update]:
         """Hand new sequences to the scheduler. Returns the errors of those that were refused."""

@@ -1,5 +1,6 @@
 """How much memory this process may use, on its machine and within its cgroup."""
 
+import ctypes
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,3 +43,9 @@ def _cgroup_limits(root: Path) -> Iterator[Memory]:
                 # The page cache, which holds the checkpoint just read, can be reclaimed.
                 cache = sum(int(stats.get(prefix + k, 0)) for k in ("active_file", "inactive_file"))
                 yield Memory(int(limit), int(limit) - usage + cache)
+
+
+def trim_heap() -> None:
+    """Temporary tensors fragment the heap, and glibc would keep hundreds of MB of the holes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,23 +1,27 @@
 """The models of one rank, in this process. Without tensor parallelism, it is the whole worker."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from hashlib import sha256
 from importlib.metadata import PackageNotFoundError, version
 
 from msgspec.structs import replace
 
-from surefoot.backends import open_backend, uses_gpu
+from surefoot.backends import open_backend, release_memory, uses_gpu
 from surefoot.backends.faults import device_errors
 from surefoot.backends.ops import Backend
 from surefoot.checkpoints import Checkpoint
 from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
+from surefoot.core.errors import CheckpointError
 from surefoot.core.messages import EngineInfo
+from surefoot.core.orders import Free, LoadWeights, OpenCaches, Source, WorkerOrder
 from surefoot.models import context_length, foreign_code
+from surefoot.models.caches import group_bytes, longest_window
 from surefoot.workers.defaults import defaults_for, with_defaults
 from surefoot.workers.head import LocalHead
-from surefoot.workers.loading import Models, draft_ranks, load_models, open_sources
+from surefoot.workers.loading import Models, Sources, draft_ranks, load_models, open_sources
 from surefoot.workers.rank_setup import RankSetup
 from surefoot.workers.runner import LocalRunner
 from surefoot.workers.sizing import (
@@ -41,38 +45,25 @@ class LocalWorker:
     def __init__(
         self, config: EngineConfig, taps: Sequence[int] = (), setup: RankSetup | None = None
     ) -> None:
-        setup = setup or RankSetup()
-        sources = open_sources(config, setup.rank)
-        context = config.max_model_len or context_length(sources.target)
-        precision = sources.target.precision if config.dtype == "auto" else config.dtype
-        threads = config.threads or setup.threads
-        backend = open_backend(replace(config, threads=threads), precision, setup.gpu)
+        self._setup = setup = setup or RankSetup()
+        self._taps, self._mtp_asked = taps, config.mtp
         if config.gpu_memory_utilization and not uses_gpu(config) and setup.rank == 0:
             logger.warning(
                 "--gpu-memory-utilization has no effect on a CPU: the KV pool is sized from free "
                 "memory, or by --max-total-tokens."
             )
-        drafter = sources.draft or sources.head
-        config = replace(
-            with_defaults(config, backend),
-            revision=sources.target.revision,
-            speculative_revision=drafter.revision if drafter else config.speculative_revision,
-            dtype=precision,
-            isa=backend.isa,
-            max_model_len=context,
-            speculative_draft_tensor_parallel_size=draft_ranks(config, sources),
-        )
-        fingerprint = _fingerprint(config, sources.target)
+        config, sources, backend = self._open(config)
+        context, fingerprint = config.max_model_len or 0, _fingerprint(config, sources.target)
         self._backend: Backend | None = backend
         self._group = setup.join_group(config, fingerprint, backend)
 
         models = load_models(config, sources, context, backend, self._group, taps)
-        profile = profile_memory(
-            config, models, lambda: self._dummy_step(config, models, setup.rank)
-        )
-        sizes = setup.cache_sizes(config, profile, context)
+        profile = self._profile(config, models)
+        self._sizes = sizes = setup.cache_sizes(config, profile, context)
         pages = sizes.pages
         self._open_runners(config, models, sizes)
+        self._models: Models | None = models
+        self._shape = _shape(models)
         self.states = models.states
         self.info = EngineInfo(
             replace(
@@ -92,6 +83,23 @@ class LocalWorker:
             states=sizes.states,
         )
 
+    def control(self, order: WorkerOrder) -> None:
+        self.prepare(order)()
+
+    @device_errors()
+    def prepare(self, order: WorkerOrder) -> Callable[[], None]:
+        """Does what may fail on one rank alone, and changes nothing.
+
+        Returns what then makes the change. Only that may wait for other ranks.
+        """
+        match order:
+            case Free():
+                return partial(self._free, order.weights)
+            case LoadWeights():
+                return self._load(order.source) if order.source or not self._models else _nothing
+            case OpenCaches():
+                return self._open_caches
+
     def progress(self) -> int:
         backend = self._backend
         return backend.progress() if backend else 0
@@ -100,7 +108,77 @@ class LocalWorker:
         self._close_runners()
         if self._group:
             self._group.close()
-        self._backend = self._group = self.states = None
+        self._backend = self._group = self._models = self.states = None
+
+    def _open(self, config: EngineConfig) -> tuple[EngineConfig, Sources, Backend]:
+        """The config that it returns has the checkpoints' and the device's choices filled in."""
+        setup = self._setup
+        sources = open_sources(config, setup.rank)
+        context = config.max_model_len or context_length(sources.target)
+        precision = sources.target.precision if config.dtype == "auto" else config.dtype
+        threads = config.threads or setup.threads
+        backend = open_backend(replace(config, threads=threads), precision, setup.gpu)
+        drafter = sources.draft or sources.head
+        config = replace(
+            with_defaults(config, backend),
+            revision=sources.target.revision,
+            speculative_revision=drafter.revision if drafter else config.speculative_revision,
+            dtype=precision,
+            isa=backend.isa,
+            max_model_len=context,
+            speculative_draft_tensor_parallel_size=draft_ranks(config, sources),
+        )
+        return config, sources, backend
+
+    def _load(self, source: Source | None) -> Callable[[], None]:
+        """Loads as a start does, into a new backend, so that nothing of the old weights is left."""
+        config = self.info.config
+        if source:
+            config = replace(
+                config, model=source.model, revision=source.revision, load_format="auto"
+            )
+            # transformers saves a model without its MTP head, which then serves no longer.
+            config = replace(config, mtp=config.mtp and self._mtp_asked)
+        config, sources, backend = self._open(config)
+        fingerprint = _fingerprint(config, sources.target)
+        if not source and fingerprint != self.info.fingerprint:
+            raise CheckpointError(
+                f"The weights in {config.model} have changed since they were loaded. Give them, or "
+                "others, as an update."
+            )
+        context = config.max_model_len or 0
+        models = load_models(config, sources, context, backend, self._group, self._taps)
+        if _shape(models) != self._shape:
+            raise CheckpointError(
+                f"{config.model} has another architecture or other sizes than the model that is "
+                "being served. Start a new server for it."
+            )
+        config = replace(config, mtp=sources.mtp and models.head is not None)
+
+        def commit() -> None:
+            self._free(weights=True)
+            self._backend, self._models, self.states = backend, models, models.states
+            self.info = replace(self.info, config=config, fingerprint=fingerprint)
+
+        return commit
+
+    @device_errors()
+    def _free(self, weights: bool) -> None:
+        self._close_runners()
+        if weights:
+            self._backend = self._models = self.states = None
+        release_memory()
+
+    @device_errors()
+    def _open_caches(self) -> None:
+        assert self._models
+        self._profile(self.info.config, self._models)  # A GPU checks its kernels in that step.
+        self._open_runners(self.info.config, self._models, self._sizes)
+
+    def _profile(self, config: EngineConfig, models: Models) -> MemoryProfile:
+        return profile_memory(
+            config, models, lambda: self._dummy_step(config, models, self._setup.rank)
+        )
 
     def _open_runners(self, config: EngineConfig, models: Models, sizes: CacheSizes) -> None:
         self.target = LocalRunner(models.target, config, sizes, models.context, models.states)
@@ -129,6 +207,17 @@ class LocalWorker:
             if rank == 0 and isinstance(runner, LocalRunner):
                 dummy_draws(runner, config)
         self._close_runners()
+
+
+def _nothing() -> None:
+    pass
+
+
+def _shape(models: Models) -> tuple[object, ...]:
+    """What the caches and the front have been sized for."""
+    target = models.target
+    kept = group_bytes(target.ops, target.keeps), longest_window(target.keeps)
+    return type(target), target.vocab_size, target.hidden_size, target.layers, kept
 
 
 def _memory_by_part(models: Models, profile: MemoryProfile, sizes: CacheSizes) -> dict[str, int]:

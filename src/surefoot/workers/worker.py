@@ -6,6 +6,7 @@ from typing import Protocol
 from surefoot.core.batch import Batch, Replay, Step
 from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
 from surefoot.core.messages import EngineInfo
+from surefoot.core.orders import WorkerOrder
 
 # Logits are computed for about this many rows at a time, but a tree is never split.
 LOGIT_ROWS = 128
@@ -76,6 +77,9 @@ class Worker(Protocol):
 
     @property
     def head(self) -> HeadRunner | None: ...
+
+    def control(self, order: WorkerOrder) -> None:
+        """Every rank carries it out, or none does and this raises."""
 
     def progress(self) -> int:
         """A count that rises with every op. Any thread may read it at any time."""

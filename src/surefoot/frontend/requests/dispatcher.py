@@ -18,12 +18,12 @@ from surefoot.core.messages import (
     Command,
     Constraints,
     EngineInfo,
-    FlushCache,
     Load,
     Release,
     StepResult,
     Update,
 )
+from surefoot.frontend.control.queue import OrderQueue
 from surefoot.frontend.requests.sample import Sample
 from surefoot.frontend.requests.size_limit import SizeLimit
 from surefoot.frontend.requests.state import RequestState
@@ -81,6 +81,7 @@ class Dispatcher:
     def __init__(self, defers_slow_stops: bool = False) -> None:
         """If it defers them, a `StopMatcher` must take them from `next_unmatched`."""
         self.stats = Stats()
+        self.orders = OrderQueue()
         self.groups: dict[RequestGroup, None] = {}  # The unfinished, oldest first.
         self.sequences = 0  # Unfinished.
         self._group_of: dict[RequestState, RequestGroup] = {}  # Of each unfinished request.
@@ -95,18 +96,17 @@ class Dispatcher:
         self._unmatched: dict[RequestGroup, deque[tuple[RequestState, Sample]]] = {}
         self._to_abort: list[int] = []
         self._to_release: list[int] = []
-        self._flush = False
         self._last_step_at = 0.0
         self._holds_deltas = False  # Whether this step's tokens are streamed with a later step's.
         self._last_deltas_at = 0.0
 
     @property
     def expects_results(self) -> bool:
-        return bool(self._in_engine)
+        return bool(self._in_engine or self.orders.in_engine)
 
     @property
     def has_commands(self) -> bool:
-        return bool(self._to_abort or self._to_release or self._may_send or self._flush)
+        return bool(self._to_abort or self._to_release or self._may_send or self.orders)
 
     @property
     def has_unmatched(self) -> bool:
@@ -138,13 +138,12 @@ class Dispatcher:
                     sample.finish_reason = "error" if error else "abort"
                     self._retire(request, sample, now)
 
-    def flush_cache(self) -> None:
-        self._flush = True
-
     def take_commands(self) -> list[Command]:
         """What the engine has yet to be told."""
         submits: list[Command] = []
-        if isolated := self._crashes.isolated():
+        if self.orders:
+            submits += filter(None, [self.orders.take()])
+        elif isolated := self._crashes.isolated():
             if isolated[1].id is None:
                 self._withdraw_all()
                 submits.append(self._send(*isolated))
@@ -158,8 +157,7 @@ class Dispatcher:
 
         commands: list[Command] = [Abort(self._to_abort)] if self._to_abort else []
         commands += [Release(self._to_release)] if self._to_release else []
-        commands += [FlushCache()] if self._flush else []
-        self._to_abort, self._to_release, self._flush = [], [], False
+        self._to_abort, self._to_release = [], []
         return commands + submits
 
     def take_groups_with_output(self) -> Iterable[RequestGroup]:
@@ -222,7 +220,9 @@ class Dispatcher:
 
         Returns whether a request was found to be the cause. That one fails.
         """
-        if cause := self._crashes.record_crash(self._in_engine, note):
+        in_order = self.orders.in_engine and not note  # Then no sequence is to blame.
+        self.orders.recover()
+        if cause := None if in_order else self._crashes.record_crash(self._in_engine, note):
             logger.error("A request crashed the engine each time it ran, and has been failed.")
             error = RequestFailed("This request crashed the engine each time that it ran alone.")
             self.abort([cause[0]], error)

@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from surefoot.core.errors import SurefootError
 from surefoot.core.messages import StepResult
+from surefoot.core.orders import Order
 from surefoot.frontend.supervision.crashes import CrashNote, Positions
 from surefoot.frontend.supervision.protocol import Pong, Ready, Start, ToEngine
 from surefoot.system.channel import Channel, Failure, forward_log, frame
@@ -99,7 +100,11 @@ def _serve(engine: "Engine", front: Front, note_fd: int) -> NoReturn:
             commands.poll()
         while commands.poll(0):
             for command in front.channel.read():
-                engine.handle(command)
+                if isinstance(command, Order):  # It may take as long as a start, and count no ops.
+                    front.progress = time.monotonic_ns
+                if done := engine.handle(command):
+                    front.progress = engine.progress
+                    front.send(done)
         front.send(engine.step(announce) if engine.busy else StepResult([], engine.load()))
         note.results_sent += 1
 

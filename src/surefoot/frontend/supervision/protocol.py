@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from surefoot.core.config import EngineConfig
-from surefoot.core.messages import Command, EngineInfo, StepResult
+from surefoot.core.messages import Command, Done, EngineInfo, StepResult
 from surefoot.system.channel import Failure, Log
 
 
@@ -25,4 +25,4 @@ class Ready(Struct, tag=True):
 
 
 ToEngine = Start | Command
-ToFront = EngineInfo | Ready | Failure | StepResult | Pong | Log
+ToFront = EngineInfo | Ready | Failure | StepResult | Done | Pong | Log

@@ -9,6 +9,7 @@ from typing import Self, TypeVar
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, Overloaded
+from surefoot.core.orders import FlushCache, Order
 from surefoot.frontend.requests.cancellation import run_cancellable
 from surefoot.frontend.requests.dispatcher import RequestGroup
 from surefoot.frontend.requests.inputs import Request
@@ -129,8 +130,20 @@ class SupervisedEngine:
 
     async def reset_prefix_cache(self) -> None:
         """Forgets all cached prefixes, except those of the requests that are running."""
+        await self.control(FlushCache())
+
+    async def control(
+        self, order: Order, keep: str | None = None, forget: str | None = None
+    ) -> None:
+        """Has the engine carry out an order, as `OrderQueue.add` describes.
+
+        If it cannot, this raises `InvalidRequest` or `RequestFailed`, and nothing has changed.
+        """
         with self._supervisor.changing() as dispatcher:
-            dispatcher.flush_cache()
+            if self.error:
+                raise EngineUnavailable(str(self.error))
+            outcome = dispatcher.orders.add(order, keep, forget)
+        await asyncio.wrap_future(outcome)
 
     async def check_health(self) -> None:
         if not self.ready:

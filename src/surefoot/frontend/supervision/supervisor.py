@@ -18,7 +18,7 @@ from typing import NoReturn
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, SurefootError
-from surefoot.core.messages import EngineInfo, StepResult, Vocabulary
+from surefoot.core.messages import Done, EngineInfo, StepResult, Vocabulary
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
 from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.requests.stats import Stats, StatsLog
@@ -129,6 +129,7 @@ class Supervisor:
             with self.lock:
                 self.error = EngineUnavailable(str(error))
                 self.dispatcher.abort(self.dispatcher.unfinished_requests(), self.error)
+                self.dispatcher.orders.fail_all(self.error)
                 self._wake_readers()
                 self._stop_matcher.close()
             self._waker.close()
@@ -204,6 +205,7 @@ class Supervisor:
             with self.lock:
                 commands = self.dispatcher.take_commands()
                 busy = self.dispatcher.expects_results
+                patience = LOADING_PATIENCE if self.dispatcher.orders.in_engine else 1
                 may_wait = steps_are_quick and not commands and self.dispatcher.all_in_mid_answer()
             process.send(commands)
             next_log, began = self._stats_log.update(busy), time.time()
@@ -212,7 +214,8 @@ class Supervisor:
                 continue
 
             # An idle engine is not watched, so that neither process has to wake up.
-            results = _receive(process, watchdog, watchdog.check(process) if busy else next_log)
+            timeout = watchdog.check(process, patience) if busy else next_log
+            results = _receive(process, watchdog, timeout)
             if results or not busy:
                 watchdog.reset()
             seconds_per_step = (time.time() - began) / max(len(results), 1)
@@ -220,7 +223,10 @@ class Supervisor:
             steps_are_quick &= process.bytes_last_read < BATCHING_BYTES
             with self.lock:
                 for count, result in enumerate(results, 1):
-                    self.dispatcher.apply(result, began + count * seconds_per_step)
+                    if isinstance(result, Done):
+                        self.dispatcher.orders.settle(result)
+                    else:
+                        self.dispatcher.apply(result, began + count * seconds_per_step)
                 self._wake_readers()
                 self._stop_matcher.wake()
         raise _Closed
@@ -253,11 +259,13 @@ class Supervisor:
                 loop.call_soon_threadsafe(_resolve, waiters)
 
 
-def _receive(process: EngineProcess, watchdog: Watchdog, timeout: float | None) -> list[StepResult]:
-    results = []
+def _receive(
+    process: EngineProcess, watchdog: Watchdog, timeout: float | None
+) -> list[StepResult | Done]:
+    results: list[StepResult | Done] = []
     for message in process.receive(timeout):
         match message:
-            case StepResult():
+            case StepResult() | Done():
                 results.append(message)
             case Pong():
                 watchdog.record(message)

@@ -29,13 +29,13 @@ class Watchdog:
             self._progress = pong.progress
             self.reset()
 
-    def check(self, process: EngineProcess) -> float:
+    def check(self, process: EngineProcess, patience: int = 1) -> float:
         """Raises `EngineDied` if the engine has hung. Returns the seconds until the next check."""
         now = time.monotonic()
         if now >= self._next_check:
             self._stalled_seconds += self._interval
-            if self._stalled_seconds > self._timeout:
-                raise EngineDied(f"made no progress for {self._timeout:g} s")
+            if self._stalled_seconds > (timeout := patience * self._timeout):
+                raise EngineDied(f"made no progress for {timeout:g} s")
             self._next_check = now + self._interval
             process.ping()
         return self._next_check - now

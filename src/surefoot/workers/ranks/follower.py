@@ -15,7 +15,9 @@ from surefoot.backends.cpu.threads import pinned
 from surefoot.backends.ops import Backend
 from surefoot.backends.ranks import Group, open_group
 from surefoot.core.config import EngineConfig
-from surefoot.core.errors import SurefootError
+from surefoot.core.errors import EngineUnavailable, SurefootError
+from surefoot.core.messages import Refusal
+from surefoot.core.orders import WorkerOrder
 from surefoot.system.channel import Channel, Failure, forward_log
 from surefoot.workers.local import LocalWorker
 from surefoot.workers.rank_setup import RankSetup
@@ -24,11 +26,13 @@ from surefoot.workers.ranks.messages import (
     Allocate,
     Assignment,
     BackendOpen,
+    Committed,
     CopySlots,
     Heartbeat,
     Hello,
     Launch,
     Loaded,
+    Prepared,
     Project,
     Ready,
     Role,
@@ -78,6 +82,22 @@ def _serve(channel: Channel) -> NoReturn:
                         owner.launch(replace(step, batch=batch))
                 case Project(role, rows):
                     getattr(worker, role).project(rows)
+                case order:
+                    _take_part(channel, worker, order)
+
+
+def _take_part(channel: Channel, worker: LocalWorker, order: WorkerOrder) -> None:
+    commit = refusal = None
+    try:
+        commit = worker.prepare(order)
+    except EngineUnavailable:
+        raise
+    except Exception as error:
+        refusal = Refusal.of(error)
+    channel.send(Prepared(refusal))
+    if channel.receive().agreed and commit:
+        commit()
+        channel.send(Committed())
 
 
 class _FollowerSetup(RankSetup):

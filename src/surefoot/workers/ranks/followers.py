@@ -40,7 +40,7 @@ class Followers:
         }
         self._answers: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()
         self._progress: Callable[[], int] | None = None  # Known once all ranks have loaded.
-        self._waiting = False
+        self._waiting = self._loading = False
         self._error: SurefootError | None = None
         self._ended = threading.Event()
         self._pid = os.getpid()
@@ -96,6 +96,16 @@ class Followers:
                 self._ended.wait(_CAUSE_SECONDS)
                 raise self._end(RankLost(f"Rank 0 failed: {error!r}")) from error
 
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Surrounds work that may take as long as a start, and that counts no ops."""
+        self._check()
+        self._loading = True
+        try:
+            yield
+        finally:
+            self._loading = False
+
     def close(self) -> None:
         if os.getpid() == self._pid:
             self._end(RankLost("The ranks have been shut down."))
@@ -144,7 +154,8 @@ class Followers:
                         self._receive(key.data)
                         silent[key.data] = 0.0
 
-                limit = self._timeout * (1 if self._progress else LOADING_PATIENCE)
+                patient = self._loading or not self._progress
+                limit = self._timeout * (LOADING_PATIENCE if patient else 1)
                 for rank in silent:
                     silent[rank] += HEARTBEAT_SECONDS
                     if silent[rank] > limit:

@@ -9,11 +9,14 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from surefoot.backends import uses_gpu
-from surefoot.backends.cpu.threads import pinned, rank_cpus
+from surefoot.backends.cpu.threads import confined, pinned, rank_cpus
 from surefoot.backends.ops import Backend
 from surefoot.backends.ranks import Group, RankSpec, Rendezvous, open_group
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError, SurefootError
+from surefoot.core.messages import EngineInfo
+from surefoot.core.orders import OpenCaches, WorkerOrder
+from surefoot.workers.head_states import StateStore
 from surefoot.workers.loading import check_sizes, shards_draft
 from surefoot.workers.local import LocalWorker
 from surefoot.workers.rank_setup import RankSetup
@@ -23,9 +26,12 @@ from surefoot.workers.ranks.messages import (
     Allocate,
     Assignment,
     BackendOpen,
+    Commit,
+    Committed,
     Hello,
     JoinGroup,
     Loaded,
+    Prepared,
     Ready,
 )
 from surefoot.workers.ranks.processes import ProcessExecutor
@@ -59,16 +65,37 @@ class Leader:
             raise
         followers.begin(self._local.progress)
 
-        local, cpus = self._local, rank_cpus(*shares[0])
-        self.info = local.info
-        self.target = ShardedRunner("target", local.target, followers, cpus)
-        self.states = local.states
-        self.head: HeadRunner | None = local.head
-        if local.head and local.head.borrows:
-            self.head = ShardedHead(local.head, self.target, followers, cpus)
-        self.draft: Runner | None = local.draft
-        if local.draft and shards_draft(self.info.config):
-            self.draft = ShardedRunner("draft", local.draft, followers, cpus)
+        self._followers, self._cpus = followers, rank_cpus(*shares[0])
+        self._shard_runners()
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._local.info
+
+    @property
+    def states(self) -> StateStore | None:
+        return self._local.states
+
+    def control(self, order: WorkerOrder) -> None:
+        followers, agreed = self._followers, False
+        with followers.loading(), confined(self._cpus):
+            followers.broadcast(order)
+            try:
+                try:
+                    commit = self._local.prepare(order)
+                finally:
+                    answers = followers.gather(Prepared)
+                for rank, answer in enumerate(answers, 1):
+                    if refusal := answer.error:
+                        raise refusal.exception(f"Rank {rank}: ")
+                agreed = True
+            finally:
+                followers.broadcast(Commit(agreed))
+            with followers.in_lockstep():
+                commit()
+                followers.gather(Committed)
+        if isinstance(order, OpenCaches):
+            self._shard_runners()
 
     def progress(self) -> int:
         return self._local.progress()
@@ -76,7 +103,16 @@ class Leader:
     def close(self) -> None:
         self._stop_followers()
         self._local.close()
-        self.states = None
+
+    def _shard_runners(self) -> None:
+        local, followers, cpus = self._local, self._followers, self._cpus
+        self.target = ShardedRunner("target", local.target, followers, cpus)
+        self.head: HeadRunner | None = local.head
+        if local.head and local.head.borrows:
+            self.head = ShardedHead(local.head, self.target, followers, cpus)
+        self.draft: Runner | None = local.draft
+        if local.draft and shards_draft(self.info.config):
+            self.draft = ShardedRunner("draft", local.draft, followers, cpus)
 
 
 def _executor(config: EngineConfig) -> Executor:

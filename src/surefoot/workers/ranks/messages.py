@@ -9,6 +9,8 @@ from msgspec import Struct
 from surefoot.backends.ranks import RankSpec
 from surefoot.core.batch import Replay, Step
 from surefoot.core.config import EngineConfig
+from surefoot.core.messages import Refusal
+from surefoot.core.orders import WorkerOrder
 from surefoot.system.channel import Failure, Log
 from surefoot.system.memory import machine_id
 from surefoot.workers.sizing import CacheSizes, MemoryProfile
@@ -83,10 +85,25 @@ class Project(Struct, tag=True):
     rows: Sequence[int]
 
 
+# An order takes two phases, so that it changes all ranks or none. Rank 0 sends the order itself.
+
+
+class Prepared(Struct, tag=True):
+    error: Refusal | None = None
+
+
+class Commit(Struct, tag=True):
+    agreed: bool  # Whether every rank has prepared.
+
+
+class Committed(Struct, tag=True):
+    pass
+
+
 class Heartbeat(Struct, tag=True):
     """Comes from a thread of its own, so also in the middle of a pass."""
 
 
 Command = Launch | Project
-ToFollower = Assignment | JoinGroup | Allocate | Command
-ToLeader = Hello | BackendOpen | Loaded | Ready | Heartbeat | Log | Failure
+ToFollower = Assignment | JoinGroup | Allocate | Command | WorkerOrder | Commit
+ToLeader = Hello | BackendOpen | Loaded | Ready | Prepared | Committed | Heartbeat | Log | Failure

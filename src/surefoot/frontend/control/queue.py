@@ -1,0 +1,97 @@
+"""The orders that wait for the engine, and those that each new engine must be given again."""
+
+import logging
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from surefoot.core.errors import RequestFailed, SurefootError
+from surefoot.core.messages import Done, EngineInfo
+from surefoot.core.orders import Order
+
+logger = logging.getLogger(__name__)
+
+MAX_CRASHES = 2  # An order fails once the engine has crashed this often while carrying it out.
+
+
+@dataclass
+class _Pending:
+    order: Order
+    keep: str | None = None
+    forget: str | None = None
+    replayed: bool = False
+    crashes: int = 0
+    outcome: Future[EngineInfo] = field(default_factory=Future)
+
+
+class OrderQueue:
+    """The engine has one order at a time, and is sent no sequence while any is pending."""
+
+    def __init__(self) -> None:
+        self.in_engine = False  # Whether the first pending order has been sent.
+        self._pending: deque[_Pending] = deque()
+        self._kept: dict[str, Order] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._pending)
+
+    def add(
+        self, order: Order, keep: str | None = None, forget: str | None = None
+    ) -> Future[EngineInfo]:
+        """The future gives the engine's info after the order, or its error. It cannot be cancelled.
+
+        If the order succeeds, it is kept under the name `keep`, and given again to every engine
+        that has been restarted or reloaded, until an order succeeds that names it in `forget`.
+        """
+        self._pending.append(pending := _Pending(order, keep, forget))
+        pending.outcome.set_running_or_notify_cancel()
+        return pending.outcome
+
+    def take(self) -> Order | None:
+        """The next order, if the engine has answered the last."""
+        if self.in_engine or not self._pending:
+            return None
+        self.in_engine = True
+        return self._pending[0].order
+
+    def settle(self, done: Done) -> None:
+        if done.error:
+            return self._fail_first(done.error.exception())
+        pending, self.in_engine = self._pending.popleft(), False
+        if pending.forget is not None:
+            self._kept.pop(pending.forget, None)
+        if pending.keep is not None:
+            self._kept[pending.keep] = pending.order
+        pending.outcome.set_result(done.info)
+
+    def recover(self) -> None:
+        """The engine is gone. The next gets the kept orders, and then those that were pending."""
+        if self.in_engine:
+            self._pending[0].crashes += 1
+            if self._pending[0].crashes >= MAX_CRASHES:
+                message = "The engine crashed each time that it tried this, so nothing has changed."
+                self._fail_first(RequestFailed(message))
+        self.in_engine = False
+        self.replay()
+
+    def replay(self) -> None:
+        """Puts the kept orders first."""
+        crashes = {each.keep: each.crashes for each in self._pending if each.replayed}
+        again = [
+            _Pending(order, name, replayed=True, crashes=crashes.get(name, 0))
+            for name, order in self._kept.items()
+        ]
+        self._pending = deque(again + [each for each in self._pending if not each.replayed])
+
+    def fail_all(self, error: SurefootError) -> None:
+        """The kept orders stay kept."""
+        pending, self._pending, self.in_engine = self._pending, deque(), False
+        for each in pending:
+            each.outcome.set_exception(error)
+
+    def _fail_first(self, error: SurefootError) -> None:
+        pending, self.in_engine = self._pending.popleft(), False
+        if pending.replayed and pending.keep is not None:
+            logger.error("The engine has lost %s: %s", pending.keep, error)
+            del self._kept[pending.keep]
+        pending.outcome.set_exception(error)
