@@ -71,7 +71,7 @@ class Attender {
     int lowest = INT32_MAX, highest = 0;
     for (const Row& row : rows_) {
       lowest = std::min(lowest, row.position);
-      highest = std::max(highest, row.position);
+      highest = std::max(highest, layer.newest_seen(row));
     }
     first_page_ = layer.oldest_seen(lowest) / kPageSize;
     end_page_ = highest / kPageSize + 1;
@@ -219,10 +219,27 @@ class Attender {
     }
   }
 
+  void add_position_bias(int page) {
+    float* scores = scores_of(page);
+    int last = layer_.position_bias.width - 1;
+    for (int query = 0; query < queries_; ++query, scores += kPageSize) {
+      const float* bias = layer_.position_bias[head_of(query)];
+      int first = last / 2 + page * kPageSize - rows_[query / group_].position;
+      if (first >= 0 && first + kPageSize - 1 <= last) {
+        UNROLL for (int i = 0; i < kPageSize; i += kLanes) {
+          store(scores + i, load(scores + i) + load(bias + first + i));
+        }
+      } else {
+        for (int i = 0; i < kPageSize; ++i) scores[i] += bias[std::clamp(first + i, 0, last)];
+      }
+    }
+  }
+
   void mask_and_note_peaks(int page) {
+    if (layer_.position_bias) add_position_bias(page);
     float* scores = scores_of(page);
     for (int row = 0, query = 0; row < task_.rows; ++row) {
-      int newest = rows_[row].position - page * kPageSize;
+      int newest = layer_.newest_seen(rows_[row]) - page * kPageSize;
       int oldest = layer_.oldest_seen(rows_[row].position) - page * kPageSize;
       bool whole = oldest <= 0 && newest >= kPageSize - 1;
       for (int head = 0; head < group_; ++head, ++query, scores += kPageSize) {
@@ -321,7 +338,7 @@ class Attender {
         }
         ++at;
       }
-      int own_pages = rows_[row].position / kPageSize + 1 - shared_end_;
+      int own_pages = layer_.newest_seen(rows_[row]) / kPageSize + 1 - shared_end_;
       Inputs<F> weights = all_weights.from(0, row * group_);
       scale_weights(weights, group_, own_pages, [=](int page) { return values + page * bytes; });
       for (int step = 0; own_pages > 0 && step < value_.steps; ++step) {

@@ -20,11 +20,14 @@ struct Attention {
   bool borrows = false;
   const float* sinks = nullptr;
   bool latent = false;
+  bool bidirectional = false;
+  In position_bias;  // A row for each head.
 
   bool is_windowed() const { return window < INT32_MAX; }
   int oldest_seen(int position) const {
     return std::max(std::min(skip, position), position - (window - 1));
   }
+  int newest_seen(const Row& row) const { return row.position + (bidirectional ? row.ahead : 0); }
 };
 
 void attend(Machine& machine, const Attention& layer, const Rows& rows, KVCache& cache, In qkv,

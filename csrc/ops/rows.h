@@ -14,6 +14,7 @@ constexpr int kZeroState = -1;
 struct Row {
   int token, position;
   int first_draft = 0, drafts = 0;  // Its path's scratch slots, its own included.
+  int ahead = 0;                    // How many later rows it sees, in bidirectional layers.
 };
 
 // The slot that gets the recurrent state after `count` rows of a chain.
@@ -66,6 +67,16 @@ class Rows {
 
   void set_window_pages(std::span<const int> pages) {
     spans.back().first_window_page = add_pages(pages, spans.back().end);
+  }
+
+  void add_bidirectional(int first, int end) {
+    const Span& span = spans.back();
+    int start = span.end - span.chain;
+    require(start <= first && first <= end && end <= span.end,
+            "a bidirectional range must lie within its chain");
+    for (int position = first; position < end; ++position) {
+      rows[span.first_row + position - start].ahead = end - 1 - position;
+    }
   }
 
   void set_state(int state, std::span<const Save> saves) {

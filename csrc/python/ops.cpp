@@ -245,7 +245,8 @@ class Program {
   void attention(Activations qkv, RowsRef batch, std::shared_ptr<KVCache> cache, int heads,
                  float scale, std::optional<int> window, int skip, std::optional<Activations> rope,
                  std::optional<Vector> q_norm, std::optional<Vector> k_norm, float norm_eps,
-                 bool borrows, std::optional<Vector> sinks, bool latent, Activations out) {
+                 bool borrows, std::optional<Vector> sinks, bool latent, bool bidirectional,
+                 std::optional<Activations> position_bias, Activations out) {
     size_t head_dim = cache->key.dim, value_dim = cache->value.dim;
     require(heads > 0 && heads <= kMaxHeads, "the number of heads is out of range");
     require(heads % cache->heads == 0, "the KV heads must divide the query heads");
@@ -264,6 +265,11 @@ class Program {
       if (norm) require_weights(*norm, head_dim, out);
     }
     if (sinks) require_weights(*sinks, heads, out);
+    if (position_bias) {
+      require(height(*position_bias) == heads && view(position_bias).width % 2 == 1,
+              "a position bias needs an odd number of entries for each head");
+      require_apart(*position_bias, out);
+    }
     append({qkv}, out, [=](Machine& machine, int rows) {
       require_batch(*batch, rows);
       Attention layer{heads,
@@ -277,7 +283,9 @@ class Program {
                       skip,
                       borrows,
                       sinks ? sinks->data() : nullptr,
-                      latent};
+                      latent,
+                      bidirectional,
+                      view(position_bias)};
       attend(machine, layer, *batch, *cache, view(qkv), view(out));
     });
   }
@@ -362,7 +370,8 @@ void bind_ops(nb::module_& module) {
       .def("call", &Program::call, x, "function"_a, out)
       .def("attention", &Program::attention, "qkv"_a.noconvert(), "rows"_a, "cache"_a, "heads"_a,
            "scale"_a, "window"_a.none(), "skip"_a, "rope"_a.none(), "q_norm"_a.none(),
-           "k_norm"_a.none(), "norm_eps"_a, "borrows"_a, "sinks"_a.none(), "latent"_a, out)
+           "k_norm"_a.none(), "norm_eps"_a, "borrows"_a, "sinks"_a.none(), "latent"_a,
+           "bidirectional"_a, "position_bias"_a.none(), out)
       .def("convolve", &Program::convolve, x, "rows"_a, "cache"_a, out)
       .def("linear_attention", &Program::linear_attention, "qkv"_a.noconvert(),
            "gates"_a.noconvert(), "rows"_a, "cache"_a, out);

@@ -149,6 +149,11 @@ void load_batch(Rows& rows, nb::handle batch) {
       if (nb::object pages = attribute(span, "window_pages"); !pages.is_none()) {
         rows.set_window_pages(ints(pages, "window_pages"));
       }
+      for (nb::handle range : attribute(span, "bidirectional")) {
+        std::vector<int> pair = ints(range, "bidirectional");
+        require(pair.size() == 2, "a bidirectional range is a first position and an end");
+        rows.add_bidirectional(pair[0], pair[1]);
+      }
       rows.set_state(field<int>(span, "state"), saves_of(span));
       for (nb::handle branch : attribute(span, "branches")) {
         rows.add_branch(field<int>(branch, "token"), int_field(branch, "slots"));

@@ -50,6 +50,11 @@ class Attention:
     # Latent attention (MLA). Values have this size, and each also serves as the rest of its key, so
     # a query has a second part of this size. Those parts are neither normed nor rotated.
     latent_dim: int = 0
+    # Whether it follows `Span.bidirectional`. A window still limits only how far back a row sees.
+    bidirectional: bool = False
+    # float32 [heads, 2 * reach + 1]: added to the scaled scores. Entry `reach + d` is for a key `d`
+    # positions after its query. Keys that are further away take the first or the last entry.
+    position_bias: Tensor | None = None
 
     @property
     def value_dim(self) -> int:

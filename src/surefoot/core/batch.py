@@ -41,6 +41,10 @@ class Span(Struct, frozen=True, gc=False):
     # branches, the last pair is at the chain's end. Branches start from there, and change no state.
     saves: Sequence[tuple[int, int]] = ()
 
+    # Ranges `[first, end)` of positions, each wholly within the chain, and no two overlapping. In
+    # bidirectional layers, a row in such a range also sees the range's later rows.
+    bidirectional: Sequence[tuple[int, int]] = ()
+
     @property
     def rows(self) -> int:
         return len(self.tokens) + len(self.branches)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 from random import Random
 
 import pytest
@@ -19,6 +20,7 @@ SHAPES = {
     "windowed": dict(heads=4, kv_heads=2, head_dim=96, rotated=36, window=41, normed=True),
     "narrow window": dict(heads=2, kv_heads=1, head_dim=32, window=3, sinks=[-1.0, 2.0]),
     "latent": dict(heads=16, kv_heads=1, head_dim=8, rotated=8, latent_dim=40),
+    "biased": dict(heads=4, kv_heads=2, head_dim=72, reach=50),
 }
 
 # Each format meets each shape only with --thorough.
@@ -55,6 +57,8 @@ class Layer:
         self, backend, heads, kv_heads, head_dim, rotated=0, normed=False, sinks=None, **options
     ):
         torch.manual_seed(0)
+        if reach := options.pop("reach", 0):
+            options["position_bias"] = torch.randn(heads, 2 * reach + 1)
         latent, values_at = options.get("latent_dim", 0), (heads + kv_heads) * head_dim
         table = torch.randn(TOKENS, values_at + kv_heads * (latent or head_dim) + heads * latent)
         table[:, values_at:] *= 2 * torch.rand(TOKENS, 1)  # Each token needs another scale.
@@ -65,14 +69,14 @@ class Layer:
         layer = Attention(
             heads, kv_heads, head_dim, (head_dim + latent) ** -0.5, None, rope, *norms, 1e-6
         )
-        layer = replace(layer, sinks=sinks and torch.tensor(sinks), **options)
+        layer = replace(layer, sinks=sinks and torch.tensor(sinks), bidirectional=True, **options)
         qkv = backend.matrix(table)
         self.backend, self.cache = backend, backend.kv_cache(PAGES, kv_heads, head_dim, latent)
         queries = backend.matrix(torch.randn(TOKENS, heads * (head_dim + latent)))
 
         def forward(rows):
             own = backend.attention(backend.embed(qkv, rows), rows, self.cache, layer)
-            borrower = replace(layer, borrows=True)
+            borrower = replace(layer, borrows=True, bidirectional=False)
             borrowed = backend.attention(backend.embed(queries, rows), rows, self.cache, borrower)
             return backend.concat([own, borrowed])
 
@@ -98,10 +102,11 @@ def random_tree(random, count):
 
 
 def test_attention_matches_the_reference(isa, precision, shape):
-    random = Random(0)
+    random, tree = Random(0), [Branch(1, [SCRATCH])]
     batches = [
         [Span([5, 2, 9], 0, random_tokens(random, 70)), Span([1], 0, [3])],
         [Span([1], 1, [4]), Span([5, 2, 9], 70, [7], random_tree(random, 30)[0])],
+        [Span([5, 2, 9], 9, random_tokens(random, 61), tree, bidirectional=[(9, 50), (55, 70)])],
     ]
 
     ours, expected = (
@@ -127,6 +132,22 @@ def test_chunks_threads_and_stale_slots_change_no_bit(isa, precision, shape):
         assert torch.equal(out[2:], whole[start : start + len(chunk)]), start
         assert out[0].isfinite().all() and out[1].isnan().all()
         start += len(chunk)
+
+
+def test_a_bidirectional_range_has_the_same_bits_in_any_chunk(isa, precision, shape):
+    tokens, ranges = random_tokens(Random(3), 150), [(5, 70), (70, 72), (90, 140)]
+    whole = Layer(cpu(precision, isa, 1), **SHAPES[shape])(
+        Span(range(5), 0, tokens, bidirectional=ranges)
+    )
+    layer = Layer(cpu(precision, isa, 3), **SHAPES[shape])
+    layer(Span(range(PAGES), 0, [POISON] * (PAGES * PAGE_SIZE)))
+
+    for start, end in pairwise([0, 5, 70, 81, 141, 150]):
+        within = [pair for pair in ranges if start <= pair[0] < end]
+        chunk = Span([9, 3, 7, 12, 4], start, tokens[start:end], bidirectional=within)
+        assert torch.equal(layer(Span([0], 0, [1, 2]), chunk)[2:], whole[start:end]), start
+    with pytest.raises(ValueError, match="must lie within its chain"):
+        layer(Span(range(5), 0, tokens[:60], bidirectional=ranges))
 
 
 def test_a_window_takes_its_own_pages_and_reads_none_behind_it(isa, precision, shape):

@@ -158,6 +158,7 @@ def good_calls(native, folder):
             **dict(qkv=floats(4, 32), rows=rows, cache=cache(), heads=2, scale=0.3, window=40),
             **dict(skip=1, rope=floats(40, 8), q_norm=vector, k_norm=vector, norm_eps=1e-5),
             **dict(borrows=False, sinks=floats(2), latent=False),
+            **dict(bidirectional=True, position_bias=floats(2, 3)),
         ),
         "convolve": op("convolve", x=x, rows=rows, cache=convolution),
         "linear_attention": op(
@@ -289,6 +290,9 @@ MISTAKES = [
     ("attention", dict(borrows=True), "wrong width"),
     ("attention", dict(latent=True), "wrong width"),
     ("attention", dict(sinks=floats(3)), "wrong length"),
+    ("attention", dict(position_bias=floats(2, 4)), "odd number"),
+    ("attention", dict(position_bias=floats(1, 3)), "each head"),
+    ("attention", batch(bidirectional=[(-1, 2)]), "within its chain"),
     ("attention", batch(pages=[2], window_pages=None), "outside the KV"),
     ("attention", batch(window_pages=[-1]), "outside the KV"),
     ("attention", batch(window_pages=[]), "do not cover"),

@@ -2,6 +2,7 @@ from dataclasses import replace
 from random import Random
 from unittest.mock import patch
 
+import msgspec
 import torch
 
 from surefoot.backends.cuda import metadata
@@ -22,6 +23,7 @@ SHAPES = {
     "latent": dict(heads=3, kv_heads=1, head_dim=8, rotated=8, latent_dim=40),
     "fp8": dict(heads=4, kv_heads=2, head_dim=24, rotated=24, window=41),
     "latent int8": dict(heads=2, kv_heads=1, head_dim=8, latent_dim=24),
+    "biased": dict(heads=2, kv_heads=2, head_dim=72, biased=9),
 }
 FIRST = ["llama", "windowed"]
 if ON_GPU:
@@ -55,6 +57,8 @@ class Layer:
         rope = torch.stack([angles.cos(), angles.sin()], 1).to(backend.device) if rotated else None
         q, k = (1 + randn(2, head_dim).to(backend.device) / 4) if normed else (None, None)
         settings = {"rope": rope, "q_norm": q, "k_norm": k, "norm_eps": 1e-6, **reach}
+        if distance := settings.pop("biased", 0):
+            settings["position_bias"] = randn(heads, 2 * distance + 1).to(backend.device)
         if "sinks" in settings:
             settings["sinks"] = torch.tensor(settings["sinks"], device=backend.device)
         layer = Attention(heads, kv_heads, head_dim, (head_dim + latent) ** -0.5, **settings)
@@ -164,6 +168,26 @@ def test_splits_merged_in_registers_have_the_bits_of_those_merged_in_memory(shap
     assert torch.equal(layer(prompt), unsplit)
     for index in (0, 2, 3, count - 1):
         assert torch.equal(layer(Span(pages, start + index, [tokens[index]]))[0], unsplit[index])
+
+
+@with_precisions("shape", ["windowed", "biased", "gemma"] if ON_GPU else ["windowed"], FIRST)
+def test_bidirectional_ranges_match_the_reference_whether_split_or_not(shape, precision):
+    """The second range crosses into the next split. The KV before the chain is zero."""
+    start, tree = RUN - 14, [Branch(1, [SCRATCH])]
+    ranges = [(start + 1, start + 6), (start + 9, start + 20)]
+    span = Span(range(9), start, random_tokens(Random(4), 22), bidirectional=ranges)
+
+    def work(backend, bidirectional, span):
+        layer = Layer(backend(precision), bidirectional=bidirectional, **SHAPES[shape])
+        filled(layer.cache, 0)
+        return layer(span)
+
+    for bidirectional in (False, True):
+        with_tree = msgspec.structs.replace(span, branches=tree)
+        split = work(opened, bidirectional, with_tree)
+        assert_close(split, work(ReferenceBackend, bidirectional, with_tree), precision)
+    with patch.object(metadata, "UNSPLIT_SHARE", 1):
+        assert torch.equal(work(opened, True, span), split[:-1])
 
 
 def test_long_prompts_and_many_streams_keep_few_partial_results():

@@ -183,9 +183,10 @@ class CpuBackend:
         rope = None if layer.rope is None else layer.rope.flatten(1)
         settings = layer.heads, layer.scale, layer.window, layer.skip, rope
         norms = layer.q_norm, layer.k_norm, layer.norm_eps
-        options = layer.borrows, layer.sinks, bool(layer.latent_dim)
+        options = layer.borrows, layer.sinks, bool(layer.latent_dim), layer.bidirectional
+        arguments = *settings, *norms, *options, layer.position_bias
         shape = len(qkv), layer.heads * layer.value_dim
-        return self._issue("attention", shape, qkv, rows, cache, *settings, *norms, *options)
+        return self._issue("attention", shape, qkv, rows, cache, *arguments)
 
     def convolve(self, x: Tensor, rows: Rows, cache: RecurrentCache) -> Tensor:
         return self._issue("convolve", x.shape, x, rows, cache)

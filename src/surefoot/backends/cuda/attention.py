@@ -86,7 +86,11 @@ def attend(
         queries_per_tile = 16  # In a larger tile, each warp would widen the whole block for itself.
     # Page ids are loaded ahead of keys, and keys ahead of their use: two stages per block ahead.
     ahead = max(1, device.stages(2 * block * line, most=3, other_bytes=queries_per_tile * line) - 1)
-    for items, limits in ((SHARED, Field.SHARED_END), (PATHS, Field.END)):
+    ends, shared_ends = Field.END, Field.SHARED_END
+    if layer.bidirectional:
+        ends, shared_ends = Field.RANGE_END, Field.SHARED_RANGE_END
+    bias = layer.position_bias
+    for items, limits in ((SHARED, shared_ends), (PATHS, ends)):
         device.launch(
             kernels.paged_attention,
             [min(count * SPLITS * kv_heads, 2 * device.multiprocessors)],
@@ -95,6 +99,7 @@ def attend(
             *(*partials, *results),
             *(layer.scale * math.log2(math.e), min(layer.window or _NO_WINDOW, _NO_WINDOW)),
             *(int(windowed), layer.skip, heads // kv_heads, kv_heads),
+            *(bias, 0 if bias is None else bias.shape[1] // 2),
             **shape,
             PATHS=items == PATHS,
             QUERIES=queries_per_tile,
@@ -107,15 +112,7 @@ def attend(
     device.launch(
         kernels.merge_splits,
         [cdiv(count * heads, units)],
-        *(
-            *partials,
-            rows.metadata,
-            rows.at(Field.END),
-            rows.at(Field.PARTIAL),
-            *results,
-            count,
-            heads,
-        ),
+        *(*partials, rows.metadata, rows.at(ends), rows.at(Field.PARTIAL), *results, count, heads),
         **values,
         UNITS=units,
         num_warps=8,

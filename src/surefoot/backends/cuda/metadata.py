@@ -46,6 +46,9 @@ class Field(IntEnum):
     WINDOW_SLOT = 5  # For the layers with a window.
     ORDER = 6  # Row numbers, permuted so that each path's rows are adjacent.
     PARTIAL = 7  # Where the partial results of the row's splits go. Negative if it is not split.
+    # For bidirectional layers: END and SHARED_END, moved to the end of the row's range, if any.
+    RANGE_END = 8
+    SHARED_RANGE_END = 9
 
 
 class Item(NamedTuple):
@@ -80,7 +83,10 @@ def build_metadata(batch: Batch, padded: int) -> tuple[Integers, int]:
     """The metadata, and how many rows are split."""
     tokens, pages = array("i"), array("i")
     sizes: list[int] = []
+    ranges: list[tuple[int, int, int]] = []  # The first row, the count of rows, and the end.
     for span in batch:
+        for first, end in span.bidirectional:
+            ranges.append((len(tokens) + first - span.start, end - first, end))
         sizes += span.start, len(span.tokens), len(span.branches), len(pages)
         pages.extend(span.pages)
         sizes.append(len(pages) if span.window_pages else sizes[-1])
@@ -110,6 +116,9 @@ def build_metadata(batch: Batch, padded: int) -> tuple[Integers, int]:
         trees.add(batch[index], int(first_rows[index] + chained[index]), pages_at[index].tolist())
     is_draft = offsets >= chained[spans]
     trees.write(fields, is_draft)
+    fields[Field.RANGE_END :] = fields[Field.END : Field.SHARED_END + 1]
+    for row, count, end in ranges:
+        fields[Field.RANGE_END :, row : row + count] = end
 
     tiles = (offsets % TILE_ROWS == 0).nonzero()[0]
     items, large, split_rows = _shared_items(fields, is_draft, tiles, ends, pages_at, spans[tiles])
@@ -132,7 +141,7 @@ def _shared_items(
     Also returns how many items are large, and how many rows are split.
     """
     heights = np.add.reduceat(np.ones_like(is_draft, np.int32), tiles)
-    stops = np.maximum.reduceat(fields[Field.SHARED_END], tiles).astype(np.int64)
+    stops = np.maximum.reduceat(fields[Field.SHARED_RANGE_END], tiles).astype(np.int64)
     work = stops @ ((heights + 3) // 4)  # In blocks of 16 queries, at 4 heads per KV head.
     # Drafts are always split, since PATHS resumes from their partial results.
     is_split = is_draft[tiles + heights - 1] | (stops > max(RUN, work * UNSPLIT_SHARE))

@@ -59,7 +59,8 @@ class _Matrix:
 class _Rows:
     tokens: Tensor
     positions: Tensor
-    paths: list[Tensor]  # Each row's KV slots, from position 0 to its own.
+    # Each row's KV slots, from position 0 to its own or to the end of its bidirectional range.
+    paths: list[Tensor]
     window_paths: list[Tensor]  # The same, for layers with a window.
     batch: Batch
 
@@ -221,17 +222,23 @@ class ReferenceBackend:
         )
         queries = torch.cat([prepared(q, layer.q_norm), rest], dim=-1)
         paths = rows.window_paths if layer.window else rows.paths
+        positions = rows.positions.tolist()
         if not layer.borrows:
             kv = [_as_stored(x.float(), self.kv_format) for x in (prepared(k, layer.k_norm), v)]
-            cache[torch.stack([path[-1] for path in paths])] = torch.cat(kv, -1).to(cache.dtype)
+            slots = torch.stack([path[own] for path, own in zip(paths, positions, strict=True)])
+            cache[slots] = torch.cat(kv, -1).to(cache.dtype)
 
         outputs = []
-        for query, path in zip(queries, paths, strict=True):
-            seen = min(layer.window or len(path), len(path) - layer.skip)
-            visible = path[-max(seen, 1) :]
+        for query, path, own in zip(queries, paths, positions, strict=True):
+            oldest = max(min(layer.skip, own), own + 1 - (layer.window or own + 1))
+            visible = path[oldest : None if layer.bidirectional else own + 1]
             held = cache[visible].double().transpose(0, 1)  # [kv_heads, path, key and value]
             keys, values = held[..., : size + layer.latent_dim], held[..., size:]
             scores = query.unflatten(0, (layer.kv_heads, -1)) @ keys.mT * layer.scale
+            if layer.position_bias is not None:
+                reach = layer.position_bias.shape[1] // 2
+                distances = (torch.arange(len(visible)) + oldest - own).clamp(-reach, reach)
+                scores = scores + layer.position_bias[:, reach + distances].view(scores.shape)
             if layer.sinks is not None:
                 scores = torch.cat([scores, layer.sinks.view(layer.kv_heads, -1, 1)], dim=-1)
             outputs.append((scores.softmax(-1)[..., : len(visible)] @ values).flatten())
@@ -302,15 +309,21 @@ def _rows(batch: Batch) -> _Rows:
     tokens = [t for span in batch for t in (*span.tokens, *(b.token for b in span.branches))]
     paths = [path for span in batch for path in _paths(span, span.pages)]
     window_paths = [path for s in batch for path in _paths(s, s.window_pages or s.pages)]
-    positions = torch.tensor([len(path) - 1 for path in paths])
+    positions = torch.tensor([position for span in batch for position in _positions(span)])
     return _Rows(torch.tensor(tokens), positions, paths, window_paths, batch)
+
+
+def _positions(span: Span) -> list[int]:
+    end = span.start + len(span.tokens)
+    return [*range(span.start, end), *(end + len(branch.slots) - 1 for branch in span.branches)]
 
 
 def _paths(span: Span, pages: Sequence[int]) -> list[Tensor]:
     positions = torch.arange(span.start + len(span.tokens))
     table = torch.tensor(list(pages), dtype=torch.int64)
     chain = table[positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-    paths = [chain[: span.start + i + 1] for i in range(len(span.tokens))]
+    ends = {own: end for first, end in span.bidirectional for own in range(first, end)}
+    paths = [chain[: ends.get(own, own + 1)] for own in range(span.start, len(chain))]
     return paths + [torch.cat([chain, torch.tensor(list(b.slots))]) for b in span.branches]
 
 

@@ -179,6 +179,7 @@ def _store_output(out, rounded, unit, dim, acc, exp_sum, valid, SIZE: tl.constex
         "skip",
         "group",
         "kv_heads",
+        "reach",
     ]
 )
 def paged_attention(
@@ -204,6 +205,8 @@ def paged_attention(
     skip,
     group,
     kv_heads,
+    position_bias,
+    reach,
     HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     LATENT_DIM: tl.constexpr,
@@ -256,7 +259,7 @@ def paged_attention(
             oldest = tl.maximum(tl.minimum(skip, own), own - window + 1)
             limit = tl.minimum(tl.load(metadata + limits_at + row, valid, 0), stop)
             low, high = tl.maximum(tl.min(oldest, 0), begin), tl.max(limit, 0)
-            tile = query, scale, oldest, limit, low, high
+            tile = query, scale, oldest, limit, low, high, own, own_head * valid, reach
             partial = tl.load(metadata + partials_at + row, valid, 0).to(tl.int64)
             partial = (partial * kv_heads * group + own_head) * SPLITS + split
             acc_at = accs + partial * VALUE_DIM
@@ -270,7 +273,7 @@ def paged_attention(
                     load_heads(acc_at, right, resumed, VALUE_DIM),
                 )
                 state = _scan_split(
-                    state, tile, kv, split, scales, HEAD_DIM, VALUE_DIM, PATHS, BLOCK
+                    state, tile, kv, split, scales, position_bias, HEAD_DIM, VALUE_DIM, PATHS, BLOCK
                 )
                 max_score, exp_sum, left_acc, right_acc = state
                 tl.debug_barrier()  # Every thread has read the state that is now replaced.
@@ -287,7 +290,16 @@ def paged_attention(
                 splits = tl.where(split == _ALL_SPLITS, splits, split + 1)
                 for each in range(tl.maximum(split, 0), splits):
                     state = _scan_split(
-                        empty, tile, kv, each, scales, HEAD_DIM, VALUE_DIM, PATHS, BLOCK
+                        empty,
+                        tile,
+                        kv,
+                        each,
+                        scales,
+                        position_bias,
+                        HEAD_DIM,
+                        VALUE_DIM,
+                        PATHS,
+                        BLOCK,
                     )
                     max_score, exp_sum, old, new = _merge_softmax(
                         max_score, exp_sum, state[0], state[1]
@@ -313,6 +325,7 @@ def _scan_split(
     kv,
     split,
     scales,
+    position_bias,
     HEAD_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     PATHS: tl.constexpr,
@@ -321,7 +334,7 @@ def _scan_split(
     """Continue an online softmax over the split's blocks from position `low` to `high`."""
     PER_RUN: tl.constexpr = RUN // BLOCK
     max_score, exp_sum, left_acc, right_acc = state
-    query, scale, oldest, limit, low, high = tile
+    query, scale, oldest, limit, low, high, own, own_head, reach = tile
     key_cache, value_cache, metadata, item, windowed, head, kv_heads = kv
     chain_end, path_at = tl.load(item + 5), tl.load(item + 8)
     pages_at = tl.load(item + 6 + windowed)
@@ -358,7 +371,12 @@ def _scan_split(
             scores = tl.dot(query[1], left_values.T, scores, "ieee")
             scores = tl.dot(query[2], right_values.T, scores, "ieee")
         seen = (position[None, :] >= oldest[:, None]) & (position[None, :] < limit[:, None])
-        scores = tl.where(seen, scores * scale, -float("inf"))
+        scores *= scale
+        if position_bias is not None:
+            distance = tl.minimum(tl.maximum(position[None, :] - own[:, None], -reach), reach)
+            entry_at = own_head[:, None] * (2 * reach + 1) + reach + distance
+            scores = tl.fma(tl.load(position_bias + entry_at), _LOG2_E, scores)
+        scores = tl.where(seen, scores, -float("inf"))
         new_max = tl.maximum(max_score, tl.max(scores, 1))
         decay = tl.where(new_max == max_score, 1.0, tl.exp2(max_score - new_max))
         weights = tl.exp2(scores - new_max[:, None])
