@@ -55,7 +55,8 @@ Matrix::Matrix(Machine& machine, const Unpacked& source)
   require(width > 0 && columns > 0, "a matrix cannot be empty");
   require(!gated || source.outputs % 2 == 0, "a gated matrix needs an even number of outputs");
   require(order.empty() || int(order.size()) == columns, "the order needs one input per column");
-  require(is_scaled(format) == bool(source.scales), "quantized matrices alone have scales");
+  require(is_scaled(format) == bool(source.scales) || !source.values,
+          "quantized matrices alone have scales");
   require((is_integer(format) && !is_fp4(format)) || !has_zeros_, "zeros need integers");
   require(is_fp4(format) ? scale_format_ == Format::fp8 : !is_scaled(scale_format_),
           "scales must be floats, of a byte each for fp4 alone");
@@ -75,6 +76,7 @@ Matrix::Matrix(Machine& machine, const Unpacked& source)
   zeros_offset_ = scales * bits_of(scale_format_) / 8;
   blocks_offset_ = round_up(zeros_offset_ + (has_zeros_ ? scales : 0), kCacheLine);
   memory_ = machine.weights.take(panels * panel_bytes());
+  if (!source.values) return;
   with_format(format, [&]<Format F>() {
     machine.pool.for_each(panels, [&](int panel) { pack<F>(source, panel); });
   });

@@ -13,7 +13,7 @@ namespace surefoot {
 struct Unpacked {
   Format format;
   int outputs, columns;
-  const void* values;
+  const void* values;  // If null, the weights and the scales are left for the caller to write.
   const float* bias = nullptr;
   Activation activation = Activation::none;
   bool gated = false;  // The first half of the outputs gates the second.
@@ -72,6 +72,9 @@ struct Panel {
 class Matrix {
  public:
   Matrix(Machine& machine, const Unpacked& source);
+
+  // A copy of a float matrix, rounded without unpacking it. Defined in quantize.cpp.
+  Matrix to_int4(Machine& machine) const;
 
   const Format format;
   const Activation activation;

@@ -49,7 +49,59 @@ INLINE void for_each_place(int count, const Visit& visit) {
   for (; i < count; ++i) visit(i, i % kBlock * kLanes + i / kBlock);
 }
 
+// One input's weights in a float block, for the outputs from `output` on.
+template <Format F>
+INLINE Floats float_weights(const std::byte* block, int input, int output) {
+  auto at = [&](int k) { return block + place_in_block(F, k, output) * sizeof(Element<F>); };
+  if constexpr (F == Format::f32) return load<Floats>(at(input));
+  if constexpr (F == Format::f16) return from_f16(load<Halves>(at(input)));
+  Words pairs = load<Words>(at(input & ~1));
+  return (Floats)(input % 2 ? pairs & 0xffff0000 : pairs << 16);
+}
+
+// A block already has one group in each lane. It gets one candidate scale: more would delay the
+// start, and were not found to make a better draft.
+template <Format F>
+void round_block(const std::byte* from, std::byte* to, uint16_t* scales) {
+  for (int output = 0; output < kBlock; output += kLanes) {
+    Groups groups;
+    groups.lowest = -8, groups.highest = 7;
+    UNROLL for (int k = 0; k < kBlock; ++k) groups.weights[k] = float_weights<F>(from, k, output);
+    Floats scale = groups.best_scales(1, {0}), inverse = scale == 0.0f ? Floats{} : 1 / scale;
+    for (int lane = 0; lane < kLanes; ++lane) scales[output + lane] = to_f16(scale[lane]);
+
+    auto nibbles = [&](int k) { return (Words)nearest(groups.level(k, inverse) + 8.0f); };
+    UNROLL for (int first = 0; first < kBlock / 2; first += 4) {
+      Words word{};
+      UNROLL for (int k = first; k < first + 4; ++k) {
+        word |= (nibbles(k) | nibbles(k + kBlock / 2) << 4) << k % 4 * 8;
+      }
+      store(to + place_in_block(Format::int4, first, output), word);
+    }
+  }
+}
+
 }  // namespace
+
+Matrix Matrix::to_int4(Machine& machine) const {
+  require(!is_scaled(format), "only a float matrix can be rounded");
+  Unpacked blank{Format::int4, gated ? 2 * width : width, columns, nullptr};
+  blank.activation = activation, blank.gated = gated;
+  blank.scale_format = Format::f16, blank.groups = steps, blank.group_size = kBlock;
+  Matrix rounded(machine, blank);
+  rounded.bias = bias;
+  with_float_format(format, [&]<Format F>() {
+    machine.pool.for_each(panels, [&](int index) {
+      std::byte* start = rounded.memory_.get() + index * rounded.panel_bytes();
+      for (int step = 0; step < steps; ++step) {
+        std::byte* block = start + rounded.blocks_offset_ + step * block_bytes(Format::int4);
+        round_block<F>(panel(index)(step), block,
+                       reinterpret_cast<uint16_t*>(start) + step * kBlock);
+      }
+    });
+  });
+  return rounded;
+}
 
 void quantize(Machine& machine, In weights, int outputs, int bits, uint8_t* values,
               uint16_t* scales) {
