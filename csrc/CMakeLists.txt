@@ -30,8 +30,8 @@ else()
 endif()
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS base/*.cpp matmul/*.cpp ops/*.cpp sampler/*.cpp)
-set(binding_sources python/exchange.cpp python/module.cpp python/ops.cpp python/sampler.cpp
-                    python/storage.cpp)
+set(binding_sources python/adapters.cpp python/exchange.cpp python/module.cpp python/ops.cpp
+                    python/sampler.cpp python/storage.cpp)
 
 foreach(isa IN LISTS instruction_sets)
   nanobind_add_module(_kernels_${isa} NOMINSIZE NOSTRIP NB_DOMAIN surefoot_${isa}

@@ -67,7 +67,7 @@ std::vector<std::vector<Routed>> rows_by_expert(size_t experts, In routes, int r
 // Adds the results of the experts from `first` up to `end`.
 void add_experts(Machine& machine, const Experts& experts,
                  const std::vector<std::vector<Routed>>& by_expert, size_t first, size_t end, In x,
-                 Out out) {
+                 Out out, AdapterRows* adapters) {
   std::vector<Routed> routed;
   size_t hidden_floats = 0;
   for (size_t id = first; id < end; ++id) {
@@ -91,8 +91,13 @@ void add_experts(Machine& machine, const Experts& experts,
   }
   machine.for_each_row(count, x.width,
                        [&](int i) { std::copy_n(x[routed[i].row], x.width, gathered[i]); });
-  linear(machine, ups);
-  linear(machine, downs);
+  auto origin = [&](size_t product, int row) {
+    return routed[(ups[product].x.data - gathered.data) / x.width + row].row;
+  };
+  for (std::span<Product> products : {std::span(ups), std::span(downs)}) {
+    if (adapters) adapters->apply(machine, products, origin);
+    linear(machine, products);
+  }
 
   // Several experts may add to one row, so the threads split the columns.
   constexpr int kColumns = 256;
@@ -125,7 +130,7 @@ void route(Machine& machine, const Routing& routing, In router_logits, int rows,
 }
 
 void mix_experts(Machine& machine, const Experts& experts, In x, In routes, int rows, Out out,
-                 In residual) {
+                 In residual, AdapterRows* adapters) {
   machine.for_each_row(rows, out.width, [&](int row) {
     if (residual) std::copy_n(residual[row], out.width, out[row]);
     else std::fill_n(out[row], out.width, 0.0f);
@@ -136,7 +141,7 @@ void mix_experts(Machine& machine, const Experts& experts, In x, In routes, int 
   for (size_t first = 0, end = 0; first < by_expert.size(); first = end) {
     size_t count = 0;
     while (end < by_expert.size() && count < kRowsTogether) count += by_expert[end++].size();
-    add_experts(machine, experts, by_expert, first, end, x, out);
+    add_experts(machine, experts, by_expert, first, end, x, out, adapters);
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "matmul/matrix.h"
+#include "ops/adapters.h"
 
 namespace surefoot {
 
@@ -22,6 +22,6 @@ struct Experts {
 void route(Machine& machine, const Routing& routing, In router_logits, int rows, Out routes);
 
 void mix_experts(Machine& machine, const Experts& experts, In x, In routes, int rows, Out out,
-                 In residual);
+                 In residual, AdapterRows* adapters = nullptr);
 
 }  // namespace surefoot

@@ -103,6 +103,7 @@ inline void require_below(const std::vector<int>& indices, size_t limit, const c
 }
 
 void bind_storage(nb::module_& module);
+void bind_adapters(nb::module_& module);
 void bind_exchange(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_sampler(nb::module_& module);

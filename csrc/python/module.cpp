@@ -13,6 +13,7 @@ MODULE(SUREFOOT_MODULE, module) {
            })
       .def_prop_ro("progress", [](const Machine& self) { return self.pool.progress(); });
   bind_storage(module);
+  bind_adapters(module);
   bind_exchange(module);
   bind_ops(module);
   bind_sampler(module);

@@ -39,6 +39,8 @@ void require_batch(const Rows& rows, int count) {
 // Each op's closure keeps its arrays alive.
 class Program {
  public:
+  explicit Program(std::shared_ptr<AdapterRows> adapters) : adapters_(std::move(adapters)) {}
+
   void run(Machine& machine, int rows) const {
     require(rows >= 0 && rows <= capacity_, "there are more rows than the buffers hold");
     for (const auto& op : ops_) op(machine, rows);
@@ -158,8 +160,10 @@ class Program {
     require(matrix->accepts(view(x).width), "the input does not fit the matrix");
     require_width(out, matrix->width);
     if (residual) require_width(*residual, matrix->width);
-    append({x, residual}, out, [=](Machine& machine, int rows) {
-      surefoot::linear(machine, *matrix, view(x), rows, view(out), view(residual));
+    append({x, residual}, out, [=, adapters = adapters_](Machine& machine, int rows) {
+      Product product{*matrix, view(x), rows, view(out), view(residual)};
+      if (adapters) adapters->apply(machine, {&product, 1});
+      surefoot::linear(machine, {&product, 1});
     });
   }
 
@@ -170,7 +174,7 @@ class Program {
       require_width(x, matrices.size() * matrix->columns);
       require_width(out, matrices.size() * matrix->width);
     }
-    append({x}, out, [=](Machine& machine, int rows) {
+    append({x}, out, [=, adapters = adapters_](Machine& machine, int rows) {
       In from = view(x);
       Out to = view(out);
       std::vector<Product> products;
@@ -178,6 +182,7 @@ class Program {
         products.push_back({*matrix, from, rows, to});
         from.data += matrix->columns, to.data += matrix->width;
       }
+      if (adapters) adapters->apply(machine, products);
       surefoot::linear(machine, products);
     });
   }
@@ -214,8 +219,9 @@ class Program {
     }
     if (residual) require_width(*residual, out.shape(1));
     Experts experts{ups, downs};
-    append({x, routes, residual}, out, [=](Machine& machine, int rows) {
-      mix_experts(machine, experts, view(x), view(routes), rows, view(out), view(residual));
+    append({x, routes, residual}, out, [=, adapters = adapters_](Machine& machine, int rows) {
+      mix_experts(machine, experts, view(x), view(routes), rows, view(out), view(residual),
+                  adapters.get());
     });
   }
 
@@ -336,6 +342,7 @@ class Program {
     });
   }
 
+  std::shared_ptr<AdapterRows> adapters_;
   std::vector<Op> ops_;
   int capacity_ = INT32_MAX;
 };
@@ -347,7 +354,7 @@ void bind_ops(nb::module_& module) {
   auto x = "x"_a.noconvert(), out = "out"_a.noconvert();
   auto residual = "residual"_a.noconvert().none();
   nb::class_<Program>(module, "Program")
-      .def(nb::init<>())
+      .def(nb::init<std::shared_ptr<AdapterRows>>(), "adapters"_a = nb::none())
       .def("run", &Program::run, nb::call_guard<nb::gil_scoped_release>())
       .def("embed", &Program::embed, "table"_a, "rows"_a, "scale"_a, "first"_a.none(), out)
       .def("add_positions", &Program::add_positions, x, "table"_a, "rows"_a, out)

@@ -1,7 +1,7 @@
 """Weights as a checkpoint hands them to a backend."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -42,3 +42,10 @@ class Quantized:
 
 # A float weight is `[outputs, inputs]`, in any float dtype; the backend rounds it to its own.
 Weight = Tensor | Quantized
+
+
+class LowRank(NamedTuple):
+    """What a LoRA adapter adds to a weight: `b @ a`. The backend rounds both to its precision."""
+
+    a: Tensor  # [rank, inputs]. The inputs are in their own order, whatever the weight's.
+    b: Tensor  # [outputs, rank]

@@ -164,7 +164,7 @@ def open_checkpoint(
     overrides: dict[str, Any] | None = None,
 ) -> Checkpoint:
     """Open a folder, a hub name or the URL of a model's page. Only small files are fetched."""
-    files = _open_files(name, revision, download_dir, required=("config.json",))
+    files = open_files(name, revision, download_dir, required=("config.json",))
     return Checkpoint(files, overrides or {})
 
 
@@ -179,10 +179,10 @@ def open_tokenizer_folder(
     name: str, revision: str | None = None, download_dir: str | None = None
 ) -> Path:
     """Like `open_checkpoint(...).tokenizer_folder()`, but there need be no model."""
-    return _fetch_tokenizer(_open_files(name, revision, download_dir, required=_VOCABULARIES))
+    return _fetch_tokenizer(open_files(name, revision, download_dir, required=_VOCABULARIES))
 
 
-def _open_files(
+def open_files(
     name: str, revision: str | None, download_dir: str | None, required: tuple[str, ...]
 ) -> Files:
     name = os.fspath(name)
@@ -210,7 +210,9 @@ def _config_path(files: Files) -> Path:
         return path
     _refuse_gguf_folder(files.folder)
     if files.optional("adapter_config.json"):
-        raise CheckpointError(f"{files.name} holds an adapter. Merge it into its base model first.")
+        raise CheckpointError(
+            f"{files.name} holds an adapter. Serve its base model, and name it in --lora-modules."
+        )
     nested = [*files.folder.glob("*/config.json"), *files.folder.glob("snapshots/*/config.json")]
     hint = f" Did you mean {min(nested).parent}?" if nested else ""
     raise CheckpointError(f"{files.name} has no config.json.{hint}")

@@ -26,6 +26,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     quantization: Quantization | None = None  # Applied at load to float weights.
     kv_cache_dtype: KVFormat | None = None  # None keeps the KV in `dtype`.
     hf_overrides: dict[str, Any] = {}  # Entries that replace those of the model's config.json.
+    enable_lora: bool = False
 
     device: Literal["auto", "cpu", "cuda", "reference"] = "auto"
     isa: str | None = None  # The CPU's instruction set. A restarted engine keeps the same one.
@@ -68,6 +69,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     plain_special_tokens: bool = False  # A special token spelled in a message stays plain text.
     generation_config: str = "auto"  # The source of sampling defaults: "auto", "none" or a folder.
     override_generation_config: dict[str, Any] = {}
+    lora_modules: dict[str, str] = {}  # The path of each adapter that is loaded at start, by name.
+    max_cpu_loras: int = 16  # How many of the adapters that a `LoRARequest` brought stay loaded.
     max_logprobs: int = 20
     max_queued_requests: int | None = None  # Unfinished requests beyond `max_num_seqs`.
     max_queued_sequences: int = 65536  # All unfinished sequences.

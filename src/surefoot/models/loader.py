@@ -19,6 +19,7 @@ from surefoot.checkpoints.weights import Weights
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError
 from surefoot.models.shard import Shard
+from surefoot.models.sites import Sites
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,10 @@ class Loader:
         backend: Backend,
         quantization: Quantization | None,
         group: Group | None = None,
+        sites: Sites | None = None,
     ) -> None:
+        """`sites` is told of each matrix that an adapter may add to."""
+        self.sites = sites
         self.shard = Shard(group)
         self.backend = backend
         self.bytes_loaded = 0
@@ -48,6 +52,8 @@ class Loader:
 
     def ignore(self, *names: str) -> None:
         self._weights.ignore(*names)
+        if self.sites:
+            self.sites.skip(*names)
 
     def check_all_used(self) -> None:
         self._weights.check_all_used()
@@ -85,11 +91,13 @@ class Loader:
         rows: Tensor | None = None,
         columns: Tensor | None = None,
         quantize: bool = True,
+        adaptable: bool = True,
     ) -> Matrix:
         """One matrix from the modules in `parts`, each given with its number of outputs.
 
         A rank may take only some `rows` of the result, or only some `columns`, for a partial sum.
         `quantize` is False for small matrices that rounding would hurt, such as routers.
+        `adaptable` is False for a matrix that multiplies other rows than those of the batch.
         """
         partial_sum, kind = columns is not None, self._quantization if quantize else None
         rows = _rows(rows, sum(parts.values()), gated)
@@ -112,9 +120,11 @@ class Loader:
         del rounded
         biases = [self.vector(f"{name}.bias", size) for name, size in parts.items() if bias]
         added = torch.cat(biases)[rows] if bias else None
-        return self._pack(
-            weight, self.shard.on_rank_0(added) if partial_sum else added, activation, gated
-        )
+        added = self.shard.on_rank_0(added) if partial_sum else added
+        matrix = self._pack(weight, added, activation, gated)
+        if self.sites and adaptable:
+            self.sites.add(matrix, parts, inputs, Region(compact(rows), compact(columns)))
+        return matrix
 
     def stacked_linears(
         self,
@@ -148,6 +158,11 @@ class Loader:
             weight = self._read(name, read, region, self._quantization)
             added = None if biases is None else biases[index]
             matrices.append(self._pack(weight, added, activation, gated))
+        if self.sites:
+            parts = (
+                ["gate_proj", "up_proj"] if gated else ["up_proj" if activation else "down_proj"]
+            )
+            self.sites.add_experts(matrices, name, parts, shape, region)
         return matrices
 
     def per_head(
@@ -160,7 +175,12 @@ class Loader:
         read = partial(self._weights.matrix, name, outputs, inputs, False)
         weight = self._read(name, read, Region(compact(rows.flatten()), slice(0, inputs)), None)
         heads = dense(weight, inputs).view(*rows.shape, inputs)
-        return [self._pack(head.contiguous()) for head in (heads.mT if transpose else heads)]
+        matrices = [self._pack(head.contiguous()) for head in (heads.mT if transpose else heads)]
+        if self.sites:
+            for matrix, own in zip(matrices, rows, strict=True):
+                region = Region(compact(own), slice(0, inputs))
+                self.sites.add(matrix, {name: outputs}, inputs, region, transpose)
+        return matrices
 
     def selection(self, indices: Tensor, inputs: int) -> Matrix:
         """A matrix that picks these of its inputs."""
@@ -181,7 +201,11 @@ class Loader:
                     embedding,
                 )
         table = self.table(embedding, shape)
-        return table, table if tied else self.table(head, shape, looked_up=False)
+        output = table if tied else self.table(head, shape, looked_up=False)
+        if self.sites:
+            region = Region(self.shard.own_slice(shape[0]), slice(0, shape[1]))
+            self.sites.add(output, {head: shape[0]}, shape[1], region)
+        return table, output
 
     def table(
         self,

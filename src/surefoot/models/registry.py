@@ -37,6 +37,7 @@ from surefoot.models.families.qwen3_next import Qwen3Next
 from surefoot.models.families.smollm3 import SmolLm3
 from surefoot.models.loader import Loader
 from surefoot.models.model import Config, Model
+from surefoot.models.sites import Sites
 
 FAMILIES: tuple[type[Model], ...] = (
     Llama,
@@ -89,14 +90,16 @@ def load_model(
     quantization: Quantization | None = None,
     dummy: bool = False,
     group: Group | None = None,
+    sites: Sites | None = None,
 ) -> Model:
     """`quantization` applies to the matrices that are stored as floats.
 
     With a `group`, the model is this rank's shard, and all ranks must run the same passes.
+    `sites` gets the places where LoRA adapters can add to it.
     """
     check_ranks(checkpoint, group.size if group else 1)
     config = read_config(checkpoint).checked(max_model_len)
-    with _loader(checkpoint, backend, quantization, dummy, group) as load:
+    with _loader(checkpoint, backend, quantization, dummy, group, sites) as load:
         model = _family(checkpoint)(config, load, max_model_len)
         load.check_all_used()
     model.weight_bytes, model.quantization = load.bytes_loaded, quantization
@@ -122,12 +125,13 @@ def _loader(
     quantization: Quantization | None,
     dummy: bool,
     group: Group | None,
+    sites: Sites | None = None,
 ) -> Iterator[Loader]:
     if dummy and (stored := declared_format(checkpoint)):
         quantization = "int4" if stored.bits == 4 else "int8"
     weights: Weights = RandomWeights() if dummy else StoredWeights(checkpoint)
     with closing(weights):
-        yield Loader(weights, backend, quantization, group)
+        yield Loader(weights, backend, quantization, group, sites)
 
 
 def read_config(checkpoint: Checkpoint) -> Config:

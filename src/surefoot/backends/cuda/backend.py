@@ -1,7 +1,7 @@
 """The ops, on the Triton kernels."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.cuda import attention, matmul, recurrent, sampler
+from surefoot.backends.cuda.adapters import Adapter, Adapters
 from surefoot.backends.cuda.attention import KVCache
 from surefoot.backends.cuda.device import Device
 from surefoot.backends.cuda.experts import FusedExperts, PerHead, route
@@ -33,7 +34,7 @@ from surefoot.backends.ops import (
     Recurrent,
     Routing,
 )
-from surefoot.backends.weights import Quantized, Weight
+from surefoot.backends.weights import LowRank, Quantized, Weight
 from surefoot.core.batch import Replay, Span
 from surefoot.core.config import KVFormat, Precision, Quantization
 from surefoot.core.draws import Draw, Ranking, Report, Score
@@ -78,6 +79,7 @@ class CudaBackend:
         self._dtype: torch.dtype = getattr(torch, precision)
         self._fused_experts: dict[int, FusedExperts] = {}  # By the id of their `Experts`.
         self._per_head: dict[int, PerHead] = {}  # By the id of their matrices.
+        self._adapters = Adapters(device, self._dtype)
 
     def matrix(
         self,
@@ -93,6 +95,18 @@ class CudaBackend:
     def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:
         with self._device.guard():
             return quantize(weight, kind, self.device)
+
+    def allow_adapters(self, matrices: Sequence[Matrix], max_rows: int) -> None:
+        with self._device.guard():
+            self._adapters.allow(matrices, max_rows)
+
+    def adapter(self, terms: Iterable[tuple[Matrix, LowRank]]) -> Adapter:
+        with self._device.guard():
+            return self._adapters.pack(terms)
+
+    def select_adapters(self, runs: Sequence[tuple[Adapter | None, int]]) -> None:
+        with self._device.guard():
+            self._adapters.select(runs)
 
     def kv_cache(self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0) -> KVCache:
         device, sizes = self._device, (head_dim, latent_dim)
@@ -165,13 +179,12 @@ class CudaBackend:
         return self._norm(x, weight, bias, eps, 1)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
-        x = rounded(self._device, x, self._dtype, orders=matrix.order)
-        return matmul.linear(self._device, x, matrix, residual)
+        return self._linear(x, matrix, residual)
 
     def linear_per_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
         if id(matrices) not in self._per_head:  # In the pass that precedes any capture.
             self._per_head[id(matrices)] = PerHead(self._device, matrices)
-        return self._per_head[id(matrices)](rounded(self._device, x, self._dtype))
+        return self._per_head[id(matrices)](rounded(self._device, x, self._dtype), self._adapters)
 
     def route(self, router_logits: Tensor, routing: Routing) -> Tensor:
         return route(self._device, router_logits, routing)
@@ -181,7 +194,7 @@ class CudaBackend:
     ) -> Tensor:
         if id(experts) not in self._fused_experts:  # In the pass that precedes any capture.
             self._fused_experts[id(experts)] = FusedExperts(self._device, experts, self._dtype)
-        return self._fused_experts[id(experts)](x, routes, residual)
+        return self._fused_experts[id(experts)](x, routes, residual, self._adapters)
 
     def attention(self, qkv: Tensor, rows: Rows, cache: KVCache, layer: Attention) -> Tensor:
         return attention.attend(self._device, self._dtype, qkv, rows, cache, layer)
@@ -203,10 +216,10 @@ class CudaBackend:
             check_batch_invariance(self, "a pass", lambda n: run([Span([0], 0, [0])] * n), max_rows)
             return run
 
+        new_pass = partial(retry_without_overlap, self._device, checked)
+        new_eager = partial(GraphRunner, self._device, forward, max_rows, True, has_states)
         with self._device.guard():
-            return (
-                retry_without_overlap(self._device, checked) if self._self_check else new_runner()
-            )
+            return self._adapters.compile(new_pass if self._self_check else new_runner, new_eager)
 
     def logits(
         self, states: Tensor, rows: Sequence[int], head: Matrix, cap: float | None = None
@@ -221,9 +234,7 @@ class CudaBackend:
                 retry_without_overlap(
                     self._device, lambda: check(lambda n: self.logits(states, [0] * n, head, cap))
                 )
-            picks = self._device.upload(array("i", rows))
-            x = rounded(self._device, states, self._dtype, picks=picks, orders=head.order)
-            logits = matmul.linear(self._device, x, head, None)
+            logits = self._linear(states, head, picks=self._device.upload(array("i", rows)))
             if cap:
                 launch_tiles(self._device, kernels.soft_cap, logits.shape, logits, float(cap))
             return logits
@@ -256,6 +267,15 @@ class CudaBackend:
 
     def progress(self) -> int:
         return self._device.progress
+
+    def _linear(
+        self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, picks: Tensor | None = None
+    ) -> Tensor:
+        read = partial(rounded, self._device, x, self._dtype, picks=picks)
+        inputs, addend = read(orders=matrix.order), None
+        if self._adapters.add_to(matrix):
+            addend = self._adapters.addend(inputs if matrix.order is None else read(), matrix)
+        return matmul.linear(self._device, inputs, matrix, residual, addend)
 
     def _add(self, x: Tensor, y: Tensor, y_stride: int, activation: Activation | None) -> Tensor:
         out = torch.empty_like(x)

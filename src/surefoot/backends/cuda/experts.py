@@ -10,6 +10,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from surefoot.backends.cuda import matmul
+from surefoot.backends.cuda.adapters import Adapters, Pairs
 from surefoot.backends.cuda.device import Device, pointer_offset
 from surefoot.backends.cuda.kernels import experts as kernels
 from surefoot.backends.cuda.matrix import Matrix
@@ -50,7 +51,9 @@ class FusedExperts:
         self._ups = _group_by_layout(device, experts.ups)
         self._downs = _group_by_layout(device, experts.downs)
 
-    def __call__(self, x: Tensor, routes: Tensor, residual: Tensor | None) -> Tensor:
+    def __call__(
+        self, x: Tensor, routes: Tensor, residual: Tensor | None, adapters: Adapters
+    ) -> Tensor:
         device, count = self._device, len(self._experts.ups)
         rows, top_k = len(routes), routes.shape[1] // 2
         expert_ids = device.empty(rows * top_k, dtype=torch.int32)
@@ -59,9 +62,17 @@ class FusedExperts:
         device.launch(kernels.group_by_expert, [count], *arguments, PAIRS=1024)
 
         def layer(
-            x: Tensor, groups: list[_ExpertGroup], repeats: int, dtype: torch.dtype
+            x: Tensor,
+            matrices: Sequence[Matrix],
+            groups: list[_ExpertGroup],
+            repeats: int,
+            dtype: torch.dtype,
         ) -> Tensor:
             out = device.empty(len(expert_ids), groups[0].first.layout.width, dtype=dtype)
+            addend = None
+            if adapters.add_to(matrices[0]):
+                pairs = Pairs(matrices, top_k, expert_ids, repeats)
+                addend = adapters.addend(rounded(device, x, self._dtype), matrices[0], pairs)
             for first, expert_table, orders in groups:
                 if orders is None:
                     inputs = rounded(device, x, self._dtype)
@@ -70,10 +81,11 @@ class FusedExperts:
                         device, x, self._dtype, repeats=repeats, orders=orders, which=expert_ids
                     )
                 queues = matmul.Queues(expert_table, expert_rows, repeats if orders is None else 1)
-                matmul.grouped(device, inputs, first, queues, out)
+                matmul.grouped(device, inputs, first, queues, out, addend)
             return out
 
-        results = layer(layer(x, self._ups, top_k, self._dtype), self._downs, 1, torch.float32)
+        hidden = layer(x, self._experts.ups, self._ups, top_k, self._dtype)
+        results = layer(hidden, self._experts.downs, self._downs, 1, torch.float32)
         out = device.empty(rows, results.shape[1])
         launch_tiles(device, kernels.combine, out.shape, results, routes, residual, out, top_k)
         return out
@@ -86,13 +98,15 @@ class PerHead:
         self._device, self._matrices = device, matrices
         (self._group,) = _group_by_layout(device, matrices)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, adapters: Adapters) -> Tensor:
         device, rows, heads, first = self._device, len(x), len(self._matrices), self._group.first
         expert_rows = device.empty(heads, rows + 1, dtype=torch.int32)
         device.launch(kernels.group_by_head, [heads], expert_rows, rows, ROWS=1024)
         out = device.empty(rows * heads, first.layout.width)
         queues = matmul.Queues(self._group.expert_table, expert_rows, 1)
-        matmul.grouped(device, x.view(rows * heads, -1), first, queues, out)
+        x, pairs = x.view(rows * heads, -1), Pairs(self._matrices, heads)
+        addend = adapters.addend(x, first, pairs) if adapters.add_to(first) else None
+        matmul.grouped(device, x, first, queues, out, addend)
         return out.view(rows, -1)
 
 

@@ -42,12 +42,14 @@ def splits_of(layout: Layout) -> int:
     return int(max(1, min(wanted, layout.columns // _SPLIT_COLUMNS, kernels.MAX_SPLITS.value)))
 
 
-def linear(device: Device, x: Tensor, matrix: Matrix, residual: Tensor | None) -> Tensor:
+def linear(
+    device: Device, x: Tensor, matrix: Matrix, residual: Tensor | None, addend: Tensor | None = None
+) -> Tensor:
     """`x` is in the matmul's precision, with its columns in the matrix's order."""
     layout, rows, splits = matrix.layout, len(x), splits_of(matrix.layout)
     out = device.empty(rows, layout.width)
     copy = with_rounded_copy(out, x.dtype) if layout.activation else None  # A matmul will follow.
-    epilogue = matrix.output_scales, matrix.bias, residual, out, copy
+    epilogue = matrix.output_scales, addend, matrix.bias, residual, out, copy
     tile = _tile(rows, x.dtype)
     grid = cdiv(rows, tile.rows), cdiv(layout.outputs, tile.outputs)
     # With enough rows, the tiles fill the GPU by themselves.
@@ -58,7 +60,7 @@ def linear(device: Device, x: Tensor, matrix: Matrix, residual: Tensor | None) -
 
     stride = grid[1] * tile.outputs
     partials = device.empty(splits, rows, stride)
-    _launch(device, (*grid, splits), tile, x, matrix, (None,) * 5, rows, splits, partials=partials)
+    _launch(device, (*grid, splits), tile, x, matrix, (None,) * 6, rows, splits, partials=partials)
     outputs = TILES[0].outputs
     device.launch(
         kernels.sum_splits,
@@ -72,7 +74,9 @@ def linear(device: Device, x: Tensor, matrix: Matrix, residual: Tensor | None) -
     return out
 
 
-def grouped(device: Device, x: Tensor, first: Matrix, queues: Queues, out: Tensor) -> None:
+def grouped(
+    device: Device, x: Tensor, first: Matrix, queues: Queues, out: Tensor, addend: Tensor | None
+) -> None:
     """Each expert computes its rows of `out`. How many those are, only the device knows."""
     experts, capacity = queues.expert_rows.shape
     mean_rows = cdiv(len(out), experts)
@@ -82,7 +86,7 @@ def grouped(device: Device, x: Tensor, first: Matrix, queues: Queues, out: Tenso
         cdiv(first.layout.outputs, tile.outputs),
         len(queues.expert_table),
     )
-    epilogue = first.output_scales, first.bias, None, out, None
+    epilogue = first.output_scales, addend, first.bias, None, out, None
     _launch(device, grid, tile, x, first, epilogue, capacity - 1, 1, queues=queues)
 
 

@@ -74,7 +74,7 @@ def pack(
             values, scales, output_scales = _rescaled_fp4(weight, values)
             # The kernel learns its precision from the type of the scales.
             scales = _panels(scales, layout).view(dtype)
-            output_scales = _arranged(output_scales, layout).flatten()
+            output_scales = arranged(output_scales, layout).flatten()
         else:
             scales = _panels(_scales(weight, values, group, dtype), layout)
         values = _words(values, layout)
@@ -84,7 +84,7 @@ def pack(
         layout = Layout("float", outputs, columns, 128 // dtype.itemsize, 1, run, activation, gated)
         values = pad(weight.detach().to(torch_device).to(dtype), (0, -columns % layout.block))
     if bias is not None:
-        bias = _arranged(bias.detach().to(torch_device, torch.float32)[:, None], layout).flatten()
+        bias = arranged(bias.detach().to(torch_device, torch.float32)[:, None], layout).flatten()
     return Matrix(layout, _panels(values, layout), scales, output_scales, bias, order)
 
 
@@ -142,7 +142,7 @@ def _rescaled_fp4(weight: Quantized, values: Tensor) -> tuple[Tensor, Tensor, Te
     return values, (halves.view(torch.int16) >> 7).to(torch.uint8), factors
 
 
-def _arranged(rows: Tensor, layout: Layout) -> Tensor:
+def arranged(rows: Tensor, layout: Layout) -> Tensor:
     """Pad to whole panels, which need no masks, and interleave the gate and up outputs."""
     if layout.gated:
         halves = pad(rows.unflatten(0, (2, -1)), (0, 0, 0, -layout.width % GATES.value))
@@ -152,6 +152,6 @@ def _arranged(rows: Tensor, layout: Layout) -> Tensor:
 
 def _panels(rows: Tensor, layout: Layout) -> Tensor:
     """Order the values by panel and block, so that a program reads contiguous memory."""
-    rows = _arranged(rows, layout)
+    rows = arranged(rows, layout)
     blocks = rows.reshape(-1, PANEL.value, layout.blocks, rows.shape[1] // layout.blocks)
     return blocks.transpose(1, 2).contiguous()

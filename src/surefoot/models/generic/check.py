@@ -37,6 +37,8 @@ class Findings:
     attentions: list[Attention] = field(default_factory=list)
     matrices: dict[Tensor, bool] = field(default_factory=dict)  # Whether each is transposed.
     experts: dict[Any, Activation] = field(default_factory=dict)  # By their modules.
+    # For each matrix that was used: whether it always multiplied one row for each token.
+    by_token: dict[Tensor, bool] = field(default_factory=dict)
     hidden_size: int = 0
     vocab_size: int = 0
     same_bits: bool = False  # Whether rows had the same bits alone as together.
@@ -213,6 +215,8 @@ class _StandIns(Substitutes):
             return None
         matrices = self._probe.found.matrices
         matrices[weight] = transposed
+        by_token = self._probe.found.by_token
+        by_token[weight] = by_token.get(weight, True) and len(x) == len(self._tokens)
         return _mixed(x, weight.shape[transposed], seed=list(map(id, matrices)).index(id(weight)))
 
     def embedding(self, ids: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:

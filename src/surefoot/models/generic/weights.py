@@ -97,6 +97,8 @@ def load_parts(found: Findings, names: StoredNames, load: Loader) -> Parts:
             done.add(tensor)
             if tensor in found.matrices:
                 parts.linears[tensor] = _load_linear(tensor, found, names.tensor(tensor), load)
+                if load.sites:
+                    load.sites.alias(path, names.tensor(tensor).removesuffix(".weight"))
             else:
                 fill(tensor, load.vector(names.tensor(tensor), *tensor.shape))
         for buffer in module.buffers(recurse=False):
@@ -117,7 +119,8 @@ def _load_linear(weight: Tensor, found: Findings, name: str, load: Loader) -> Li
     large = outputs >= max(_LEAST_OUTPUTS, load.shard.size) and not is_router
     rows = torch.arange(outputs)[load.shard.own_slice(outputs)] if large else None
     parts = {name.removesuffix(".weight"): outputs}
-    matrix = load.linear(parts, inputs, transposed=transposed, rows=rows, quantize=large)
+    how: Any = {"rows": rows, "quantize": large, "adaptable": found.by_token.get(weight, False)}
+    matrix = load.linear(parts, inputs, transposed=transposed, **how)
     return Linear(matrix, outputs, split=large)
 
 

@@ -51,6 +51,7 @@ def _epilogue(
     row,
     valid,
     output_scales,
+    addend,
     bias,
     residual,
     out,
@@ -59,13 +60,18 @@ def _epilogue(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
 ):
-    """Scale `y[rows, outputs]`, apply the bias, the activation and the residual, and store it."""
+    """Scale `y[rows, outputs]`, add the addend and the bias, activate it, add the residual, and
+    store it. The addend's rows are whole panels.
+    """
     ROWS: tl.constexpr = y.shape[0]
     OUTPUTS: tl.constexpr = y.shape[1]
     RESULTS: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     if output_scales is not None:
         y *= tl.load(output_scales + output)[None, :]
+    if addend is not None:
+        stride = tl.cdiv(width * (OUTPUTS // RESULTS), PANEL) * PANEL
+        y += tl.load(addend + row[:, None] * stride + output[None, :], valid[:, None], 0.0)
     if bias is not None:
         y += tl.load(bias + output)[None, :]
     if GATED:
@@ -86,6 +92,7 @@ def matmul(
     packed,
     scales,
     output_scales,
+    addend,
     bias,
     residual,
     out,
@@ -163,6 +170,7 @@ def matmul(
                 row,
                 valid,
                 output_scales,
+                addend,
                 bias,
                 residual,
                 out,
@@ -209,6 +217,7 @@ def _split(
 def sum_splits(
     partials,
     output_scales,
+    addend,
     bias,
     residual,
     out,
@@ -231,7 +240,18 @@ def sum_splits(
         at = (split * rows + row)[:, None] * stride + output[None, :]
         sums += tl.load(partials + at, (row < rows)[:, None] & (split < splits), 0.0)
     _epilogue(
-        sums, row, row < rows, output_scales, bias, residual, out, rounded, width, ACTIVATION, GATED
+        sums,
+        row,
+        row < rows,
+        output_scales,
+        addend,
+        bias,
+        residual,
+        out,
+        rounded,
+        width,
+        ACTIVATION,
+        GATED,
     )
 
 
@@ -266,4 +286,4 @@ def embedding(
     if output_scales is not None:
         value *= tl.load(output_scales + entry, held, 0.0)[:, None]
     value = tl.where(held[:, None], value * factor, 0.0)
-    _epilogue(value, row, row < rows, None, None, residual, out, None, width, None, False)
+    _epilogue(value, row, row < rows, None, None, None, residual, out, None, width, None, False)
