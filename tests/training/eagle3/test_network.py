@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from surefoot.core.errors import SurefootError
 from surefoot.training.data.samples import Sample
 from surefoot.training.eagle3 import acceptance, network
 from surefoot.training.eagle3.export import export_head
@@ -18,10 +19,10 @@ TOKENS, HIDDEN = 300, 128
 CPU = torch.device("cpu")
 
 
-def toy_target():
+def toy_target(hidden=HIDDEN):
     torch.manual_seed(0)
-    table = torch.randn(TOKENS, HIDDEN)
-    return Target("toy", [], 512, (0, 1, 2), table, table * 8 / HIDDEN)
+    table = torch.randn(TOKENS, hidden)
+    return Target("toy", [], 512, (0, 1, 2), table, table * 8 / hidden)
 
 
 def toy_sample(target, tokens, prompt_length):
@@ -112,6 +113,24 @@ def test_the_saved_head_computes_what_was_trained(tmp_path, monkeypatch):
             torch.testing.assert_close(found, expected, atol=2e-3, rtol=1e-3)
         unrolling.keep(torch.arange(1, len(places)))
         places = places[1:]
+
+
+@pytest.mark.parametrize("hidden", [8, 32, 48, 64])
+def test_a_narrow_head_starts_with_weights_that_can_be_rounded(hidden):
+    target = toy_target(hidden)
+    weights = started(target, random_samples(target, 8)).network.exported()
+    assert max(weight.abs().max() for weight in weights.values()) < 1000
+
+
+def test_weights_that_are_not_finite_do_not_replace_a_saved_head(tmp_path):
+    target = toy_target(32)
+    head = started(target, random_samples(target, 8)).network
+    export_head(head, target, tmp_path)
+    saved = (tmp_path / "model.safetensors").read_bytes()
+    head.down.data[0, 0] = torch.nan
+    with pytest.raises(SurefootError, match="not finite"):
+        export_head(head, target, tmp_path)
+    assert (tmp_path / "model.safetensors").read_bytes() == saved
 
 
 def test_an_untrained_head_copies_from_far_back():

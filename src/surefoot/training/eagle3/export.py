@@ -7,16 +7,21 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from surefoot.core.errors import SurefootError
 from surefoot.models.heads.kinds import FORMAT, FORMAT_KEY
 from surefoot.training.atomic_write import atomic_write
 from surefoot.training.eagle3.network import NORM_EPS, ROPE_THETA, Network
 from surefoot.training.target import Target
+
+NOT_FINITE = "Training met numbers that are not finite. The last head that was saved is kept."
 
 
 def export_head(network: Network, target: Target, folder: Path) -> None:
     """Writes the config last, and it never changes in a run, so a folder that has one can load."""
     weights = network.exported().items()
     tensors = {name: weight.to("cpu", torch.bfloat16, copy=True) for name, weight in weights}
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise SurefootError(NOT_FINITE)
     vocabulary, size = network.vocabulary.cpu(), len(target.embedding)
     if len(vocabulary) < size:
         tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))

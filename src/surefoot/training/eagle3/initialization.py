@@ -151,7 +151,9 @@ def _typical_tokens(network: Network) -> Tensor:
 def _whitener(x: Tensor, damping: float = 0.05) -> Tensor:
     """A matrix that gives `x` uncorrelated columns of about unit size."""
     sizes = x.square().mean(0).sqrt()
-    sizes = sizes.clamp(min=0.1 * float(sizes.median()) + 1e-12)
+    # In a narrow model most columns may be zero, and would make the floor zero too.
+    usual = float(sizes[sizes > 0].median()) if sizes.any() else 1.0
+    sizes = sizes.clamp(min=0.1 * usual)
     variances, axes = torch.linalg.eigh(_moments(x / sizes))
     variances = variances.clamp(min=0)
     gains = (variances + damping * variances.median() + 1e-3).rsqrt()

@@ -9,6 +9,7 @@ from surefoot.core.errors import SurefootError
 from surefoot.training.data.packing import PackedRows
 from surefoot.training.data.samples import Sample
 from surefoot.training.eagle3.acceptance import Acceptance, measure
+from surefoot.training.eagle3.export import NOT_FINITE
 from surefoot.training.eagle3.initialization import initialize
 from surefoot.training.eagle3.loss import draft_loss
 from surefoot.training.eagle3.network import Network
@@ -52,9 +53,7 @@ class Trainer:
         """`done` is the share of the training that is over. Returns the loss."""
         loss = draft_loss(self.network, rows)
         if not loss.isfinite():
-            raise SurefootError(
-                "Training met numbers that are not finite. The last head that was saved is kept."
-            )
+            raise SurefootError(NOT_FINITE)
         loss.backward()
         self.steps += 1
         self._optimizer.update(min(self.steps / _WARMUP_STEPS, max(1 - done, 0)))
