@@ -20,13 +20,13 @@ void copy_padded(const float* from, int count, float* to) {
 }
 
 // Norms and rotates one head's vector, and pads it to whole blocks.
-void prepare_head(const Attention& layer, const float* norm, int position, const float* from,
+void prepare_head(const Attention& layer, const float* norm, const Row& row, const float* from,
                   int head_dim, float* to) {
   copy_padded(from, head_dim, to);
   if (norm) rms_norm(to, head_dim, norm, layer.norm_eps, to);
   if (!layer.rope) return;
   int half = layer.rope.width / 2;
-  const float *cos = layer.rope[position], *sin = cos + half;
+  const float *cos = layer.rope[row.rope_position()], *sin = cos + half;
   for (int i = 0; i < half; i += kLanes) {
     int left = half - i;
     Floats a = load_some(to + i, left), b = load_some(to + half + i, left);
@@ -116,8 +116,7 @@ class Attender {
       int row = query / group_, head = head_of(query);
       const float* from = qkv[task_.first_row + row];
       alignas(64) float vector[2 * kMaxHeadDim];
-      prepare_head(layer_, layer_.q_norm, rows_[row].position, from + head * key_.dim, key_.dim,
-                   vector);
+      prepare_head(layer_, layer_.q_norm, rows_[row], from + head * key_.dim, key_.dim, vector);
       if (layer_.latent) {
         const float* rest = from + qkv.width - (layer_.heads - head) * value_.dim;
         copy_padded(rest, value_.dim, vector + key_.steps * kBlock);
@@ -377,7 +376,7 @@ void write_head(const Attention& layer, const Rows& batch, KVCache& cache, In qk
       const Row& row = batch.rows[i];
       const float* later = qkv[std::min(i + 4, batch.count() - 1)];
       prefetch_floats(later + key_at, key_dim), prefetch_floats(later + value_at, value_dim);
-      prepare_head(layer, layer.k_norm, row.position, qkv[i] + key_at, key_dim, key);
+      prepare_head(layer, layer.k_norm, row, qkv[i] + key_at, key_dim, key);
       copy_padded(qkv[i] + value_at, value_dim, value);
       int slot = row.drafts
                      ? batch.drafts_of(row).back()
@@ -424,7 +423,8 @@ void attend(Machine& machine, const Attention& layer, const Rows& rows, KVCache&
             Out out) {
   require(std::max(cache.key.dim, cache.value.dim) <= kMaxHeadDim, "the heads are too large");
   require_pages(layer, rows, cache);
-  require(!layer.rope || rows.last_position < layer.rope_positions, "a position is past the limit");
+  require(!layer.rope || rows.last_rope_position < layer.rope_positions,
+          "a position is past the limit");
   with_kv_format(cache.format, [&]<Format F>() {
     // Neighbouring tokens share lanes, so only the heads are written in parallel.
     machine.pool.for_each(layer.borrows ? 0 : cache.heads,

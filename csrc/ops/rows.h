@@ -15,6 +15,9 @@ struct Row {
   int token, position;
   int first_draft = 0, drafts = 0;  // Its path's scratch slots, its own included.
   int ahead = 0;                    // How many later rows it sees, in bidirectional layers.
+  int rope_shift = 0;
+
+  int rope_position() const { return position - rope_shift; }
 };
 
 // The slot that gets the recurrent state after `count` rows of a chain.
@@ -36,6 +39,7 @@ class Rows {
   std::vector<Span> spans;
   // For each op to check against its own limits. Attention checks the pages that it reads.
   int last_token = 0, last_position = 0, last_draft = -1, last_state = kZeroState;
+  int last_rope_position = 0;
 
   int count() const { return static_cast<int>(rows.size()); }
   std::span<const Row> rows_of(const Span& span) const {
@@ -53,11 +57,14 @@ class Rows {
 
   void clear() {
     rows.clear(), spans.clear(), pages_.clear(), drafts_.clear(), saves_.clear();
-    last_token = last_position = 0, last_draft = -1, last_state = kZeroState;
+    last_token = last_position = last_rope_position = 0, last_draft = -1, last_state = kZeroState;
   }
 
-  void add_span(std::span<const int> pages, int start, std::span<const int> tokens) {
-    require(start >= 0, "a position is negative");
+  void add_span(std::span<const int> pages, int start, std::span<const int> tokens,
+                int rope_shift = 0) {
+    require(start >= 0 && start >= rope_shift, "a position is negative");
+    require(rope_shift > -(1 << 30), "a position is past the limit");
+    rope_shift_ = rope_shift;
     int chain = int(tokens.size()), first_page = add_pages(pages, start + chain);
     spans.push_back({count(), 0, chain, start + chain, first_page, first_page});
     for (int i = 0; i < chain; ++i) add_row({tokens[i], start + i});
@@ -117,12 +124,15 @@ class Rows {
     require(row.token >= 0, "a token id is negative");
     last_token = std::max(last_token, row.token);
     last_position = std::max(last_position, row.position);
+    row.rope_shift = rope_shift_;
+    last_rope_position = std::max(last_rope_position, row.rope_position());
     rows.push_back(row);
     ++spans.back().rows;
   }
 
   std::vector<int> pages_, drafts_;
   std::vector<Save> saves_;
+  int rope_shift_ = 0;  // Of the latest span.
 };
 
 }  // namespace surefoot

@@ -145,7 +145,8 @@ void load_batch(Rows& rows, nb::handle batch) {
     for (nb::handle span : batch) {
       int start = field<int>(span, "start");
       require(start < kSizeLimit, "a position is past the limit");
-      rows.add_span(int_field(span, "pages"), start, int_field(span, "tokens"));
+      rows.add_span(int_field(span, "pages"), start, int_field(span, "tokens"),
+                    field<int>(span, "rope_shift"));
       if (nb::object pages = attribute(span, "window_pages"); !pages.is_none()) {
         rows.set_window_pages(ints(pages, "window_pages"));
       }

@@ -183,12 +183,15 @@ class Backend(Protocol):
     def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:
         """Round a float weight to symmetric integers in groups of 32."""
 
-    def kv_cache(self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0) -> KVCache:
+    def kv_cache(
+        self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0, quantized: bool = True
+    ) -> KVCache:
         """Reserve one layer's KV. Memory is taken as pages are first written.
 
         With a `kv_format`, each head's key and each head's value has its own scale: its largest
         magnitude over 127 or 448, rounded to bfloat16. So what is stored of a token depends on no
         other token. fp8 is e4m3, in which magnitudes below the smallest normal one become zero.
+        If not `quantized`, it holds floats in any case: an image encoder's KV is not kept.
         """
 
     def recurrent_cache(self, layer: Recurrent, states: int, scratch: int) -> RecurrentCache:

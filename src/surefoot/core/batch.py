@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from surefoot.core.images import Image
 
 # Tokens per KV page. Slot `s` of the KV is token `s % PAGE_SIZE` of page `s // PAGE_SIZE`.
 PAGE_SIZE = 32
@@ -45,9 +48,18 @@ class Span(Struct, frozen=True, gc=False):
     # bidirectional layers, a row in such a range also sees the range's later rows.
     bidirectional: Sequence[tuple[int, int]] = ()
 
+    rope_shift: int = 0  # A row is rotated as at its position minus this. Only M-RoPE needs it.
+    images: Sequence[Image] = ()  # Those with tokens in the chain. No backend reads them.
+
     @property
     def rows(self) -> int:
         return len(self.tokens) + len(self.branches)
+
+    def rope_shift_at(self, position: int) -> int:
+        """`rope_shift` is that of the first row. It grows after each image."""
+        return self.rope_shift + sum(
+            each.rope_shift for each in self.images if each.end <= position
+        )
 
 
 # Rows are numbered span after span. No span reads a slot that another span of the batch writes.
@@ -91,7 +103,9 @@ def single_rows(batch: Batch, rows: Sequence[int]) -> Batch:
         tokens = span.tokens[index : index + 1]
         branches = () if tokens else [span.branches[index - chain]]
         start = span.start + min(index, chain)
-        spans.append(Span(span.pages, start, tokens, branches, span.window_pages))
+        row = Span(span.pages, start, tokens, branches, span.window_pages)
+        images = [image for image in span.images if tokens and image.start <= start < image.end]
+        spans.append(replace(row, rope_shift=span.rope_shift_at(start), images=images))
     return spans
 
 

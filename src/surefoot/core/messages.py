@@ -13,6 +13,7 @@ from surefoot.core.errors import (
     RequestFailed,
     SurefootError,
 )
+from surefoot.core.images import NO_ENCODER, Image, ImageInfo
 from surefoot.core.orders import Order
 
 
@@ -49,6 +50,7 @@ class Submit(Struct, tag=True, frozen=True, kw_only=True):
     request: int  # The front's `RequestGroup`. Different ones are admitted in turns.
     tokens: list[int]  # The prompt, and then whatever was generated before.
     prompt_length: int
+    images: list[Image] = []  # In the order of their positions, all within the prompt.
     sampling: Sampling
     max_tokens: int  # Counted from the prompt's end, and within the context limit. May be zero.
     min_tokens: int = 0
@@ -70,7 +72,7 @@ class Abort(Struct, tag=True, frozen=True):
 
 
 class Release(Struct, tag=True, frozen=True):
-    """Drops the `Constraints` of requests that have no sequence left in the engine."""
+    """Drops the `Constraints` and the pixels of requests that have no sequence left in the engine."""
 
     requests: list[int]
 
@@ -125,6 +127,8 @@ class EngineInfo(Struct, tag=True, frozen=True):
     window: int = 0  # The target's longest sliding window, if such layers have their own pages,
     window_pages: int = 0  # and how many of those there are.
     states: int = 0  # Slots for the states of recurrent layers, if any model has such layers.
+    images: ImageInfo | None = None  # None if it takes no images,
+    no_images: str = NO_ENCODER  # and then why.
 
 
 class Refusal(Struct, frozen=True):

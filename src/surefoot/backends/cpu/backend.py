@@ -95,9 +95,11 @@ class CpuBackend:
             self._native.quantize(self._machine, _array(part.float()), bits, *map(_bytes, results))
         return Quantized(kind, values, scales, _GROUP_SIZE)
 
-    def kv_cache(self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0) -> KVCache:
+    def kv_cache(
+        self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0, quantized: bool = True
+    ) -> KVCache:
         shape = kv_heads, head_dim, latent_dim or head_dim
-        return self._native.KVCache(self._kv_format, pages, *shape)
+        return self._native.KVCache(self._kv_format if quantized else self._format, pages, *shape)
 
     def recurrent_cache(self, layer: Recurrent, states: int, scratch: int) -> RecurrentCache:
         if isinstance(layer, Convolution):

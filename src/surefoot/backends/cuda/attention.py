@@ -66,7 +66,7 @@ def attend(
         [cdiv(count * (heads + stored_heads), units)],
         *(qkv, rows.metadata, rows.at(Field.END)),
         rows.at(Field.WINDOW_SLOT if windowed else Field.SLOT),
-        *(rope, 0 if rope is None else len(rope), layer.q_norm, layer.k_norm),
+        *(rope, rows.at(Field.ROPE), 0 if rope is None else len(rope), layer.q_norm, layer.k_norm),
         *(float(layer.norm_eps), queries, *cache, count, heads, stored_heads),
         **shape,
         HALF=0 if rope is None else rope.shape[-1],

@@ -46,9 +46,10 @@ class Field(IntEnum):
     WINDOW_SLOT = 5  # For the layers with a window.
     ORDER = 6  # Row numbers, permuted so that each path's rows are adjacent.
     PARTIAL = 7  # Where the partial results of the row's splits go. Negative if it is not split.
+    ROPE = 8  # The row's entry in the rope table.
     # For bidirectional layers: END and SHARED_END, moved to the end of the row's range, if any.
-    RANGE_END = 8
-    SHARED_RANGE_END = 9
+    RANGE_END = 9
+    SHARED_RANGE_END = 10
 
 
 class Item(NamedTuple):
@@ -87,7 +88,7 @@ def build_metadata(batch: Batch, padded: int) -> tuple[Integers, int]:
     for span in batch:
         for first, end in span.bidirectional:
             ranges.append((len(tokens) + first - span.start, end - first, end))
-        sizes += span.start, len(span.tokens), len(span.branches), len(pages)
+        sizes += span.start, len(span.tokens), len(span.branches), span.rope_shift, len(pages)
         pages.extend(span.pages)
         sizes.append(len(pages) if span.window_pages else sizes[-1])
         if span.window_pages:
@@ -95,8 +96,8 @@ def build_metadata(batch: Batch, padded: int) -> tuple[Integers, int]:
         tokens.extend(span.tokens)
         if span.branches:
             tokens.extend([branch.token for branch in span.branches])
-    by_span = np.array(array("i", sizes)).reshape(-1, 5).T
-    (starts, chained, drafts), tables = by_span[:3], by_span[3:]  # Both page tables' offsets.
+    by_span = np.array(array("i", sizes)).reshape(-1, 6).T
+    (starts, chained, drafts, shifts), tables = by_span[:4], by_span[4:]  # Both tables' offsets.
     counts, ends = chained + drafts, starts + chained
     first_rows = counts.cumsum() - counts
 
@@ -116,6 +117,7 @@ def build_metadata(batch: Batch, padded: int) -> tuple[Integers, int]:
         trees.add(batch[index], int(first_rows[index] + chained[index]), pages_at[index].tolist())
     is_draft = offsets >= chained[spans]
     trees.write(fields, is_draft)
+    fields[Field.ROPE] = fields[Field.POSITION] - shifts[spans]
     fields[Field.RANGE_END :] = fields[Field.END : Field.SHARED_END + 1]
     for row, count, end in ranges:
         fields[Field.RANGE_END :, row : row + count] = end

@@ -64,6 +64,11 @@ class _Rows:
     window_paths: list[Tensor]  # The same, for layers with a window.
     batch: Batch
 
+    @property
+    def rope_positions(self) -> Tensor:
+        shifts = [span.rope_shift for span in self.batch for _ in range(span.rows)]
+        return self.positions - torch.tensor(shifts)
+
 
 class ReferenceBackend:
     isa = "reference"
@@ -105,9 +110,14 @@ class ReferenceBackend:
         values = (steps + middle).to(torch.uint8).reshape(outputs, -1)[:, :inputs]
         return Quantized(kind, values.contiguous(), scales, group_size=32)
 
-    def kv_cache(self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0) -> Tensor:
+    def kv_cache(
+        self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0, quantized: bool = True
+    ) -> Tensor:
         width = head_dim + (latent_dim or head_dim)  # A key, and then its value.
-        return torch.empty(pages * PAGE_SIZE, kv_heads, width, dtype=self._kv_dtype)
+        dtype = self._kv_dtype if quantized else self._dtype
+        cache = torch.empty(pages * PAGE_SIZE, kv_heads, width, dtype=dtype)
+        vars(cache)["format"] = self.kv_format if quantized else None
+        return cache
 
     def recurrent_cache(self, layer: Recurrent, states: int, scratch: int) -> States:
         return States(layer)
@@ -211,7 +221,7 @@ class ReferenceBackend:
     def attention(self, qkv: Tensor, rows: _Rows, cache: Tensor, layer: Attention) -> Tensor:
         def prepared(heads: Tensor, norm: Tensor | None) -> Tensor:
             heads = heads if norm is None else _rms_norm(heads, norm, layer.norm_eps)
-            return heads if layer.rope is None else _rotate(heads, layer.rope[rows.positions])
+            return heads if layer.rope is None else _rotate(heads, layer.rope[rows.rope_positions])
 
         count, size, stored = len(qkv), layer.head_dim, 0 if layer.borrows else layer.kv_heads
         shapes = [(layer.heads, size), (stored, size), (stored, layer.value_dim)]
@@ -224,7 +234,8 @@ class ReferenceBackend:
         paths = rows.window_paths if layer.window else rows.paths
         positions = rows.positions.tolist()
         if not layer.borrows:
-            kv = [_as_stored(x.float(), self.kv_format) for x in (prepared(k, layer.k_norm), v)]
+            kv_format = vars(cache)["format"]
+            kv = [_as_stored(x.float(), kv_format) for x in (prepared(k, layer.k_norm), v)]
             slots = torch.stack([path[own] for path, own in zip(paths, positions, strict=True)])
             cache[slots] = torch.cat(kv, -1).to(cache.dtype)
 

@@ -38,13 +38,16 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # The initial maximum. It is finite, so differences are too.
 
 
-@triton.jit(do_not_specialize=["ends_at", "slots_at", "rope_length", "rows", "heads", "kv_heads"])
+@triton.jit(
+    do_not_specialize=["ends_at", "slots_at", "rope_at", "rope_length", "rows", "heads", "kv_heads"]
+)
 def rope_and_cache(
     qkv,
     metadata,
     ends_at,
     slots_at,
     rope,
+    rope_at,
     rope_length,
     q_norm,
     k_norm,
@@ -85,11 +88,12 @@ def rope_and_cache(
     factor = tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
     x = _normed(x, factor, dim, is_key, q_norm, k_norm, HEAD_DIM)
     if rope is not None:
-        rotated = mask & (dim < 2 * HALF) & (position < rope_length)
+        entry = tl.load(metadata + rope_at + row, row < rows, 0)
+        rotated = mask & (dim < 2 * HALF) & (entry < rope_length)
         across = tl.where(dim < HALF, dim + HALF, dim - HALF)
         partner = tl.load(source + across, rotated, 0.0)
         partner = _normed(partner, factor, across, is_key, q_norm, k_norm, HEAD_DIM)
-        angle = rope + position.to(tl.int64) * (2 * HALF) + dim % HALF
+        angle = rope + entry.to(tl.int64) * (2 * HALF) + dim % HALF
         cos, sin = tl.load(angle, rotated, 1.0), tl.load(angle + HALF, rotated, 0.0)
         x = x * cos + tl.where(dim < HALF, -partner, partner) * sin
 
