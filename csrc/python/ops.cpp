@@ -112,6 +112,26 @@ class Program {
     });
   }
 
+  void convolve_blocks(Activations x, Activations kernel, Activations adjustments, int size,
+                       Activations out) {
+    require_width(kernel, x.shape(1));
+    require_apart(kernel, out);
+    int taps = height(kernel), given = view(adjustments).width, groups = taps ? given / taps : 0;
+    require(groups > 0 && groups * taps == given && view(x).width % groups == 0,
+            "the adjustments do not match the kernel");
+    require(size > 0, "a block cannot be empty");
+    for_each_row(x, {adjustments}, out, [=](int row, const float*, int width, float* to) {
+      std::fill_n(to, width, 0.0f);
+      for (int tap = 0; tap < taps && tap <= row % size; ++tap) {
+        const float *from = view(x)[row - tap], *weights = view(kernel)[tap];
+        const float* added = view(adjustments)[row] + tap * groups;
+        for (int first = 0, part = width / groups; first < width; first += part, ++added) {
+          for (int i = first; i < first + part; ++i) to[i] += (weights[i] + *added) * from[i];
+        }
+      }
+    });
+  }
+
   // In place: `cap * tanh(out / cap)`.
   void soft_cap(float cap, Activations out) {
     require(cap > 0, "the cap must be positive");
@@ -363,6 +383,8 @@ void bind_ops(nb::module_& module) {
       .def("add", &Program::add, x, "y"_a.noconvert(), out)
       .def("multiply", &Program::multiply, x, "y"_a.noconvert(), out)
       .def("scale", &Program::scale, x, "weight"_a, out)
+      .def("convolve_blocks", &Program::convolve_blocks, x, "kernel"_a.noconvert(),
+           "adjustments"_a.noconvert(), "size"_a, out)
       .def("soft_cap", &Program::soft_cap, "cap"_a, out)
       .def("rms_norm", &Program::rms_norm, x, "weight"_a, "eps"_a, "groups"_a, out)
       .def("layer_norm", &Program::layer_norm, x, "weight"_a, "bias"_a, "eps"_a, out)

@@ -274,6 +274,13 @@ class Backend(Protocol):
     def convolve(self, x: Tensor, rows: Rows, cache: RecurrentCache) -> Tensor:
         """Apply the `Convolution` that the cache was made for."""
 
+    def convolve_blocks(self, x: Tensor, kernel: Tensor, adjustments: Tensor, size: int) -> Tensor:
+        """A causal depthwise convolution inside each block of `size` rows. It keeps no state.
+
+        `kernel` is float32 `[taps, width]`, and tap `t` multiplies the row `t` before. A row's
+        `adjustments`, `[taps, groups]`, are added to it: each to an equal part of the channels.
+        """
+
     def linear_attention(
         self, qkv: Tensor, gates: Tensor, rows: Rows, cache: RecurrentCache
     ) -> Tensor:

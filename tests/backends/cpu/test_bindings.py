@@ -134,6 +134,9 @@ def good_calls(native, folder):
         "activate": op("activate", x=x, bias=vector, activation=silu),
         "multiply": op("multiply", x=x, y=floats(4, 1)),
         "scale": op("scale", x=x, weight=vector),
+        "convolve_blocks": op(
+            "convolve_blocks", x=x, kernel=floats(2, 8), adjustments=floats(4, 4), size=3
+        ),
         "soft_cap": op("soft_cap", cap=30.0),
         "rms_norm": op("rms_norm", x=x, weight=vector, eps=1e-5, groups=2),
         "layer_norm": op("layer_norm", x=x, weight=vector, bias=vector, eps=1e-5),
@@ -273,6 +276,8 @@ MISTAKES = [
     ("route", dict(bias=floats(7)), "wrong length"),
     ("route", dict(expert_scales=floats(7)), "wrong length"),
     ("scale", dict(weight=floats(7)), "wrong length"),
+    ("convolve_blocks", dict(adjustments=floats(4, 6)), "do not match the kernel"),
+    ("convolve_blocks", dict(size=0), "cannot be empty"),
     ("soft_cap", dict(cap=0.0), "must be positive"),
     ("experts", dict(routes=routes(0, 2)), "does not exist"),
     ("experts", dict(routes=routes(0, np.nan)), "does not exist"),

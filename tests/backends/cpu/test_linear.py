@@ -259,6 +259,18 @@ def test_gating_and_norms_by_group_match_the_reference(isa, width, activation):
     torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize(("taps", "groups", "size"), [(2, 5, 8), (3, 1, 2), (1, 35, 7)])
+def test_convolutions_in_blocks_match_the_reference(isa, taps, groups, size):
+    arguments = torch.randn(40, 35), torch.randn(taps, 35), torch.randn(40, taps * groups), size
+
+    ours, expected = (
+        backend.convolve_blocks(*arguments)
+        for backend in (CpuBackend("float32", isa, 2), ReferenceBackend("float32"))
+    )
+
+    assert error(ours, expected) < 1e-5
+
+
 def test_capped_logits_match_the_reference(isa):
     weight, states = torch.randn(100, 32), torch.randn(3, 32)
     bias = torch.cat([torch.randn(97) * 40, torch.tensor([1e30, -1e30, torch.nan])])

@@ -209,6 +209,7 @@ def main(extent, *architectures):
                 run_recurrent(backend, *shape)
             backend.route(absent(1, 256), Routing(8, True, "sigmoid", absent(256), 8, 4, 2.5))
             backend.add(absent(1, 4096), absent(1, 4096))
+            backend.convolve_blocks(absent(8, 4096), absent(2, 4096), absent(8, 512), 8)
             for head_dim in (64, 96, 256, 512) if extent == "all" else ():
                 run_head(backend, head_dim)
             backend.linear_per_head(absent(1, 2 * 128), [backend.matrix(absent(512, 128))] * 2)

@@ -174,6 +174,7 @@ def test_norms_and_sums_match_the_reference(precision, width):
             backend.multiply(*normed),
             backend.scale(x, scale),
             backend.multiply(x, x[:, :1].contiguous()),
+            backend.convolve_blocks(x, torch.stack([scale, bias]), x[:, :8].contiguous(), 2),
             *(backend.activate(x, bias, activation) for activation in get_args(Activation)),
         ]
 

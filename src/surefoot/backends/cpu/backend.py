@@ -193,6 +193,9 @@ class CpuBackend:
     def convolve(self, x: Tensor, rows: Rows, cache: RecurrentCache) -> Tensor:
         return self._issue("convolve", x.shape, x, rows, cache)
 
+    def convolve_blocks(self, x: Tensor, kernel: Tensor, adjustments: Tensor, size: int) -> Tensor:
+        return self._issue("convolve_blocks", x.shape, x, kernel, adjustments, size)
+
     def linear_attention(
         self, qkv: Tensor, gates: Tensor, rows: Rows, cache: RecurrentCache
     ) -> Tensor:

@@ -202,6 +202,13 @@ class CudaBackend:
     def convolve(self, x: Tensor, rows: Rows, cache: recurrent.ConvolutionStates) -> Tensor:
         return cache(x, rows)
 
+    def convolve_blocks(self, x: Tensor, kernel: Tensor, adjustments: Tensor, size: int) -> Tensor:
+        out = torch.empty_like(x)
+        arguments = x, kernel, adjustments, size, out, with_rounded_copy(out, self._dtype)
+        shape = {"TAPS": len(kernel), "GROUP": kernel.numel() // adjustments.shape[1]}
+        launch_tiles(self._device, kernels.convolve_blocks, x.shape, *arguments, **shape)
+        return out
+
     def linear_attention(
         self, qkv: Tensor, gates: Tensor, rows: Rows, cache: recurrent.LinearAttentionStates
     ) -> Tensor:

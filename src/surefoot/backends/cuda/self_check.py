@@ -152,7 +152,8 @@ def _mlp(backend: Backend) -> Iterator[Tensor]:
         gated = backend.multiply(
             backend.rms_norm(x, weight, 1e-5, groups=2), backend.scale(y, bias)
         )
-        yield backend.concat([y, backend.activate(y, bias, "gelu"), gated])
+        convolved = backend.convolve_blocks(y, inputs[:2], x, size=3)
+        yield backend.concat([y, backend.activate(y, bias, "gelu"), gated, convolved])
 
 
 def _experts(backend: Backend) -> Iterator[Tensor]:

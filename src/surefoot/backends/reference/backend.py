@@ -259,6 +259,13 @@ class ReferenceBackend:
         assert isinstance(cache.layer, Convolution)
         return self._result(_ACTIVATIONS[cache.layer.activation](cache.run(x, rows.batch)))
 
+    def convolve_blocks(self, x: Tensor, kernel: Tensor, adjustments: Tensor, size: int) -> Tensor:
+        parts = adjustments.double().unflatten(1, (len(kernel), -1))
+        weights = kernel + parts.repeat_interleave(x.shape[1] // parts.shape[2], dim=2)
+        rows, taps = torch.arange(len(x))[:, None], torch.arange(len(kernel))
+        terms = weights * x[(rows - taps).clamp(min=0)]
+        return self._result(terms.where((taps <= rows % size)[..., None], 0).sum(1))
+
     def linear_attention(self, qkv: Tensor, gates: Tensor, rows: _Rows, cache: States) -> Tensor:
         return self._result(cache.run(torch.cat([qkv, gates], dim=1), rows.batch))
 

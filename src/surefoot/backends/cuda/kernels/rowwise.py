@@ -119,6 +119,33 @@ def multiply(
     store_activation(out, rounded, at, tl.load(x + at, mask, 0.0) * factor, mask)
 
 
+@triton.jit(do_not_specialize=["size", "rows"])
+def convolve_blocks(
+    x,
+    kernel,
+    adjustments,
+    size,
+    out,
+    rounded,
+    rows,
+    width,
+    TAPS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """GROUP channels share an adjustment."""
+    overlap.begin()
+    row, column, mask = tile(rows, width, ROWS, COLUMNS)
+    total = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for tap in tl.static_range(TAPS):
+        inside = mask & (row % size >= tap)
+        weight = tl.load(adjustments + ((row * TAPS + tap) * width + column) // GROUP, inside, 0.0)
+        weight += tl.load(kernel + tap * width + column, column < width, 0.0)
+        total += weight * tl.load(x + (row - tap) * width + column, inside, 0.0)
+    store_activation(out, rounded, row * width + column, total, mask)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def soft_cap(x, cap, rows, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """In place: `cap * tanh(x / cap)`."""
