@@ -74,7 +74,9 @@ INLINE Ints lane_numbers() {
 // sums into more terms than it has registers.
 template <class V>
 INLINE void keep_in_register([[maybe_unused]] V& value) {
-#if defined(__x86_64__)
+#if defined(SUREFOOT_AVX2)
+  asm volatile("" : "+x"(value));  // With so few registers, it must keep the source's order too.
+#elif defined(__x86_64__)
   asm("" : "+v"(value));
 #endif
 }
@@ -94,7 +96,7 @@ INLINE void forget_origin(T*& pointer) {
 //   dot_bytes(sum, w, x)    adds each lane's four products (w + kByteBias) * x, of signed bytes
 //   dot_nibbles(sum, w, x)  the same without the bias, for w from 0 to 127
 //   look_up(table, nibbles) a byte of the table for each byte. The table repeats every 16 bytes
-// AVX2 has none of the last three: see matmul/terms.h.
+// AVX2 has neither dot: see matmul/terms.h.
 
 #if defined(SUREFOOT_AVX512)
 
@@ -134,6 +136,9 @@ INLINE Bytes narrow(Ints v) {
   return (Bytes)_mm_packs_epi16(shorts, shorts)[0];
 }
 INLINE Floats from_f16(Halves v) { return _mm256_cvtph_ps((__m128i)v); }
+INLINE Words look_up(Words table, Words nibbles) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)nibbles);
+}
 
 #else
 

@@ -1,7 +1,7 @@
 // Multiplies rows by a panel of integers.
 //
-// Each step's dot product is exact, and joins its float sum as fma(dot, weight scale * input scale,
-// sum). So the registers and the AMX tiles, which take over from a few rows up, give the same bits.
+// Each step's dot product is exact, and joins its float sum by one formula for any number of rows.
+// So the registers and the AMX tiles, which take over from a few rows up, give the same bits.
 #pragma once
 
 #include "matmul/amx.h"
@@ -13,60 +13,189 @@ namespace surefoot {
 
 struct InputScale {
   float scale, minus_sum;  // The sum is that of the 32 integers.
-  int32_t corrections[2];  // For each part of a block. They take the weights' offset out of a dot.
+  union {
+    int32_t
+        corrections[2];     // For each part of a block. They take the weights' offset out of a dot.
+    float late_correction;  // The same, times the scale.
+  };
 };
 
 // Rows rounded to int8 in groups of 32, laid out as [step][row].
+template <Format F>
 struct IntegerInputs {
+  static constexpr size_t kValueBytes = kSplitsSigns<F> ? 2 * kBlock : kBlock;
+  static constexpr size_t kStepBytes = kValueBytes + sizeof(InputScale);
+
   int8_t* values;
   InputScale* scales;
   int rows_per_step;
 
   size_t index(int step, int row) const { return size_t(step) * rows_per_step + row; }
-  int8_t* at(int step, int row) const { return values + index(step, row) * kBlock; }
+  int8_t* at(int step, int row) const { return values + index(step, row) * kValueBytes; }
   InputScale& scale(int step, int row) const { return scales[index(step, row)]; }
-  IntegerInputs from(int step, int row) const {
-    return {at(step, row), &scale(step, row), rows_per_step};
-  }
 
-  template <Format F>
   INLINE void set(int step, int row, const float* x) const {
-    Words sums[2]{};   // Unsigned, since the levels of a NaN overflow them.
+    Words sums[2]{}, negatives{};  // Unsigned, since the levels of a NaN overflow them.
     Ints magnitude{};  // Compared as integers, so that a NaN wins and reaches the result.
     UNROLL for (int k = 0; k < kBlock; k += kLanes) {
       magnitude = larger(magnitude, load<Ints>(x + k) & 0x7fffffff);
     }
     float largest = std::bit_cast<float>(largest_of(magnitude));
     float factor = largest > 1e-30f ? 127 / largest : 0;
+    int8_t* to = at(step, row);
     UNROLL for (int k = 0; k < kBlock; k += kLanes) {
       Ints rounded = nearest(load(x + k) * factor);
-      store(at(step, row) + k, narrow(rounded));
+      store(to + k, narrow(rounded));
       sums[k * parts_of(F) / kBlock] += (Words)rounded;
+      negatives += (Words)(rounded < 0 & rounded);
     }
-    scale(step, row) = {largest * (kScaleUnit<F> / 127),
-                        -float(int32_t(sum_of(sums[0]))),
-                        {correction_for<F>(sums[0]), correction_for<F>(sums[1])}};
+    if constexpr (kSplitsSigns<F>) {
+      auto bytes = load<PackedBytes>(to);
+      store(to, bytes < 0 ? -bytes : bytes), store(to + kBlock, bytes < 0);
+    }
+    InputScale& own = scale(step, row);
+    own = {
+        largest * (kScaleUnit<F> / 127),
+        -float(int32_t(sum_of(sums[0]))),
+        {{correction_for<F>(kSplitsSigns<F> ? negatives : sums[0]), correction_for<F>(sums[1])}}};
+    if (kCorrectsLate<F>) own.late_correction = own.corrections[0] * own.scale;
   }
 };
 
+// Whether a panel has its format's usual scales, and no zeros. Each loop has a copy for that case.
+template <Format F>
+INLINE bool is_plain(const Panel& panel) {
+  return is_fp4(F) || (!panel.zeros && panel.scale_format == Format::f16);
+}
+
+// What scales the dots of one vector of outputs, over one part of a block.
+template <Format F, bool kPlain>
+struct WeightScales {
+  Floats scale, zero;
+
+  WeightScales() = default;
+  INLINE WeightScales(const Panel& panel, int step, int output, int part)
+      : scale(kPlain ? panel.usual_scale<F>(step, output, part) : panel.scale(step, output)),
+        zero(kPlain ? Floats{} : panel.zero(step, output)) {}
+
+  // Of two parts, the first waits in `first_part` for the second, to share the input's scale.
+  INLINE void add_dot(Ints dot, InputScale input, int part, Floats& first_part, void* sum) const {
+    Floats exact = to_floats(finish_dot<F>(dot)), factor = scale * input.scale;
+    if constexpr (kCorrectsLate<F>) {
+      exact = fma(exact, splat(input.scale), splat(input.late_correction)), factor = scale;
+      if (!kPlain) exact = fma(zero, splat(input.minus_sum * input.scale), exact);
+    } else if constexpr (parts_of(F) == 2) {
+      if (part == 0) return void(first_part = exact * scale);
+      exact = fma(exact, scale, first_part), factor = splat(input.scale);
+    } else if constexpr (!kPlain) {
+      exact = fma(zero, splat(input.minus_sum), exact);
+    }
+    store(sum, fma(exact, factor, load(sum)));
+  }
+};
+
+template <Format F>
+INLINE void add_term(Ints& dot, Words w, TermInputs<F> x, int term, const InputScale& input) {
+  constexpr int kPartTerms = kTerms / parts_of(F);
+  dot = term % kPartTerms ? x.add(dot, w) : x.begin(w, input.corrections[term / kPartTerms]);
+  keep_in_register(dot);
+}
+
+#ifdef SUREFOOT_AVX2
+constexpr int kDotVectors = kBlockVectors;
+#else
+constexpr int kDotVectors = kTileVectors;
+#endif
+
 constexpr int terms_per_tick(Format format) {
-  return 2 * kCacheLine * 8 / (sizeof(TileWeights) * bits_of(format));
+  return 2 * kCacheLine * 8 / (kDotVectors * sizeof(Words) * bits_of(format));
 }
 
 // How often a block's multiplication ticks its prefetch: its weights, and each part's scales.
 constexpr int integer_ticks(Format format) {
-  return kBlockVectors / kTileVectors * (kTerms / terms_per_tick(format) + parts_of(format));
+  return kBlockVectors / kDotVectors * (kTerms / terms_per_tick(format) + parts_of(format));
 }
 
+#ifdef SUREFOOT_AVX2
+
+template <Format F>
+constexpr int kTermRows = 24;
+
+// Sixteen registers hold too small a tile. So the rows take turns on a block, which they read from
+// the nearest cache. The first turn leaves it there unpacked.
+template <Format F, bool kPlain>
+[[gnu::noinline]] void multiply_integers_by_row(IntegerInputs<F> inputs, Panel panel, int steps,
+                                                float* sums, PanelPrefetch& shared_prefetch) {
+  PanelPrefetch prefetch = shared_prefetch;  // A copy can stay in registers.
+  static_assert(integer_ticks(F) * 2 * kCacheLine > block_bytes(F), "the ticks would skip lines");
+  constexpr int V = kBlockVectors, kParts = parts_of(F), kPartTerms = kTerms / kParts;
+  // Rows in a turn. Two share the loads of unpacked weights, where the registers allow it.
+  constexpr int kTurn = kSplitsSigns<F> || kParts > 1 ? 1 : 2;
+  const int rows = inputs.rows_per_step;
+  constexpr bool kPacked = F != Format::int8;
+  alignas(64) std::byte unpacked[kTerms * kTermBytes];
+  const int8_t* x = inputs.values;
+  const InputScale* input = inputs.scales;
+  float* end = sums + inputs.rows_per_step * kBlock;
+  std::fill(sums, end, 0.0f);
+  for (int step = 0; step < steps; ++step) {
+    const std::byte* block = panel.blocks + step * block_bytes(F);
+    WeightScales<F, kPlain> scales[parts_of(F)][V];
+    UNROLL for (int part = 0; part < kParts; ++part) UNROLL for (int v = 0; v < V; ++v) {
+      scales[part][v] = {panel, step, v * kLanes, part};
+    }
+    float* to = sums;
+    auto add_rows = [&]<int R, bool kFirst>() __attribute__((always_inline)) {
+      Ints dots[R][V];
+      Floats first_part[R][V];
+      const std::byte* from = kFirst || !kPacked ? block : unpacked;
+      UNROLL for (int term = 0; term < kTerms; ++term) {
+        if (kFirst && term % terms_per_tick(F) == 0) prefetch.tick();
+        forget_origin(from);
+        TermInputs<F> four[R];
+        UNROLL for (int r = 0; r < R; ++r) four[r] = {x + r * inputs.kValueBytes, term};
+        UNROLL for (int v = 0; v < V; ++v) {
+          size_t at = term * kTermBytes + v * sizeof(Words);
+          Words w =
+              kFirst ? term_weights<F>(from + v * sizeof(Words), term) : load<Words>(from + at);
+          if (kFirst && kPacked) store(unpacked + at, w);
+          if (R > 1) keep_in_register(w);
+          UNROLL for (int r = 0; r < R; ++r) add_term(dots[r][v], w, four[r], term, input[r]);
+        }
+        if ((term + 1) % kPartTerms) continue;
+        if (kFirst) prefetch.tick();
+        int part = term / kPartTerms;
+        UNROLL for (int r = 0; r < R; ++r) {
+          InputScale own = input[r];
+          UNROLL for (int v = 0; v < V; ++v) {
+            float* sum = to + r * kBlock + v * kLanes;
+            scales[part][v].add_dot(dots[r][v], own, part, first_part[r][v], sum);
+          }
+        }
+      }
+      x += R * inputs.kValueBytes, input += R, to += R * kBlock;
+    };
+    if (rows % kTurn == 0) add_rows.template operator()<kTurn, true>();
+    else add_rows.template operator()<1, true>();
+    while (to < end) add_rows.template operator()<kTurn, false>();
+  }
+  shared_prefetch = prefetch;
+}
+
+#else
+
+// How many rows the registers hold.
+template <Format F>
+constexpr int kTermRows = kTileVectors == kBlockVectors ? kTileRows / 2 : kTileRows * 2 / 3;
+
 template <Format F, int R>
-[[gnu::noinline]] void multiply_integers_in_registers(IntegerInputs inputs, const Panel& panel,
+[[gnu::noinline]] void multiply_integers_in_registers(IntegerInputs<F> inputs, const Panel& panel,
                                                       int steps, float* sums,
                                                       PanelPrefetch& shared_prefetch) {
   PanelPrefetch prefetch = shared_prefetch;  // A copy can stay in registers.
   static_assert(integer_ticks(F) * 2 * kCacheLine > block_bytes(F), "the ticks would skip lines");
-  constexpr int V = kTileVectors;
-  constexpr int kPartTerms = kTerms / parts_of(F);
-  const bool plain = is_fp4(F) || (!panel.zeros && panel.scale_format == Format::f16);
+  constexpr int V = kTileVectors, kPartTerms = kTerms / parts_of(F);
+  const bool plain = is_plain<F>(panel);
   // Where a tile spans the block, the registers have room for the sums beside the dots.
   constexpr bool kHoldsSums = V == kBlockVectors && R <= kTermRows<F>;
   Floats held[R][V] = {};
@@ -79,47 +208,32 @@ template <Format F, int R>
       const std::byte* block = panel.blocks + step * block_bytes(F) + 4 * output;
       float* to = sums + output;
       forget_origin(block), forget_origin(x), forget_origin(to);
-      TileDots dots[R];
-      Floats first_part[R][V];  // Of two, it waits for the second, to share the input's scale.
-      auto add_dots = [&](int part, bool is_plain) __attribute__((always_inline)) {
-        Floats scale[V], zero[V];
-        UNROLL for (int v = 0; v < V; ++v) {
-          int lane = output + v * kLanes;
-          scale[v] = is_plain ? panel.usual_scale<F>(step, lane, part) : panel.scale(step, lane);
-          zero[v] = (is_plain ? Floats{} : panel.zero(step, lane)) + kOffsetLeft<F>;
-        }
+      Ints dots[R][V];
+      Floats first_part[R][V];
+      auto add_dots = [&]<bool kPlain>(int part) __attribute__((always_inline)) {
+        WeightScales<F, kPlain> weights[V];
+        UNROLL for (int v = 0; v < V; ++v)
+            weights[v] = {panel, step, int(output) + v * kLanes, part};
         UNROLL for (int r = 0; r < R; ++r) {
           InputScale input = scales[r];
           UNROLL for (int v = 0; v < V; ++v) {
-            Floats exact = to_floats(finish_dot<F>(dots[r][v]));
-            if (!is_plain || kOffsetLeft<F>) exact = fma(zero[v], splat(input.minus_sum), exact);
-            Floats factor = scale[v] * input.scale;
-            if constexpr (parts_of(F) == 2) {
-              if (part == 0) {
-                first_part[r][v] = exact * scale[v];
-                continue;
-              }
-              exact = fma(exact, scale[v], first_part[r][v]), factor = splat(input.scale);
-            }
             void* sum = kHoldsSums ? (void*)&held[r][v] : to + r * kBlock + v * kLanes;
-            store(sum, fma(exact, factor, load(sum)));
+            weights[v].add_dot(dots[r][v], input, part, first_part[r][v], sum);
           }
         }
       };
       UNROLL for (int term = 0; term < kTerms; ++term) {
         if (term % terms_per_tick(F) == 0) prefetch.tick();
-        int part = term / kPartTerms;
-        TileWeights w;
+        Words w[V];
         UNROLL for (int v = 0; v < V; ++v) w[v] = term_weights<F>(block + v * sizeof(Words), term);
-        UNROLL for (int r = 0; r < R; ++r) {
-          add_term<F>(dots[r], w, x + r * kBlock + 4 * term, term % kPartTerms == 0,
-                      scales[r].corrections[part]);
+        UNROLL for (int r = 0; r < R; ++r) UNROLL for (int v = 0; v < V; ++v) {
+          add_term<F>(dots[r][v], w[v], {x + r * kBlock, term}, term, scales[r]);
         }
         if ((term + 1) % kPartTerms) continue;
         prefetch.tick();
         if (plain) [[likely]]
-          add_dots(part, true);
-        else add_dots(part, false);
+          add_dots.template operator()<true>(term / kPartTerms);
+        else add_dots.template operator()<false>(term / kPartTerms);
       }
     }
   }
@@ -128,6 +242,8 @@ template <Format F, int R>
   }
   shared_prefetch = prefetch;
 }
+
+#endif
 
 #ifdef SUREFOOT_AMX
 
@@ -171,7 +287,7 @@ INLINE void store_dots(int parity, Dots& dots) {
 
 // The tiles multiply a run of steps into a buffer, while the vector units scale the run before.
 template <Format F, bool kZeros>
-[[gnu::noinline]] void multiply_integers_in_tiles(IntegerInputs inputs, int rows, Panel panel,
+[[gnu::noinline]] void multiply_integers_in_tiles(IntegerInputs<F> inputs, int rows, Panel panel,
                                                   int steps, float* sums, Prefetch& prefetch) {
   constexpr int kRun = 4, kRowsPerStep = kAmxRows / kRun;
   alignas(64) Dots buffers[2][kRun];
@@ -247,7 +363,13 @@ class IntegerKernel {
       : panel_(panel), steps_(steps), prefetch_(prefetch) {}
 
   // Fills `sums`, [rows][32].
-  void multiply(IntegerInputs inputs, int rows, float* sums) {
+  void multiply(IntegerInputs<F> inputs, float* sums) {
+#ifdef SUREFOOT_AVX2
+    auto kernel = is_plain<F>(panel_) ? multiply_integers_by_row<F, true>
+                                      : multiply_integers_by_row<F, is_fp4(F)>;
+    kernel(inputs, panel_, steps_, sums, prefetch_);
+#else
+    int rows = inputs.rows_per_step;
 #ifdef SUREFOOT_AMX
     if (parts_of(F) == 1 && rows >= fewest_rows_for_tiles(F)) {
       if (!bytes_.blocks) {
@@ -266,6 +388,7 @@ class IntegerKernel {
     with_rows<kMostRows>(rows, [&]<int R>() {
       multiply_integers_in_registers<F, R>(inputs, panel_, steps_, sums, prefetch_);
     });
+#endif
   }
 
  private:

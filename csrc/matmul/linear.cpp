@@ -128,6 +128,38 @@ struct Batch {
 };
 
 template <Format F>
+constexpr int kFloatPartRows = kUsesAmx<F> ? 256 : 96;
+
+// All rows multiply one piece of a panel while the next piece is fetched. Two long panels would not
+// fit into a core's own cache. Pieces are measured only with AVX2, so the other sets take it whole.
+constexpr int kWhole = 1 << 24;
+#ifdef SUREFOOT_AVX2
+template <Format F>
+constexpr int kPieceSteps = (64 << 10) / block_bytes(F);
+#else
+template <Format F>
+constexpr int kPieceSteps = kWhole;
+#endif
+
+// What to fetch while `rows` multiply `steps` blocks of a panel: as many from `ahead`, if any
+// follow.
+template <Format F>
+PanelPrefetch plan_prefetch([[maybe_unused]] const Panel& panel, const std::byte* ahead, int steps,
+                            int rows) {
+  size_t bytes = steps * block_bytes(F);
+#ifdef SUREFOOT_AMX
+  // One tile of rows only waits for memory. Sparse hints just ahead of it then measure best.
+  if (kUsesAmx<F> && rows <= kAmxRows) return {panel(4), bytes, steps, 1, 8 * kCacheLine};
+#elif defined(SUREFOOT_BF16_DOT)
+  // So few rows take so few instructions that the hardware alone fetches ahead best.
+  if (F == Format::bf16 && rows <= kTileRows / 2) return {};
+#endif
+  if (!ahead) return {};
+  return prefetch_panel(ahead, bytes, steps * float_passes<F>(rows),
+                        steps * ceil_div(rows, kFloatRows<F>) * float_ticks(F), 4);
+}
+
+template <Format F>
 void multiply_by_floats(Machine& machine, const Batch& batch) {
   int steps = batch.shape().steps, panels = batch.shape().panels;
   auto* data = machine.inputs.get<Input<F>>(size_t(batch.rows()) * steps * kBlock);
@@ -154,32 +186,28 @@ void multiply_by_floats(Machine& machine, const Batch& batch) {
   auto multiply = [&](int first_panel, int task, int first) {
     const Part& part = batch.part_of(first_panel + task);
     int rows = part.rows, group = group_size(rows, kFloatRows<F>);
-    int index = (first_panel + task) % panels, count = std::min(stretch, steps - first);
-    bool is_last = first + count == steps;
+    int index = (first_panel + task) % panels, end = std::min(first + stretch, steps);
+    int piece = even_part(end - first, kPieceSteps<F>, 1);
     shape_tiles<F>();
-    Panel panel = part.matrix.panel(index).from(first);
-    size_t bytes = count * block_bytes(F);
-    PanelPrefetch prefetch;
-    if (Pool::upcoming() >= 0) {
-      int next = first_panel + Pool::upcoming();
-      prefetch = prefetch_panel(batch.part_of(next).matrix.panel(next % panels)(first), bytes,
-                                count * float_passes<F>(rows),
-                                count * ceil_div(rows, group) * float_ticks(F), 4);
-    }
-#ifdef SUREFOOT_AMX
-    // One tile of rows only waits for memory. Sparse hints just ahead of it then measure best.
-    if (kUsesAmx<F> && rows <= group / 2) prefetch = {panel(4), bytes, count, 1, 8 * kCacheLine};
-#elif defined(SUREFOOT_BF16_DOT)
-    // So few rows take so few instructions that the hardware alone fetches ahead best.
-    if (F == Format::bf16 && rows <= kTileRows / 2) prefetch = {};
-#endif
-    alignas(64) float own[kFloatRows<F> * kBlock];
-    for (int row = 0; row < rows; row += group) {
-      Inputs<F> inputs = group_at(part, row, group).from(first, 0);
-      float* sums = partial ? partial + task * panel_sums + row * kBlock : own;
-      if (is_last) part.prefetch_results(index, row, inputs.rows_per_step);
-      multiply_floats<F>(inputs, inputs.rows_per_step, panel, count, sums, first > 0, prefetch);
-      if (is_last) part.write(index, row, inputs.rows_per_step, sums);
+    alignas(64) float own[(kPieceSteps<F> < kWhole ? kFloatPartRows<F> : kFloatRows<F>)*kBlock];
+    for (int step = first; step < end; step += piece) {
+      int count = std::min(piece, end - step);
+      bool is_last = step + count == steps;
+      Panel panel = part.matrix.panel(index).from(step);
+      const std::byte* ahead = step + count < end ? panel(count) : nullptr;
+      if (int next = first_panel + Pool::upcoming(); !ahead && next >= first_panel) {
+        ahead = batch.part_of(next).matrix.panel(next % panels)(first);
+      }
+      PanelPrefetch prefetch = plan_prefetch<F>(panel, ahead, count, rows);
+      for (int row = 0; row < rows; row += group) {
+        Inputs<F> inputs = group_at(part, row, group).from(step, 0);
+        float* sums = partial         ? partial + task * panel_sums + row * kBlock
+                      : piece < steps ? own + row * kBlock
+                                      : own;
+        if (is_last) part.prefetch_results(index, row, inputs.rows_per_step);
+        multiply_floats<F>(inputs, inputs.rows_per_step, panel, count, sums, step > 0, prefetch);
+        if (is_last) part.write(index, row, inputs.rows_per_step, sums);
+      }
     }
   };
   for (int panel = 0; panel < batch.panels(); panel += run) {
@@ -190,22 +218,22 @@ void multiply_by_floats(Machine& machine, const Batch& batch) {
   }
 }
 
-constexpr size_t kRunBytes = kBlock + sizeof(InputScale);  // One step of a row, rounded to int8.
-
 template <Format F>
 void multiply_by_integers(Machine& machine, const Batch& batch) {
   int steps = batch.shape().steps, panels = batch.shape().panels;
+  constexpr size_t kValueBytes = IntegerInputs<F>::kValueBytes;
   size_t runs = size_t(batch.rows()) * steps;
-  auto* values = machine.inputs.get<int8_t>(runs * kRunBytes);
-  auto* scales = reinterpret_cast<InputScale*>(values + runs * kBlock);
+  auto* values = machine.inputs.get<int8_t>(runs * IntegerInputs<F>::kStepBytes);
+  auto* scales = reinterpret_cast<InputScale*>(values + runs * kValueBytes);
   auto group_at = [&](const Part& part, int row, int group) {
     size_t first = size_t(part.rows_before + row) * steps;
-    return IntegerInputs{values + first * kBlock, scales + first, std::min(group, part.rows - row)};
+    return IntegerInputs<F>{values + first * kValueBytes, scales + first,
+                            std::min(group, part.rows - row)};
   };
   batch.for_each_row(machine, 2 * batch.shape().columns, [&](const Part& part, int row) {
     int group = group_size(part.rows, kIntegerRows<F>);
-    IntegerInputs inputs = group_at(part, row / group * group, group);
-    part.read_row(row, [&](int step, const float* x) { inputs.set<F>(step, row % group, x); });
+    IntegerInputs<F> inputs = group_at(part, row / group * group, group);
+    part.read_row(row, [&](int step, const float* x) { inputs.set(step, row % group, x); });
   });
 
   machine.pool.for_each(batch.panels(), [&](int task) {
@@ -221,9 +249,9 @@ void multiply_by_integers(Machine& machine, const Batch& batch) {
     IntegerKernel<F> kernel(part.matrix.panel(index), steps, prefetch);
     alignas(64) float sums[kIntegerRows<F> * kBlock];
     for (int row = 0; row < rows; row += group) {
-      IntegerInputs inputs = group_at(part, row, group);
+      IntegerInputs<F> inputs = group_at(part, row, group);
       part.prefetch_results(index, row, inputs.rows_per_step);
-      kernel.multiply(inputs, inputs.rows_per_step, sums);
+      kernel.multiply(inputs, sums);
       part.write(index, row, inputs.rows_per_step, sums);
     }
   });
@@ -241,8 +269,9 @@ int part_size(const Matrix& matrix, int rows) {
   int size = 0;
   with_format(matrix.format, [&]<Format F>() {
     size = is_integer(F)
-               ? even_part(rows, input_budget() / (matrix.steps * kRunBytes), kIntegerRows<F>)
-               : even_part(rows, kUsesAmx<F> ? 256 : 96, kFloatRows<F>);
+               ? even_part(rows, input_budget() / (matrix.steps * IntegerInputs<F>::kStepBytes),
+                           kIntegerRows<F>)
+               : even_part(rows, kFloatPartRows<F>, kFloatRows<F>);
   });
   return size;
 }

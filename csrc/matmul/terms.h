@@ -9,9 +9,6 @@ namespace surefoot {
 
 constexpr int kTerms = kBlock / 4, kTermBytes = 4 * kBlock;
 
-using TileDots = Ints[kTileVectors];
-using TileWeights = Words[kTileVectors];
-
 // The weights are multiplied as if they were this much larger.
 constexpr int weight_offset(Format format) {
   return is_fp4(format) ? 12 : format == Format::int4 ? 8 : kByteBias;
@@ -26,19 +23,7 @@ alignas(sizeof(Words)) inline constexpr auto kFp4Table = [] {
   return table;
 }();
 
-// What each set defines below:
-//   kTermRows<F>                       how many rows the registers hold
-//   term_weights<F>(block, term)       one vector of weights
-//   correction_for<F>(sums)            from the sums, lane by lane, of the inputs of a dot
-//   add_term<F>(dots, w, x, first, c)  adds one row's products to its dots, or begins them
-//   finish_dot<F>(dot)                 a dot as 32-bit integers
-//   kOffsetLeft<F>                     the offset still in it: none, if it began at correction c
-
-#ifndef SUREFOOT_AVX2
-
-template <Format F>
-constexpr int kTermRows = kTileVectors == kBlockVectors ? kTileRows / 2 : kTileRows * 2 / 3;
-
+// One vector of weights, a byte each.
 template <Format F>
 INLINE Words term_weights(const std::byte* block, int term) {
   Words w = load<Words>(block + term % bits_of(F) * kTermBytes);
@@ -47,103 +32,98 @@ INLINE Words term_weights(const std::byte* block, int term) {
   return w;
 }
 
+// What each set defines below:
+//   kSplitsSigns<F>            whether inputs are stored as 32 magnitudes and then 32 sign masks
+//   kCorrectsLate<F>           whether a dot's correction is added as a float, or begins the dot
+//   correction_for<F>(sums)    from the sums, lane by lane, of the inputs of a dot
+//   TermInputs<F>(x, term)     four inputs in every lane. It has two methods:
+//     begin(w, correction)     gives the first term of a dot
+//     add(dot, w)              adds a later one
+//   finish_dot<F>(dot)         a dot as 32-bit integers
+
+#ifndef SUREFOOT_AVX2
+
+template <Format F>
+constexpr bool kSplitsSigns = false;
+template <Format F>
+constexpr bool kCorrectsLate = false;
+
 template <Format F>
 INLINE int32_t correction_for(Words sums) {
   return sum_of(sums) * -weight_offset(F);
 }
 
 template <Format F>
-INLINE void add_term(TileDots& dots, const TileWeights& w, const int8_t* x, bool first,
-                     int32_t correction) {
-  UNROLL for (int v = 0; v < kTileVectors; ++v) {
-    auto add = bits_of(F) == 4 ? dot_nibbles : dot_bytes;
-    dots[v] = add(first ? splat(correction) : dots[v], w[v], splat(load<int32_t>(x)));
-    keep_in_register(dots[v]);
+struct TermInputs {
+  Ints four;
+
+  INLINE TermInputs(const int8_t* x, int term) : four(splat(load<int32_t>(x + 4 * term))) {}
+  INLINE Ints begin(Words w, int32_t correction) const { return add(splat(correction), w); }
+  INLINE Ints add(Ints dot, Words w) const {
+    return bits_of(F) == 4 ? dot_nibbles(dot, w, four) : dot_bytes(dot, w, four);
   }
-}
+};
 
 template <Format F>
 INLINE Ints finish_dot(Ints dot) {
   return dot;
 }
 
-template <Format F>
-constexpr float kOffsetLeft = 0;
-
 #else
 
-// A tile takes all sixteen registers. Left to itself, the compiler shuffles and spills them.
-
-inline constexpr Words kLowNibbles = Words{} + 0x0f0f0f0f;
-
+// AVX2 multiplies unsigned by signed bytes, and adds each two products in 16 bits.
+//
+// Nibbles are the unsigned side, and a whole dot stays in the two 16-bit halves of its lane:
+// 8 terms * 2 products * 15 * 127 just fits.
+//
+// With bytes, the input's magnitude is the unsigned side, and its sign flips the weight's bits.
+// That gives -w - 1, so the dot lacks the magnitudes of its negative inputs.
 template <Format F>
-constexpr int kTermRows = bits_of(F) == 4 ? 6 : 4;
+constexpr bool kSplitsSigns = bits_of(F) == 8;
 
+// A late correction saves an instruction. But with fp4's offset a half may wrap around, so each
+// needs its own, after which it is within 16 * 12 * 127 of zero.
 template <Format F>
-INLINE Words term_weights(const std::byte* block, int term) {
-  const auto& bytes = *reinterpret_cast<const __m256i_u*>(block + term % bits_of(F) * kTermBytes);
-  Words w;
-  asm volatile("vmovdqu %1, %0" : "=x"(w) : "m"(bytes));
-  if constexpr (bits_of(F) == 4) {
-    if (term >= 4) asm volatile("vpsrlw $4, %0, %0" : "+x"(w));
-    asm volatile("vpand %1, %0, %0" : "+x"(w) : "m"(kLowNibbles));
-  }
-  if constexpr (is_fp4(F)) {
-    Words table;
-    asm volatile("vmovdqa %2, %1; vpshufb %0, %1, %0" : "+x"(w), "=&x"(table) : "m"(kFp4Table));
-  }
-  return w;
-}
+constexpr bool kCorrectsLate = !is_fp4(F);
 
-// Nibbles are summed in the two 16-bit halves of a lane. With fp4's offset a half may wrap around,
-// so each gets its own correction, after which it is within 16 * 12 * 127 of zero.
+// Where signs are split, only the negative inputs are in the sums.
 template <Format F>
 INLINE int32_t correction_for(Words sums) {
+  if (kCorrectsLate<F>) return sum_of(sums) * (kSplitsSigns<F> ? -1 : -weight_offset(F));
   uint32_t halves = sum_of(sums << Words{0, 0, 16, 16, 0, 0, 16, 16}) * -weight_offset(F);
   return halves + 2 * (halves & 0x8000);  // A negative low half has borrowed from the high one.
 }
 
-template <Format F>
-INLINE void add_term(TileDots& dots, const TileWeights& w, const int8_t* x, bool first,
-                     int32_t correction) {
-  const auto& four = *reinterpret_cast<const int32_t*>(x);
-  Ints left, right;
-  if constexpr (bits_of(F) == 4) {
-    asm volatile("vpbroadcastd %2, %1; vpmaddubsw %1, %3, %0; vpmaddubsw %1, %4, %1"
-                 : "=&x"(left), "=&x"(right)
-                 : "m"(four), "x"(w[0]), "x"(w[1]));
-  } else {  // Moving w's sign to x keeps each pair of products within 16 bits.
-    asm volatile(
-        "vpbroadcastd %2, %1; vpsignb %3, %1, %0; vpsignb %4, %1, %1;"
-        "vpmaddubsw %0, %5, %0; vpmaddubsw %1, %6, %1; vpmaddwd %7, %0, %0; vpmaddwd %7, %1, %1"
-        : "=&x"(left), "=&x"(right)
-        : "m"(four), "x"(w[0]), "x"(w[1]), "x"(_mm256_abs_epi8((__m256i)w[0])),
-          "x"(_mm256_abs_epi8((__m256i)w[1])), "x"(_mm256_set1_epi16(1)));
-  }
-  if (first && is_fp4(F)) {
-    dots[0] = (Ints)_mm256_add_epi16((__m256i)left, _mm256_set1_epi32(correction));
-    dots[1] = (Ints)_mm256_add_epi16((__m256i)right, _mm256_set1_epi32(correction));
-    keep_in_register(dots[0]), keep_in_register(dots[1]);
-  } else if (first) {
-    dots[0] = left, dots[1] = right;
-  } else if constexpr (bits_of(F) == 4) {  // 8 terms * 2 products * 15 * 127 just fits 16 bits.
-    asm volatile("vpaddw %2, %0, %0; vpaddw %3, %1, %1"
-                 : "+x"(dots[0]), "+x"(dots[1])
-                 : "x"(left), "x"(right));
-  } else {
-    asm volatile("vpaddd %2, %0, %0; vpaddd %3, %1, %1"
-                 : "+x"(dots[0]), "+x"(dots[1])
-                 : "x"(left), "x"(right));
-  }
+INLINE Ints add_halves(Ints a, Ints b) { return (Ints)_mm256_add_epi16((__m256i)a, (__m256i)b); }
+INLINE Ints join_halves(Ints v) {
+  return (Ints)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi16(1));
 }
+
+template <Format F>
+struct TermInputs {
+  Ints four, signs;
+
+  TermInputs() = default;
+  INLINE TermInputs(const int8_t* x, int term)
+      : four(splat(load<int32_t>(x + 4 * term))),
+        signs(splat(kSplitsSigns<F> ? load<int32_t>(x + kBlock + 4 * term) : 0)) {}
+
+  INLINE Ints products(Words w) const {
+    if (!kSplitsSigns<F>) return (Ints)_mm256_maddubs_epi16((__m256i)w, (__m256i)four);
+    return join_halves((Ints)_mm256_maddubs_epi16((__m256i)four, (__m256i)((Ints)w ^ signs)));
+  }
+  INLINE Ints begin(Words w, int32_t correction) const {
+    return kCorrectsLate<F> ? products(w) : add(splat(correction), w);
+  }
+  INLINE Ints add(Ints dot, Words w) const {
+    return kSplitsSigns<F> ? dot + products(w) : add_halves(dot, products(w));
+  }
+};
 
 template <Format F>
 INLINE Ints finish_dot(Ints dot) {
-  return bits_of(F) == 4 ? (Ints)_mm256_madd_epi16((__m256i)dot, _mm256_set1_epi16(1)) : dot;
+  return kSplitsSigns<F> ? dot : join_halves(dot);
 }
-
-template <Format F>
-constexpr float kOffsetLeft = is_fp4(F) ? 0 : weight_offset(F);
 
 #endif
 
