@@ -13,7 +13,7 @@ from itertools import combinations, product
 from random import Random
 
 from surefoot import LLM, SamplingParams
-from tests import tiny, tiny_heads
+from tests import tiny, tiny_adapters, tiny_heads
 from tests.checkpoints import packers
 from tests.frontend.helpers import totals
 
@@ -35,6 +35,7 @@ ENGINE_FEATURES = {
     "enforce_eager": [False, True],
     "threads": [1, 2],
     "steps_in_flight": [1, 2],
+    "enable_lora": [False, True],  # Some of the requests then run again, with adapters.
 }
 TREES = {
     "adaptive": {},
@@ -216,17 +217,39 @@ def served_alone(model, **base):
     return prompts, params, outputs
 
 
+@functools.cache
+def adapted_alone(model, **base):
+    """Like `served_alone`, for some of its requests with an adapter each. Also gives those."""
+    target, source, settings = checkpoints(model)
+    prompts, params, plain = (each[:4] for each in served_alone(model, **base))
+    adapters = [*tiny_adapters.shared(source)] * 2
+    with LLM(target, **settings | PLAIN | base, enable_lora=True) as llm:
+        outputs = llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
+    assert all(bits(ours) != bits(theirs) for ours, theirs in zip(outputs, plain, strict=True))
+    return prompts, params, outputs, adapters
+
+
 def case_id(case):
     return "-".join(str(value) for value in case.values())
 
 
 def check(case, caplog, **base):
     prompts, params, alone = served_alone(case["model"], **base)
+    adapters = [None] * len(prompts)
+    if case.get("enable_lora"):  # First, so that they run among the others.
+        both = zip(
+            adapted_alone(case["model"], **base), (prompts, params, alone, adapters), strict=True
+        )
+        prompts, params, alone, adapters = (adapted + plain for adapted, plain in both)
     with LLM(**engine_settings(case, **base)) as llm:
-        outputs = llm.generate(prompts, params, use_tqdm=False)
+        outputs = llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
         if case.get("max_mamba_cache_size") and case["model"].split()[0] in tiny.HYBRIDS:
             # Running sequences may have taken every state, and left none for a snapshot.
-            i = next(i for i, each in enumerate(params) if each.prompt_logprobs is None)
+            i = next(
+                i
+                for i, each in enumerate(params)
+                if each.prompt_logprobs is None and not adapters[i]
+            )
             outputs += [llm.generate(prompts[i], params[i], use_tqdm=False)[0] for _ in range(2)]
             params, alone = params + [params[i]] * 2, alone + [alone[i]] * 2
         stats = totals(llm)

@@ -46,7 +46,7 @@ PREEMPTED += [{"model": m, "drafter": "mtp", "lookup": "none"} for m in ("qwen3_
 )
 def test_many_features_at_once(model, drafter, tree, steps_in_flight, caplog):
     case = {"model": model, "drafter": drafter, "lookup": "own", "tree": tree}
-    case |= {"max_total_tokens": 5 * 32, "max_num_batched_tokens": 33}
+    case |= {"max_total_tokens": 5 * 32, "max_num_batched_tokens": 33, "enable_lora": True}
     check(case | {"steps_in_flight": steps_in_flight}, caplog)
 
 

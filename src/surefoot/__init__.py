@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         RequestFailed,
         SurefootError,
     )
+    from surefoot.frontend.control.adapters import LoRARequest
     from surefoot.frontend.requests.inputs import TextPrompt, TokensPrompt
     from surefoot.frontend.requests.outputs import CompletionOutput, Logprob, RequestOutput
     from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
@@ -49,6 +50,7 @@ __all__ = [
     "Gauge",
     "Histogram",
     "InvalidRequest",
+    "LoRARequest",
     "Logprob",
     "Metric",
     "Overloaded",
@@ -80,6 +82,7 @@ _HOMES = {
     "Histogram": "api.metric_types",
     "InvalidRequest": "core.errors",
     "LLM": "api.llm",
+    "LoRARequest": "frontend.control.adapters",
     "Logprob": "frontend.requests.outputs",
     "Metric": "api.metric_types",
     "Overloaded": "core.errors",

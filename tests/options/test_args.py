@@ -46,7 +46,7 @@ def test_a_keyword_without_meaning_here_gets_one_log_line(caplog):
         ({"max_model_length": 5}, "Did you mean max_model_len?"),
         ({"speculative_config": {"modle": "d"}}, "Did you mean 'model'?"),
         ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
-        ({"enable_lora": True}, "LoRA"),
+        ({"enable_lora": False, "lora_modules": "a=b"}, "needs enable_lora"),
         ({"use_ray": True, "distributed_executor_backend": "mp"}, "one setting"),
         ({"tp": 4, "speculative_draft_tensor_parallel_size": 2}, "which is 4"),
         ({"mem_fraction_static": 90}, "from 0.01 to 1"),
@@ -78,7 +78,7 @@ def test_engine_args_can_be_read_and_assigned():
 @pytest.mark.parametrize("off", [None, False, [], ""])
 def test_a_keyword_that_turns_a_missing_feature_off_is_accepted(off, caplog):
     names = [option.name for option in MISSING if option.kind is not bool or off in (None, False)]
-    assert "lora_modules" in names
+    names.append("lora_modules")
     assert config(**dict.fromkeys(names, off)) == config()
     assert config(pipeline_parallel_size=1, cpu_offload_gb=0.0, task="generate") == config()
     assert not caplog.messages

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from dataclasses import replace
 from typing import Any, Self
 
-from surefoot.frontend.requests.inputs import PromptType, request_for
+from surefoot.frontend.control.adapters import LoRARequest
+from surefoot.frontend.requests.inputs import Adapter, PromptType, request_for
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.supervision.supervised import SupervisedEngine
@@ -31,9 +33,13 @@ class AsyncLLMEngine:
         sampling_params: SamplingParams,
         request_id: str,
         priority: int = 0,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncIterator[RequestOutput]:
         """Yields a request's outputs. Cancelling or closing the generator aborts the request."""
         request = request_for(prompt, sampling_params, request_id, priority)
+        if lora_request is not None:
+            request = replace(request, adapter=await self._adapter(lora_request))
         with await self._engine.submit([request]) as stream:
             async for output in stream:
                 yield output
@@ -45,6 +51,18 @@ class AsyncLLMEngine:
     async def reset_prefix_cache(self) -> bool:
         await self._engine.reset_prefix_cache()
         return True
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Loads an adapter ahead of its first request."""
+        await self._adapter(lora_request)
+        return True
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        """Returns whether it was loaded. The requests that have begun with it still finish."""
+        return await self._engine.change_adapters(self._engine.adapters.remove, lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return {request.lora_int_id for request in self._engine.adapters.requested}
 
     async def get_tokenizer(self) -> Any:
         return self._engine.tokenizer.hf
@@ -68,6 +86,10 @@ class AsyncLLMEngine:
 
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.shutdown)
+
+    async def _adapter(self, request: LoRARequest) -> Adapter:
+        adapters = self._engine.adapters
+        return adapters.find(request) or await self._engine.change_adapters(adapters.fetch, request)
 
 
 AsyncLLM = AsyncLLMEngine  # vLLM's newer name.

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
@@ -22,8 +23,9 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, RankLost
 from surefoot.core.messages import StepResult
 from surefoot.core.orders import FlushCache, Order
+from surefoot.frontend.control.adapters import Adapters, LoRARequest
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
-from surefoot.frontend.requests.inputs import PromptType, request_for
+from surefoot.frontend.requests.inputs import Adapter, PromptType, request_for
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.requests.processor import InputProcessor
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 Messages = Sequence[Mapping[str, Any]]
 
 
@@ -57,6 +60,12 @@ class LLM:
         self._arrivals = 0
         self._closed = False
         self._lock = threading.RLock()
+        self._adapters = Adapters(config)
+        try:
+            self._adapters.start(self._control)
+        except BaseException:
+            self.close()
+            raise
 
     def generate(
         self,
@@ -66,6 +75,7 @@ class LLM:
         *,
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         priority: Sequence[int] | None = None,
+        lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
         """Returns one output per prompt, in order.
 
@@ -80,7 +90,7 @@ class LLM:
         given = list(given)
         if given and isinstance(given[0], Integral):
             given = [given]
-        return self._complete(given, sampling_params, use_tqdm, priority)
+        return self._complete(given, sampling_params, use_tqdm, priority, lora_request)
 
     def chat(
         self,
@@ -93,6 +103,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
         """As `generate`, for one conversation or a list of them."""
         several = (
@@ -110,7 +121,7 @@ class LLM:
             )
             for conversation in conversations
         ]
-        return self._complete(chats, sampling_params, use_tqdm, None)
+        return self._complete(chats, sampling_params, use_tqdm, None, lora_request)
 
     def beam_search(
         self,
@@ -119,9 +130,12 @@ class LLM:
         *,
         use_tqdm: bool = False,
         concurrency_limit: int | None = None,
+        lora_request: LoRARequests = None,
     ) -> list[BeamSearchOutput]:
         """`concurrency_limit` is vLLM's, and has no effect: the engine takes what it can hold."""
-        outputs = self.generate(prompts, as_sampling_params(params), use_tqdm)
+        outputs = self.generate(
+            prompts, as_sampling_params(params), use_tqdm, lora_request=lora_request
+        )
         return [as_beams(output, self._texts.tokenizer) for output in outputs]
 
     def get_metrics(self) -> list[Metric]:
@@ -158,6 +172,7 @@ class LLM:
         params: Params,
         use_tqdm: bool,
         priority: Sequence[int] | None,
+        lora_request: LoRARequests,
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
         all_params = _one_each("sampling_params", params, len(prompts))
@@ -168,6 +183,8 @@ class LLM:
                 request_for(prompt, all_params[i], str(self._arrivals + i), priorities[i])
                 for i, prompt in enumerate(prompts)
             ]
+            adapters = self._adapters_for(lora_request, len(prompts))
+            requests = [replace(r, adapter=a) for r, a in zip(requests, adapters, strict=True)]
             group = RequestGroup(self._processor.process(requests, self._arrivals), self._info)
             self._arrivals += len(requests)
             self._run(group, use_tqdm)
@@ -175,6 +192,13 @@ class LLM:
             if request.error:
                 logger.warning("Prompt %d failed: %s", request.index, request.error)
         return [request.whole() for request in group.requests]
+
+    def _adapters_for(self, given: LoRARequests, prompts: int) -> list[Adapter | None]:
+        """Each is fetched once, however many prompts name it."""
+        wanted = _one_each("lora_request", given, prompts)
+        distinct = {id(each): each for each in wanted if each is not None}
+        found = {key: self._adapters.fetch(self._control, each) for key, each in distinct.items()}
+        return [found.get(id(each)) for each in wanted]
 
     def _control(self, order: Order, keep: str | None = None, forget: str | None = None) -> None:
         """As `SupervisedEngine.control`."""

@@ -5,7 +5,7 @@ from its path alone, with the same bits for any batch and any number of threads.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.ranks.group import Group
-from surefoot.backends.weights import Quantized, Weight
+from surefoot.backends.weights import LowRank, Quantized, Weight
 from surefoot.core.batch import Batch, Replay
 from surefoot.core.config import KVFormat, Precision, Quantization
 from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
@@ -24,6 +24,7 @@ Activation = Literal["silu", "gelu_tanh", "gelu", "sigmoid", "relu2", "clamped_s
 
 # These belong to the backend that made them. Others only pass them back.
 Matrix = Any
+Adapter = Any
 KVCache = Any  # Of one layer.
 RecurrentCache = Any  # Of one `Recurrent` op.
 Rows = Any  # A batch, in the backend's form.
@@ -182,6 +183,19 @@ class Backend(Protocol):
 
     def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:
         """Round a float weight to symmetric integers in groups of 32."""
+
+    def allow_adapters(self, matrices: Sequence[Matrix], max_rows: int) -> None:
+        """Name the matrices that LoRA adapters may add to, before their passes are compiled."""
+
+    def adapter(self, terms: Iterable[tuple[Matrix, LowRank]]) -> Adapter:
+        """Prepare what one adapter adds to some of those matrices."""
+
+    def select_adapters(self, runs: Sequence[tuple[Adapter | None, int]]) -> None:
+        """From now on, each run of rows has its adapter in every op that multiplies by a matrix.
+
+        The runs cover all rows, or there are none. A term is added before the bias and the
+        activation, and a row without an adapter keeps its bits.
+        """
 
     def kv_cache(
         self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0, quantized: bool = True

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from surefoot.core.config import EngineConfig
+from surefoot.core.errors import ConfigError
 from surefoot.options import table
 from surefoot.options.assemble import assemble
 from surefoot.options.flags import read_flags
 from surefoot.options.option import Groups, Option, as_flag, by_spelling, ungrouped, with_fields
 from surefoot.options.unsupported import MISSING, NO_EFFECT, NO_EFFECT_VARIABLES
-from surefoot.options.values import check, parse
+from surefoot.options.values import TRUTH, check, parse
 from surefoot.server.config import ServerConfig
 
 logger = logging.getLogger(__name__)
@@ -126,6 +127,10 @@ def read_settings(command: Command, arguments: list[str]) -> Settings:
     server = take(ServerConfig.__struct_fields__)
     if key := os.environ.get("SUREFOOT_API_KEY") or os.environ.get("VLLM_API_KEY"):
         server.setdefault("api_keys", (key,))
+    if TRUTH.get(os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower()):
+        server.setdefault("allow_runtime_lora_updating", True)
+    for name in engine.lora_modules.keys() & (server.get("served_model_names") or [engine.model]):
+        raise ConfigError(f"--lora-modules gives an adapter the model's own name, {name}.")
     for variable, reason in NO_EFFECT_VARIABLES.items():
         if os.environ.get(variable):
             logger.warning("%s has no effect: %s.", variable, reason)

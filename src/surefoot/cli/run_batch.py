@@ -40,7 +40,8 @@ def main(arguments: list[str]) -> int:
     if len(settings.own) < len(_FILES):
         raise ConfigError("run-batch needs -i REQUESTS.jsonl and -o RESULTS.jsonl.")
     source, target = (Path(settings.own[option.name]) for option in _FILES)
-    jobs = read_jobs(source, settings.engine.model)
+    adapters = [f"{name}={path}" for name, path in sorted(settings.engine.lora_modules.items())]
+    jobs = read_jobs(source, " ".join([settings.engine.model, *adapters]))
 
     with closing(Results(target, jobs)) as results:
         for job in jobs:

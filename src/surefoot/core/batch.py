@@ -51,6 +51,8 @@ class Span(Struct, frozen=True, gc=False):
     rope_shift: int = 0  # A row is rotated as at its position minus this. Only M-RoPE needs it.
     images: Sequence[Image] = ()  # Those with tokens in the chain. No backend reads them.
 
+    adapter: str = ""  # The digest of its LoRA adapter, if it has one.
+
     @property
     def rows(self) -> int:
         return len(self.tokens) + len(self.branches)

@@ -61,6 +61,7 @@ class Submit(Struct, tag=True, frozen=True, kw_only=True):
     logprobs: Report | None = None
     prompt_logprobs: Report | None = None
     score_from: int = 1  # The first prompt position that `prompt_logprobs` covers; at least 1.
+    adapter: str = ""  # The digest of a LoRA adapter that has been loaded.
     cache_salt: str | None = None
     priority: int = 0  # Lower is admitted first.
 

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from surefoot.core.adapters import AdapterFiles
+
 
 class FlushCache(Struct, tag=True, frozen=True):
     """Forgets all cached prefixes that no sequence holds, and what lookup has learnt."""
@@ -44,5 +46,19 @@ class OpenCaches(Struct, tag=True, frozen=True):
     """Gives the worker new runners, with empty caches of the same sizes."""
 
 
-WorkerOrder = Free | LoadWeights | OpenCaches  # Every rank carries these out.
+class LoadAdapter(Struct, tag=True, frozen=True):
+    """It changes nothing if an adapter of the same digest is loaded."""
+
+    files: AdapterFiles
+
+
+class UnloadAdapter(Struct, tag=True, frozen=True):
+    """No sequence in the engine may have it."""
+
+    digest: str
+
+
+WorkerOrder = (
+    LoadAdapter | UnloadAdapter | Free | LoadWeights | OpenCaches
+)  # Every rank carries these out.
 Order = FlushCache | Reload | WorkerOrder

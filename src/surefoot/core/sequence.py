@@ -27,8 +27,8 @@ class Seq:
         self.cached_tokens: int | None = None  # Known from the first admission on.
         # The first prompt position that has yet to be scored. Preemption does not lower it.
         self.unscored = submit.score_from if submit.prompt_logprobs else submit.prompt_length
-        # Sequences share pages and n-gram lookup's history only if their cache salts are equal.
-        self.scope = sha256(ascii(submit.cache_salt).encode()).digest()
+        # Sequences share pages and n-gram lookup's history only if these are equal.
+        self.scope = sha256(ascii((submit.cache_salt, submit.adapter)).encode()).digest()
         self._hashes = [self.scope]
 
     @property
@@ -50,7 +50,7 @@ class Seq:
             self.tokens.pop()
 
     def page_key(self, index: int, end: int) -> bytes:
-        """The prefix cache's key for page `index`: a hash of the cache salt and of all earlier
+        """The prefix cache's key for page `index`: a hash of the scope and of all earlier
         pages, and then the page's own tokens below position `end`.
         """
         while len(self._hashes) <= index:

@@ -34,6 +34,8 @@ from surefoot.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
+_ADAPTER_LOST = "The engine could not load this adapter again. See its log, and load it anew."
+
 # Pairs of a sequence's id and how many of its tokens a step leaves computed.
 Positions = list[tuple[int, int]]
 # Is told, before each pass, the positions of all steps in flight. After a crash, they show which
@@ -224,6 +226,9 @@ class Engine:
         idle = not self._scheduled
         accepted, refused = self._arrivals.take(wait=idle) if self._arrivals else ([], [])
         for rules in accepted:
+            if (adapter := rules.seq.submit.adapter) and not self._worker.has_adapter(adapter):
+                refused.append(Update(rules.seq.id, finish="error", error=_ADAPTER_LOST))
+                continue
             self._scheduled[rules.seq.id] = rules
             self._scheduler.add(rules.seq)
         if idle:  # Nobody awaits the step in flight, and idle time is no step's cost.

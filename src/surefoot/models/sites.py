@@ -17,6 +17,7 @@ from surefoot.checkpoints.region import Region
 # A checkpoint and transformers' model, whose names PEFT takes, nest and call some modules
 # differently. Both are brought to one spelling.
 _OUTER = re.compile(r"^((model|language_model|transformer|backbone|gpt_neox)\.)*")
+_ENCODERS = re.compile("vision|visual|audio|multi_modal|connector")
 _SYNONYMS = {
     "embed_out": "lm_head",
     "block_sparse_moe": "mlp",
@@ -98,6 +99,10 @@ class Sites:
             yield key, tensors.terms(module, *self._shapes[key])[0]
         elif f"{key}.0.down_proj" in self._shapes:
             yield from self._read_experts(tensors, module, key)
+        elif _ENCODERS.search(key):
+            if not tensors.is_zero(module):  # It stays zero in training on text alone.
+                problem = "adapts an encoder of images or audio, but only the language model can be"
+                raise tensors.error(tensors.name(module), problem)
         elif not f"{key}.".startswith(tuple(self._unused)):
             raise tensors.error(tensors.name(module), "names no linear layer of this model")
 

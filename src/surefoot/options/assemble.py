@@ -9,6 +9,7 @@ from typing import Any
 from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
+from surefoot.options.adapters import adapter_paths
 from surefoot.options.values import TRUTH
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ def assemble(values: dict[str, Any], spell: Callable[[str], str]) -> EngineConfi
         values["hf_overrides"] = values.get("hf_overrides", {}) | rope
     _size_pool(values, spell)
     _choose_drafter(values, spell)
+    _name_adapters(values, spell)
     # The token stays out of the config, which is logged and served. Child processes inherit it.
     token = str(values.pop("hf_token", ""))
     if token and token.lower() not in TRUTH:  # In vLLM, true means the stored login.
@@ -45,6 +47,15 @@ def _size_pool(values: dict[str, Any], spell: Callable[[str], str]) -> None:
         if not re.fullmatch(r"\d{1,6}(\.\d+)?", space.strip()):
             raise ConfigError(f"VLLM_CPU_KVCACHE_SPACE must be a number of GiB, not {space!r}.")
         values["kv_cache_memory_bytes"] = int(float(space) * 2**30) or None
+
+
+def _name_adapters(values: dict[str, Any], spell: Callable[[str], str]) -> None:
+    if paths := adapter_paths(values.pop("lora_modules", ()), spell("lora_modules")):
+        values["lora_modules"] = paths
+        if not values.setdefault("enable_lora", True):
+            raise ConfigError(
+                f"{spell('lora_modules')} needs {spell('enable_lora')}, which is off."
+            )
 
 
 def _choose_drafter(values: dict[str, Any], spell: Callable[[str], str]) -> None:

@@ -5,6 +5,8 @@ To add an option, give `EngineConfig` or `ServerConfig` a field, which holds its
 and give it a row here. Then run `python scripts/option_docs.py`, and pin it in tests/surface.txt.
 """
 
+from typing import Any
+
 from surefoot.core.config import EngineConfig
 from surefoot.options.option import Groups, Option, with_fields
 
@@ -160,6 +162,13 @@ _SPECULATION = [
     Option("lookup", "", "Do not draft from the request's own text"),
     Option("speculation", "", "Do not draft at all"),
 ]
+_LORA = [
+    Option("enable_lora", "", "Let requests choose LoRA adapters"),
+    Option("max_cpu_loras", "N", "Most idle adapters that LoRARequests leave loaded"),
+]
+_LORA_MODULES = Option(
+    "lora_modules", "NAME=PATH...", "Load these adapters at start; it implies --enable-lora",
+    type=list[str | dict[str, Any]], also="lora_paths", values={"": None, False: None})
 
 # The server's config lies in a higher layer, so the commands fill in these rows' types.
 TEMPLATE_KWARGS = Option(
@@ -184,6 +193,8 @@ HTTP = [
     Option("root_path", "PREFIX", "The path under which a proxy serves this server"),
     Option("api_key", "KEY...", "Require one of these", field_name="api_keys", nonempty=True,
            secret=True, unset="SUREFOOT_API_KEY, or VLLM_API_KEY"),
+    Option("allow_runtime_lora_updating", "", "Let clients load and unload LoRA adapters",
+           unset="VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
     Option("allowed_origins", "ORIGIN...", "Web origins that may call the server", json_list=True),
     Option("ssl_certfile", "FILE", "Serve HTTPS with this certificate", nonempty=True),
     Option("ssl_keyfile", "FILE", "Its private key", nonempty=True),
@@ -212,4 +223,5 @@ ENGINE: Groups = {
     "Batching and cache": with_fields(EngineConfig, _BATCHING),
     "Sampling": with_fields(EngineConfig, _SAMPLING),
     "Speculation": with_fields(EngineConfig, _SPECULATION),
+    "LoRA": [*with_fields(EngineConfig, _LORA), _LORA_MODULES],
 }

@@ -52,7 +52,11 @@ _NO_EFFECT = {
         enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds=X mamba_cache_dtype=X
         mamba_block_size=X mamba_radix_cache_strategy=X mamba_track_interval=X
         enable_mamba_shared_prefix_checkpoint""",
-    "no LoRA adapters are loaded": "max_loras=X max_cpu_loras=X max_lora_rank=X",
+    "all loaded adapters, of any rank, can share a step": """max_loras,max_loras_per_batch=X
+        max_lora_rank=X max_loaded_loras=X lora_eviction_policy=X enable_lora_overlap_loading""",
+    "adapters run on Surefoot's kernels, in the model's dtype, on any linear layer": """lora_dtype=X
+        lora_backend=X max_lora_chunk_size=X lora_target_modules=... fully_sharded_loras
+        lora_extra_vocab_size=X""",
     "that is always on": """enable_auto_tool_choice enable_reasoning enable_prompt_tokens_details
         enable_cache_report enable_metrics enable_deterministic_inference sleep_on_idle""",
     "messages are fitted to the template": "chat_template_content_format=X",
@@ -84,7 +88,6 @@ _MISSING = {
         master_port=X headless""",
     "moving the KV cache elsewhere": "kv_transfer_config=X",
     "offloading weights": "cpu_offload_gb=X enable_sleep_mode",
-    "LoRA adapters": "enable_lora lora_modules=... lora_paths=...",
     "images and audio": "enable_multimodal",
     "embeddings as prompts": "enable_prompt_embeds",
     "diffusion models": "omni diffusion_config=X dllm_algorithm=X",

@@ -10,7 +10,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from surefoot.frontend.supervision.supervised import SupervisedEngine
-from surefoot.server import anthropic, tokenizer_info, tokens
+from surefoot.server import adapters, anthropic, tokenizer_info, tokens
 from surefoot.server.config import ServerConfig
 from surefoot.server.http.context import RequestContext, current_request
 from surefoot.server.http.errors import ApiError, error_response
@@ -32,7 +32,7 @@ _API: list[Route] = [
     route
     for module in (
         *(chat, completions, invocations, responses, models, anthropic, generate, control),
-        *(tokens, tokenizer_info, health, metrics),
+        *(adapters, tokens, tokenizer_info, health, metrics),
     )
     for route in module.ROUTES
 ]

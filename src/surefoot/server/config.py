@@ -19,6 +19,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     served_model_names: tuple[str, ...] = ()  # Replies carry the first. Default: the model's name.
     api_keys: tuple[str, ...] = ()  # Any one of them opens the server. Default: no key is needed.
     allowed_origins: tuple[str, ...] = ()  # Web origins that may call the server, or "*".
+    allow_runtime_lora_updating: bool = False
 
     ssl_keyfile: str | None = None
     ssl_keyfile_password: str | None = None

@@ -1,17 +1,18 @@
 """What every protocol is translated into: requests to one engine, under the server's options."""
 
+import copy
 import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from msgspec import Meta
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.parsers import ReplyFormat, ReplyPlan
 from surefoot.frontend.requests.dispatcher import RequestGroup
-from surefoot.frontend.requests.inputs import Request
+from surefoot.frontend.requests.inputs import Adapter, Request
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
 from surefoot.frontend.supervision.supervised import OutputStream, SupervisedEngine
 from surefoot.frontend.text.template import Chat
@@ -46,6 +47,7 @@ class Service:
         self.config = config
         self.names = config.served_model_names or (engine.info.config.model,)
         self.name = self.names[0]
+        self.adapter: Adapter | None = None  # See `for_model`.
         self.started = int(time.time())
         self.throughput = Rate()
         self.responses = ResponseStore()
@@ -57,12 +59,29 @@ class Service:
             config.constrain_tool_calls,
         )
 
-    def check_model(self, name: str) -> None:
-        # "default" is what SGLang's examples send.
-        if name not in ("", "default", *self.names):
-            served = ", ".join(f"`{served}`" for served in self.names)
+    def for_model(self, name: str, lora_path: str | None = None) -> Self:
+        """For an adapter, a copy that gives it to every request, and names it in replies."""
+        adapters = self.engine.adapters.named
+        bases = ("", "default", *self.names)  # "default" is what SGLang's examples send.
+        # SGLang spells an adapter as "base:adapter".
+        spellings = [name, *(name[len(b) + 1 :] for b in bases if name.startswith(f"{b}:"))]
+        adapter = next(filter(None, map(adapters.get, spellings)), None)
+        if not adapter and name not in bases:
+            served = ", ".join(f"`{served}`" for served in (*self.names, *adapters))
             message = f"The model `{name}` does not exist. This server has {served}."
             raise ApiError(404, message, "model")
+        if not (adapter := adapter or self.adapter_named(lora_path)):
+            return self
+        chosen = copy.copy(self)
+        chosen.name, chosen.adapter = adapter.name, adapter
+        return chosen
+
+    def adapter_named(self, lora_path: str | None) -> Adapter | None:
+        """Despite its name, SGLang's field holds the name of an adapter that is loaded."""
+        adapter = self.engine.adapters.named.get(lora_path or "")
+        if lora_path and not adapter:
+            raise InvalidRequest(f"The adapter `{lora_path}` is not loaded.", "lora_path")
+        return adapter
 
     def params(self, stream: bool, **given: Any) -> SamplingParams:
         """What a request gave (None is not given), over the model's defaults."""
@@ -71,6 +90,8 @@ class Service:
         return SamplingParams(**settings, flat_logprobs=True, output_kind=output_kind(stream))
 
     async def submit(self, requests: Sequence[Request]) -> OutputStream:
+        if self.adapter:
+            requests = [replace(request, adapter=self.adapter) for request in requests]
         note_stream(stream := await self.engine.submit(requests, self.config.stream_interval))
         return stream
 
@@ -102,7 +123,10 @@ class Service:
             )
             request = Request(text, planned, id, add_special_tokens, cache_salt, priority)
             request = replace(
-                request, thinking_budget=plan.thinking_budget, reasoning=plan.reasoning
+                request,
+                thinking_budget=plan.thinking_budget,
+                reasoning=plan.reasoning,
+                adapter=self.adapter,
             )
             return self.engine.process([request], self.config.stream_interval), plan
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from surefoot.backends.ops import Backend
 from surefoot.backends.ranks import Group
 from surefoot.checkpoints import Checkpoint, open_checkpoint, open_target
-from surefoot.core.config import EngineConfig, Quantization
+from surefoot.core.config import EngineConfig, Quantization, max_rows
 from surefoot.core.errors import CheckpointError, ConfigError
 from surefoot.models import Model, check_ranks, context_length, load_model
 from surefoot.models.heads import (
@@ -20,6 +20,8 @@ from surefoot.models.heads import (
     load_head,
     load_mtp,
 )
+from surefoot.models.sites import Sites
+from surefoot.workers.adapters import Adapters
 from surefoot.workers.head_states import StateStore
 
 logger = logging.getLogger(__name__)
@@ -36,6 +38,7 @@ class Models(NamedTuple):
     target: Model
     context: int
     states: StateStore | None
+    adapters: Adapters | None = None
     draft: Model | None = None
     head: Head | None = None
     draft_context: int = 0
@@ -102,15 +105,21 @@ def load_models(
 ) -> Models:
     dummy = config.load_format == "dummy"
     load = functools.partial(load_model, backend=backend, dummy=dummy)
+    sites = Sites() if config.enable_lora else None
     target = load(
-        sources.target, max_model_len=context, quantization=config.quantization, group=group
+        sources.target,
+        max_model_len=context,
+        quantization=config.quantization,
+        group=group,
+        sites=sites,
     )
+    adapters = Adapters(backend, sites, max_rows(config)) if sites else None
     length = min(context, config.speculative_max_model_len or context)
     if head := _load_head(config, sources, target, length):
         states = StateStore(target, head.taps, head.hidden_size)
-        return Models(target, context, states, head=head, draft_context=length)
+        return Models(target, context, states, adapters, head=head, draft_context=length)
 
-    models = Models(target, context, StateStore(target, taps) if taps else None)
+    models = Models(target, context, StateStore(target, taps) if taps else None, adapters)
     if not sources.draft:
         return models
     length = min(length, context_length(sources.draft))

@@ -16,7 +16,15 @@ from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import CheckpointError
 from surefoot.core.messages import EngineInfo
-from surefoot.core.orders import Free, LoadWeights, OpenCaches, Source, WorkerOrder
+from surefoot.core.orders import (
+    Free,
+    LoadAdapter,
+    LoadWeights,
+    OpenCaches,
+    Source,
+    UnloadAdapter,
+    WorkerOrder,
+)
 from surefoot.models import context_length, foreign_code
 from surefoot.models.caches import group_bytes, longest_window
 from surefoot.workers.defaults import defaults_for, with_defaults
@@ -99,6 +107,12 @@ class LocalWorker:
                 return self._load(order.source) if order.source or not self._models else _nothing
             case OpenCaches():
                 return self._open_caches
+            case LoadAdapter() | UnloadAdapter():
+                assert self._models and self._models.adapters
+                return self._models.adapters.prepare(order)
+
+    def has_adapter(self, digest: str) -> bool:
+        return bool(self._models and self._models.adapters and digest in self._models.adapters)
 
     def progress(self) -> int:
         backend = self._backend
@@ -181,7 +195,9 @@ class LocalWorker:
         )
 
     def _open_runners(self, config: EngineConfig, models: Models, sizes: CacheSizes) -> None:
-        self.target = LocalRunner(models.target, config, sizes, models.context, models.states)
+        self.target = LocalRunner(
+            models.target, config, sizes, models.context, models.states, models.adapters
+        )
         self.draft = self.head = None
         if models.draft:
             # A draft keeps all of its KV under the target's `Span.pages`, windows or not.

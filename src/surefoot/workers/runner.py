@@ -1,6 +1,7 @@
 """One model and its KV, in this process."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 
@@ -10,6 +11,7 @@ from surefoot.core.config import EngineConfig, max_rows, scratch_pages, scratch_
 from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
 from surefoot.models import Model
 from surefoot.models.caches import Caches
+from surefoot.workers.adapters import Adapters
 from surefoot.workers.head_states import StateStore
 from surefoot.workers.sizing import CacheSizes
 
@@ -31,6 +33,7 @@ class LocalRunner:
         sizes: CacheSizes,
         context: int,
         store: StateStore | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
         self.vocab_size = model.vocab_size
         self.context = context
@@ -38,12 +41,15 @@ class LocalRunner:
         self._model = model
         self._backend = model.ops
         self._store = store
+        self._adapters = adapters
         rows, eager, scratch = max_rows(config), config.enforce_eager, len(scratch_slots(config))
         self.caches = Caches(
             model.ops, model.keeps, sizes.pages, scratch, sizes.window_pages, sizes.states
         )
         self.recurrent = bool(self.caches.recurrent)
         layers = self.caches.layers
+        if adapters:
+            adapters.allow()
         if store:
             self._forward = store.compile(layers, scratch_pages(config) + sizes.pages, rows, eager)
         else:
@@ -53,6 +59,11 @@ class LocalRunner:
         # GPU would need a second set of graphs.
         if not (store or model.shard.group or self.asynchronous):
             self._prompt_forward = model.compile_unfinished(layers, rows, eager)
+        if adapters:
+            self._forward = adapters.applied_to(self._forward)
+            self._prompt_forward = self._prompt_forward and adapters.applied_to(
+                self._prompt_forward
+            )
         self._states = self._logits = torch.empty(0)
         self._unfinished = False
         self._drawn: list[PendingDraws] = []  # Since the last launch.
@@ -101,14 +112,15 @@ class LocalRunner:
         self._backend.replay(self.caches.recurrent, replays)
 
     def close(self) -> None:
-        del self._model, self._backend, self._store, self._drawn
+        del self._model, self._backend, self._store, self._adapters, self._drawn
         del self.caches, self._forward, self._prompt_forward, self._states, self._logits
 
     def _project(self, rows: Sequence[int]) -> None:
         states = self._states
-        if self._unfinished:
-            states, rows = self._model.finish(states, rows), range(len(rows))
-        self._logits = self._model.logits(states, rows)
+        with self._adapters.selected_for(rows) if self._adapters else nullcontext():
+            if self._unfinished:
+                states, rows = self._model.finish(states, rows), range(len(rows))
+            self._logits = self._model.logits(states, rows)
 
     def _last_tokens(self, count: int) -> torch.Tensor:
         """The tokens that the step before drew, on every rank's device. Nothing waits for them."""

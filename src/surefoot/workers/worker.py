@@ -81,6 +81,8 @@ class Worker(Protocol):
     def control(self, order: WorkerOrder) -> None:
         """Every rank carries it out, or none does and this raises."""
 
+    def has_adapter(self, digest: str) -> bool: ...
+
     def progress(self) -> int:
         """A count that rises with every op. Any thread may read it at any time."""
 

@@ -1,6 +1,6 @@
 """The ops, on the native kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from surefoot.backends.cpu.isa import kernels
 from surefoot.backends.cpu.recording import Recording
 from surefoot.backends.ops import (
     Activation,
+    Adapter,
     Attention,
     Convolution,
     Experts,
@@ -24,7 +25,7 @@ from surefoot.backends.ops import (
 from surefoot.backends.ranks.group import Group
 from surefoot.backends.ranks.shared import SharedGroup
 from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
-from surefoot.backends.weights import Quantized, Weight
+from surefoot.backends.weights import LowRank, Quantized, Weight
 from surefoot.core.batch import Batch, Replay
 from surefoot.core.config import KVFormat, Precision, Quantization
 from surefoot.core.draws import Draw, Drawn, Ranking, Report, Score
@@ -50,6 +51,7 @@ class CpuBackend:
         self._machine = self._native.Machine(threads)
         self._format = self._native.Format[precision]
         self._kv_format = self._native.Format[kv_format or precision]
+        self._adapter_rows = self._native.AdapterRows()
         self._recording: Recording | None = None
         self._logits = torch.empty(0, dtype=torch.float32)
 
@@ -94,6 +96,18 @@ class CpuBackend:
         for part, *results in zip(*(t.split(rows) for t in (weight, values, scales)), strict=True):
             self._native.quantize(self._machine, _array(part.float()), bits, *map(_bytes, results))
         return Quantized(kind, values, scales, _GROUP_SIZE)
+
+    def allow_adapters(self, matrices: Sequence[Matrix], max_rows: int) -> None:
+        pass  # A recorded op looks up its rows' terms each time that it runs.
+
+    def adapter(self, terms: Iterable[tuple[Matrix, LowRank]]) -> Adapter:
+        adapter, dtype = self._native.Adapter(), getattr(torch, self.precision)
+        for matrix, term in terms:
+            adapter.add(matrix, self._format, *(_bytes(each.to(dtype)) for each in term))
+        return adapter
+
+    def select_adapters(self, runs: Sequence[tuple[Adapter | None, int]]) -> None:
+        self._adapter_rows.select(runs)
 
     def kv_cache(
         self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0, quantized: bool = True
@@ -211,7 +225,7 @@ class CpuBackend:
         if eager:
             return call
 
-        program = self._native.Program()
+        program = self._native.Program(self._adapter_rows)
         self._recording = Recording(program, max_rows)
         try:
             result = forward(rows)
@@ -232,7 +246,7 @@ class CpuBackend:
         if size > len(self._logits):  # Fresh memory for every step would cost a fault per page.
             self._logits = torch.empty(size, dtype=torch.float32)
         out = self._logits.numpy()[:size].reshape(len(rows), head.width)
-        program = self._native.Program()
+        program = self._native.Program(self._adapter_rows)
         program.linear(states.numpy()[list(rows)], head, None, out)
         if cap:
             program.soft_cap(cap, out)
@@ -269,7 +283,7 @@ class CpuBackend:
     def _issue(self, op: str, shape: Sequence[int], *arguments: Any) -> Tensor:
         """Add an op to the recording, or if there is none, run it at once."""
         recording = self._recording
-        program = recording.program if recording else self._native.Program()
+        program = recording.program if recording else self._native.Program(self._adapter_rows)
         out = recording.buffer(shape[1]) if recording else torch.empty(*shape, dtype=torch.float32)
         arrays = (_array(value) if isinstance(value, Tensor) else value for value in arguments)
         getattr(program, op)(*arrays, _array(out))

@@ -12,7 +12,7 @@ from torch import Tensor
 from surefoot.backends.cuda.device import Device
 from surefoot.backends.ops import Attention, Backend, Convolution, Experts, Recurrent, Routing, Rows
 from surefoot.backends.reference import ReferenceBackend
-from surefoot.backends.weights import Kind, Quantized, Weight
+from surefoot.backends.weights import Kind, LowRank, Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Branch, Replay, Span
 from surefoot.core.draws import Draw, Report, Sampling, Score
 from surefoot.core.errors import ConfigError
@@ -173,6 +173,18 @@ def _per_head(backend: Backend) -> Iterator[Tensor]:
         yield backend.linear_per_head(x[:rows], matrices)
 
 
+def _adapters(backend: Backend) -> Iterator[Tensor]:
+    matrix = backend.matrix(_weight("float", 128, 1024), activation="silu", gated=True)
+    backend.allow_adapters([matrix], 40)
+    terms = [LowRank(_random(rank, 1024) / 32, _random(128, rank) / 4) for rank in (24, 8)]
+    first, second = (backend.adapter([(matrix, term)]) for term in terms)
+    x = _random(40, 1024).to(backend.device)
+    for runs in ([(first, 20), (None, 3), (second, 17)], [(first, 1)]):
+        backend.select_adapters(runs)
+        yield backend.linear(x[: sum(count for _, count in runs)], matrix)
+    backend.allow_adapters([], 0)
+
+
 def _grouped_routing(backend: Backend) -> Iterator[Tensor]:
     bias, logits = (t.to(backend.device) for t in (_random(16, seed=1) / 4, _random(9, 16)))
     routing = Routing(
@@ -283,6 +295,7 @@ PROBES: dict[str, Probe] = {
     "an MLP with its norms": _mlp,
     "the mixture of experts": _experts,
     "the matmul per head": _per_head,
+    "LoRA": _adapters,
     "routing by groups": _grouped_routing,
     "the sampler": _sampler,
 }

@@ -4,7 +4,7 @@ Each op computes in float64 and rounds its result to float32, which hides the or
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,7 +25,7 @@ from surefoot.backends.ranks.group import Group
 from surefoot.backends.reference.recurrent import States
 from surefoot.backends.reference.sampler import best_first, draw_token, rank_tokens, score_token
 from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
-from surefoot.backends.weights import Quantized, Weight
+from surefoot.backends.weights import LowRank, Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Batch, Replay, Span
 from surefoot.core.config import KVFormat, Precision, Quantization
 from surefoot.core.draws import (
@@ -46,13 +46,16 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Matrix:
     weight: Tensor  # Inputs are rounded to its dtype.
     order: Tensor | None
     bias: Tensor | None
     activation: Activation | None
     gated: bool
+
+
+_Adapter = dict[_Matrix, LowRank]
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class ReferenceBackend:
         self._dtype: torch.dtype = getattr(torch, precision)
         # An 8-bit KV is kept as the floats that it stands for, so here it saves no memory.
         self._kv_dtype = torch.float32 if kv_format else self._dtype
+        self._adapters: list[_Adapter] = []  # Of each row.
         self._progress = 0
 
     def matrix(
@@ -109,6 +113,15 @@ class ReferenceBackend:
         steps = (groups / scales[..., None]).nan_to_num(0).round().clamp(-middle, middle - 1)
         values = (steps + middle).to(torch.uint8).reshape(outputs, -1)[:, :inputs]
         return Quantized(kind, values.contiguous(), scales, group_size=32)
+
+    def allow_adapters(self, matrices: Sequence[_Matrix], max_rows: int) -> None:
+        pass
+
+    def adapter(self, terms: Iterable[tuple[_Matrix, LowRank]]) -> _Adapter:
+        return {m: LowRank(*(each.to(self._dtype, copy=True) for each in t)) for m, t in terms}
+
+    def select_adapters(self, runs: Sequence[tuple[_Adapter | None, int]]) -> None:
+        self._adapters = [adapter or {} for adapter, count in runs for _ in range(count)]
 
     def kv_cache(
         self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0, quantized: bool = True
@@ -165,11 +178,18 @@ class ReferenceBackend:
         return self._result(_rms_norm(centred, weight, eps) + bias)
 
     def linear(self, x: Tensor, matrix: _Matrix, residual: Tensor | None = None) -> Tensor:
-        if matrix.order is not None:
-            x = x[:, matrix.order]
-        x = x.to(matrix.weight.dtype).double()
+        return self._linear(x, matrix, self._adapters, residual)
+
+    def _linear(
+        self, x: Tensor, matrix: _Matrix, adapters: list[_Adapter], residual: Tensor | None = None
+    ) -> Tensor:
+        inputs = x if matrix.order is None else x[:, matrix.order]
+        inputs = inputs.to(matrix.weight.dtype).double()
         # In slices, so that a large matrix is never widened whole.
-        y = torch.cat([x @ part.double().T for part in matrix.weight.split(1024)], dim=1)
+        y = torch.cat([inputs @ part.double().T for part in matrix.weight.split(1024)], dim=1)
+        for row, adapter in enumerate(adapters):
+            if term := adapter.get(matrix):
+                y[row] += term.b.double() @ (term.a.double() @ x[row].double())
         if matrix.bias is not None:
             y = y + matrix.bias
         if matrix.gated:
@@ -209,7 +229,8 @@ class ReferenceBackend:
         for expert, (up, down) in enumerate(zip(experts.ups, experts.downs, strict=True)):
             rows, ranks = torch.where(chosen == expert)
             if len(rows):
-                output = self.linear(self.linear(x[rows], up), down)
+                own = [self._adapters[row] for row in rows] if self._adapters else []
+                output = self._linear(self._linear(x[rows], up, own), down, own)
                 y[rows] += shares[rows, ranks, None] * output
         return self._result(y if residual is None else y + residual)
 

@@ -123,6 +123,7 @@ class CacheManager:
                 drafts.get(seq.id, ()),
                 seq.window_pages if windowed else None,
                 *(states.plan(seq, count) if states else ()),
+                adapter=seq.submit.adapter,
             )
             for seq, count in chains
         ]

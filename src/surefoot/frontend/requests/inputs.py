@@ -25,6 +25,16 @@ class TokensPrompt(TypedDict):
 PromptType = str | Sequence[int] | Mapping[str, Any]
 
 
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """A LoRA adapter. The engine keeps it for as long as anything refers to this object."""
+
+    name: str
+    path: str
+    digest: str
+    loaded_at: int
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: str | Sequence[int] | Chat
@@ -35,6 +45,7 @@ class Request:
     priority: int = 0  # Lower is admitted first.
     thinking_budget: ThinkingBudget | None = None
     reasoning: ReasoningMarkers | None = None  # Stop strings and patterns pass over it.
+    adapter: Adapter | None = None
 
 
 def request_for(

@@ -97,6 +97,7 @@ class InputProcessor:
                     prompt=text and without_separators(text),
                     params=params,
                     submit=self._submit(request, ids, params, fields, first_arrival + index),
+                    adapter=request.adapter,
                     stops=stops,
                     reasoning=request.reasoning,
                     # A grammar ends at EOS whatever the request says.
@@ -318,6 +319,7 @@ class InputProcessor:
             min_tokens=min(params.min_tokens, max_tokens),
             score_from=min(params.score_from + 1, length),
             thinking_budget=request.thinking_budget,
+            adapter=request.adapter.digest if request.adapter else "",
             cache_salt=_salt(request.cache_salt),
             priority=integer("priority", request.priority, -(2**63), 2**63 - 1),
             **fields,

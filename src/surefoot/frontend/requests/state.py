@@ -13,6 +13,7 @@ from surefoot.core.draws import Score
 from surefoot.core.errors import SurefootError
 from surefoot.core.messages import Submit
 from surefoot.frontend.requests.beam_search import BeamSearch
+from surefoot.frontend.requests.inputs import Adapter
 from surefoot.frontend.requests.logprobs import LogprobFormat
 from surefoot.frontend.requests.outputs import (
     CompletionOutput,
@@ -38,6 +39,7 @@ class RequestState:
         prompt: str | None,
         params: SamplingParams,
         submit: Submit,
+        adapter: Adapter | None,
         stops: Stops | None,
         reasoning: ReasoningMarkers | None,
         eos_token_ids: Collection[int],
@@ -50,6 +52,7 @@ class RequestState:
         self.prompt_token_ids = list(submit.tokens)  # Outputs hand it to code that may change it.
         self.params = params
         self.submit = submit  # What its samples have in common.
+        self.adapter = adapter  # Keeps it loaded.
         self.stops = stops
 
         self.metrics = RequestMetrics(arrival_time)

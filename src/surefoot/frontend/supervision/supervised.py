@@ -4,12 +4,14 @@ import asyncio
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Self, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self, TypeVar
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, Overloaded
+from surefoot.core.messages import EngineInfo
 from surefoot.core.orders import FlushCache, Order
+from surefoot.frontend.control.adapters import Adapters
 from surefoot.frontend.requests.cancellation import run_cancellable
 from surefoot.frontend.requests.dispatcher import RequestGroup
 from surefoot.frontend.requests.inputs import Request
@@ -42,6 +44,8 @@ class SupervisedEngine:
             self.info = self._supervisor.loaded.result()
             self._processor = InputProcessor(texts, self.info)
             self._supervisor.finish_start(self._processor.vocabulary())
+            self.adapters = Adapters(config)
+            self.adapters.start(self._control_blocking)
         except BaseException:
             self.shutdown()
             raise
@@ -139,11 +143,20 @@ class SupervisedEngine:
 
         If it cannot, this raises `InvalidRequest` or `RequestFailed`, and nothing has changed.
         """
+        await asyncio.wrap_future(self._order(order, keep, forget))
+
+    async def change_adapters(self, change: Callable[..., T], *arguments: Any) -> T:
+        """Runs a method of `adapters` in a thread, to its end even if this is cancelled."""
+        return await asyncio.to_thread(change, self._control_blocking, *arguments)
+
+    def _control_blocking(self, order: Order, keep: str | None, forget: str | None) -> None:
+        self._order(order, keep, forget).result()
+
+    def _order(self, order: Order, keep: str | None, forget: str | None) -> Future[EngineInfo]:
         with self._supervisor.changing() as dispatcher:
             if self.error:
                 raise EngineUnavailable(str(self.error))
-            outcome = dispatcher.orders.add(order, keep, forget)
-        await asyncio.wrap_future(outcome)
+            return dispatcher.orders.add(order, keep, forget)
 
     async def check_health(self) -> None:
         if not self.ready:

@@ -36,6 +36,10 @@ class Body(msgspec.Struct, kw_only=True):
         """The type to parse `data` as, for a route that takes several."""
         return cls
 
+    def adapter_name(self) -> str | None:
+        """The LoRA adapter that it chooses by another field than `model`."""
+        return None
+
     def spelling(self) -> Mapping[str, str]:
         """This body's names for the engine's parameters, so that an error names the right field."""
         return {}

@@ -36,7 +36,7 @@ class Route:
         return Exchange(partial(self._answer, service, body, *rest))
 
     async def _answer(self, service: Service, body: Any, *rest: Request) -> Answer:
-        service.check_model(getattr(body, "model", ""))
+        service = service.for_model(getattr(body, "model", ""), body.adapter_name())
         try:
             return await self.handler(service, body, *rest)
         except InvalidRequest as error:

@@ -66,12 +66,12 @@ class GenerationBody(Body, kw_only=True):
         "logits_processors": "a request cannot bring code",
         "custom_logit_processor": "a request cannot bring code",
         "guided_whitespace_pattern": "the whitespace of JSON cannot be chosen",
-        "lora_path": "there are no adapters",
         "prompt_embeds": "a prompt is text or token ids",
         "return_hidden_states": "hidden states are not returned",
     }
 
     model: str = ""
+    lora_path: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     request_id: Label | None = None
@@ -119,6 +119,9 @@ class GenerationBody(Body, kw_only=True):
     json_schema: Schema | str | None = None
     regex: str | None = None
     ebnf: str | None = None
+
+    def adapter_name(self) -> str | None:
+        return self.lora_path
 
     def spelling(self) -> Mapping[str, str]:
         return constraint_spelling(self._constraints())

@@ -5,38 +5,40 @@ from datetime import UTC, datetime
 from starlette.requests import Request
 from starlette.responses import Response
 
+from surefoot.frontend.requests.inputs import Adapter
 from surefoot.server.http.encoding import Json, json_response
 from surefoot.server.http.routes import Route
 from surefoot.server.service import Service
 
 
 async def models(service: Service) -> Response:
-    """The one model, under each of its names."""
+    """The model under each of its names, and then its LoRA adapters."""
     cards = [_card(service, name) for name in service.names]
-    page = {"has_more": False, "first_id": service.names[0], "last_id": service.names[-1]}
+    cards += [_card(service, name, each) for name, each in service.engine.adapters.named.items()]
+    page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
     return json_response({"object": "list", "data": cards} | page)
 
 
 async def model(service: Service, request: Request) -> Response:
-    """The model, under one of its names."""
-    service.check_model(name := request.path_params["id"])
-    return json_response(_card(service, name))
+    """The model under one of its names, or an adapter."""
+    name = request.path_params["id"]
+    return json_response(_card(service, name, service.for_model(name).adapter))
 
 
-def _card(service: Service, name: str) -> Json:
-    info = service.engine.info
+def _card(service: Service, name: str, adapter: Adapter | None = None) -> Json:
+    info, created = service.engine.info, adapter.loaded_at if adapter else service.started
     return {
         "id": name,
         "object": "model",
-        "created": service.started,
+        "created": created,
         "owned_by": "surefoot",
-        "root": info.config.model,
-        "parent": None,
+        "root": adapter.path if adapter else info.config.model,
+        "parent": service.name if adapter else None,
         "max_model_len": info.context_limit,
         "permission": [],
         "type": "model",
         "display_name": name,
-        "created_at": datetime.fromtimestamp(service.started, UTC),
+        "created_at": datetime.fromtimestamp(created, UTC),
         "lifecycle": "active",
         "max_input_tokens": info.context_limit,
     }

@@ -65,6 +65,12 @@ class ModelInfo(TypedDict):
     weight_version: str
 
 
+class AdapterChange(TypedDict):
+    success: bool
+    error_message: str
+    loaded_adapters: dict[str, str]
+
+
 class Tokens(TypedDict):
     tokens: list[int]
     count: int
@@ -118,6 +124,10 @@ REPLIES = {
     "GET /flush_cache": Reply(media_type="text/plain"),
     "GET /get_model_info": Reply([ModelInfo]),
     "GET /get_server_info": Reply([dict[str, Any]]),
+    "POST /v1/load_lora_adapter": Reply(media_type="text/plain"),
+    "POST /v1/unload_lora_adapter": Reply(media_type="text/plain"),
+    "POST /load_lora_adapter": Reply([AdapterChange]),
+    "POST /unload_lora_adapter": Reply([AdapterChange]),
     "POST /tokenize": Reply([Tokens]),
     "POST /detokenize": Reply([Detokenized]),
     "GET /tokenizer_info": Reply([dict[str, Any]]),

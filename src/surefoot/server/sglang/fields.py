@@ -11,7 +11,7 @@ from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.server.constraints import Schema, Spellings, constraint_spelling, one_constraint
 from surefoot.server.http.bodies import Body
-from surefoot.server.service import Label, check_prompt_count, new_id, output_kind
+from surefoot.server.service import Label, Service, check_prompt_count, new_id, output_kind
 
 Start = Annotated[int, Meta(ge=-1)]
 
@@ -75,7 +75,6 @@ class GenerateBody(Body, kw_only=True):
         **dict.fromkeys(("image_data", "video_data", "audio_data"), "this server takes only text"),
         "custom_logit_processor": "a request cannot bring code",
         "input_embeds": "a prompt is text or token ids",
-        "lora_path": "there are no adapters",
         "return_hidden_states": "hidden states are not returned",
         "session_params": "send the whole text; the prefix cache keeps what was computed",
     }
@@ -90,6 +89,7 @@ class GenerateBody(Body, kw_only=True):
     top_logprobs_num: int | list[int] = 0
     token_ids_logprob: list[int | list[int] | None] | None = None
     return_text_in_logprobs: bool = False
+    lora_path: str | list[str | None] | None = None
     cache_salt: str | None = None
     priority: int = 0
 
@@ -111,7 +111,7 @@ class GenerateBody(Body, kw_only=True):
         check_prompt_count(len(prompts), "prompt")
         return [prompt or [] for prompt in prompts], True
 
-    def requests(self, prompts: Sequence[str | list[int]]) -> list[Request]:
+    def requests(self, service: Service, prompts: Sequence[str | list[int]]) -> list[Request]:
         def each(name: str, value: Any) -> list[Any]:
             if not isinstance(value, list):
                 return [value] * len(prompts)
@@ -128,11 +128,12 @@ class GenerateBody(Body, kw_only=True):
             each("logprob_start_len", self.logprob_start_len),
             each("top_logprobs_num", self.top_logprobs_num),
             each("token_ids_logprob", _ids("token_ids_logprob", self.token_ids_logprob or [])),
+            map(service.adapter_named, each("lora_path", self.lora_path)),
             strict=True,
         )
         requests = []
         common: dict[int, SamplingParams] = {}  # Prompts mostly share their `Sampling`.
-        for prompt, sampling, rid, scored, start, top, asked in columns:
+        for prompt, sampling, rid, scored, start, top, asked, adapter in columns:
             if id(sampling) not in common:
                 common[id(sampling)] = SamplingParams(
                     **sampling.keywords(),
@@ -149,7 +150,9 @@ class GenerateBody(Body, kw_only=True):
             if scored and start >= 0:
                 params.prompt_logprobs, params.score_from = top, start
             rid = rid or new_id()
-            requests.append(Request(prompt, params, rid, None, self.cache_salt, self.priority))
+            requests.append(
+                Request(prompt, params, rid, None, self.cache_salt, self.priority, adapter=adapter)
+            )
         return requests
 
 

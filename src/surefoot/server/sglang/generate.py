@@ -21,7 +21,7 @@ from surefoot.server.sglang.fields import GenerateBody
 async def generate(service: Service, body: GenerateBody) -> Answer:
     """Continue one prompt or a batch, with no chat template and no defaults from the model."""
     prompts, batch = body.prompts()
-    build = partial(body.requests, prompts)
+    build = partial(body.requests, service, prompts)
     requests = await service.engine.prepare(build) if batch else build()
     stream = await service.submit(requests)
     generation = _Generation(service, body, requests)

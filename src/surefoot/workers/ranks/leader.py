@@ -97,6 +97,9 @@ class Leader:
         if isinstance(order, OpenCaches):
             self._shard_runners()
 
+    def has_adapter(self, digest: str) -> bool:
+        return self._local.has_adapter(digest)
+
     def progress(self) -> int:
         return self._local.progress()
 

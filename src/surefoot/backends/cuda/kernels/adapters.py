@@ -71,7 +71,7 @@ def shrink(
             ranks = first + tl.arange(0, RANKS)
             sums = tl.full((ROWS, RANKS), 0, tl.float32)
             for block in range(split * blocks // splits, (split + 1) * blocks // splits):
-                column = (block * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+                column = tl.arange(0, COLUMNS)[None, :] + block * COLUMNS
                 inside = column < columns
                 own = tl.load(
                     x + (rows // repeats)[:, None] * columns + column, valid & inside, 0.0
