@@ -14,8 +14,10 @@ from pathlib import Path
 from tests import tiny
 
 KINDS = ("eagle", "eagle3", "mlp")
+BLOCK_KINDS = ("dflash", "dflash2", "dspark")
 _MTP_FORMS = {"qwen3_5": "qwen", "qwen3_next": "qwen", "nemotron_h": "nemotron"}
 _LESSON = 40  # Tokens.
+_STEPS = 30
 
 
 @functools.cache
@@ -24,11 +26,14 @@ def shared(kind, target, **options):
     return build(tiny.scratch_folder() / f"tiny-{kind}", kind, target, **options)
 
 
-def build(folder, kind, target, *, steps=30, **settings):
+def build(folder, kind, target, *, steps=_STEPS, **settings):
     """`settings` go into the config. With no `steps`, the head stays random."""
     import torch
     from safetensors.torch import save_file
 
+    if kind in BLOCK_KINDS:
+        twin, entries = _block_twin(kind, target, steps)
+        return twin.save(Path(folder), entries | settings)
     config, shapes = _LAYOUTS[kind](_model(target).config.get_text_config(), settings)
     generator = torch.Generator().manual_seed(0)
     tensors = {name: _random(name, shape, generator) for name, shape in shapes.items()}
@@ -49,6 +54,8 @@ def oracle(kind, folder, target):
     """A function of a sequence's tokens and a drafted path: the head's logits, in plain torch."""
     from safetensors.torch import load_file
 
+    if kind in BLOCK_KINDS:
+        return _block_twin(kind, target, _STEPS)[0].oracle()
     config = json.loads((folder / "config.json").read_text())
     return _oracle(_plain(kind, config, load_file(folder / "model.safetensors"), target), target)
 
@@ -91,6 +98,14 @@ def _mtp(target, steps):
     _train(head, dict(head.layer.named_parameters()), target, steps, generator)
     head.layer.requires_grad_(False)
     return head
+
+
+@functools.cache
+def _block_twin(kind, target, steps):
+    from tests.models.heads.block_twin import Twin, usual
+
+    design, entries = usual(kind)
+    return Twin(design, _model(target)).fit(_lessons(target)[0], steps), entries
 
 
 def _oracle(head, target):

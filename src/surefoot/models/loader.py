@@ -67,6 +67,13 @@ class Loader:
         self.bytes_loaded += 4 * math.prod(shape)
         return self._weights.tensor(name, *shape).to(self.backend.device, torch.float32, copy=True)
 
+    def codebook(self, name: str, *shape: int) -> Tensor:
+        """A table that torch indexes. It is stored under `name` or as that module's weight."""
+        name += ".weight" if self.has(f"{name}.weight") else ""
+        dtype = torch.float32 if self.backend.precision == "float32" else torch.bfloat16
+        self.bytes_loaded += dtype.itemsize * math.prod(shape)
+        return self._weights.tensor(name, *shape).to(self.backend.device, dtype, copy=True)
+
     def integers(self, name: str, size: int) -> Tensor:
         return self._weights.integers(name, size)
 

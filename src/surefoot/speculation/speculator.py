@@ -18,6 +18,7 @@ from surefoot.speculation.control.costs import Clock, CostModel, Work
 from surefoot.speculation.control.drafting import Drafting, draft_fully
 from surefoot.speculation.proposers.base import Drafter, Proposer
 from surefoot.speculation.proposers.common import Common
+from surefoot.speculation.proposers.draft_block import DraftBlock
 from surefoot.speculation.proposers.draft_head import DraftHead
 from surefoot.speculation.proposers.draft_model import DraftModel
 from surefoot.speculation.proposers.forced import Forced
@@ -26,7 +27,7 @@ from surefoot.speculation.proposers.recurrent_draft import RecurrentDraft
 from surefoot.speculation.proposers.recycling import SamePlace, SameToken
 from surefoot.speculation.selection import TreeBuilder
 from surefoot.speculation.tree import Limits, Node, Scratch, Tree
-from surefoot.workers.worker import Worker
+from surefoot.workers.worker import BlockRunner, Worker
 
 if TYPE_CHECKING:
     from surefoot.engine.cache.states import StateCache
@@ -101,6 +102,10 @@ class Speculator:
             self._drafter = (
                 RecurrentDraft(*arguments, draft_states) if recurrent else DraftModel(*arguments)
             )
+        elif isinstance(worker.head, BlockRunner):
+            block = DraftBlock(worker.head, draft_marks, self._scratch, max_rows(config))
+            self._drafter = block
+            self.proposers.append(block)
         elif worker.head:
             self._drafter = DraftHead(worker.head, draft_marks, self._scratch, max_rows(config))
         self._controller: Controller | None = None

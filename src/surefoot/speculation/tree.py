@@ -69,15 +69,13 @@ class Node:
         self.drafted = False  # Whether the drafter has been asked what follows.
 
     @property
-    def is_leaf(self) -> bool:
-        return len(self.path) >= self.tree.max_depth
+    def token(self) -> int:
+        """The last of its path. A root's is the sequence's last."""
+        return ord(self.context[-1])
 
     @property
-    def miss_chance(self) -> float:
-        """The chance that the verifier gets here, and then does not take the first candidate."""
-        return (
-            self.path_chance * (1 - self.candidates[0][0]) if self.candidates else self.path_chance
-        )
+    def is_leaf(self) -> bool:
+        return len(self.path) >= self.tree.max_depth
 
     def add(self, offers: list[Offer]) -> None:
         tree = self.tree
@@ -105,7 +103,10 @@ class Node:
 
 
 class Scratch:
-    """Hands out one model's scratch slots for one step. Parents must come before children."""
+    """Hands out one model's scratch slots for one step.
+
+    Parents must come before children. That holds for a root too, if it is to be a branch.
+    """
 
     def __init__(self, slots: range) -> None:
         self._free = list(reversed(slots))
@@ -113,10 +114,10 @@ class Scratch:
 
     def fits(self, node: Node) -> bool:
         return bool(self._free) and (
-            len(node.path) == 1 or (node.tree, node.path[:-1]) in self._taken
+            len(node.path) <= 1 or (node.tree, node.path[:-1]) in self._taken
         )
 
     def branch(self, node: Node) -> Branch:
         slots = (*self._taken.get((node.tree, node.path[:-1]), ()), self._free.pop())
         self._taken[node.tree, node.path] = slots
-        return Branch(node.path[-1], slots)
+        return Branch(node.token, slots)

@@ -27,6 +27,8 @@ from surefoot.core.orders import (
 )
 from surefoot.models import context_length, foreign_code
 from surefoot.models.caches import group_bytes, longest_window
+from surefoot.models.heads.block import BlockHead
+from surefoot.workers.block_head import LocalBlockHead
 from surefoot.workers.defaults import defaults_for, with_defaults
 from surefoot.workers.head import LocalHead
 from surefoot.workers.loading import Models, Sources, draft_ranks, load_models, open_sources
@@ -198,13 +200,18 @@ class LocalWorker:
         self.target = LocalRunner(
             models.target, config, sizes, models.context, models.states, models.adapters
         )
-        self.draft = self.head = None
+        self.draft = None
+        self.head: LocalHead | None = None
         if models.draft:
             # A draft keeps all of its KV under the target's `Span.pages`, windows or not.
             self.draft = LocalRunner(
                 models.draft, config, replace(sizes, window_pages=0), models.draft_context
             )
-        if models.head and models.states:
+        if isinstance(models.head, BlockHead) and models.states:
+            self.head = LocalBlockHead(
+                models.head, models.states, config, sizes.pages, models.draft_context
+            )
+        elif models.head and models.states:
             caches = self.target.caches.layers
             self.head = LocalHead(
                 models.head, models.states, caches, config, sizes.pages, models.draft_context

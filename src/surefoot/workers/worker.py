@@ -1,7 +1,7 @@
 """What an engine asks of a worker. Arguments and results are plain data."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from surefoot.core.batch import Batch, Replay, Step
 from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
@@ -42,6 +42,23 @@ class HeadRunner(Ranker, Protocol):
     borrows: bool  # Whether it reads the target's KV, so that its spans need `window_pages`.
 
 
+@runtime_checkable
+class BlockRunner(Ranker, Protocol):
+    """A head that guesses a block of tokens in one pass. Each span of `forward` is one block."""
+
+    block_rows: int  # The sequence's last token, and then masks.
+    depth: int  # This many of its last rows predict a token each.
+    mask_token: int
+    has_transitions: bool  # Whether a row's logits also depend on the token before.
+    context_share: float  # What a row of `store_context` costs, in rows of `forward`.
+
+    def store_context(self, batch: Batch) -> None:
+        """Fill its KV for these tokens, from the states that the target has left for them."""
+
+    def follow(self, rows: Sequence[int], previous: Sequence[int]) -> None:
+        """With transitions: compute the logits of some rows of `project`, each after a token."""
+
+
 class Runner(Ranker, Protocol):
     """One model and its KV."""
 
@@ -76,7 +93,7 @@ class Worker(Protocol):
     def draft(self) -> Runner | None: ...
 
     @property
-    def head(self) -> HeadRunner | None: ...
+    def head(self) -> HeadRunner | BlockRunner | None: ...
 
     def control(self, order: WorkerOrder) -> None:
         """Every rank carries it out, or none does and this raises."""

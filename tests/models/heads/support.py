@@ -10,6 +10,7 @@ from surefoot.backends.reference import ReferenceBackend
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import Vocabulary
 from surefoot.engine.engine import Engine
+from surefoot.speculation.proposers.draft_block import DraftBlock
 from surefoot.speculation.proposers.draft_head import DraftHead
 from tests import tiny
 from tests.engine.fake import run
@@ -61,7 +62,7 @@ def ranked_logits():
 
 def serve(target, head, *rounds, **settings):
     """Each round is a list of requests. Only the last one is reported."""
-    expand = DraftHead.expand
+    expand, rank = DraftHead.expand, DraftBlock._rank
 
     def watch(drafter, nodes):
         with ranked_logits() as rows:
@@ -70,9 +71,17 @@ def serve(target, head, *rounds, **settings):
             logits[tuple(node.tree.seq.tokens), node.path] = row
         return expanded
 
+    def watch_block(drafter, draws):
+        """Of a path, only its length and perhaps its last token matter."""
+        with ranked_logits() as rows:
+            rank(drafter, draws)
+        for (tree, depth, token), row in zip(draws, rows, strict=True):
+            logits[tuple(tree.seq.tokens), (token or 0,) * depth] = row
+
     with (
         closing(start(target, head, **settings)) as engine,
         mock.patch.object(DraftHead, "expand", watch),
+        mock.patch.object(DraftBlock, "_rank", watch_block),
         # A failure is only logged.
         TestCase().assertNoLogs("surefoot.speculation.speculator", "WARNING"),
     ):

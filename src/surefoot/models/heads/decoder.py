@@ -40,12 +40,7 @@ class Decoder(Head):
         self.rotations = RopeTables(config.ropes(), max_model_len, self.ops.device)
 
         self.root = load.prefix("fc", "", "model.")
-        self.embedding: Matrix
-        if load.has(name := f"{self.root}embed_tokens"):
-            self.embedding = load.linear({name: self.vocab_size}, self.hidden_size)
-        else:
-            target.check(self.hidden_size, self.vocab_size)
-            self.embedding = target.embedding()
+        self.embedding = self.load_embedding(load, self.root, target)
 
     def prepare(self, batch: Batch) -> None:
         self.rotations.fill(batch)

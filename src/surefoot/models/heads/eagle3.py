@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-import torch
 from msgspec import Struct
 from torch import Tensor
 
 from surefoot.backends.ops import Rows
 from surefoot.models.caches import LayerCaches
-from surefoot.models.heads.base import Target, TargetMismatch
+from surefoot.models.heads.base import Target
 from surefoot.models.heads.decoder import Decoder, DecoderConfig
 from surefoot.models.loader import Loader
 from surefoot.models.model import Size
@@ -71,13 +70,11 @@ class Eagle3(Decoder):
         self, config: Eagle3Config, load: Loader, target: Target, max_model_len: int
     ) -> None:
         target.check(config.target_hidden_size or config.hidden_size, config.vocab_size)
-        self.taps = config.taps(target.layers)
-        if not all(0 <= tap <= target.layers for tap in self.taps):
-            raise TargetMismatch(f"it reads layers {self.taps}, but there are {target.layers}")
+        self.taps = target.checked_taps(config.taps(target.layers))
         super().__init__(config, load, target, max_model_len)
         root, fused = self.root, len(self.taps) * target.hidden_size
 
-        self.load_output(load, config.draft_vocab_size or self.vocab_size, target)
+        self.outputs = [self.load_output(load, config.draft_vocab_size, target)] * 2
         self.fc = self.load_fc(load, fused)
         self.tap_norms = [
             config.load_norm(load, f"{root}fc_norm.{part}", target.hidden_size)
@@ -94,22 +91,6 @@ class Eagle3(Decoder):
         self.mlp_norm, self.mlp = self.load_mlp(load, first)
         self.blocks = self.load_later_blocks(load)
         self.norm = config.load_norm(load, f"{root}norm")
-
-    def load_output(self, load: Loader, size: int, target: Target) -> None:
-        load.ignore("d2t", "t2d", "verifier_lm_head.weight", "verifier_norm.weight")
-        if size == self.vocab_size and not load.has("lm_head"):
-            target.check(self.hidden_size, size)
-            self.outputs = [target.output()] * 2
-            return
-        self.outputs = [load.linear({"lm_head": size}, self.hidden_size)] * 2
-        if size != self.vocab_size or load.has("d2t"):
-            ids = torch.arange(size) + load.integers("d2t", size)
-            if ids.min() < 0 or ids.max() >= self.vocab_size:
-                raise TargetMismatch(
-                    f"its d2t leads to token ids from {ids.min()} to {ids.max()}, but the "
-                    f"vocabulary has {self.vocab_size}"
-                )
-            self.token_ids = ids
 
     def forward(
         self, stage: int, states: Sequence[Tensor], rows: Rows, caches: Sequence[LayerCaches]

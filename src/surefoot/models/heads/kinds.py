@@ -13,16 +13,23 @@ from surefoot.models.families.gemma4 import Gemma4Config
 from surefoot.models.families.llama import Llama, LlamaConfig
 from surefoot.models.heads.assistant import Assistant
 from surefoot.models.heads.base import Head, Target, TargetMismatch
+from surefoot.models.heads.block import BlockHead
 from surefoot.models.heads.eagle import Eagle
 from surefoot.models.heads.eagle3 import Eagle3
 from surefoot.models.heads.mlp import MlpSpeculator
 from surefoot.models.heads.mtp import Layout, Mtp, announces_mtp, layouts
 from surefoot.models.loader import Loader
-from surefoot.models.model import Model, parse_config
+from surefoot.models.model import Model
 from surefoot.models.registry import load_vocabulary, read_config
 
 # `surefoot train-draft` writes this into config.json. Later releases must still read it.
 FORMAT_KEY, FORMAT = "surefoot_head_format", 1
+
+_BLOCK_METHODS = "dflash", "dflash2", "dspark"  # As `speculators` calls them.
+_BLOCK_ARCHITECTURES = re.compile(
+    r"(DFlash2?|DSpark|Lfm2DSpark)DraftModel|(Qwen3|Ling|Gemma4)DSparkModel"
+    r"|(DFlash)?MuseGlimmerAssistantModel"
+)
 
 
 def is_head(checkpoint: Checkpoint, dummy: bool = False) -> bool:
@@ -51,9 +58,9 @@ def load_head(
     nested = checkpoint.config.get("transformer_layer_config")
     nested = nested if isinstance(nested, dict) else checkpoint.text_config
     settings = checkpoint.config | nested
-    config = parse_config(checkpoint, settings, kind.config_type)
-
     target = _target(model, target_checkpoint, quantization, dummy)
+    config = kind.read_config(checkpoint, settings, target)
+
     group = model.shard.group if kind.borrows else None
     with closing(_weights(checkpoint, dummy)) as weights:
         try:
@@ -125,13 +132,17 @@ def _kind(checkpoint: Checkpoint, dummy: bool) -> type[Head] | None:
     if borrows_kv(checkpoint):
         return Assistant
     method, names = config.get("speculators_model_type"), _names(checkpoint)
+    if method in _BLOCK_METHODS or (
+        not method and any(map(_BLOCK_ARCHITECTURES.fullmatch, checkpoint.architectures))
+    ):
+        return BlockHead
     # Several kinds have EAGLE-3's keys and tensors but compute something else. P-EAGLE is one.
-    other_kind = re.search(r"medusa|dflash|peagle|(?<!eagle3)(?<!eagle)draftmodel", names)
+    other_kind = re.search(r"medusa|dflash|dspark|peagle|(?<!eagle3)(?<!eagle)draftmodel", names)
     if method not in (None, "eagle3") or other_kind or config.get("ptd_token_id") is not None:
         raise CheckpointError(
             f"{checkpoint.name} is a draft head of a kind that is not supported. Supported: EAGLE "
-            "and EAGLE-2 in their original layout, EAGLE-3, the MLP speculator, and Gemma 4's "
-            "assistant."
+            "and EAGLE-2 in their original layout, EAGLE-3, DFlash, DFlash2 and DSpark with "
+            "Qwen3's layers, the MLP speculator, and the assistants of Gemma 4 and Muse Glimmer."
         )
     if "mlp_speculator" in names:
         return MlpSpeculator

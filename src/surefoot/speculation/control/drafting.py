@@ -25,7 +25,7 @@ class _Benefit:
     """Predicts what a draft pass will add, from what earlier ones did.
 
     A drafter helps only where a node's best candidate so far is wrong, so a pass adds at most the
-    sum of its nodes' `miss_chance` in expected tokens. `ratio` is the share of that which passes
+    sum of its nodes' `_missed` in expected tokens. `ratio` is the share of that which passes
     have achieved, net of their rows' price. It returns to 1 as the sums decay, so a drafter that
     has been out of use gets another try.
     """
@@ -95,7 +95,7 @@ class Drafting:
         benefit = self._benefits[load]
         benefit.record(0.0, 0.0, _IDLE_FADE)
         try:
-            if backlogs := self._worthwhile(builder, benefit.ratio * self._token_seconds):
+            if backlogs := self._worthwhile(builder, benefit.ratio):
                 best = self._expand(builder, selection, prices, self._catch_up(backlogs), benefit)
         finally:  # A drafter that raises has taken time too.
             rows = (prices[len(best.nodes)] - prices[len(selection.nodes)]) / weight
@@ -125,7 +125,7 @@ class Drafting:
         if seq.generated:
             self._usual_length += 0.25 * (seq.generated - self._usual_length)
 
-    def _worthwhile(self, builder: TreeBuilder, seconds_per_miss: float) -> dict[Seq, int]:
+    def _worthwhile(self, builder: TreeBuilder, ratio: float) -> dict[Seq, int]:
         """The backlogs that the tokens still to come should earn back, and the budget allows."""
         backlogs = _backlogs(self._drafter, builder)
         roots = [root for root in builder.roots if root.tree.seq in backlogs]
@@ -133,8 +133,11 @@ class Drafting:
             return {}
         # `saved` estimates the seconds that drafting saves while each stream advances by a token:
         # the worth of one pass over the roots, less its cost with a typical backlog of two tokens.
-        saved = seconds_per_miss * sum([root.miss_chance for root in roots])
-        saved -= self._costs.seconds(_work(roots, dict.fromkeys(backlogs, 2)))
+        reach = self._drafter.reach
+        gained = ratio * _missed(roots, reach)
+        saved = gained * self._token_seconds
+        saved -= self._costs.seconds(_work(roots, dict.fromkeys(backlogs, 2), reach))
+        saved /= max(gained / len(roots), 1.0)  # A block's pass serves several tokens.
         chosen, available = {}, self.budget.seconds - self.owed_seconds
         for seq, backlog in backlogs.items() if saved > 0 else ():
             if backlog > _USUAL_BACKLOG:
@@ -178,11 +181,11 @@ class Drafting:
     ) -> Selection:
         """Run passes while the tokens that the next should add are worth more than its time."""
         began = started = self._clock()
-        weight = cost_weight(len(builder.roots))
+        weight, reach = cost_weight(len(builder.roots)), self._drafter.reach
         while True:
             rate = selection.tokens / (weight * (started - began) + prices[len(selection.nodes)])
             nodes = _unexpanded(self._drafter, builder, selection, backlogs)
-            missed, work = sum([node.miss_chance for node in nodes]), _work(nodes, backlogs)
+            missed, work = _missed(nodes, reach), _work(nodes, backlogs, reach)
             if not nodes or benefit.ratio * missed < rate * weight * self._costs.seconds(work):
                 return selection
             _expand(self._drafter, nodes)
@@ -209,16 +212,33 @@ def _unexpanded(
     ]
 
 
-def _work(nodes: list[Node], backlogs: dict[Seq, int]) -> Work:
+def _missed(nodes: list[Node], reach: int) -> float:
+    """Of the `reach` tokens after each node, how many its first candidates are expected to miss."""
+    missed = 0.0
+    for node in nodes:
+        missed += reach * node.path_chance
+        chance, end = node.path_chance, node
+        while end.candidates and len(end.path) < len(node.path) + reach:
+            best, token = end.candidates[0]
+            chance *= best
+            missed -= chance
+            if token not in end.children:
+                break
+            end = end.children[token]
+    return missed
+
+
+def _work(nodes: list[Node], backlogs: dict[Seq, int], reach: int) -> Work:
     """Of the pass that expands these nodes. A root takes a row for each token of its backlog."""
     rows = attended = 0
     for node in nodes:
         seq = node.tree.seq
-        count = 1 if node.path else backlogs[seq]
+        count = reach if node.path else reach - 1 + backlogs[seq]
         rows += count
         attended += count * len(seq.tokens)
     seqs = {node.tree.seq for node in nodes}
-    return Work(rows, len(nodes), attended, sum([len(seq.tokens) for seq in seqs]), len(seqs))
+    read = sum([len(seq.tokens) for seq in seqs])
+    return Work(rows, reach * len(nodes), attended, read, len(seqs))
 
 
 def _expand(drafter: Drafter, nodes: list[Node]) -> None:

@@ -32,6 +32,8 @@ class Proposer(ABC):
 class Drafter(Protocol):
     """Runs a model, so it is asked about many nodes at once, and only when that should pay."""
 
+    reach: int  # How many tokens one pass guesses after a node. Each takes a row.
+
     def backlog(self, seq: Seq) -> int | None:
         """How many of the sequence's tokens it has yet to read. None if it cannot draft for it."""
 
