@@ -13,7 +13,7 @@ from itertools import combinations, product
 from random import Random
 
 from surefoot import LLM, SamplingParams
-from tests import tiny, tiny_adapters, tiny_heads
+from tests import tiny, tiny_adapters, tiny_heads, tiny_vision
 from tests.checkpoints import packers
 from tests.frontend.helpers import totals
 
@@ -21,6 +21,8 @@ CONTEXT = 128
 MODELS = [*tiny.FAMILIES, *tiny.FORMATS, "bfloat16", "float16", "int8", "int4"]
 MODELS += ["qwen3_5 in bfloat16", "qwen3_5 in int4"]  # Otherwise a format is tried on a Llama.
 MODELS += ["gemma3 in int8 KV", "deepseek_v3 in fp8 KV", "gemma3 in transformers"]
+# Each of their requests has an image. They are tried in tests/models/encoders/.
+WITH_IMAGES = [f"{family} with images" for family in tiny_vision.FAMILIES]
 
 ENGINE_FEATURES = {
     "model": MODELS,
@@ -99,6 +101,9 @@ def pairwise(features):
 def checkpoints(model, mtp=False):
     """The target's folder, that of its float source, and the settings that the bits depend on."""
     settings = {"device": "cpu", "max_model_len": CONTEXT}
+    if model in WITH_IMAGES:
+        source = tiny_vision.shared(model.split()[0])
+        return tiny_heads.with_mtp(source) if mtp else source, source, settings
     family, _, format = (model, "", "") if model in tiny.FAMILIES else model.rpartition(" in ")
     source = (tiny.shared_wide if format in tiny.FORMATS else tiny.shared)(family or "llama")
     target = tiny_heads.with_mtp(source) if mtp else source
@@ -130,6 +135,7 @@ def speculates(case):
 
 def engine_settings(case, **base):
     lacks_mtp = case["model"] in tiny.WITHOUT_MTP or case["model"].endswith("transformers")
+    lacks_mtp |= case["model"] in WITH_IMAGES and not case["model"].startswith("qwen3_5")
     if lacks_mtp and case["drafter"] == "mtp":
         case = case | {"drafter": "assistant" if "gemma4" in case["model"] else "draft"}
     target, source, settings = checkpoints(case["model"], mtp=case["drafter"] == "mtp")
@@ -161,9 +167,22 @@ def constraint(kind):
     return {"structured_outputs": StructuredOutputsParams(**spec)}
 
 
-def request(case, seed, llm):
+def with_image(prompt, family, seed, llm):
+    """As long as `prompt`, with one of three images, in one of two places. It may be left out."""
+    ids, place = prompt["prompt_token_ids"], (2, 21)[seed % 2]
+    media = {"multi_modal_data": {"image": tiny_vision.picture(seed % 3, 32, 24)}}
+    nothing = SamplingParams(max_tokens=0)
+    (alone,) = llm.generate(media | {"prompt": tiny_vision.placeholder(family)}, nothing, False)
+    if (rest := len(ids) - place - len(alone.prompt_token_ids)) < 0:
+        return prompt
+    return media | {"prompt_token_ids": ids[:place] + alone.prompt_token_ids + ids[place:][:rest]}
+
+
+def request(case, seed, llm, model=""):
     """Its stops are taken from the middle of what it would say without them, so that they occur."""
     prompt = {"prompt_token_ids": tiny.tokenizer().encode(tiny.CORPUS)[: case["prompt"]]}
+    if model in WITH_IMAGES:
+        prompt = with_image(prompt, model.split()[0], seed, llm)
     fields = {
         "seed": seed,
         "logprobs": 2,
@@ -208,7 +227,9 @@ def served_alone(model, **base):
     """The prompts, their parameters, and the outputs of the plainest engine."""
     target, _, settings = checkpoints(model)
     with LLM(target, **settings | PLAIN | base) as llm:
-        requests = [request(case, i, llm) for i, case in enumerate(pairwise(REQUEST_FEATURES))]
+        requests = [
+            request(case, i, llm, model) for i, case in enumerate(pairwise(REQUEST_FEATURES))
+        ]
         prompts, params = map(list, zip(*requests, strict=True))
         outputs = llm.generate(prompts, params, use_tqdm=False)
     samples = [sample for output in outputs for sample in output.outputs]
@@ -288,7 +309,8 @@ def check_preemption(case, caplog, **base):
         assert [bits(output) for output in outputs] == [bits(alone[i]) for i in short]
 
         for sample in grown.outputs:
-            whole = grown.prompt_token_ids + sample.token_ids
+            ids = grown.prompt_token_ids + sample.token_ids
+            whole = prompts[short[0]] | {"prompt_token_ids": ids}
             scoring = SamplingParams(max_tokens=0, prompt_logprobs=0)
             (scored,) = llm.generate([whole], scoring, use_tqdm=False)
             assert scored.prompt_logprobs[len(grown.prompt_token_ids) :] == sample.logprobs

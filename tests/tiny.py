@@ -262,6 +262,14 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=EOS, chat_template=CHAT_TEMPLATE)
 
 
+def settings(family, **overrides):
+    """The keywords of a family's config."""
+    common = {"vocab_size": VOCAB_SIZE, "max_position_embeddings": 512}
+    common |= {"bos_token_id": None, "pad_token_id": None, "eos_token_id": EOS_ID}
+    # Through JSON, since transformers edits the nested dicts that it is given.
+    return json.loads(json.dumps(common | _CONFIGS[family][1] | overrides))
+
+
 def build(
     folder,
     family="llama",
@@ -279,23 +287,13 @@ def build(
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    model_type, settings = _CONFIGS[family]
-    common = {
-        "vocab_size": VOCAB_SIZE + vocab_padding,
-        "max_position_embeddings": context,
-        "bos_token_id": None,
-        "pad_token_id": None,
-        "eos_token_id": EOS_ID,
-    }
-    # Through JSON, since transformers edits the nested dicts that it is given.
-    config = AutoConfig.for_model(
-        model_type, **json.loads(json.dumps(common | settings | overrides))
-    )
+    sizes = {"vocab_size": VOCAB_SIZE + vocab_padding, "max_position_embeddings": context}
+    config = AutoConfig.for_model(_CONFIGS[family][0], **settings(family, **sizes | overrides))
     if family == "muse_glimmer":
         config = AutoConfig.for_model(family, text_config=config, **_MUSE_TOWER)
     with torch.random.fork_rng():
         model = _auto_class(config).from_config(config)
-    _randomize(model, torch.Generator().manual_seed(seed))
+    randomize(model, torch.Generator().manual_seed(seed))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
     tokenizer().save_pretrained(folder)
     return Path(folder)
@@ -309,14 +307,13 @@ def in_transformers(folder, **options):
 
 
 def _auto_class(config):
-    """Muse Glimmer has no class without its vision tower."""
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    with_tower = config.model_type == "muse_glimmer"
+    with_tower = hasattr(config, "vision_config")
     return AutoModelForImageTextToText if with_tower else AutoModelForCausalLM
 
 
-def _randomize(model, generator):
+def randomize(model, generator):
     """Let every weight matter, and make the logits sharp enough that greedy text is varied."""
     import torch
 
@@ -330,7 +327,7 @@ def _randomize(model, generator):
             value = 0.5 * noise - 4.5  # Decays near 0.99, so that a wrong state shows for long.
         elif name.endswith("bias"):
             value = 0.1 * noise
-        elif name.endswith("q_norm.weight") and model.config.model_type == "gemma4_text":
+        elif name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
             value = (1 + 0.2 * noise) / len(noise) ** 0.5  # Its attention has no other scale.
         elif parameter.ndim == 1:
             centered = adds_one or (model.config.model_type == "muse_glimmer" and "layers" in name)

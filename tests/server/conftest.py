@@ -1,6 +1,6 @@
 import pytest
 
-from tests import servers, tiny
+from tests import servers, tiny, tiny_vision
 from tests.frontend.helpers import supervised
 from tests.server import scripted as script
 
@@ -26,6 +26,15 @@ def scripted(tmp_path_factory):
     flags += ["--chat-template", script.TEMPLATE]
     flags += ["--default-chat-template-kwargs", '{"mood": "calm"}']
     with servers.launch(script.build(tmp_path_factory.mktemp("scripted")), *flags) as server:
+        yield server
+        assert "unexpected" not in server.log()
+
+
+@pytest.fixture(scope="session")
+def seeing():
+    """A random model that takes images."""
+    flags = ["--limit-mm-per-prompt.image", 20, "--no-speculation", "--threads", 1]
+    with servers.launch(tiny_vision.shared("qwen3_vl"), *flags) as server:
         yield server
         assert "unexpected" not in server.log()
 

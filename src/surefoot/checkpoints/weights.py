@@ -41,7 +41,7 @@ _IGNORED_ENDINGS = (
     ".v_zero_point",
 )
 _IGNORED_PARTS = {"vision_tower", "multi_modal_projector", "visual", "vision_embedder"}
-_IGNORED_PARTS |= {"audio_tower", "embed_vision", "embed_audio"}
+_IGNORED_PARTS |= {"audio_tower", "embed_vision", "embed_audio", "vision_model", "connector"}
 
 _STRIP = 256  # Columns of a random matrix.
 

@@ -28,6 +28,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     hf_overrides: dict[str, Any] = {}  # Entries that replace those of the model's config.json.
     enable_lora: bool = False
 
+    language_model_only: bool = False
+    limit_mm_per_prompt: dict[str, Any] = {}  # Counts by kind. Only that of "image" matters.
+    mm_processor_kwargs: dict[str, Any] = {}  # Replace entries of preprocessor_config.json.
+
     device: Literal["auto", "cpu", "cuda", "reference"] = "auto"
     isa: str | None = None  # The CPU's instruction set. A restarted engine keeps the same one.
     threads: int | None = None
@@ -71,6 +75,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     override_generation_config: dict[str, Any] = {}
     lora_modules: dict[str, str] = {}  # The path of each adapter that is loaded at start, by name.
     max_cpu_loras: int = 16  # How many of the adapters that a `LoRARequest` brought stay loaded.
+    allowed_media_domains: tuple[str, ...] = ()
+    allowed_local_media_path: str | None = None
+    mm_processor_cache_gb: float = 0.5
     max_logprobs: int = 20
     max_queued_requests: int | None = None  # Unfinished requests beyond `max_num_seqs`.
     max_queued_sequences: int = 65536  # All unfinished sequences.

@@ -73,7 +73,7 @@ class Abort(Struct, tag=True, frozen=True):
 
 
 class Release(Struct, tag=True, frozen=True):
-    """Drops the `Constraints` and the pixels of requests that have no sequence left in the engine."""
+    """Drops the `Constraints` and pixels of requests that have no sequence left in the engine."""
 
     requests: list[int]
 

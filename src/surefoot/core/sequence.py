@@ -31,6 +31,12 @@ class Seq:
         self.scope = sha256(ascii((submit.cache_salt, submit.adapter)).encode()).digest()
         self._hashes = [self.scope]
 
+        self.images = images = submit.images
+        # Ranges of positions whose rows see each other, so that no chunk may end within one.
+        self.bidirectional = [(each.start, each.end) for each in images if each.bidirectional]
+        self.plain_from = images[-1].end if images else 0  # No image or range reaches this far.
+        self.rope_shift = sum([each.rope_shift for each in images])  # From there on.
+
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
@@ -49,16 +55,31 @@ class Seq:
         if self.tokens[-1] < 0:
             self.tokens.pop()
 
+    def chunk_ends(self, position: int) -> tuple[int, int]:
+        """The nearest places at which a chunk may end: up to `position`, and from it on."""
+        for first, end in self.bidirectional:
+            if first < position < end:
+                return first, end
+        return position, position
+
     def page_key(self, index: int, end: int) -> bytes:
         """The prefix cache's key for page `index`: a hash of the scope and of all earlier
         pages, and then the page's own tokens below position `end`.
+
+        An image's hash comes just before its first token. So keys agree up to where two images
+        differ, and no further.
         """
         while len(self._hashes) <= index:
             self._hashes.append(
                 sha256(self.page_key(len(self._hashes) - 1, len(self.tokens))).digest()
             )
-        start = index * PAGE_SIZE
-        return self._hashes[index] + self.tokens[start : min(start + PAGE_SIZE, end)].tobytes()
+        key, start = self._hashes[index], index * PAGE_SIZE
+        end = min(start + PAGE_SIZE, end)
+        for image in self.images if start < self.plain_from else ():
+            if start <= image.start < end:
+                key += self.tokens[start : image.start].tobytes() + image.key.encode()
+                start = image.start
+        return key + self.tokens[start:end].tobytes()
 
 
 def page_hash(key: bytes) -> bytes:
@@ -66,6 +87,9 @@ def page_hash(key: bytes) -> bytes:
     return key[:_HASH_BYTES]
 
 
-def key_tokens(length: int) -> int:
-    """How many whole tokens the first `length` bytes of a key hold."""
-    return max(length - _HASH_BYTES, 0) // _TOKEN_BYTES
+def key_tokens(key: bytes) -> int:
+    """How many whole tokens a key, or its start, holds.
+
+    A token's last byte is zero, and no byte of an image's hash is, since that is in hex.
+    """
+    return key[_HASH_BYTES + _TOKEN_BYTES - 1 :: _TOKEN_BYTES].count(0)

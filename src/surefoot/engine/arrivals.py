@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from surefoot.core.images import Image
 from surefoot.core.messages import Constraints, EngineInfo, Submit, Update, Vocabulary
 from surefoot.core.sequence import Seq
 from surefoot.sampling.grammar import Grammar, GrammarCompiler
@@ -30,6 +31,7 @@ class Arrivals:
         self.compiler = GrammarCompiler(self._vocabulary, info.vocab_size)
         self._unconstrained = self._prepare(Constraints())
         self._prepared: dict[int, dict[int, _Prepared]] = {}  # By request, and by their own id.
+        self._pixels: dict[int, dict[str, bytes]] = {}  # By request, and by their image's key.
         self._held: dict[int, tuple[Submit, _Prepared]] = {}
         self._ready: SimpleQueue[int] = SimpleQueue()  # The compiler's threads add to it too.
 
@@ -37,6 +39,12 @@ class Arrivals:
         return len(self._held)
 
     def add(self, submit: Submit) -> None:
+        if submit.images:
+            known_pixels = self._pixels.setdefault(submit.request, {})
+            images = [
+                replace(i, pixels=known_pixels.setdefault(i.key, i.pixels)) for i in submit.images
+            ]
+            submit = replace(submit, images=images)
         match submit.constraints:
             case Constraints() as constraints:
                 prepared = self._prepare(constraints)
@@ -57,6 +65,7 @@ class Arrivals:
 
     def release(self, request: int) -> None:
         """The request has no sequence left. A compilation that has not begun never will."""
+        self._pixels.pop(request, None)
         for prepared in self._prepared.pop(request, {}).values():
             if prepared.grammar:
                 prepared.grammar.cancel()
@@ -87,6 +96,7 @@ class Arrivals:
     def close(self) -> None:
         self._held.clear()
         self._prepared.clear()
+        self._pixels.clear()
         self.compiler.close()
 
     def _prepare(self, constraints: Constraints) -> _Prepared:
@@ -102,6 +112,16 @@ class Arrivals:
             raise ValueError(f"A sequence needs 1 to {limit} tokens, but has {len(tokens)}.")
         if min(tokens) < 0 or max(tokens) >= size:
             raise ValueError(f"Token ids must be from 0 to {size - 1}.")
+        if not all(self._fits(image, submit.prompt_length) for image in submit.images):
+            raise ValueError("An image does not fit the model, or its place in the prompt.")
         if logit_bias:
             submit = replace(submit, sampling=replace(submit.sampling, logit_bias=logit_bias))
         return Seq(replace(submit, max_tokens=min(submit.max_tokens, limit - submit.prompt_length)))
+
+    def _fits(self, image: Image, prompt_length: int) -> bool:
+        info = self._info.images
+        return (
+            info is not None
+            and 0 <= image.start < image.end <= min(prompt_length, image.start + info.max_tokens)
+            and len(image.pixels) == 3 * image.height * image.width
+        )

@@ -255,7 +255,7 @@ class Engine:
         try:
             work()
         except MemoryError:
-            if rows == 1:
+            if rows == 1 or not self._budget.can_shrink:
                 raise
             logger.warning("A step of %d rows ran out of memory. Steps shrink for a while.", rows)
             self._budget.shrink(rows)

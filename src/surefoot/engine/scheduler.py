@@ -59,7 +59,10 @@ class Scheduler:
             self._queue.remove(seq)
 
     def plan(self, rows: int) -> Plan:
-        """Spend up to `rows` rows: on decoding sequences first, then on prompts, oldest first."""
+        """Spend up to `rows` rows: on decoding sequences first, then on prompts, oldest first.
+
+        The last chunk runs over, if it would otherwise end among rows that must run together.
+        """
         plan = Plan()
         running = self._running.values()
         # The youngest is preempted first. The oldest never is, as any one sequence fits the cache.
@@ -69,7 +72,7 @@ class Scheduler:
         plan.chains = [(seq, 1) for seq in running if len(seq.tokens) - seq.computed == 1][:rows]
         rows -= len(plan.chains)
         for seq in running if len(plan.chains) < len(running) else ():
-            if rows and seq.pending > 1:
+            if rows > 0 and seq.pending > 1:
                 rows -= self._schedule(seq, rows, plan)
         if not plan.preempted:
             self._admit(rows, plan)
@@ -83,7 +86,7 @@ class Scheduler:
                 self._preempt(seq, plan)
 
     def _schedule(self, seq: Seq, rows: int, plan: Plan) -> int:
-        count = self._cache.room_for(seq, min(seq.pending, rows))
+        count = self._cache.chunk(seq, min(seq.pending, rows))
         plan.chains.append((seq, count))
         if count > 1:
             plan.prompt_rows += count
@@ -99,7 +102,7 @@ class Scheduler:
             return
         paused = iter(list(self._paused.values()))
         begun = PrefixIndex()  # The first page that each sequence admitted here will write.
-        while rows:
+        while rows > 0:
             seq = next(paused, None)
             if seq is None:
                 if not self._queue or self.running + len(self._paused) >= self._max_seqs:

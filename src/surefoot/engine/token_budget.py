@@ -19,6 +19,10 @@ class TokenBudget:
         """Whether memory has lately run out. Steps then go without drafts."""
         return self._steps_until_growth > 0
 
+    @property
+    def can_shrink(self) -> bool:
+        return self._max_rows > 1
+
     def shrink(self, rows: int) -> None:
         """A step of this many rows has run out of memory."""
         self._max_rows = max(1, min(rows, self._max_rows) // 2)

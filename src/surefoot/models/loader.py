@@ -43,6 +43,18 @@ class Loader:
         self.bytes_loaded = 0
         self._weights = weights
         self._quantization = quantization
+        self._others: list[Loader] = []
+
+    def for_encoder(self, heads: int) -> "Loader":
+        """An image encoder is not quantized at load, and takes no adapters. Ranks share it, if it
+        has an attention head for each. Its bytes are counted here too.
+        """
+        group = self.shard.group if self.shard.size <= heads else None
+        self._others.append(other := Loader(self._weights, self.backend, None, group))
+        return other
+
+    def total_bytes(self) -> int:
+        return self.bytes_loaded + sum(other.total_bytes() for other in self._others)
 
     def names(self) -> list[str]:
         return self._weights.names()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -13,10 +13,14 @@ from surefoot.checkpoints import Checkpoint
 from surefoot.core.batch import Batch
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError
+from surefoot.core.images import NO_ENCODER
 from surefoot.models.caches import Kept, LayerCaches
 from surefoot.models.layers.blocks import AnyBlock, MixerBlock, Norm
 from surefoot.models.loader import Loader
 from surefoot.models.shard import WHOLE, Shard
+
+if TYPE_CHECKING:
+    from surefoot.models.encoders.inputs import ImageInputs
 
 # The bounds lie far above any real model. They keep a typo from allocating gigabytes of indices
 # before the first tensor's shape is checked.
@@ -100,6 +104,8 @@ class Model(ABC):
     logit_cap: float | None = None  # A soft cap, after the scale.
     weight_bytes: int
     quantization: Quantization | None = None  # What was applied at load.
+    images: "ImageInputs | None" = None  # None if it takes no images,
+    no_images = NO_ENCODER  # and then why.
 
     @abstractmethod
     def __init__(self, config: Any, load: Loader, max_model_len: int) -> None: ...
@@ -115,7 +121,11 @@ class Model(ABC):
 
     @abstractmethod
     def embed(self, rows: Rows) -> Tensor:
+        """The tokens' embeddings."""
+
+    def inputs(self, rows: Rows) -> Tensor:
         """The residual stream that enters the first layer."""
+        return self._with_images(self.embed(rows), 0)
 
     @property
     def keeps(self) -> list[tuple[Kept, ...]]:
@@ -129,11 +139,11 @@ class Model(ABC):
 
         It may call only the backend's ops, because the pass is recorded once and then replayed.
         """
-        x, tapped = self.embed(rows), {}
+        x, tapped = self.inputs(rows), {}
         for layer, (block, cache) in enumerate(zip(self.blocks, caches, strict=True)):
             if layer in taps:
                 tapped[layer] = x
-            x = block(self.ops, x, rows, cache)
+            x = self._with_images(block(self.ops, x, rows, cache), layer + 1)
         final = self.norm(self.ops, x)
         tapped |= {self.layers: x, FINAL: final}
         return self.ops.concat([final, *(tapped[tap] for tap in taps)]) if taps else final
@@ -151,9 +161,9 @@ class Model(ABC):
         """
 
         def forward(rows: Rows) -> Tensor:
-            x, (layer, last) = self.embed(rows), self._last_mixer()
-            for block, cache in zip(self.blocks[:layer], caches, strict=False):
-                x = block(self.ops, x, rows, cache)
+            x, (layer, last) = self.inputs(rows), self._last_mixer()
+            for index, block in enumerate(self.blocks[:layer]):
+                x = self._with_images(block(self.ops, x, rows, caches[index]), index + 1)
             return self.ops.concat([x, last.mix(self.ops, x, rows, caches[layer])])
 
         return self._compile(forward, max_rows, eager)
@@ -176,11 +186,17 @@ class Model(ABC):
     def prepare(self, batch: Batch) -> None:  # noqa: B027
         """Runs before each pass, for work that cannot be recorded, as on the rope table."""
 
+    def _with_images(self, x: Tensor, layer: int) -> Tensor:
+        return self.images.enter(x, layer) if self.images else x
+
     def _last_mixer(self) -> tuple[int, MixerBlock]:
         return [(i, each) for i, each in enumerate(self.blocks) if isinstance(each, MixerBlock)][-1]
 
     def _compile(self, forward: Callable[[Rows], Tensor], max_rows: int, eager: bool) -> Pass:
         run = self.ops.compile(forward, max_rows, eager)
+        if images := self.images:
+            most = max_rows + images.info.max_overrun
+            run = images.around(run, self.ops.compile(forward, most, eager=True))
 
         def prepared(batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
             self.prepare(batch)

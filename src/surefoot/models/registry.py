@@ -10,8 +10,9 @@ from surefoot.checkpoints import Checkpoint
 from surefoot.checkpoints.files import printable
 from surefoot.checkpoints.formats import declared_format
 from surefoot.checkpoints.weights import RandomWeights, StoredWeights, Weights
-from surefoot.core.config import Quantization
+from surefoot.core.config import EngineConfig, Quantization
 from surefoot.core.errors import CheckpointError, ConfigError
+from surefoot.models.encoders.loading import add_encoder
 from surefoot.models.families.deepseek_v3 import DeepseekV3
 from surefoot.models.families.gemma3 import Gemma3
 from surefoot.models.families.gemma4 import Gemma4
@@ -34,7 +35,9 @@ from surefoot.models.families.qwen3_5 import Qwen35
 from surefoot.models.families.qwen3_5_moe import Qwen35Moe
 from surefoot.models.families.qwen3_moe import Qwen3Moe
 from surefoot.models.families.qwen3_next import Qwen3Next
+from surefoot.models.families.qwen3_vl import Qwen3Vl, Qwen3VlMoe
 from surefoot.models.families.smollm3 import SmolLm3
+from surefoot.models.families.smolvlm import SmolVlm
 from surefoot.models.loader import Loader
 from surefoot.models.model import Config, Model
 from surefoot.models.sites import Sites
@@ -46,6 +49,8 @@ FAMILIES: tuple[type[Model], ...] = (
     Qwen2,
     Qwen3,
     Qwen3Moe,
+    Qwen3Vl,
+    Qwen3VlMoe,
     Qwen3Next,
     Qwen35,
     Qwen35Moe,
@@ -56,6 +61,7 @@ FAMILIES: tuple[type[Model], ...] = (
     MiniMaxM2,
     GraniteMoe,
     SmolLm3,
+    SmolVlm,
     Phi3,
     Gemma3,
     Gemma4,
@@ -91,18 +97,22 @@ def load_model(
     dummy: bool = False,
     group: Group | None = None,
     sites: Sites | None = None,
+    images: EngineConfig | None = None,
 ) -> Model:
     """`quantization` applies to the matrices that are stored as floats.
 
     With a `group`, the model is this rank's shard, and all ranks must run the same passes.
-    `sites` gets the places where LoRA adapters can add to it.
+    `sites` gets the places where LoRA adapters can add to it. Its image encoder is loaded only
+    if `images` is given, with the settings in that.
     """
     check_ranks(checkpoint, group.size if group else 1)
     config = read_config(checkpoint).checked(max_model_len)
     with _loader(checkpoint, backend, quantization, dummy, group, sites) as load:
         model = _family(checkpoint)(config, load, max_model_len)
+        if images:
+            add_encoder(model, checkpoint, load, images)
         load.check_all_used()
-    model.weight_bytes, model.quantization = load.bytes_loaded, quantization
+    model.weight_bytes, model.quantization = load.total_bytes(), quantization
     return model
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
+from surefoot.core.images import MAX_IMAGES
 from surefoot.options.adapters import adapter_paths
 from surefoot.options.values import TRUTH
 
@@ -26,6 +27,7 @@ def assemble(values: dict[str, Any], spell: Callable[[str], str]) -> EngineConfi
     if rope := {key: values.pop(key) for key in ("rope_scaling", "rope_theta") if key in values}:
         values["hf_overrides"] = values.get("hf_overrides", {}) | rope
     _size_pool(values, spell)
+    _count_media(values, spell)
     _choose_drafter(values, spell)
     _name_adapters(values, spell)
     # The token stays out of the config, which is logged and served. Child processes inherit it.
@@ -55,6 +57,18 @@ def _name_adapters(values: dict[str, Any], spell: Callable[[str], str]) -> None:
         if not values.setdefault("enable_lora", True):
             raise ConfigError(
                 f"{spell('lora_modules')} needs {spell('enable_lora')}, which is off."
+            )
+
+
+def _count_media(values: dict[str, Any], spell: Callable[[str], str]) -> None:
+    """vLLM also takes `{"count": 4, "width": 512}`, whose sizes only guide its memory profile."""
+    limits = values.get("limit_mm_per_prompt", {})
+    for kind, given in limits.items():
+        limits[kind] = count = given.get("count", MAX_IMAGES) if isinstance(given, dict) else given
+        if kind not in ("image", "video", "audio") or type(count) is not int or count < 0:
+            raise ConfigError(
+                f"{spell('limit_mm_per_prompt')} maps image, video or audio to a count, not "
+                f"{kind!r} to {given!r}."
             )
 
 

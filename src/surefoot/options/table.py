@@ -83,6 +83,18 @@ _MODEL = [
     Option("plain_special_tokens", "",
            "Text in messages and tool results that spells a special token stays plain text"),
 ]
+_IMAGES = [
+    Option("language_model_only", "", "Load no image encoder, and refuse images",
+           switches={"enable_multimodal": (False, True)}),
+    Option("limit_mm_per_prompt", "JSON", 'Most images in a prompt, as in {"image": 4}',
+           unset="999", also="limit_mm_data_per_request"),
+    Option("allowed_media_domains", "HOST...", "Fetch images from these hosts", unset="none",
+           json_list=True),
+    Option("allowed_local_media_path", "DIR", "Read images from files under this folder"),
+    Option("mm_processor_kwargs", "JSON",
+           'Settings of the image processor, such as {"max_pixels": 1000000}'),
+    Option("mm_processor_cache_gb", "GIB", "Memory for images that have been decoded", low=0),
+]
 _DEVICE = [
     Option("device", "DEVICE", "cpu, cuda, or reference, which is plain torch and slow",
            unset="cuda if there is a GPU", values={"gpu": "cuda"}),
@@ -219,6 +231,7 @@ HTTP = [
 
 ENGINE: Groups = {
     "Model": with_fields(EngineConfig, _MODEL),
+    "Images": with_fields(EngineConfig, _IMAGES),
     "Device": with_fields(EngineConfig, _DEVICE),
     "Batching and cache": with_fields(EngineConfig, _BATCHING),
     "Sampling": with_fields(EngineConfig, _SAMPLING),

@@ -43,10 +43,10 @@ _NO_EFFECT = {
         tokenizer_mode=X model_loader_extra_config=X safetensors_load_strategy=X
         max_parallel_loading_workers=X""",
     "code from a checkpoint is never run": "trust_remote_code code_revision=X",
-    "prompts hold only text": """language_model_only limit_mm_per_prompt=X media_io_kwargs=X
-        allowed_local_media_path=X mm_processor_kwargs=X mm_processor_cache_gb=X
-        mm_processor_cache_type=X mm_encoder_tp_mode=X mm_encoder_attn_backend=X
-        mm_enable_dp_encoder disable_chunked_mm_input video_pruning_rate=X""",
+    "prompts hold no video or audio": "media_io_kwargs=X video_pruning_rate=X",
+    "there is one way to cache, encode and chunk images": """mm_processor_cache_type=X
+        mm_encoder_tp_mode=X mm_encoder_attn_backend=X mm_enable_dp_encoder
+        disable_chunked_mm_input""",
     "recurrent states are always cached, exactly, in float32": """mamba_backend=X mamba_cache_mode=X
         mamba_scheduler_strategy=X mamba_ssm_cache_dtype,mamba_ssm_dtype=X mamba_ssu_algorithm=X
         enable_mamba_cache_stochastic_rounding mamba_cache_philox_rounds=X mamba_cache_dtype=X
@@ -88,7 +88,6 @@ _MISSING = {
         master_port=X headless""",
     "moving the KV cache elsewhere": "kv_transfer_config=X",
     "offloading weights": "cpu_offload_gb=X enable_sleep_mode",
-    "images and audio": "enable_multimodal",
     "embeddings as prompts": "enable_prompt_embeds",
     "diffusion models": "omni diffusion_config=X dllm_algorithm=X",
     "another MTP layer for each depth": "enable_multi_layer_eagle",

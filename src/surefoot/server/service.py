@@ -48,6 +48,7 @@ class Service:
         self.names = config.served_model_names or (engine.info.config.model,)
         self.name = self.names[0]
         self.adapter: Adapter | None = None  # See `for_model`.
+        self.takes_images = engine.image_list().placeholder is not None
         self.started = int(time.time())
         self.throughput = Rate()
         self.responses = ResponseStore()
@@ -110,7 +111,7 @@ class Service:
         wanted = tools, choice, conversation.parallel_tool_calls, params.structured_outputs
 
         def prepare() -> tuple[RequestGroup, ReplyPlan]:
-            text = self.engine.tokenizer.render(self._chat(conversation))
+            text, images = self.engine.render(self._chat(conversation))
             plan = self._reply_format.plan(
                 text,
                 *wanted,
@@ -127,6 +128,7 @@ class Service:
                 thinking_budget=plan.thinking_budget,
                 reasoning=plan.reasoning,
                 adapter=self.adapter,
+                images=images,
             )
             return self.engine.process([request], self.config.stream_interval), plan
 

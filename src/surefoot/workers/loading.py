@@ -10,6 +10,7 @@ from surefoot.backends.ranks import Group
 from surefoot.checkpoints import Checkpoint, open_checkpoint, open_target
 from surefoot.core.config import EngineConfig, Quantization, max_rows
 from surefoot.core.errors import CheckpointError, ConfigError
+from surefoot.core.images import ImageInfo
 from surefoot.models import Model, check_ranks, context_length, load_model
 from surefoot.models.heads import (
     Head,
@@ -42,6 +43,10 @@ class Models(NamedTuple):
     draft: Model | None = None
     head: Head | None = None
     draft_context: int = 0
+
+    @property
+    def images(self) -> ImageInfo | None:
+        return self.target.images.info if self.target.images else None
 
 
 def shards_draft(config: EngineConfig) -> bool:
@@ -112,8 +117,10 @@ def load_models(
         quantization=config.quantization,
         group=group,
         sites=sites,
+        images=config,
     )
-    adapters = Adapters(backend, sites, max_rows(config)) if sites else None
+    rows = max_rows(config) + (target.images.info.max_overrun if target.images else 0)
+    adapters = Adapters(backend, sites, rows) if sites else None
     length = min(context, config.speculative_max_model_len or context)
     if head := _load_head(config, sources, target, length):
         states = StateStore(target, head.taps, head.hidden_size)

@@ -91,6 +91,8 @@ class LocalWorker:
             window=profile.window if sizes.window_pages else 0,
             window_pages=sizes.window_pages,
             states=sizes.states,
+            images=models.images,
+            no_images=models.target.no_images,
         )
 
     def control(self, order: WorkerOrder) -> None:
@@ -240,7 +242,7 @@ def _shape(models: Models) -> tuple[object, ...]:
     """What the caches and the front have been sized for."""
     target = models.target
     kept = group_bytes(target.ops, target.keeps), longest_window(target.keeps)
-    return type(target), target.vocab_size, target.hidden_size, target.layers, kept
+    return type(target), target.vocab_size, target.hidden_size, target.layers, kept, models.images
 
 
 def _memory_by_part(models: Models, profile: MemoryProfile, sizes: CacheSizes) -> dict[str, int]:

@@ -47,6 +47,7 @@ class MemoryProfile(Struct, frozen=True):
     window: int = 0  # In tokens: the target's longest.
     window_page: int = 0  # One KV page of the target's layers with a window.
     state: int = 0  # The state of all recurrent layers, of the target and the drafter.
+    overrun: int = 0  # As `ImageInfo.max_overrun`.
 
     def kv_bytes(self, sizes: CacheSizes) -> int:
         return sizes.pages * self.page + (sizes.window_pages or sizes.pages) * self.window_page
@@ -69,9 +70,12 @@ def profile_memory(
         "window": longest_window(models.target.keeps),
         "window_page": target.window_page,
         "state": target.state + draft.state,
+        "overrun": models.images.max_overrun if models.images else 0,
     }
     if gpu := backend.profile(worst_step):
-        return MemoryProfile(gpu.name, page, gpu.step, gpu.total, gpu.free, True, **groups)
+        images = models.target.images
+        step = gpu.step + (images.most_bytes() if images else 0)
+        return MemoryProfile(gpu.name, page, step, gpu.total, gpu.free, True, **groups)
     logit_rows = max(LOGIT_ROWS, max_draft_rows(config))
     step = scratch_pages(config) * (page + target.window_page)
     step += max_draft_rows(config) * (target.draft_row + draft.draft_row)
@@ -113,7 +117,7 @@ def cache_sizes(
     states = _states(config, budgets)
 
     def sizes(pages: int) -> CacheSizes:
-        return CacheSizes(pages, _window_pages(config, pages, profiles[0].window, context), states)
+        return CacheSizes(pages, _window_pages(config, pages, profiles[0], context), states)
 
     def too_large(pages: int) -> bool:
         return any(profile.cache_bytes(sizes(pages)) > budget for profile, budget in budgets)
@@ -158,12 +162,12 @@ def _states(config: EngineConfig, budgets: list[tuple[MemoryProfile, int]]) -> i
     return config.max_mamba_cache_size or max(2, min(3 * config.max_num_seqs + 16, *fitting))
 
 
-def _window_pages(config: EngineConfig, pages: int, window: int, context: int) -> int:
+def _window_pages(config: EngineConfig, pages: int, profile: MemoryProfile, context: int) -> int:
     """Zero where a pool of their own would save the layers with a window nothing."""
-    one_sequence = pages_for(window) + 1
+    one_sequence = pages_for(profile.window + profile.overrun) + 1
     ratio = max(config.swa_full_tokens_ratio, one_sequence / pages_for(context))
     own = max(math.ceil(ratio * pages), one_sequence)
-    return own if window and own < pages else 0
+    return own if profile.window and own < pages else 0
 
 
 def _by_device(profiles: Sequence[MemoryProfile]) -> list[MemoryProfile]:

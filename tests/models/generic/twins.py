@@ -70,7 +70,7 @@ def build(folder, model_type, **overrides):
         model = _auto(model_type).from_config(settings)
     text = model.config.get_text_config()
     text.tie_word_embeddings = getattr(text, "tie_word_embeddings", False)
-    tiny._randomize(model, torch.Generator().manual_seed(0))
+    tiny.randomize(model, torch.Generator().manual_seed(0))
     if model_type == "youtu":  # transformers zeroes the padding token's row, even a stored one.
         model.get_input_embeddings().weight.data[text.pad_token_id] = 0
     model.save_pretrained(folder)

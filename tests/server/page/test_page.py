@@ -11,6 +11,7 @@ from surefoot.server.page.routes import MAX_MARKDOWN_LENGTH
 from tests.server.helpers import open_sequences, paused
 from tests.server.scripted import CONTEXT, TEXT, THOUGHT
 from tests.servers import wait_until
+from tests.tiny_vision import data_url, file_of, picture
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 CHAT = "**/v1/chat/completions"
@@ -352,3 +353,25 @@ def test_the_view_follows_a_reply_until_the_reader_scrolls_up(page):
     expect(more("gamma")).not_to_be_in_viewport()
     finish(page)
     expect(page.locator(".user")).to_be_in_viewport()
+
+
+def test_images_are_sent_shown_and_kept(browser, seeing):
+    small, large = file_of(picture(0)), file_of(picture(1, 2000, 1000), "BMP")
+    files = {"wrong.png": b"text", "small.png": small, "large.bmp": large, "spare.png": small}
+    with visit(browser, seeing) as page:
+        expect(page.locator("#attach")).to_be_visible()
+        page.locator("#files").set_input_files(
+            [{"name": n, "mimeType": f"image/{n[-3:]}", "buffer": b} for n, b in files.items()]
+        )
+        expect(page.locator("#attached img")).to_have_count(3)
+        expect(page.locator("#error")).to_contain_text("wrong.png is not an image")
+        page.get_by_role("button", name="Remove").last.click()
+        with page.expect_response(CHAT) as sent:
+            page.locator("#send").click()
+        first, second = sent.value.request.post_data_json["messages"][0]["content"]
+        assert sent.value.status == 200 and first["image_url"]["url"] == data_url(small)
+        assert second["image_url"]["url"].startswith("data:image/jpeg")
+        expect(page.locator("#stop")).to_be_hidden()
+        page.reload()
+        expect(page.locator(".user img")).to_have_count(2)
+        expect(page.locator(".user img").last).to_have_js_property("naturalWidth", 1536)

@@ -108,14 +108,17 @@ class CudaBackend:
         with self._device.guard():
             self._adapters.select(runs)
 
-    def kv_cache(self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0) -> KVCache:
+    def kv_cache(
+        self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0, quantized: bool = True
+    ) -> KVCache:
         device, sizes = self._device, (head_dim, latent_dim)
+        kv_format = self.kv_format if quantized else None
         with device.guard():
             if self._self_check and sizes not in self._checked_heads:
                 self._checked_heads.add(sizes)
-                plain = CudaBackend(self.precision, device, kv_format=self.kv_format)
+                plain = CudaBackend(self.precision, device, kv_format=kv_format)
                 retry_without_overlap(device, partial(check_attention, plain, *sizes))
-            return attention.new_cache(device, self._dtype, self.kv_format, pages, kv_heads, *sizes)
+            return attention.new_cache(device, self._dtype, kv_format, pages, kv_heads, *sizes)
 
     def recurrent_cache(self, layer: Recurrent, states: int, scratch: int) -> recurrent.States:
         with self._device.guard():

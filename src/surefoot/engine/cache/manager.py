@@ -5,6 +5,8 @@ from functools import partial
 from itertools import takewhile
 from typing import NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from surefoot.core.batch import PAGE_SIZE, Branch, Replay, Span
 from surefoot.core.config import scratch_pages
 from surefoot.core.messages import EngineInfo
@@ -102,6 +104,7 @@ class CacheManager:
             for seq in running
             if len(seq.pages) * PAGE_SIZE < len(seq.tokens)
             or (windowed and len(seq.window_pages) * PAGE_SIZE <= seq.computed)
+            or seq.computed < seq.plain_from
         ]
 
     def make_ready(self, seq: Seq) -> bool:
@@ -112,10 +115,16 @@ class CacheManager:
         """Allocate pages for its next rows, preempting nobody. Returns how many have them."""
         return min([g.extend(seq, seq.computed + rows) for g in self._groups]) - seq.computed
 
+    def chunk(self, seq: Seq, rows: int) -> int:
+        """Like `room_for`, but it ends in no bidirectional range: after it, or else before it."""
+        start = seq.computed
+        _, wanted = seq.chunk_ends(start + rows)
+        return seq.chunk_ends(start + self.room_for(seq, wanted - start))[0] - start
+
     def spans(self, chains: list[tuple[Seq, int]], drafts: dict[int, list[Branch]]) -> list[Span]:
         """The next `count` rows of each sequence. `advance` or `abandon` must follow."""
         states, windowed = self.states, self._windowed is not None
-        return [
+        spans = [
             Span(
                 seq.pages,
                 seq.computed,
@@ -124,8 +133,13 @@ class CacheManager:
                 seq.window_pages if windowed else None,
                 *(states.plan(seq, count) if states else ()),
                 adapter=seq.submit.adapter,
+                rope_shift=seq.rope_shift,
             )
             for seq, count in chains
+        ]
+        return [
+            _with_images(span, seq) if seq.computed < seq.plain_from else span
+            for span, (seq, _) in zip(spans, chains, strict=True)
         ]
 
     def advance(self, chains: list[tuple[Seq, int]]) -> None:
@@ -213,3 +227,14 @@ class CacheManager:
     def _publish_part(self, seq: Seq) -> None:
         for group in self._groups if self.caching else ():
             group.publish_part(seq)
+
+
+def _with_images(span: Span, seq: Seq) -> Span:
+    """A chunk may start within a range, after a cache hit: the rows before it are the same."""
+    start, end = span.start, span.start + len(span.tokens)
+    return replace(
+        span,
+        images=[image for image in seq.images if image.start < end and start < image.end],
+        rope_shift=sum(image.rope_shift for image in seq.images if image.end <= start),
+        bidirectional=[(max(a, start), b) for a, b in seq.bidirectional if start < b <= end],
+    )

@@ -106,7 +106,7 @@ class PagedGroup:
 
     def _needed(self, seq: Seq, position: int) -> int:
         # A window's pages come chunk by chunk, or a long prompt would need them all at once.
-        return position + 1 if self._window else len(seq.tokens)
+        return seq.chunk_ends(position + 1)[1] if self._window else len(seq.tokens)
 
     def _oldest_page(self, position: int) -> int:
         return max(position - self._window + 1, 0) // PAGE_SIZE if self._window else 0

@@ -22,7 +22,7 @@ class PrefixIndex:
     def longest(self, key: bytes) -> tuple[int, int]:
         """How many of the key's tokens some page begins with, and, if any, which page."""
         if key in self._pages:
-            return key_tokens(len(key)), self._pages[key]
+            return key_tokens(key), self._pages[key]
         place = bisect_left(self._sorted, key)
         neighbours = self._sorted[max(place - 1, 0) : place + 1]
         matches = [(key_tokens(_common(key, other)), self._pages[other]) for other in neighbours]
@@ -31,7 +31,7 @@ class PrefixIndex:
     def add(self, page: int, key: bytes) -> bool:
         """Give a page its key, unless another page has all of those tokens."""
         self.discard(page)
-        if self.longest(key)[0] == key_tokens(len(key)):
+        if self.longest(key)[0] == key_tokens(key):
             return False
         insort(self._sorted, key)
         self._pages[key], self._keys[page] = page, key
@@ -42,8 +42,8 @@ class PrefixIndex:
             del self._sorted[bisect_left(self._sorted, key)], self._pages[key]
 
 
-def _common(a: bytes, b: bytes) -> int:
-    """The length of their common beginning."""
+def _common(a: bytes, b: bytes) -> bytes:
+    """Their common beginning."""
     length = min(len(a), len(b))
     difference = int.from_bytes(a[:length]) ^ int.from_bytes(b[:length])
-    return length - (difference.bit_length() + 7) // 8
+    return a[: length - (difference.bit_length() + 7) // 8]

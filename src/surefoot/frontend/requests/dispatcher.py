@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from surefoot.core.errors import InvalidRequest, RequestFailed, SurefootError
+from surefoot.core.images import Image
 from surefoot.core.messages import (
     Abort,
     Command,
@@ -73,6 +74,16 @@ class RequestGroup:
         self.max_constraints = self.room
         # Maps `Constraints.id` to the id under which it was sent. Oldest first.
         self.sent_constraints: dict[int, int] = {}
+        self.sent_images: set[str] = (
+            set()
+        )  # The engine keeps their pixels, by key, in the same way.
+
+    def without_sent_pixels(self, images: Sequence[Image]) -> list[Image]:
+        sent, unsent = self.sent_images, []
+        for image in images:
+            unsent.append(replace(image, pixels=b"") if image.key in sent else image)
+            sent.add(image.key)
+        return unsent
 
 
 class Dispatcher:
@@ -230,6 +241,7 @@ class Dispatcher:
         self._to_abort, self._to_release = [], []
         for group in self.groups:
             group.sent_constraints.clear()
+            group.sent_images.clear()
         self.stats.running, self.stats.pool_usage = 0, 0.0
         self.stats.restarts += 1
         return cause is not None
@@ -241,6 +253,8 @@ class Dispatcher:
         group.room -= 1
         self._in_engine[sample.id] = request, sample
         submit = request.submit_for(sample, sample.id, group.id)
+        if submit.images:
+            submit = replace(submit, images=group.without_sent_pixels(submit.images))
         if not isinstance(constraints := submit.constraints, Constraints):
             return submit
         sent = group.sent_constraints
@@ -421,7 +435,7 @@ class Dispatcher:
             if not group.unfinished:
                 del self.groups[group]
                 self._unmatched.pop(group, None)
-                if group.sent_constraints:
+                if group.sent_constraints or group.sent_images:
                     self._to_release.append(group.id)
 
     def _mark_changed(self, group: RequestGroup, request: RequestState, sample: Sample) -> None:

@@ -13,16 +13,19 @@ from surefoot.frontend.text.template import Chat
 
 class TextPrompt(TypedDict):
     prompt: str
+    multi_modal_data: NotRequired[Mapping[str, Any]]
     cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
     cache_salt: NotRequired[str]
 
 
 # As vLLM takes it: text, ids, a `TextPrompt` or a `TokensPrompt`.
 PromptType = str | Sequence[int] | Mapping[str, Any]
+_OPTIONAL = ("cache_salt", "multi_modal_data")
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,7 @@ class Request:
     thinking_budget: ThinkingBudget | None = None
     reasoning: ReasoningMarkers | None = None  # Stop strings and patterns pass over it.
     adapter: Adapter | None = None
+    images: Sequence[Any] = ()  # For the prompt's placeholders or marks. A chat has its own.
 
 
 def request_for(
@@ -54,10 +58,18 @@ def request_for(
     if not isinstance(prompt, Mapping):
         return Request(prompt, params, request_id, priority=priority)
     content = prompt.get("prompt_token_ids", prompt.get("prompt"))
-    if content is None or prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+    if content is None or prompt.keys() - {"prompt", "prompt_token_ids", *_OPTIONAL}:
         raise InvalidRequest(
             'A prompt given as a dict holds "prompt" or "prompt_token_ids", and may hold '
-            f'"cache_salt". This one has the keys {list(prompt)}.',
+            f'"cache_salt" and "multi_modal_data". This one has the keys {list(prompt)}.',
             "prompt",
         )
-    return Request(content, params, request_id, None, prompt.get("cache_salt"), priority)
+    salt, images = prompt.get("cache_salt"), _images(prompt.get("multi_modal_data") or {})
+    return Request(content, params, request_id, None, salt, priority, images=images)
+
+
+def _images(data: Any) -> Sequence[Any]:
+    if not isinstance(data, Mapping) or data.keys() - {"image"}:
+        raise InvalidRequest('multi_modal_data must be a dict whose only key is "image".', "prompt")
+    given = data.get("image")
+    return () if given is None else given if isinstance(given, list | tuple) else [given]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 import operator
 import secrets
 import time
@@ -10,12 +11,15 @@ from typing import Any, NamedTuple
 
 from surefoot.core.draws import Report, Sampling
 from surefoot.core.errors import InvalidRequest, PromptTooLong
+from surefoot.core.images import Image
 from surefoot.core.messages import Constraints, EngineInfo, Submit, Vocabulary
+from surefoot.frontend.images.prompts import ImagePrompts, Picture, Slots
 from surefoot.frontend.requests.cancellation import check_cancelled
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.params import SamplingParams, integer, require_ids, require_unicode
 from surefoot.frontend.requests.size_limit import PATTERN_CHARACTER_SIZE, InputLimit
 from surefoot.frontend.requests.state import RequestState
+from surefoot.frontend.text.image_marks import ImageList
 from surefoot.frontend.text.model_text import ModelTexts
 from surefoot.frontend.text.special_tokens import without_separators
 from surefoot.frontend.text.stop_patterns import compile_pattern, pattern_size
@@ -63,6 +67,16 @@ class InputProcessor:
         longest = self._context * self._tokenizer.longest_token
         allowed = max(MAX_CHARACTERS, self._context * MAX_CHARACTERS_PER_TOKEN)
         self._max_characters = min(longest, allowed)
+        self._images = ImagePrompts(info, self._tokenizer)
+
+    def image_list(self) -> ImageList:
+        return self._images.new_list()
+
+    def render(self, chat: Chat) -> tuple[str, list[Any]]:
+        """A chat as the prompt and the images of a `Request`."""
+        images = self.image_list()
+        images.sources += chat.images
+        return self._tokenizer.render(chat, images), images.sources
 
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self._vocab_size, self._eos, self._tokenizer.to_json())
@@ -84,7 +98,7 @@ class InputProcessor:
                 checked[id(given)] = self._check(given, built[key])
             params, fields, stops = checked[id(given)]
             try:
-                text, ids = self._prompt(request, params)
+                text, ids, images = self._prompt(request, params, limit)
                 count(len(ids), _param(request.prompt))
             except InvalidRequest as error:
                 if len(requests) == 1:
@@ -96,7 +110,9 @@ class InputProcessor:
                     index=index,
                     prompt=text and without_separators(text),
                     params=params,
-                    submit=self._submit(request, ids, params, fields, first_arrival + index),
+                    submit=self._submit(
+                        request, ids, images, params, fields, first_arrival + index
+                    ),
                     adapter=request.adapter,
                     stops=stops,
                     reasoning=request.reasoning,
@@ -111,34 +127,57 @@ class InputProcessor:
         return states
 
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool | None) -> list[int]:
-        text, param = self._text(prompt), _param(prompt)
         characters = max(self._max_characters, MAX_CHARACTERS)
-        tokens = max(self._context, MAX_TOKENIZED)
+        tokens, param = max(self._context, MAX_TOKENIZED), _param(prompt)
+        text, slots = self._with_images(Request(prompt), tokens, InputLimit(self._context))
         require_unicode(param, text)
         if add_special_tokens is None:
             add_special_tokens = not isinstance(prompt, Chat)
         if len(text) <= characters and len(self._tail(text, tokens, characters)) == len(text):
-            ids = self._tokenizer.encode(text, add_special_tokens)
+            ids, _ = self._images.place(self._tokenizer.encode(text, add_special_tokens), slots)
             if len(ids) <= tokens:
                 return ids
         raise InvalidRequest(
             f"The text is over the limit of {characters} characters or {tokens} tokens.", param
         )
 
-    def _text(self, prompt: str | Chat) -> str:
-        return self._tokenizer.render(prompt) if isinstance(prompt, Chat) else prompt
+    def _with_images(
+        self, request: Request, room: float, limit: InputLimit | None
+    ) -> tuple[Any, Slots]:
+        """The prompt, as text or ids, with one token for each tile of its images."""
+        given, param, sources = request.prompt, _param(request.prompt), request.images
+        if isinstance(given, Chat):
+            given, sources = self.render(given)
+        prompt, tokens = given if isinstance(given, str) else _token_ids(given), 0
+        if not sources:
+            return prompt, []
 
-    def _prompt(self, request: Request, params: SamplingParams) -> tuple[str | None, list[int]]:
-        """The text, unless the prompt was given as ids, and the ids."""
+        def count(picture: Picture) -> None:  # So that no more are decoded than can be served.
+            nonlocal tokens
+            if (tokens := tokens + picture.tokens) > room:
+                raise self._too_long(f"{tokens} tokens or more in its images", param)
+            if limit:
+                limit.add_pixels(picture.size)
+
+        try:
+            return self._images.insert(prompt, sources, _salt(request.cache_salt), count)
+        except InvalidRequest as error:
+            raise type(error)(str(error), error.param or param) from None
+
+    def _prompt(
+        self, request: Request, params: SamplingParams, limit: InputLimit | None
+    ) -> tuple[str | None, list[int], list[Image]]:
+        """The text, unless the prompt was given as ids, the ids, and the images among them."""
         given, param = request.prompt, _param(request.prompt)
         room = self._context - (params.max_tokens != 0)
         keep = params.truncate_prompt_tokens
         if keep == -1:
             keep = max(self._context - params.max_tokens, 1) if params.max_tokens else room
 
+        prompt, slots = self._with_images(request, math.inf if keep else room, limit)
         text = None
-        if isinstance(given, str | Chat):
-            text = self._text(given)
+        if isinstance(prompt, str):
+            text = prompt
             if len(text) > self._max_characters and not keep:
                 raise self._too_long(f"{len(text)} characters", param)
             require_unicode(param, text)
@@ -152,16 +191,15 @@ class InputProcessor:
             if keep and len(tail) < len(text) and len(ids) <= keep:
                 raise self._too_long(f"{len(text)} characters", param)
         else:
-            ids = _token_ids(given)
+            ids = prompt
 
-        if keep and len(ids) > keep:
-            ids = ids[-keep:]
+        ids, images = self._images.place(ids, slots, keep)
         if not ids:
             raise InvalidRequest("The prompt is empty. It needs at least one token.", param)
         if len(ids) > room:
             raise self._too_long(f"{len(ids)} tokens", param)
         require_ids(param, ids, self._vocab_size)
-        return text, ids
+        return text, ids, images
 
     def _tail(self, text: str, tokens: int, characters: int) -> str:
         """The whole text if that is cheap to tokenize, or else an end that exceeds a limit."""
@@ -290,6 +328,7 @@ class InputProcessor:
         self,
         request: Request,
         ids: list[int],
+        images: list[Image],
         params: SamplingParams,
         fields: dict[str, Any],
         arrival: int,
@@ -304,6 +343,7 @@ class InputProcessor:
             request=0,
             tokens=ids,
             prompt_length=length,
+            images=images,
             sampling=Sampling(
                 repetition_penalty=params.repetition_penalty,
                 penalize_prompt=bool(params.penalize_prompt),

@@ -12,6 +12,7 @@ from surefoot.core.messages import EngineInfo
 from surefoot.frontend.requests.state import RequestState
 
 MAX_INPUT_SIZE = 2**21  # Beyond one context. About 100 MiB.
+MAX_PIXEL_BYTES = 2**30  # Of one request's images, once they are resized.
 MAX_SIZE = 2**26  # Of one answer.
 MAX_OPEN_SIZE = 2**28  # Of all answers. About 4 GiB.
 
@@ -27,7 +28,7 @@ class InputLimit:
     """Counts what a request's prompts and parameters are turned into, while that is being done."""
 
     def __init__(self, context_limit: int) -> None:
-        self.size = 0
+        self.size = self._pixel_bytes = 0
         self._limit = MAX_INPUT_SIZE + context_limit
 
     def add(self, size: int, param: str) -> None:
@@ -39,6 +40,14 @@ class InputLimit:
                 f"{PATTERN_CHARACTER_SIZE} for each character of stop_regex, with the repeats "
                 "written out. Split the request, or ask for less.",
                 param,
+            )
+
+    def add_pixels(self, size: int) -> None:
+        self._pixel_bytes += size
+        if self._pixel_bytes > MAX_PIXEL_BYTES:
+            raise InvalidRequest(
+                f"Resized for the model, the request's images are over the limit of "
+                f"{MAX_PIXEL_BYTES // 3} pixels in all. Split the request."
             )
 
 
@@ -84,6 +93,7 @@ class SizeLimit:
             prompt = submit.score_from + scored * _token_size(submit.prompt_logprobs)
             self._size += samples * prompt
             self._overhead += samples * _SAMPLE_SIZE
+            self._overhead += sum(len(image.pixels) for image in submit.images) // 16
             may_stop = submit.stop_token_ids or request.params.structured_outputs or request.stops
             output = submit.min_tokens if may_stop else submit.max_tokens
             certain_output += samples * output * _token_size(submit.logprobs)

@@ -50,6 +50,7 @@ class SupervisedEngine:
             self.shutdown()
             raise
         self.tokenizer = texts.tokenizer
+        self.render, self.image_list = self._processor.render, self._processor.image_list
         self.default_sampling_params = texts.sampling_defaults
         self._arrivals = 0
         self._open_answers = OpenAnswers()
@@ -263,6 +264,7 @@ def _is_small(request: Request) -> bool:
     return (
         isinstance(params, SamplingParams)
         and _sequences(request) <= 16
+        and not request.images
         and not (params.structured_outputs or params.stop_regex or params.bad_words)
         and len(params.stop or ()) <= 4
         and len(params.logit_bias or ()) + len(params.allowed_token_ids or ()) <= 256

@@ -22,6 +22,8 @@ _TRAINED_EFFORTS = {HARMONY_CHANNEL: _EFFORTS[1:4], "reasoning_strength": _EFFOR
 
 # The roles of a probe are written as letters. C is an assistant's call, and T a tool's result.
 _ROLES = {"S": "system", "U": "user", "A": "assistant", "C": "assistant", "T": "tool"}
+# For each role, a probe and which of its messages gets an image.
+_WITH_IMAGE = {"system": ("SU", 0), "user": ("U", 0), "assistant": ("UAU", 1), "tool": ("UCT", 2)}
 
 
 class TemplateProbe:
@@ -39,6 +41,7 @@ class TemplateProbe:
         self._render = render
         self._tools = [{"type": "function", "function": _TOOL}] if has_tools else None
         self._roles: dict[str, bool] = {}
+        self._image_roles: dict[str, bool] = {}
 
     @cached_property
     def is_usable(self) -> bool:
@@ -183,6 +186,19 @@ class TemplateProbe:
 
             self._roles[role] = self._takes("SUSASU", rename)
         return self._roles[role]
+
+    def shows_images(self, role: str, token: str) -> bool:
+        """Whether it takes parts in such a message, and writes `token` in an image's place."""
+        if role not in _WITH_IMAGE:
+            return False
+        if role not in self._image_roles:
+            roles, index = _WITH_IMAGE[role]
+            messages = _conversation(roles, role == "tool" and self.needs_arguments_as_text)
+            before, after = ({"type": "text", "text": text} for text in ("probeone", "probetwo"))
+            messages[index]["content"] = [before, {"type": "image"}, after]
+            between, found, _ = self._text(messages, self._tools).partition("probetwo")
+            self._image_roles[role] = bool(found) and token in between.partition("probeone")[2]
+        return self._image_roles[role]
 
     def _takes(
         self,

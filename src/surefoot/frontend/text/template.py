@@ -12,10 +12,13 @@ import msgspec
 
 from surefoot.core.errors import ConfigError, InvalidRequest
 from surefoot.frontend.text.fitting import fit
+from surefoot.frontend.text.image_marks import ImageList
 from surefoot.frontend.text.probing import REASONING_KEYS, Message, TemplateProbe, Tools
 from surefoot.system.textfiles import read_text
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_IMAGE_PARTS = ("image_url", "input_image", "image_pil", "image")
+_IMAGE_KEYS = ("image_url", "image_pil", "image", "url", "path")
 # Template variables that would be taken for arguments of `apply_chat_template`.
 _RESERVED = {
     *("self", "conversation", "conversations", "messages", "tools", "chat_template"),
@@ -35,6 +38,7 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # Overrides `add_generation_prompt`.
     describe_tools: bool = True  # In the system message, if the template leaves them out.
+    images: Sequence[Any] = ()  # Those that the messages' text has marks for already.
 
 
 def read_template(given: str) -> str:
@@ -67,8 +71,17 @@ class ChatRenderer:
         self._hf = hf
         self._probe = lru_cache(maxsize=16)(partial(_probe, hf))
 
-    def render(self, chat: Chat, escape: Callable[[Any], Any] | None = None) -> str:
-        """`escape` maps all the data that the template is given."""
+    def render(
+        self,
+        chat: Chat,
+        escape: Callable[[Any], Any] | None = None,
+        images: ImageList | None = None,
+    ) -> str:
+        """`escape` maps all the data that the template is given.
+
+        The messages' images are added to `images`, and the text has their marks.
+        """
+        images = images or ImageList()
         if not (chat.chat_template or self._hf.chat_template):
             raise InvalidRequest(
                 "This model has no chat template. Supply one with --chat-template (chat_template= "
@@ -82,7 +95,7 @@ class ChatRenderer:
             raise InvalidRequest(
                 f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs"
             )
-        messages = [_message(message, f"messages[{i}]") for i, message in enumerate(chat.messages)]
+        messages = [_message(m, f"messages[{i}]", images) for i, m in enumerate(chat.messages)]
         try:
             tools = [_tool(tool) for tool in chat.tools or ()] or None
             source = self._hf.get_chat_template(chat.chat_template, tools)
@@ -91,7 +104,9 @@ class ChatRenderer:
             variables = probe.fit_variables(variables)
             if escape:
                 messages, tools, variables = escape([messages, tools, variables])
-            return _apply(
+            if placeholder := images.placeholder if images.sources else None:
+                messages = [placeholder.insert(each, probe.shows_images) for each in messages]
+            text = _apply(
                 self._hf,
                 source,
                 messages,
@@ -101,6 +116,7 @@ class ChatRenderer:
                 continue_final_message=chat.continue_final_message,
                 **variables,
             )
+            return placeholder.replace(text) if placeholder else text
         except InvalidRequest:
             raise
         except Exception as error:  # A template is a program, and may raise anything.
@@ -144,11 +160,12 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 
-def _message(message: Any, where: str) -> Message:
+def _message(message: Any, where: str, images: ImageList) -> Message:
     """As templates expect it: the content is one string, and a call's arguments are an object."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequest(f"{where} must be an object with a role.", "messages")
-    result = {**message, "content": content_text(message.get("content"), f"{where}.content")}
+    content = content_text(message.get("content"), f"{where}.content", images)
+    result = {**message, "content": content}
     if reasoning := result.get("reasoning") or result.get("reasoning_content"):
         result |= dict.fromkeys(REASONING_KEYS, reasoning)
     if calls := result.pop("tool_calls", None):
@@ -158,24 +175,32 @@ def _message(message: Any, where: str) -> Message:
     return result
 
 
-def content_text(content: Any, where: str = "content") -> str:
+def content_text(content: Any, where: str = "content", images: ImageList | None = None) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not _is_list(content):
-        raise InvalidRequest(f"{where} must be text or a list of text parts.", "messages")
-    return "\n".join(_part(part, where) for part in content)
+        raise InvalidRequest(f"{where} must be text or a list of parts.", "messages")
+    images = images or ImageList()
+    return "\n".join(_part(part, f"{where}[{i}]", images) for i, part in enumerate(content))
 
 
-def _part(part: Any, where: str) -> str:
+def _part(part: Any, where: str, images: ImageList) -> str:
     if isinstance(part, str):
         return part
     kind = str(part.get("type", "text")) if isinstance(part, Mapping) else type(part).__name__
+    if kind in _IMAGE_PARTS:
+        source = next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+        source = source.get("url") if isinstance(source, Mapping) else source
+        if source is None:
+            raise InvalidRequest(f"{where} is an {kind} part without an image.", "messages")
+        return images.mark(source, where, "messages")
     if kind not in _TEXT_PARTS:
         raise InvalidRequest(
-            f"{where} has a part of type {kind[:40]!r}, but only text is supported.", "messages"
+            f"{where} has the type {kind[:40]!r}, but only text and images are supported.",
+            "messages",
         )
     if not isinstance(text := part.get(_TEXT_PARTS[kind]), str):
-        raise InvalidRequest(f"{where} has a {kind} part without text.", "messages")
+        raise InvalidRequest(f"{where} is a {kind} part without text.", "messages")
     return text
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from surefoot.core.errors import CheckpointError, InvalidRequest
 from surefoot.frontend.requests.params import require_ids
+from surefoot.frontend.text.image_marks import ImageList
 from surefoot.frontend.text.special_tokens import SEPARATOR, PlainSpecialTokens
 from surefoot.frontend.text.template import Chat, ChatRenderer
 
@@ -69,9 +70,9 @@ class Tokenizer:
         ]
         self._plain = PlainSpecialTokens(self.to_json(), tokens)
 
-    def render(self, chat: Chat) -> str:
+    def render(self, chat: Chat, images: ImageList | None = None) -> str:
         """The text for `encode`. It may hold separators: see `special_tokens.py`."""
-        return self._renderer.render(chat, self._plain.separate if self._plain else None)
+        return self._renderer.render(chat, self._plain.separate if self._plain else None, images)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         backend = self._plain.backend if self._plain and SEPARATOR in text else self._backend

@@ -1,12 +1,13 @@
 """Gemma 3's language model: norms on both sides of each layer, and mostly local attention."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 import torch
 from msgspec import Meta
 from torch import Tensor
 
-from surefoot.backends.ops import Backend, Rows
+from surefoot.backends.ops import Attention, Backend, Rows
 from surefoot.models.families.llama import Llama, WindowedConfig
 from surefoot.models.layers.blocks import Block, Norm, SandwichBlock
 from surefoot.models.loader import Loader
@@ -45,6 +46,9 @@ class Gemma3Config(WindowedConfig, kw_only=True):
 
     def logit_scale_and_cap(self) -> tuple[float, float | None]:
         return 1.0, self.final_logit_softcapping
+
+    def attention(self, *arguments: Any) -> Attention:
+        return replace(super().attention(*arguments), bidirectional=True)  # Within an image.
 
     def attention_scale(self) -> float:
         return float(self.query_pre_attn_scalar**-0.5)

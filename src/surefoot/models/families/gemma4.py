@@ -219,10 +219,13 @@ class Gemma4(Gemma3):
         if not self.config.hidden_size_per_layer_input:
             return super().compile_unfinished(caches, max_rows, eager)
         cut = self.layers - self.config.num_kv_shared_layers
-        inputs = torch.zeros(max_rows, self.hidden_size, device=self.ops.device)
+        overrun = self.images.info.max_overrun if self.images else 0
+        if overrun:  # An image's rows could not run one by one.
+            cut = self.layers
+        inputs = torch.zeros(max_rows + overrun, self.hidden_size, device=self.ops.device)
 
         def early(rows: Rows) -> Tensor:
-            x = self.embed(rows)
+            x = self.inputs(rows)
             for block, cache in zip(self.blocks[:cut], caches[:cut], strict=True):
                 x = block(self.ops, x, rows, cache)
             return x
@@ -288,10 +291,21 @@ class Gemma4(Gemma3):
             load.ignore(*(f"{name}.{part}" for part in ("k_proj", "v_proj", "k_norm")))
 
         rope, out = self.rotations[config.rope(layer)].table, {f"{name}.o_proj": self.hidden_size}
+        # An image's rows see each other only in the layers with a window.
+        attention = Attention(
+            own.queries,
+            own.kv,
+            size,
+            1.0,
+            window,
+            rope,
+            borrows=borrows,
+            bidirectional=bool(window),
+        )
         return NormedAttention(
             load.linear(parts, self.hidden_size, bias=bias, rows=rows),
             Norm(torch.cat(norms), config.rms_norm_eps),
-            Attention(own.queries, own.kv, size, 1.0, window, rope, borrows=borrows),
+            attention,
             Borrowed(config.kv_owner(layer)) if borrows else Paged(own.kv, size, window),
             load.linear(out, queries, bias=bias, columns=own.out_columns),
             load.shard,
@@ -333,7 +347,7 @@ class Gemma4(Gemma3):
         # The sum of the two parts is divided by sqrt(2). The projection is divided by
         # sqrt(hidden) before its norm, which is the same as a larger epsilon.
         return _LayerInput(
-            partial(embed, self.embedding, self.vocab_size, scale=rounded_root(hidden, self.ops)),
+            self.inputs,
             partial(embed, table, shape[0], scale=rounded_root(size, self.ops) * 2**-0.5),
             load.linear(projection, hidden, rows=torch.arange(own.start, own.stop)),
             Norm(norm.weight * 2**-0.5, norm.eps * hidden),

@@ -1,7 +1,4 @@
-"""Qwen3.5 to 3.8: mostly gated delta nets, and in every few layers attention with an output gate.
-
-For text, their M-RoPE is plain rope.
-"""
+"""Qwen3.5 to 3.8: mostly gated delta nets, and every few layers attention with an output gate."""
 
 from dataclasses import replace
 from typing import ClassVar, Literal

@@ -1,8 +1,11 @@
 """Loads a mixture of experts, from any of the layouts in which they are stored."""
 
+import contextlib
 from dataclasses import replace
+from functools import partial
 
 from surefoot.backends.ops import Experts, Matrix, Routing
+from surefoot.core.errors import CheckpointError
 from surefoot.models.families.llama import LlamaConfig, load_gated_mlp
 from surefoot.models.layers.blocks import Mixture, Mlp
 from surefoot.models.loader import Loader
@@ -42,12 +45,20 @@ def load_stacked_experts(
     """`gate_up` and `down` each name one tensor that holds all the experts."""
     hidden, then = config.hidden_size, activation(config.hidden_act)
     inner = load.mlp_indices(down, width)
-    return Experts(
-        load.stacked_linears(
-            gate_up, (count, 2 * width, hidden), activation=then, gated=True, rows=inner
-        ),
-        load.stacked_linears(down, (count, hidden, width), columns=inner),
-    )
+
+    def read(transposed: bool) -> Experts:
+        stacked = partial(load.stacked_linears, transposed=transposed)
+        return Experts(
+            stacked(gate_up, (count, 2 * width, hidden), activation=then, gated=True, rows=inner),
+            stacked(down, (count, hidden, width), columns=inner),
+        )
+
+    try:
+        return read(transposed=False)
+    except CheckpointError:
+        with contextlib.suppress(CheckpointError):
+            return read(transposed=True)  # As Qwen3-VL is published. Only the shapes tell.
+        raise
 
 
 def load_router(

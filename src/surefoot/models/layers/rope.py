@@ -56,6 +56,8 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     mscale_all_dim: _FactorOrZero = 0.0
     short_factor: tuple[_Factor, ...] = ()
     long_factor: tuple[_Factor, ...] = ()
+    # M-RoPE: how many frequencies turn with an image's time, its height and its width.
+    mrope_section: tuple[int, ...] = ()
 
     @classmethod
     def parse(cls, *layers: dict[str, Any]) -> "Rope":
@@ -166,6 +168,7 @@ class RopeTable:
 
     def __init__(self, rope: Rope, positions: int, device: torch.device) -> None:
         self._frequencies, self._amplitude = rope.frequencies(positions), rope.amplitude()
+        self._positions, self._sections = positions, rope.mrope_section
         shape = positions, 2, len(self._frequencies)
         try:
             self.table = torch.empty(shape, dtype=torch.float32, device=device)
@@ -179,12 +182,34 @@ class RopeTable:
         self.fill(1 if device.type == "cpu" else positions)
 
     def fill(self, positions: int) -> None:
-        while self._filled < min(positions, len(self.table)):
-            part = self.table[self._filled : self._filled + self._CHUNK]
+        while self._filled < min(positions, self._positions):
+            part = self.table[self._filled : min(self._filled + self._CHUNK, self._positions)]
             rows = torch.arange(self._filled, self._filled + len(part))
             angles = (rows[:, None] * self._frequencies).double()  # In float32, as in training.
             part[:, 0], part[:, 1] = angles.cos() * self._amplitude, angles.sin() * self._amplitude
             self._filled += len(part)
+
+    def add_spare_entries(self, count: int, default_sections: tuple[int, ...]) -> None:
+        """Makes room for `mix`. It must precede the recording of any pass."""
+        self._sections = self._sections or default_sections
+        if len(self._sections) != 3:
+            raise ValueError("mrope_section must have three entries")
+        longer = self.table.new_empty(self._positions + count, *self.table.shape[1:])
+        longer[: self._filled] = self.table[: self._filled]
+        self.table.set_(longer)  # The layers hold this tensor.
+
+    def mix(self, spare: int, positions: Tensor) -> int:
+        """Fills spare entries, from the `spare`th on, for M-RoPE's `[3, count]` positions.
+
+        The frequencies take turns among the three. Returns the first entry's place in the table.
+        """
+        self.fill(int(positions.max()) + 1)
+        pairs = torch.arange(len(self._frequencies))
+        axes = (pairs % 3).where(pairs // 3 < torch.tensor(self._sections)[pairs % 3], 0)
+        index = positions[axes].T[:, None].expand(-1, 2, -1).to(self.table.device)
+        first = self._positions + spare
+        self.table[first : first + len(index)] = self.table.gather(0, index)
+        return first
 
 
 class RopeTables(dict[Rope, RopeTable]):

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from surefoot.core.errors import InvalidRequest, PromptTooLong
 from surefoot.frontend.parsers import Tool, ToolChoice
+from surefoot.frontend.text.image_marks import ImageList
 from surefoot.server.anthropic.reply import MessageReply
 from surefoot.server.anthropic.turns import Turn, TurnReader
 from surefoot.server.chat.conversation import Budget, Conversation, Effort
@@ -70,10 +71,10 @@ class CountBody(Body, kw_only=True):
     output_format: OutputFormat | None = None  # The earlier name of `output_config.format`.
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
-    def conversation(self) -> Conversation:
+    def conversation(self, images: ImageList) -> Conversation:
         if not self.messages:
             raise InvalidRequest("`messages` must hold at least one message.", "messages")
-        reader = TurnReader(self.tools)
+        reader = TurnReader(self.tools, images)
         messages = reader.read(self.system, self.messages)
         # In this protocol, a last turn by the assistant is the start of the reply.
         is_begun = self.messages[-1].role == "assistant" and not messages[-1].tool_calls
@@ -89,6 +90,7 @@ class CountBody(Body, kw_only=True):
             thinking_budget=self.thinking.budget() if self.thinking else -1,
             deferred_tools=list(reader.tools.values()),
             allowed_tools=reader.available_tools(),
+            images=images.sources,
         )
 
 
@@ -114,7 +116,7 @@ class MessagesBody(CountBody, kw_only=True):
 
 async def count_tokens(service: Service, body: CountBody) -> Response:
     """How many tokens a conversation's prompt has."""
-    conversation = await asyncio.to_thread(body.conversation)
+    conversation = await asyncio.to_thread(body.conversation, service.engine.image_list())
     return json_response({"input_tokens": len(await service.tokenize(conversation))})
 
 
@@ -131,7 +133,7 @@ async def messages(service: Service, body: MessagesBody) -> Answer:
         structured_outputs=one_constraint(body.constraints()),
     )
     id = new_id("msg_")
-    conversation = await asyncio.to_thread(body.conversation)
+    conversation = await asyncio.to_thread(body.conversation, service.engine.image_list())
     try:
         stream, plan = await service.converse(conversation, params, id, cache_salt=body.cache_salt)
     except PromptTooLong as error:  # Claude Code compacts only on Anthropic's wording.

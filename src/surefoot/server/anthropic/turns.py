@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from surefoot.frontend.text.image_marks import ImageList
 from surefoot.server.chat.conversation import Call, Effort, Invocation, Message, add_reply
-from surefoot.server.chat.entries import entries, other_content, pass_over
+from surefoot.server.chat.entries import entries, image_content, other_content, pass_over
 from surefoot.server.chat.tool_definitions import ChatTool, Function, announce, object_of
 from surefoot.server.constraints import Schema
 from surefoot.server.http.bodies import convert
@@ -99,6 +100,20 @@ class _Source(Struct):
     content: str | list[Json] = ""
 
 
+class _ImageSource(Struct):
+    type: str
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+
+    def as_url(self) -> str | None:
+        return {"base64": f"data:;base64,{self.data}", "url": self.url}.get(self.type)
+
+
+class _Image(Struct):
+    source: _ImageSource | None = None
+
+
 class _Passage(Struct):
     """A document, a search result or the summary of a compaction."""
 
@@ -111,7 +126,8 @@ class _Passage(Struct):
 class TurnReader:
     """Reads one request. A deferred tool is described where a block first refers to it."""
 
-    def __init__(self, tools: Sequence[Json]) -> None:
+    def __init__(self, tools: Sequence[Json], images: ImageList) -> None:
+        self.images = images
         self.tools: dict[str, ChatTool] = {}
         self.effort: Effort | None = None
         self._undescribed: set[str] = set()
@@ -167,6 +183,9 @@ class TurnReader:
         match kind:
             case "text":
                 return convert(fields, _Text, place).text
+            case "image":
+                source = convert(fields, _Image, place).source if self.images.placeholder else None
+                return image_content(source and source.as_url(), place, in_result, self.images)
             case "document" | "search_result" | "compaction":
                 return self._passage(convert(fields, _Passage, place), place, in_result)
             case "tool_reference":
@@ -180,13 +199,13 @@ class TurnReader:
             case "tool_removal":
                 self._removed.add(name := convert(fields, _ToolChange, place).tool.name)
                 return f"You can no longer call the tool {name}." if name in self.tools else None
-        return other_content(kind, place, in_result)
+        return other_content(kind, place, in_result, self.images)
 
     def _passage(self, passage: _Passage, place: str, in_result: bool) -> str | None:
         source, content, path = passage.source, passage.content, f"{place}.content"
         if isinstance(source, _Source):
             if source.type not in ("text", "content"):
-                return other_content("document", place, in_result)
+                return other_content("document", place, in_result, self.images)
             content, path = source.content or source.data, f"{place}.source.content"
             source = ""
         lines = passage.title, source, passage.context, self._text(content, path, in_result)

@@ -30,6 +30,15 @@ class RefusalPart(Struct, tag="refusal"):
     refusal: str
 
 
+class ImageUrl(Struct):
+    url: str
+    detail: str | None = None  # It has no effect: the model's image processor decides the size.
+
+
+class ImagePart(Struct, tag="image_url"):
+    image_url: ImageUrl | str
+
+
 class Invocation(Struct):
     name: str
     arguments: Any = "{}"  # An object, or its text.
@@ -55,7 +64,7 @@ class Call(Struct, kw_only=True):
 
 class Message(Struct, omit_defaults=True):
     role: Role
-    content: str | list[TextPart | RefusalPart] | None = None
+    content: str | list[TextPart | RefusalPart | ImagePart] | None = None
     name: str | None = None
     tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
@@ -113,6 +122,7 @@ class Conversation:
     # The next two never change the template's list of tools, which starts the cached prompt.
     deferred_tools: Sequence[ChatTool] = ()  # Callable, and described where a message loads them.
     allowed_tools: Collection[str] | None = None  # The names that this reply may call.
+    images: Sequence[str] = ()  # The URLs of those that the messages' text has marks for.
 
     def chat(self, config: ServerConfig) -> Chat:
         variables = dict(config.default_chat_template_kwargs)
@@ -125,6 +135,7 @@ class Conversation:
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             describe_tools=not config.tool_call_parser,  # A named parser reads another form.
+            images=self.images,
         )
 
     def callable_tools(self) -> list[Tool]:

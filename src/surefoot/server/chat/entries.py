@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from surefoot.core.errors import InvalidRequest
+from surefoot.frontend.text.image_marks import ImageList
 from surefoot.server.http.bodies import report_once
 from surefoot.server.http.encoding import Json
 
@@ -27,15 +28,23 @@ def pass_over(what: str, kind: str) -> None:
     report_once(f"{what} of type {kind[:60]!a}")
 
 
-def other_content(kind: str, path: str, in_result: bool) -> str | None:
-    """What stands in the prompt for content that is not text.
+def image_content(url: str | None, path: str, in_result: bool, images: ImageList) -> str | None:
+    """What stands in the prompt for an image. One that is given by a file's id has no URL."""
+    if url is None or (in_result and not images.placeholder):
+        return other_content("image", path, in_result, images)
+    return images.mark(url, path, f"{path}.type")
+
+
+def other_content(kind: str, path: str, in_result: bool, images: ImageList) -> str | None:
+    """What stands in the prompt for content that the model cannot be given.
 
     Media in a user's message is refused, since the answer would depend on it. In a tool's result,
     a refusal would end an agent's session for good, so the model is told instead.
     """
     is_media = _MEDIA.search(kind)
+    reads = "text, and images by their data or URL" if images.placeholder else "text"
     if is_media and not in_result:
-        message = f"`{path}.type` is {kind[:60]!r}, but this server takes only text."
+        message = f"`{path}.type` is {kind[:60]!r}, but this server takes only {reads}."
         raise InvalidRequest(message, f"{path}.type")
     pass_over("content", kind)
-    return f"[The {is_media[0]} is left out: this model reads only text.]" if is_media else None
+    return f"[The {is_media[0]} is left out: this model reads only {reads}.]" if is_media else None

@@ -121,7 +121,7 @@ def convert(data: Any, kind: type[S], place: str = "") -> S:
             path += "." + named[1][:100]
         param = path.lstrip(".")
         if param.endswith(".type") and _MEDIA.search(problem):
-            problem += "; this server takes only text"
+            problem += "; this server takes only text, and images as `image_url`"
         raise InvalidRequest(f"`{param}` is invalid: {problem}.", param) from None
     _report_unused(data, parsed, re.sub(r"\[\d+\]", "", f"{place}.") if place else "")
     return parsed

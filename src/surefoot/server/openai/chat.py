@@ -25,6 +25,7 @@ from surefoot.server.chat.conversation import (
     Budget,
     Conversation,
     Effort,
+    ImagePart,
     Message,
     read_delta,
 )
@@ -114,11 +115,11 @@ class ChatBody(GenerationBody, kw_only=True):
     def echoed(self) -> str:
         """As in vLLM, `echo` starts the reply with the last message, if that is the assistant's."""
         last = self.messages[-1]
-        return (
-            content_text(to_builtins(last.content))
-            if self.echo and last.role == "assistant"
-            else ""
-        )
+        if not (self.echo and last.role == "assistant"):
+            return ""
+        if not isinstance(last.content, list):
+            return last.content or ""
+        return content_text([to_builtins(p) for p in last.content if not isinstance(p, ImagePart)])
 
 
 async def chat(service: Service, body: ChatBody) -> Answer:

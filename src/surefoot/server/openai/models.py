@@ -35,6 +35,7 @@ def _card(service: Service, name: str, adapter: Adapter | None = None) -> Json:
         "root": adapter.path if adapter else info.config.model,
         "parent": service.name if adapter else None,
         "max_model_len": info.context_limit,
+        "input_modalities": ["text", "image"] if service.takes_images else ["text"],
         "permission": [],
         "type": "model",
         "display_name": name,

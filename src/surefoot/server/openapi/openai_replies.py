@@ -24,6 +24,7 @@ class ModelCard(TypedDict):
     root: str
     parent: str | None
     max_model_len: int
+    input_modalities: list[Literal["text", "image"]]
     permission: list[Any]
     type: Literal["model"]
     display_name: str

@@ -61,6 +61,7 @@ class ModelInfo(TypedDict):
     model_path: str
     tokenizer_path: str
     is_generation: bool
+    has_image_understanding: bool
     served_model_name: str
     weight_version: str
 

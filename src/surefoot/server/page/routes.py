@@ -29,7 +29,7 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",
 }
-_SCRIPTS = ("page", "api", "dom", "markdown", "reply", "storage")
+_SCRIPTS = ("page", "api", "dom", "images", "markdown", "reply", "storage")
 
 # The parser is pure Python. More threads would only take the GIL from the event loop more often.
 _PARSER_THREAD = ThreadPoolExecutor(1, "surefoot-markdown")

@@ -43,6 +43,7 @@ def _model(service: Service) -> Json:
         "model_path": config.model,
         "tokenizer_path": config.tokenizer or config.model,
         "is_generation": True,
+        "has_image_understanding": service.takes_images,
         "served_model_name": service.name,
         "weight_version": config.revision or "default",
     }

@@ -30,6 +30,13 @@ _CONSTRAINTS = {
 }
 
 
+class _ImageData(Struct):
+    url: str
+
+
+_Image = str | _ImageData  # A URL, a file's path, or a file in base64.
+
+
 class Sampling(Struct, forbid_unknown_fields=True):
     max_new_tokens: int | None = 128
     min_new_tokens: int | None = None
@@ -72,7 +79,7 @@ class GenerateBody(Body, kw_only=True):
     """A field that may be a list has one value for all prompts, or one for each."""
 
     refused: ClassVar[Mapping[str, str]] = {
-        **dict.fromkeys(("image_data", "video_data", "audio_data"), "this server takes only text"),
+        **dict.fromkeys(("video_data", "audio_data"), "this server takes only text and images"),
         "custom_logit_processor": "a request cannot bring code",
         "input_embeds": "a prompt is text or token ids",
         "return_hidden_states": "hidden states are not returned",
@@ -81,6 +88,7 @@ class GenerateBody(Body, kw_only=True):
 
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
+    image_data: _Image | list[_Image | list[_Image] | None] | None = None
     sampling_params: Sampling | list[Sampling] = field(default_factory=Sampling)
     rid: Label | list[Label] | None = None
     stream: bool = False
@@ -111,7 +119,9 @@ class GenerateBody(Body, kw_only=True):
         check_prompt_count(len(prompts), "prompt")
         return [prompt or [] for prompt in prompts], True
 
-    def requests(self, service: Service, prompts: Sequence[str | list[int]]) -> list[Request]:
+    def requests(
+        self, service: Service, prompts: Sequence[str | list[int]], batch: bool
+    ) -> list[Request]:
         def each(name: str, value: Any) -> list[Any]:
             if not isinstance(value, list):
                 return [value] * len(prompts)
@@ -129,11 +139,12 @@ class GenerateBody(Body, kw_only=True):
             each("top_logprobs_num", self.top_logprobs_num),
             each("token_ids_logprob", _ids("token_ids_logprob", self.token_ids_logprob or [])),
             map(service.adapter_named, each("lora_path", self.lora_path)),
+            each("image_data", self.image_data) if batch else [self.image_data],
             strict=True,
         )
         requests = []
         common: dict[int, SamplingParams] = {}  # Prompts mostly share their `Sampling`.
-        for prompt, sampling, rid, scored, start, top, asked, adapter in columns:
+        for prompt, sampling, rid, scored, start, top, asked, adapter, images in columns:
             if id(sampling) not in common:
                 common[id(sampling)] = SamplingParams(
                     **sampling.keywords(),
@@ -151,9 +162,27 @@ class GenerateBody(Body, kw_only=True):
                 params.prompt_logprobs, params.score_from = top, start
             rid = rid or new_id()
             requests.append(
-                Request(prompt, params, rid, None, self.cache_salt, self.priority, adapter=adapter)
+                Request(
+                    prompt,
+                    params,
+                    rid,
+                    None,
+                    self.cache_salt,
+                    self.priority,
+                    adapter=adapter,
+                    images=_urls(images),
+                )
             )
         return requests
+
+
+def _urls(given: Any) -> list[str]:
+    if given is None or isinstance(given, list):
+        return [url for each in given or () for url in _urls(each)]
+    text = given if isinstance(given, str) else given.url
+    # In base64, a JPEG starts with a slash too.
+    is_bare = text.startswith("/9j/") or not (text.startswith("/") or ":" in text[:8])
+    return [f"data:;base64,{text}" if is_bare else text]
 
 
 def _ids(name: str, ids: Sequence[Any]) -> tuple[int, ...] | list[Any]:

@@ -21,8 +21,8 @@ from surefoot.server.sglang.fields import GenerateBody
 async def generate(service: Service, body: GenerateBody) -> Answer:
     """Continue one prompt or a batch, with no chat template and no defaults from the model."""
     prompts, batch = body.prompts()
-    build = partial(body.requests, service, prompts)
-    requests = await service.engine.prepare(build) if batch else build()
+    build = partial(body.requests, service, prompts, batch)
+    requests = await service.engine.prepare(build) if batch or body.image_data else build()
     stream = await service.submit(requests)
     generation = _Generation(service, body, requests)
     several = batch or requests[0].params.n > 1

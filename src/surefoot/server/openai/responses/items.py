@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from surefoot.core.errors import InvalidRequest
+from surefoot.frontend.text.image_marks import ImageList
 from surefoot.server.chat.conversation import (
     Call,
     CustomInvocation,
@@ -15,7 +16,7 @@ from surefoot.server.chat.conversation import (
     Role,
     add_reply,
 )
-from surefoot.server.chat.entries import entries, other_content, pass_over
+from surefoot.server.chat.entries import entries, image_content, other_content, pass_over
 from surefoot.server.chat.tool_definitions import announce
 from surefoot.server.constraints import Schema
 from surefoot.server.http.bodies import convert
@@ -54,6 +55,11 @@ class _Part(Struct):
     refusal: str = ""
 
 
+class _Image(Struct):
+    image_url: str | None = None
+    detail: str = "auto"
+
+
 class _Item(Struct):
     """The fields of all the types of item that are served."""
 
@@ -78,7 +84,10 @@ class _Item(Struct):
 class ItemReader:
     """Reads one request's items, with the tools and the settings that they bring."""
 
-    def __init__(self, tools: Sequence[Json], effort: Effort | None, format: TextFormat) -> None:
+    def __init__(
+        self, tools: Sequence[Json], effort: Effort | None, format: TextFormat, images: ImageList
+    ) -> None:
+        self.images = images
         self.messages: list[Message] = []
         self.effort = effort
         self.format = format
@@ -98,14 +107,16 @@ class ItemReader:
         match kind:
             case "message" | "agent_message":  # The second is Codex's, from one agent to another.
                 message = item()
-                text = _text(message.content, f"{place}.content")
+                text = _text(message.content, f"{place}.content", self.images)
                 if message.role == "assistant":
                     add_reply(self.messages, text)
                 else:
                     self.messages.append(Message(message.role, text))
             case "reasoning":
                 thought = item()
-                if text := _text(thought.content or thought.summary, f"{place}.content"):
+                if text := _text(
+                    thought.content or thought.summary, f"{place}.content", self.images
+                ):
                     add_reply(self.messages, reasoning=text)
             case "tool_search_call" | "tool_search_output" if fields.get("execution") == "server":
                 pass_over("an item", kind)
@@ -113,7 +124,7 @@ class ItemReader:
                 add_reply(self.messages, calls=[_call(kind, item())])
             case _ if kind in _RESULTS:
                 result = item()
-                text = _result(kind, result, f"{place}.output")
+                text = _result(kind, result, f"{place}.output", self.images)
                 self.messages.append(
                     Message("tool", text, tool_call_id=result.call_id or result.id)
                 )
@@ -157,14 +168,14 @@ def _call(kind: str, item: _Item) -> Call:
     return Call(id=item.call_id or item.id, function=Invocation(name, arguments))
 
 
-def _result(kind: str, item: _Item, path: str) -> str:
+def _result(kind: str, item: _Item, path: str, images: ImageList) -> str:
     if kind == "shell_call_output":  # Its parts are each command's stdout, stderr and outcome.
         return encode(item.output).decode()
-    text = _text(item.output, path, in_result=True)
+    text = _text(item.output, path, images, in_result=True)
     return f"{item.status}\n{text}".strip() if kind == "apply_patch_call_output" else text
 
 
-def _text(content: str | list[Json], path: str, in_result: bool = False) -> str:
+def _text(content: str | list[Json], path: str, images: ImageList, in_result: bool = False) -> str:
     if isinstance(content, str):
         return content
     texts = []
@@ -172,6 +183,9 @@ def _text(content: str | list[Json], path: str, in_result: bool = False) -> str:
         if kind in _TEXT_PARTS:
             part = convert(fields, _Part, place)
             texts.append(part.text or part.refusal)
-        elif note := other_content(kind, place, in_result):
+        elif kind == "input_image":
+            url = convert(fields, _Image, place).image_url
+            texts.append(image_content(url, place, in_result, images) or "")
+        elif note := other_content(kind, place, in_result, images):
             texts.append(note)
     return "\n".join(texts)

@@ -67,6 +67,7 @@ class CountBody(Body, kw_only=True):
             thinking_budget=self.thinking_token_budget,
             deferred_tools=list(reader.tools.tools.values()),
             allowed_tools=allowed,
+            images=reader.images.sources,
         )
 
 
@@ -93,7 +94,8 @@ async def _read(service: Service, body: CountBody, key: bytes) -> tuple[ItemRead
     history = History.look_up(service.responses, key, body.previous_response_id, given)
 
     def read() -> tuple[ItemReader, list[Json]]:
-        reader = ItemReader(body.tools, body.reasoning.effort, body.text.format)
+        images = service.engine.image_list()
+        reader = ItemReader(body.tools, body.reasoning.effort, body.text.format, images)
         reader.read(earlier := history.earlier_items(), "previous_response_id")
         reader.read(items := history.resolve(given), "input")
         return reader, earlier + items

@@ -6,8 +6,8 @@ export function setKey(key) {
   apiKey = key;
 }
 
-export async function modelName() {
-  return (await (await call("v1/models")).json()).data[0].id;
+export async function modelCard() {
+  return (await (await call("v1/models")).json()).data[0];
 }
 
 export async function parseMarkdown(text) {

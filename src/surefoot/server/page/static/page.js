@@ -1,7 +1,8 @@
 // The page's controls. The address's fragment names the open chat, so a reload returns to it.
 
-import { modelName, setKey, streamChat } from "./api.js";
+import { modelCard, setKey, streamChat } from "./api.js";
 import { button, element } from "./dom.js";
+import { asDataUrl, picture, withImages } from "./images.js";
 import { newReply, receive, ReplyView } from "./reply.js";
 import { listChats, load, loadChat, save, saveChat, watchChats } from "./storage.js";
 
@@ -10,6 +11,7 @@ const touchScreen = matchMedia("(pointer: coarse)");
 
 let chat;
 let running = null; // The AbortController of the reply that is streaming.
+let attached = []; // The data URLs of the next message's images.
 let following = true; // Whether the view stays at the end of the chat as it grows.
 
 // The conversation
@@ -29,8 +31,8 @@ function showChat() {
   }
 }
 
-function showQuestion({ content }) {
-  ui.messages.append(element("li", { class: "user plain" }, content));
+function showQuestion({ content, images = [] }) {
+  ui.messages.append(element("li", { class: "user plain" }, ...images.map(picture), content));
 }
 
 function showReply(reply) {
@@ -44,14 +46,15 @@ function removeLast() {
   return chat.messages.pop();
 }
 
-async function ask(content) {
-  const question = { role: "user", content };
+async function ask(content, images) {
+  const question = { role: "user", content, images };
   chat.messages.push(question);
   showQuestion(question);
   history.replaceState(null, "", `#${chat.id}`);
   await answer(() => {
     removeLast();
     setDraft([content, ui.text.value].filter(Boolean).join("\n"));
+    setAttached([...images, ...attached]);
   });
 }
 
@@ -94,7 +97,7 @@ async function answer(undo) {
 
 function requestFields() {
   const { system, temperature, max_tokens, reasoning_effort } = readSettings();
-  const turns = chat.messages.map(({ role, content }) => ({ role, content }));
+  const turns = chat.messages.map(withImages);
   return {
     messages: system.trim() ? [{ role: "system", content: system }, ...turns] : turns,
     temperature: temperature ? Number(temperature) : null,
@@ -147,10 +150,12 @@ function focusText() {
 ui.composer.addEventListener("submit", (event) => {
   event.preventDefault();
   const question = ui.text.value.replace(/^\s*\n/, "").trimEnd(); // Indentation stays.
-  if (!question || running) return;
+  const images = attached;
+  if (!(question || images.length) || running) return;
   setDraft("");
+  setAttached([]);
   focusText();
-  ask(question);
+  ask(question, images);
 });
 
 ui.text.addEventListener("input", () => save("draft", ui.text.value || null));
@@ -169,6 +174,46 @@ ui.stop.addEventListener("click", () => {
   running?.abort();
   focusText();
 });
+
+// Images: chosen, pasted or dropped
+
+function setAttached(images) {
+  attached = images;
+  const item = (url, index) => {
+    const remove = button("Remove", () => setAttached(attached.toSpliced(index, 1)));
+    return element("span", {}, picture(url), remove);
+  };
+  ui.attached.replaceChildren(...images.map(item));
+}
+
+async function attach(files) {
+  showError(ui.attach.hidden ? "This model takes only text." : "");
+  for (const file of ui.attach.hidden ? [] : files) {
+    const url = await asDataUrl(file).catch(() => null);
+    if (url) setAttached([...attached, url]);
+    else showError(`${file.name} is not an image that this browser can read.`);
+  }
+}
+
+ui.attach.addEventListener("click", () => ui.files.click());
+ui.files.addEventListener("change", () => {
+  attach([...ui.files.files]);
+  ui.files.value = ""; // Or the same file could not be chosen again.
+});
+
+// Cells that are copied from a spreadsheet come as text and as a picture. The text is meant.
+ui.text.addEventListener("paste", ({ clipboardData }) => {
+  const { files, types } = clipboardData;
+  if (files.length && !types.includes("text/plain")) attach([...files]);
+});
+
+for (const name of ["dragover", "drop"]) {
+  addEventListener(name, (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault(); // Or the browser would leave the page to show the file.
+    if (name === "drop") attach([...event.dataTransfer.files]);
+  });
+}
 
 // Scrolling
 
@@ -214,7 +259,9 @@ function showFailure({ status, message }) {
 
 async function connect() {
   try {
-    ui.model.textContent = await modelName();
+    const { id, input_modalities } = await modelCard();
+    ui.model.textContent = id;
+    ui.attach.hidden = !input_modalities.includes("image");
     return true;
   } catch (failure) {
     showFailure(failure);
@@ -240,7 +287,8 @@ function readSettings() {
 }
 
 function chatItem({ id, messages }) {
-  const link = element("a", { href: `#${id}` }, messages[0].content.trim().slice(0, 100));
+  const title = messages[0].content.trim().slice(0, 100) || "An image";
+  const link = element("a", { href: `#${id}` }, title);
   link.addEventListener("click", () => ui.chatsDialog.close());
   const remove = button("Delete", () => {
     if (!confirm("Delete this chat for good?")) return;

@@ -1,0 +1,48 @@
+"""Gives a model its image encoder, if it has one that can be served."""
+
+import logging
+from typing import Any
+
+from surefoot.checkpoints import Checkpoint
+from surefoot.checkpoints.image_settings import image_settings
+from surefoot.core.config import EngineConfig, max_rows
+from surefoot.core.errors import CheckpointError, ConfigError
+from surefoot.models.encoders.encoder import Encoder
+from surefoot.models.encoders.gemma4 import Gemma4Encoder, Gemma4UnifiedEncoder
+from surefoot.models.encoders.inputs import ImageInputs
+from surefoot.models.encoders.qwen_vl import QwenEncoder
+from surefoot.models.encoders.siglip import Gemma3Encoder, SmolVlmEncoder
+from surefoot.models.families.llama import Llama
+from surefoot.models.loader import Loader
+from surefoot.models.model import Model
+
+logger = logging.getLogger(__name__)
+
+ENCODERS = (SmolVlmEncoder, QwenEncoder, Gemma3Encoder, Gemma4Encoder, Gemma4UnifiedEncoder)
+_BY_MODEL_TYPE: dict[Any, type[Encoder]] = {t: each for each in ENCODERS for t in each.model_types}
+
+
+def add_encoder(model: Model, checkpoint: Checkpoint, load: Loader, config: EngineConfig) -> None:
+    """A model whose encoder cannot be loaded still serves text, and keeps the reason."""
+    kind = _BY_MODEL_TYPE.get(str(checkpoint.config.get("model_type")))
+    if not checkpoint.config.get("vision_config"):
+        return
+    if kind is None or not isinstance(model, Llama):
+        model.no_images = "images are not supported in its family, nor on transformers' code"
+        return
+    try:
+        settings = image_settings(checkpoint, config)
+    except (CheckpointError, ConfigError) as error:
+        model.no_images = str(error).rstrip(".")
+        return
+    try:
+        encoder = kind(checkpoint, settings, load, model)
+        mropes = list(model.rotations.values()) if encoder.info.mrope else []
+        for table in mropes:
+            table.add_spare_entries(max_rows(config), encoder.mrope_section)
+    except (CheckpointError, ValueError) as error:
+        model.no_images = "its image encoder could not be loaded, as the log says"
+        if load.shard.rank == 0:
+            logger.warning("Serving only text, as with --language-model-only: %s", error)
+        return
+    model.images = ImageInputs(encoder, model.hidden_size, mropes)

@@ -1,0 +1,144 @@
+"""Images with every other feature, bit for bit, and what the caches keep of them."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+from PIL import Image
+
+from surefoot import LLM, SamplingParams
+from surefoot.frontend.requests.inputs import Request
+from surefoot.models.encoders import inputs
+from surefoot.models.encoders.encoder import Encoder
+from tests import combination, tiny_vision
+from tests.combination import ENGINE_FEATURES, WITH_IMAGES, case_id, pairwise
+from tests.frontend.helpers import essence, supervised, until
+from tests.tiny_vision import IMAGE, file_of, picture
+
+CROWDED = {"lookup": "own", "max_total_tokens": 5 * 32, "max_num_batched_tokens": 7}
+SCORED = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=1)
+SMALL = {"threads": 1, "max_total_tokens": 1024, "speculation": False}
+
+
+def case_of(family, drafter, tree="chain", **settings):
+    return CROWDED | {"model": f"{family} with images", "drafter": drafter, "tree": tree} | settings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        case_of("qwen3_vl", "draft", "64 nodes", max_num_batched_tokens=33),
+        case_of("qwen3_5", "mtp", steps_in_flight=2),
+        case_of("gemma3", "none", "adaptive", steps_in_flight=2),
+        case_of("gemma4_e", "none"),
+        *(
+            pytest.param(case, marks=pytest.mark.thorough)
+            for case in pairwise(ENGINE_FEATURES | {"model": WITH_IMAGES})
+        ),
+    ],
+    ids=case_id,
+)
+def test_images_combine(case, caplog):
+    combination.check(case, caplog)
+    prompts, *_ = combination.served_alone(case["model"])
+    assert sum("multi_modal_data" in prompt for prompt in prompts) > 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_preemption_changes_nothing(family, caplog):
+    case = {"model": f"{family} with images", "drafter": "draft", "lookup": "shared"}
+    combination.check_preemption(case, caplog)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("family", "size"), [("qwen3_vl", 2), ("gemma3", 3), ("gemma4", 2)])
+def test_images_combine_on_several_ranks(family, size, caplog):
+    combination.check(case_of(family, "draft"), caplog, tensor_parallel_size=size)
+
+
+def prompt_of(family, *images, before="The sky is blue", **fields):
+    text = before + "".join(f"{tiny_vision.placeholder(family)} and" for _ in images)
+    return {"prompt": text, "multi_modal_data": {"image": list(images)}, **fields}
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The key of each image that an encoder of this process is given."""
+    keys, encode = [], Encoder.encode
+    monkeypatch.setattr(
+        Encoder, "encode", lambda e, image: keys.append(image.key) or encode(e, image)
+    )
+    return keys
+
+
+def test_an_image_is_read_once_and_never_taken_for_another(encoded, monkeypatch):
+    first, other = picture(0, 32, 24), picture(0, 32, 24)
+    other.putpixel((31, 23), (0, 0, 0))
+    with LLM(tiny_vision.shared("qwen3_vl"), max_num_batched_tokens=5, **SMALL) as llm:
+
+        def run(*images, **fields):
+            return llm.generate(prompt_of("qwen3_vl", *images, **fields), SCORED, False)[0]
+
+        fresh = run(first)
+        before = fresh.prompt_token_ids.index(IMAGE)
+        again = run(file_of(first))
+        assert again.num_cached_tokens == len(fresh.prompt_token_ids) - 1
+        assert essence(again) == essence(fresh)
+        assert run(first, before="Another start").num_cached_tokens == 0
+        assert len(encoded) == 1
+
+        changed = run(other)
+        assert changed.num_cached_tokens == before and essence(changed) != essence(fresh)
+        # The same bytes and as many tokens, in another shape.
+        assert run(Image.frombytes("RGB", (24, 32), first.tobytes())).num_cached_tokens == before
+        assert llm.generate([fresh.prompt_token_ids], SCORED, False)[0].num_cached_tokens == before
+        assert run(first, other).num_cached_tokens == len(fresh.prompt_token_ids)
+        assert len(encoded) == 3
+        assert run(first, cache_salt="another tenant").num_cached_tokens == 0
+        assert len(encoded) == 4
+
+        monkeypatch.setattr(inputs, "CACHE_BYTES", 0)
+        for image in (other, first):  # Each evicts the other, but lasts over its own chunks.
+            run(image, before="A third start")
+        assert len(encoded) == 5
+
+
+@pytest.mark.slow
+def test_an_image_that_is_longer_than_a_window_and_a_step_still_runs_whole(family="gemma4"):
+    """The windows' pool holds one such sequence at a time. Some prompts end with their image."""
+    prompts = [prompt_of(family, picture(i), picture(9), before="A goat" * i) for i in range(4)]
+    with LLM(tiny_vision.shared(family), **SMALL | combination.PLAIN) as llm:
+        ids = llm.generate(prompts[0], SCORED, False)[0].prompt_token_ids
+        prompts += [prompts[0] | {"prompt_token_ids": ids[: -ids[::-1].index(IMAGE)]}] * 2
+        alone = llm.generate(prompts, SCORED, False)
+    tight = {"max_num_batched_tokens": 3, "swa_full_tokens_ratio": 0.01, "max_total_tokens": 512}
+    with LLM(tiny_vision.shared(family), **SMALL | tight) as llm:
+        assert list(map(essence, llm.generate(prompts, SCORED, False))) == list(map(essence, alone))
+
+
+@pytest.mark.slow
+def test_two_ranks_are_close_to_one_and_go_on_unchanged_after_a_crash():
+    folder, prompt = tiny_vision.shared("qwen3_vl"), prompt_of("qwen3_vl", picture(0), picture(1))
+    params = SamplingParams(seed=0, n=2, max_tokens=300, ignore_eos=True, logprobs=0)
+    request = Request(prompt["prompt"], params, images=prompt["multi_modal_data"]["image"])
+
+    async def main(engine):
+        (undisturbed,) = await (await engine.submit([request])).results()
+        tokens, stream = engine.stats().generation_tokens, await engine.submit([request])
+        await until(lambda: engine.stats().generation_tokens > tokens)
+        os.kill(engine.pid, signal.SIGKILL)
+        assert essence((await stream.results())[0]) == essence(undisturbed)
+        assert engine.stats().restarts == 1
+        return undisturbed.outputs[0]
+
+    with supervised(folder, tensor_parallel_size=2, **SMALL) as engine:
+        sharded = asyncio.run(main(engine))
+    with LLM(folder, **SMALL) as llm:
+        whole = llm.generate(prompt, params, False)[0].outputs[0]
+    for ours, theirs, id in zip(
+        sharded.logprobs, whole.logprobs, whole.token_ids[:9], strict=False
+    ):
+        assert ours[id].logprob == pytest.approx(theirs[id].logprob, abs=1e-3)
