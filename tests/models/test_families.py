@@ -11,8 +11,9 @@ from transformers import Gemma4ForConditionalGeneration as MultimodalGemma4
 
 from surefoot.checkpoints import open_checkpoint
 from surefoot.core.errors import CheckpointError, ConfigError
+from surefoot.models.families.smolvlm import SmolVlm
 from surefoot.models.registry import FAMILIES, read_config
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.models.helpers import (
     DEVICES,
     TOKENS,
@@ -90,7 +91,9 @@ QUIRKS = {
 
 
 def test_every_family_has_a_tiny_model():
-    assert {type(load(tiny.shared(family))[1]) for family in tiny.FAMILIES} == set(FAMILIES)
+    folders = [*map(tiny.shared, tiny.FAMILIES)]
+    folders += map(tiny_vision.shared, ["smolvlm", "qwen3_vl", "qwen3_vl_moe"])
+    assert {type(load(folder)[1]) for folder in folders} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -142,7 +145,9 @@ def test_weight_bytes_count_what_is_kept():
     assert size(tied, quantization="int4") == (layers * 18 + table * 34) // 32
 
 
-@pytest.mark.parametrize("model_type", [family.model_types[0] for family in FAMILIES])
+@pytest.mark.parametrize(
+    "model_type", [f.model_types[0] for f in FAMILIES if f is not SmolVlm]
+)  # A Llama.
 def test_defaults_are_those_of_transformers(tmp_path, model_type):
     # GLM's default sizes give heads of 42, of which rope cannot rotate half.
     needed = {"head_dim": 128} if model_type == "glm4_moe" else {}

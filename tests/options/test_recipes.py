@@ -23,12 +23,12 @@ def read(line):
         (
             "m -tp 4 --enable-expert-parallel --language-model-only --enable-auto-tool-choice"
             " --tool-call-parser hermes --moe-backend triton --no-enable-flashinfer-autotune",
-            {"tensor_parallel_size": 4},
+            {"tensor_parallel_size": 4, "language_model_only": True},
         ),
         (
             "m --mm-encoder-tp-mode data --mm-processor-cache-gb 0 --limit-mm-per-prompt.image 0"
             """ --media-io-kwargs '{"video": {"fps": 3}}' --async-scheduling""",
-            {"steps_in_flight": 2},
+            {"steps_in_flight": 2, "mm_processor_cache_gb": 0, "limit_mm_per_prompt": {"image": 0}},
         ),
         (
             f"m --rope-scaling '{YARN_JSON}' --max-model-len 16K",

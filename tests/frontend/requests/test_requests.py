@@ -91,7 +91,7 @@ def test_a_bad_prompt_is_refused(prompt):
 
 def test_a_prompt_dict_with_other_keys_is_refused():
     with pytest.raises(InvalidRequest, match="multi_modal_data"):
-        request_for({"prompt": "a", "multi_modal_data": {}}, SamplingParams(), "")
+        request_for({"prompt": "a", "multi_modal_data": {"audio": []}}, SamplingParams(), "")
 
 
 def test_the_answer_gets_the_room_that_the_prompt_leaves():

@@ -65,10 +65,10 @@ class ImageList:
     no_images: str = NO_ENCODER  # and then why.
     sources: list[Any] = field(default_factory=list)
 
-    def mark(self, source: Any, place: str, param: str | None = None) -> str:
+    def mark(self, source: Any, place: str) -> str:
         """Adds an image, and returns what stands for it in the text."""
         if self.placeholder is None:
             message = f"`{place}` is an image, but this server takes only text: {self.no_images}."
-            raise InvalidRequest(message, param or place)
+            raise InvalidRequest(message, f"{place}.type")
         self.sources.append(source)
         return f"{_SECRET}{len(self.sources) - 1:07}"

@@ -193,7 +193,7 @@ def _part(part: Any, where: str, images: ImageList) -> str:
         source = source.get("url") if isinstance(source, Mapping) else source
         if source is None:
             raise InvalidRequest(f"{where} is an {kind} part without an image.", "messages")
-        return images.mark(source, where, "messages")
+        return images.mark(source, where)
     if kind not in _TEXT_PARTS:
         raise InvalidRequest(
             f"{where} has the type {kind[:40]!r}, but only text and images are supported.",

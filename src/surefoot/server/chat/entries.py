@@ -32,7 +32,7 @@ def image_content(url: str | None, path: str, in_result: bool, images: ImageList
     """What stands in the prompt for an image. One that is given by a file's id has no URL."""
     if url is None or (in_result and not images.placeholder):
         return other_content("image", path, in_result, images)
-    return images.mark(url, path, f"{path}.type")
+    return images.mark(url, path)
 
 
 def other_content(kind: str, path: str, in_result: bool, images: ImageList) -> str | None:

@@ -130,6 +130,9 @@ class GenerateBody(Body, kw_only=True):
                 raise InvalidRequest(message, name)
             return value
 
+        if self.image_data and not service.takes_images:
+            why = service.engine.image_list().no_images
+            raise InvalidRequest(f"This server takes only text: {why}.", "image_data")
         columns = zip(
             prompts,
             each("sampling_params", self.sampling_params),
