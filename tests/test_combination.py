@@ -16,6 +16,7 @@ from tests.combination import (
     check_preemption,
     engine_settings,
     pairwise,
+    reloaded,
     served_alone,
 )
 
@@ -29,6 +30,12 @@ for index, model in enumerate(model for model in MODELS if model not in TYPICAL)
     of_model = {case["drafter"]: case for case in EVERY_PAIR if case["model"] == model}
     CASES += [of_model[drafter] for drafter in drafters]
 CASES += [pytest.param(c, marks=pytest.mark.thorough) for c in EVERY_PAIR if c not in CASES]
+
+RELOADED = [
+    {"model": model, "drafter": drafter, "lookup": "shared", "tree": "chain"}
+    for model, drafter in [("int4", "eagle3"), ("qwen3_5", "mtp"), ("gemma3", "draft")]
+]
+RELOADED += [pytest.param(case, marks=pytest.mark.thorough) for case in EVERY_PAIR]
 
 PREEMPTED = [{"model": model, "drafter": "draft", "lookup": "shared"} for model in MODELS]
 PREEMPTED += [{"model": "llama", "drafter": kind, "lookup": "none"} for kind in tiny_heads.KINDS]
@@ -54,6 +61,12 @@ def test_many_features_at_once(model, drafter, tree, steps_in_flight, caplog):
 @pytest.mark.parametrize("case", CASES, ids=case_id)
 def test_features_combine(case, caplog):
     check(case, caplog)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", RELOADED, ids=case_id)
+def test_new_weights_and_sleep_leave_nothing_of_the_old(case, caplog):
+    check(case, caplog, start=reloaded)
 
 
 @pytest.mark.slow

@@ -26,7 +26,12 @@ if TYPE_CHECKING:
     )
     from surefoot.frontend.control.adapters import LoRARequest
     from surefoot.frontend.requests.inputs import TextPrompt, TokensPrompt
-    from surefoot.frontend.requests.outputs import CompletionOutput, Logprob, RequestOutput
+    from surefoot.frontend.requests.outputs import (
+        CompletionOutput,
+        Logprob,
+        RequestOutput,
+        WeightVersionSpan,
+    )
     from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
     from surefoot.frontend.structured import StructuredOutputsParams
     from surefoot.options.args import AsyncEngineArgs, EngineArgs
@@ -63,6 +68,7 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "Vector",
+    "WeightVersionSpan",
 ]
 
 _HOMES = {
@@ -95,6 +101,7 @@ _HOMES = {
     "TextPrompt": "frontend.requests.inputs",
     "TokensPrompt": "frontend.requests.inputs",
     "Vector": "api.metric_types",
+    "WeightVersionSpan": "frontend.requests.outputs",
 }
 
 

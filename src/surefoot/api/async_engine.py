@@ -5,7 +5,9 @@ from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
 from typing import Any, Self
 
+from surefoot.api.control_methods import awaited
 from surefoot.frontend.control.adapters import LoRARequest
+from surefoot.frontend.control.controller import Controller
 from surefoot.frontend.requests.inputs import Adapter, PromptType, request_for
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import SamplingParams
@@ -63,6 +65,27 @@ class AsyncLLMEngine:
 
     async def list_loras(self) -> set[int]:
         return {request.lora_int_id for request in self._engine.adapters.requested}
+
+    is_paused = awaited(Controller.is_paused)
+    pause_generation = awaited(Controller.pause_generation)
+    resume_generation = awaited(Controller.resume_generation)
+    is_sleeping = awaited(Controller.is_sleeping)
+    sleep = awaited(Controller.sleep)
+    wake_up = awaited(Controller.wake_up)
+    release_memory_occupation = awaited(Controller.release_memory_occupation)
+    resume_memory_occupation = awaited(Controller.wake_up)
+    get_weight_version = awaited(Controller.get_weight_version)
+    update_weight_version = awaited(Controller.update_weight_version)
+    update_weights_from_disk = awaited(Controller.update_weights_from_disk)
+    update_weights_from_tensor = awaited(Controller.update_weights_from_tensor)
+    start_weight_update = awaited(Controller.start_weight_update)
+    finish_weight_update = awaited(Controller.finish_weight_update)
+    init_weights_update_group = awaited(Controller.init_weights_update_group)
+    update_weights_from_distributed = awaited(Controller.update_weights_from_distributed)
+    destroy_weights_update_group = awaited(Controller.destroy_weights_update_group)
+    init_weight_transfer_engine = awaited(Controller.init_weight_transfer_engine)
+    update_weights = awaited(Controller.update_weights)
+    shutdown_weight_transfer_engine = awaited(Controller.shutdown_weight_transfer_engine)
 
     async def get_tokenizer(self) -> Any:
         return self._engine.tokenizer.hf

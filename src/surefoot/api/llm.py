@@ -7,7 +7,9 @@ import os
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
@@ -18,12 +20,14 @@ from surefoot.api.beam_search_types import (
     as_beams,
     as_sampling_params,
 )
+from surefoot.api.control_methods import blocking
 from surefoot.api.metric_types import Metric, snapshot
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, RankLost
 from surefoot.core.messages import StepResult
 from surefoot.core.orders import FlushCache, Order
 from surefoot.frontend.control.adapters import Adapters, LoRARequest
+from surefoot.frontend.control.controller import Controller
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
 from surefoot.frontend.requests.inputs import Adapter, PromptType, request_for
 from surefoot.frontend.requests.outputs import RequestOutput
@@ -60,6 +64,7 @@ class LLM:
         self._arrivals = 0
         self._closed = False
         self._lock = threading.RLock()
+        self._controller = Controller(_Host(self), self._info)
         self._adapters = Adapters(config)
         try:
             self._adapters.start(self._control)
@@ -154,10 +159,29 @@ class LLM:
         self._control(FlushCache())
         return True
 
+    is_sleeping = blocking(Controller.is_sleeping)
+    sleep = blocking(Controller.sleep)
+    wake_up = blocking(Controller.wake_up)
+    release_memory_occupation = blocking(Controller.release_memory_occupation)
+    resume_memory_occupation = blocking(Controller.wake_up)
+    get_weight_version = blocking(Controller.get_weight_version)
+    update_weight_version = blocking(Controller.update_weight_version)
+    update_weights_from_disk = blocking(Controller.update_weights_from_disk)
+    update_weights_from_tensor = blocking(Controller.update_weights_from_tensor)
+    start_weight_update = blocking(Controller.start_weight_update)
+    finish_weight_update = blocking(Controller.finish_weight_update)
+    init_weights_update_group = blocking(Controller.init_weights_update_group)
+    update_weights_from_distributed = blocking(Controller.update_weights_from_distributed)
+    destroy_weights_update_group = blocking(Controller.destroy_weights_update_group)
+    init_weight_transfer_engine = blocking(Controller.init_weight_transfer_engine)
+    update_weights = blocking(Controller.update_weights)
+    shutdown_weight_transfer_engine = blocking(Controller.shutdown_weight_transfer_engine)
+
     def close(self) -> None:
         """Frees the weights and the cache."""
         with self._lock:
             self._closed = True
+            self._controller.close()
             self._drop_engine()
 
     def __enter__(self) -> Self:
@@ -179,6 +203,8 @@ class LLM:
         priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
         with self._lock:
             self._require_open()
+            if self._controller.is_sleeping():
+                raise EngineUnavailable("This LLM is asleep. Call wake_up() first.")
             requests = [
                 request_for(prompt, all_params[i], str(self._arrivals + i), priorities[i])
                 for i, prompt in enumerate(prompts)
@@ -204,9 +230,7 @@ class LLM:
         """As `SupervisedEngine.control`."""
         with self._lock:
             self._require_open()
-            outcome = self._dispatcher.orders.add(order, keep, forget)
-            self._run(RequestGroup([], self._info), use_tqdm=False)
-        outcome.result()
+            _Host(self).wait(self._dispatcher.orders.add(order, keep, forget))
 
     def _require_open(self) -> None:
         if self._closed:
@@ -241,6 +265,7 @@ class LLM:
                 self._dispatcher = Dispatcher()
                 self._dispatcher.stats = dispatcher.stats
                 self._dispatcher.orders = dispatcher.orders
+                self._dispatcher.weights = dispatcher.weights
                 raise
 
     def _drive(
@@ -272,12 +297,28 @@ class LLM:
                 on_failure.pop_all()
             return engine
 
+        restarts.follow(self._dispatcher.orders.loaded)
         self._engine = restarts.restart(start, time.sleep)
 
     def _drop_engine(self) -> None:
         engine, self._engine = self._engine, None
         if engine:
             engine.close()
+
+
+class _Host:
+    """Lets the controller drive an `LLM`, whose lock its caller holds, without keeping it alive."""
+
+    def __init__(self, llm: LLM) -> None:
+        self._llm: LLM = weakref.proxy(llm)
+
+    def changing(self) -> contextlib.nullcontext[Dispatcher]:
+        return contextlib.nullcontext(self._llm._dispatcher)
+
+    def wait(self, outcome: Future[None]) -> None:
+        if not outcome.done():
+            self._llm._run(RequestGroup([], self._llm._info), use_tqdm=False)
+        outcome.result()
 
 
 def _start(config: EngineConfig) -> "Engine":

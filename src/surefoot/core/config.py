@@ -82,6 +82,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_queued_requests: int | None = None  # Unfinished requests beyond `max_num_seqs`.
     max_queued_sequences: int = 65536  # All unfinished sequences.
     watchdog_timeout: float = 30.0  # Seconds that a busy engine may go without finishing an op.
+    weight_version: str | None = None  # What replies call the first weights.
     disable_log_stats: bool = False
 
 

@@ -128,6 +128,7 @@ class EngineInfo(Struct, tag=True, frozen=True):
     window: int = 0  # The target's longest sliding window, if such layers have their own pages,
     window_pages: int = 0  # and how many of those there are.
     states: int = 0  # Slots for the states of recurrent layers, if any model has such layers.
+    checkpoint: str = ""  # The target's `Checkpoint.identity`.
     images: ImageInfo | None = None  # None if it takes no images,
     no_images: str = NO_ENCODER  # and then why.
 

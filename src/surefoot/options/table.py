@@ -134,6 +134,8 @@ _BATCHING = [
     Option("enable_prefix_caching", "", "Compute every prompt anew",
            switches={"disable_radix_cache": (False, None)}),
     Option("watchdog_timeout", "SECONDS", "Replace an engine that makes no progress for this long"),
+    Option("weight_version", "NAME", "What replies call the weights, until an update",
+           nonempty=True, unset="the revision, or default"),
     Option("disable_log_stats", "", "Log no periodic line of figures"),
 ]
 _SAMPLING = [
@@ -207,6 +209,8 @@ HTTP = [
            secret=True, unset="SUREFOOT_API_KEY, or VLLM_API_KEY"),
     Option("allow_runtime_lora_updating", "", "Let clients load and unload LoRA adapters",
            unset="VLLM_ALLOW_RUNTIME_LORA_UPDATING"),
+    Option("admin_api_key", "KEY...", "Routes that change the model take only these",
+           field_name="admin_api_keys", nonempty=True, secret=True, unset="the API keys"),
     Option("allowed_origins", "ORIGIN...", "Web origins that may call the server", json_list=True),
     Option("ssl_certfile", "FILE", "Serve HTTPS with this certificate", nonempty=True),
     Option("ssl_keyfile", "FILE", "Its private key", nonempty=True),

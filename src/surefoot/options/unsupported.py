@@ -59,6 +59,8 @@ _NO_EFFECT = {
         lora_extra_vocab_size=X""",
     "that is always on": """enable_auto_tool_choice enable_reasoning enable_prompt_tokens_details
         enable_cache_report enable_metrics enable_deterministic_inference sleep_on_idle""",
+    "sleep and new weights need no preparation": """enable_sleep_mode enable_memory_saver
+        enable_weights_cpu_backup weight_transfer_config=X""",
     "messages are fitted to the template": "chat_template_content_format=X",
     "prompts are never logged": """enable_log_requests disable_log_requests log_requests
         max_log_len=X""",
@@ -87,7 +89,7 @@ _MISSING = {
     "joining machines without Ray": """nnodes=1 node_rank=X dist_init_addr=X master_addr=X
         master_port=X headless""",
     "moving the KV cache elsewhere": "kv_transfer_config=X",
-    "offloading weights": "cpu_offload_gb=X enable_sleep_mode",
+    "offloading weights": "cpu_offload_gb=X",
     "embeddings as prompts": "enable_prompt_embeds",
     "diffusion models": "omni diffusion_config=X dllm_algorithm=X",
     "another MTP layer for each depth": "enable_multi_layer_eagle",

@@ -75,8 +75,8 @@ def _require_opt_in(service: Service) -> None:
 
 
 ROUTES = [
-    Route(["POST"], ["/v1/load_lora_adapter"], load, LoadAdapterBody),
-    Route(["POST"], ["/v1/unload_lora_adapter"], unload, UnloadAdapterBody),
-    Route(["POST"], ["/load_lora_adapter"], sglang_load, LoadAdapterBody),
-    Route(["POST"], ["/unload_lora_adapter"], sglang_unload, UnloadAdapterBody),
+    Route(["POST"], ["/v1/load_lora_adapter"], load, LoadAdapterBody, admin=True),
+    Route(["POST"], ["/v1/unload_lora_adapter"], unload, UnloadAdapterBody, admin=True),
+    Route(["POST"], ["/load_lora_adapter"], sglang_load, LoadAdapterBody, admin=True),
+    Route(["POST"], ["/unload_lora_adapter"], sglang_unload, UnloadAdapterBody, admin=True),
 ]

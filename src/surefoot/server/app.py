@@ -10,7 +10,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from surefoot.frontend.supervision.supervised import SupervisedEngine
-from surefoot.server import adapters, anthropic, tokenizer_info, tokens
+from surefoot.server import adapters, anthropic, rl, tokenizer_info, tokens
 from surefoot.server.config import ServerConfig
 from surefoot.server.http.context import RequestContext, current_request
 from surefoot.server.http.errors import ApiError, error_response
@@ -25,6 +25,7 @@ from surefoot.server.openapi import document
 from surefoot.server.page import routes as page
 from surefoot.server.service import Service
 from surefoot.server.sglang import control, generate
+from surefoot.server.sglang import rl as sglang_rl
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ _API: list[Route] = [
     route
     for module in (
         *(chat, completions, invocations, responses, models, anthropic, generate, control),
-        *(adapters, tokens, tokenizer_info, health, metrics),
+        *(adapters, tokens, tokenizer_info, health, metrics, rl, sglang_rl),
     )
     for route in module.ROUTES
 ]
@@ -116,7 +117,7 @@ class _Application:
         if not match and path == self._root_path:  # The chat page's links need the last slash.
             return RedirectResponse(f"{path}/")
         if not (match and all(each.public for each in match.routes.values())):
-            check_key(request, self._config.api_keys)
+            check_key(request, self._config.keys_for(admin=bool(route and route.admin)))
             check_origin(request, self._config.allowed_origins)
         if not match:
             raise ApiError(404, f"There is no route {path}.")

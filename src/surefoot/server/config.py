@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 
 # Never to be logged or served. A URL can hold a password.
-SECRET_FIELDS = ("api_keys", "ssl_keyfile_password", "otlp_traces_endpoint")
+SECRET_FIELDS = ("api_keys", "admin_api_keys", "ssl_keyfile_password", "otlp_traces_endpoint")
 
 
 class ServerConfig(Struct, frozen=True, kw_only=True):
@@ -18,6 +18,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     root_path: str | None = None  # The path prefix under which a proxy serves this server.
     served_model_names: tuple[str, ...] = ()  # Replies carry the first. Default: the model's name.
     api_keys: tuple[str, ...] = ()  # Any one of them opens the server. Default: no key is needed.
+    admin_api_keys: tuple[str, ...] = ()  # Only these may change the model, if there are any.
     allowed_origins: tuple[str, ...] = ()  # Web origins that may call the server, or "*".
     allow_runtime_lora_updating: bool = False
 
@@ -43,3 +44,9 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     keep_alive_timeout: int = 120  # Longer than a gateway's, so that the gateway closes first.
     access_log: bool = True  # A line per request, with neither its query nor its body.
     otlp_traces_endpoint: str | None = None  # Where OpenTelemetry spans are sent.
+
+    def keys_for(self, admin: bool) -> tuple[str, ...]:
+        """The keys that open a route. If there are none, it needs none."""
+        if admin:
+            return self.admin_api_keys or self.api_keys
+        return self.api_keys and self.api_keys + self.admin_api_keys

@@ -93,6 +93,7 @@ class LocalWorker:
             states=sizes.states,
             images=models.images,
             no_images=models.target.no_images,
+            checkpoint=sources.target.identity,
         )
 
     def control(self, order: WorkerOrder) -> None:
@@ -176,7 +177,12 @@ class LocalWorker:
         def commit() -> None:
             self._free(weights=True)
             self._backend, self._models, self.states = backend, models, models.states
-            self.info = replace(self.info, config=config, fingerprint=fingerprint)
+            self.info = replace(
+                self.info,
+                config=config,
+                fingerprint=fingerprint,
+                checkpoint=sources.target.identity,
+            )
 
         return commit
 

@@ -4,12 +4,12 @@ import pytest
 
 from surefoot import InvalidRequest, RequestFailed
 from surefoot.core.messages import Done, Refusal, Submit
-from surefoot.core.orders import Reload, Source
+from surefoot.core.orders import FlushCache, LoadWeights, Reload, Source
 from surefoot.frontend.control.queue import OrderQueue
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
 from tests.frontend.helpers import engine_info, state_of
 
-A, B, C = (Reload(Source(name)) for name in "abc")
+A, B, C = (LoadWeights(Source(name)) for name in "abc")
 DONE = Done(engine_info())
 REFUSED = Done(engine_info(), Refusal("It is damaged.", invalid=True))
 
@@ -31,7 +31,7 @@ def test_sequences_wait_for_orders_which_go_one_at_a_time():
     assert dispatcher.take_commands() == [B]
     dispatcher.orders.settle(DONE)
     assert list(map(type, dispatcher.take_commands())) == [Submit]
-    assert second.result() == DONE.info
+    assert second.result() is None
     with pytest.raises(InvalidRequest, match="damaged"):
         first.result()
 
@@ -62,3 +62,14 @@ def test_an_order_that_crashes_the_engine_twice_fails_alone():
     assert carried_out(queue) == [B]
     with pytest.raises(RequestFailed, match="crashed"):
         fatal.result()
+
+
+def test_kept_orders_wait_through_a_sleep_in_which_no_other_is_sent():
+    queue, sleep, wake = OrderQueue(), Reload(weights=False, caches=False), Reload()
+    queue.add(A, keep="a"), queue.add(B, keep="b"), queue.add(sleep)
+    refused, _, _ = queue.add(C), queue.add(C, forget="a"), queue.add(FlushCache())
+    assert carried_out(queue) == [A, B, sleep]
+    queue.recover(), queue.add(wake)
+    assert carried_out(queue) == [wake, B]
+    with pytest.raises(InvalidRequest, match="asleep"):
+        refused.result()

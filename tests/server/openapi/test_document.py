@@ -95,9 +95,10 @@ def test_the_other_replies_are_as_described(scripted, document, check):
         "/tokenize": {"prompt": "Hello", "return_token_strs": True},
         "/detokenize": {"tokens": [5]},
     }
+    changes = {route.paths[0] for route in ROUTES if route.admin}  # Others share this server.
     stored = post(scripted, "/v1/responses", **SHORT["/v1/responses"])["id"]
     for method, path in map(str.split, REPLIES):
-        if path not in SHORT and "lora" not in path:  # This server does not let clients load.
+        if path not in SHORT and path not in changes:
             url = path.format(id="first" if "models" in path else stored)
             response = scripted.http.request(method, url, json=bodies.get(path))
             assert response.status_code == 200, path

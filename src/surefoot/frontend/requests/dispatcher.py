@@ -9,6 +9,8 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -44,6 +46,11 @@ MAX_GRAMMAR_CHARACTERS = 2**18  # Of a group's running sequences. Compiled, abou
 _ids = itertools.count()
 
 
+class WeightsId(NamedTuple):
+    version: str = "default"
+    fingerprint: str = ""
+
+
 class RequestGroup:
     """Requests that were submitted together. The scheduler gives them one turn between them."""
 
@@ -59,6 +66,7 @@ class RequestGroup:
         self.size_limit = size_limit
         self.interval = interval  # The fewest tokens in a delta, except in the first and the last.
         self.unfinished = len(requests)
+        self.weights = WeightsId()  # The latest that have served it.
         self.with_output: dict[RequestState, None] = {}  # An ordered set, as in the dispatcher.
         by_priority = sorted(requests, key=lambda request: request.submit.priority)
         self.unsent = deque((each, sample) for each in by_priority for sample in each.samples)
@@ -93,6 +101,7 @@ class Dispatcher:
         """If it defers them, a `StopMatcher` must take them from `next_unmatched`."""
         self.stats = Stats()
         self.orders = OrderQueue()
+        self.weights = WeightsId()
         self.groups: dict[RequestGroup, None] = {}  # The unfinished, oldest first.
         self.sequences = 0  # Unfinished.
         self._group_of: dict[RequestState, RequestGroup] = {}  # Of each unfinished request.
@@ -105,6 +114,9 @@ class Dispatcher:
         self._defers_slow_stops = defers_slow_stops
         # One entry for each update that has yet to be searched for stops. Groups take turns.
         self._unmatched: dict[RequestGroup, deque[tuple[RequestState, Sample]]] = {}
+        # While sequences are held back: the groups that may yet finish, and who waits for that.
+        self._finishing: set[RequestGroup] | None = None
+        self._emptied: Future[None] = Future()
         self._to_abort: list[int] = []
         self._to_release: list[int] = []
         self._last_step_at = 0.0
@@ -134,6 +146,7 @@ class Dispatcher:
         return list(self._group_of)
 
     def admit(self, group: RequestGroup) -> None:
+        group.weights = self.weights
         if group.requests:
             self.groups[group] = self._may_send[group] = None
             self._group_of |= dict.fromkeys(group.requests, group)
@@ -149,18 +162,36 @@ class Dispatcher:
                     sample.finish_reason = "error" if error else "abort"
                     self._retire(request, sample, now)
 
+    def hold(self, lets_finish: bool) -> Future[None]:
+        """Until `release`, no new group starts. The future is done when the engine has none left.
+
+        Groups that are not let finish are taken out of the engine, and go on after the release.
+        """
+        self._finishing = set(self.groups if lets_finish and self._finishing is None else ())
+        self._emptied = Future()
+        if not self._finishing:
+            self._withdraw_all()
+            self._emptied.set_result(None)
+        return self._emptied
+
+    def release(self) -> None:
+        self._finishing, self._may_send = None, dict(self.groups)
+
     def take_commands(self) -> list[Command]:
         """What the engine has yet to be told."""
         submits: list[Command] = []
-        if self.orders:
-            submits += filter(None, [self.orders.take()])
+        finishing = self._finishing
+        if order := self.orders.take():
+            submits.append(order)
+        elif self.orders or finishing == set():
+            pass
         elif isolated := self._crashes.isolated():
             if isolated[1].id is None:
                 self._withdraw_all()
                 submits.append(self._send(*isolated))
         else:
             for group in self._may_send:
-                while group.unsent and group.room:
+                while group.unsent and group.room and (finishing is None or group in finishing):
                     request, sample = group.unsent.popleft()
                     if request.awaits(sample):
                         submits.append(self._send(request, sample))
@@ -251,6 +282,8 @@ class Dispatcher:
         # A new id each time, so that a late update for an earlier attempt is ignored.
         group, sample.id = self._group_of[request], next(_ids)
         group.room -= 1
+        group.weights = self.weights
+        sample.note_version(self.weights.version)
         self._in_engine[sample.id] = request, sample
         submit = request.submit_for(sample, sample.id, group.id)
         if submit.images:
@@ -437,6 +470,10 @@ class Dispatcher:
                 self._unmatched.pop(group, None)
                 if group.sent_constraints or group.sent_images:
                     self._to_release.append(group.id)
+                if self._finishing and group in self._finishing:
+                    self._finishing.remove(group)
+                    if not self._finishing:
+                        self._emptied.set_result(None)
 
     def _mark_changed(self, group: RequestGroup, request: RequestState, sample: Sample) -> None:
         request.changed[sample] = None

@@ -28,6 +28,15 @@ def best(position: Logprobs, count: int) -> list[tuple[int, Logprob]]:
 
 
 @dataclass(slots=True)
+class WeightVersionSpan:
+    """The weights called `version` drew a sample's tokens from `start` up to `end`."""
+
+    version: str
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
 class CompletionOutput:
     """One sample. Under `DELTA`, its text and lists hold what is new; numbers are always totals."""
 
@@ -45,6 +54,7 @@ class CompletionOutput:
     num_drafted: int = 0  # Draft tokens verified,
     num_accepted: int = 0  # and how many of them became output.
     num_preemptions: int = 0
+    weight_versions: list[WeightVersionSpan] | None = None  # Once it has finished.
 
     def finished(self) -> bool:
         return self.finish_reason is not None

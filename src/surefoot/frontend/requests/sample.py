@@ -1,11 +1,17 @@
 """One sequence's output: its tokens, text and logprobs, and where a stop string ends it."""
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import pairwise
 
 from surefoot.core.draws import Score
 from surefoot.core.messages import Update
 from surefoot.frontend.requests.logprobs import LogprobFormat
-from surefoot.frontend.requests.outputs import CompletionOutput, FinishReason, Logprobs
+from surefoot.frontend.requests.outputs import (
+    CompletionOutput,
+    FinishReason,
+    Logprobs,
+    WeightVersionSpan,
+)
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.text.detokenizer import Detokenizer
 from surefoot.frontend.text.stops import StopFinder
@@ -38,6 +44,7 @@ class Sample:
         self.first_token_at = self.last_token_at = 0.0
         self.streamed = 0  # Tokens that `delta` has returned.
         self.unmatched: list[Update] = []  # Received, but not yet searched for a stop.
+        self.versions: dict[int, str] = {}  # Of the weights, by the first token that each drew.
 
         self._params = params
         self._logprob_format = logprob_format
@@ -58,6 +65,11 @@ class Sample:
     def received_tokens(self) -> list[int]:
         """All that the engine has generated, from which another engine would go on."""
         return self.tokens + [token for update in self.unmatched for token in update.tokens]
+
+    def note_version(self, version: str) -> None:
+        """These weights draw its next tokens."""
+        if version != next(reversed(self.versions.values()), None):
+            self.versions[len(self.received_tokens())] = version
 
     def find_stop(self, update: Update) -> None:
         """Precedes `extend` if the request has stops. It needs no lock: no reader sees its work."""
@@ -165,4 +177,11 @@ class Sample:
             self.drafted,
             self.accepted,
             self.preemptions,
+            self._version_spans() if self.finish_reason else None,
         )
+
+    def _version_spans(self) -> list[WeightVersionSpan]:
+        count = len(self.tokens)
+        starts = [start for start in self.versions if start < count or start == 0]
+        bounds = pairwise([*starts, count])
+        return [WeightVersionSpan(self.versions[start], start, end) for start, end in bounds]

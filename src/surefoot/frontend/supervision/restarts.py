@@ -18,6 +18,7 @@ START_ATTEMPTS = 3
 STABLE_SECONDS = 60.0  # An engine that lasts this long ends a streak of crashes.
 MAX_PAUSE_SECONDS = 15.0
 MIN_STEP_TOKENS = 64
+_SOURCE_FIELDS = ("model", "revision", "load_format", "mtp")
 
 
 class _Started(Protocol):
@@ -42,6 +43,13 @@ class RestartPolicy:
         """`first` is of the first engine, whose config pins all that the bits depend on."""
         self._first = first
         self._streak = 0
+
+    def follow(self, loaded: EngineInfo | None) -> None:
+        """The next engines get the weights of this one, which may have had a smaller pool."""
+        if loaded:
+            source = {name: getattr(loaded.config, name) for name in _SOURCE_FIELDS}
+            config = replace(self._first.config, **source)
+            self._first = replace(self._first, config=config, fingerprint=loaded.fingerprint)
 
     def record_crash(self, uptime: float, caused_by_request: bool = False) -> None:
         if caused_by_request:
@@ -68,7 +76,7 @@ class RestartPolicy:
                 logger.info("The engine is ready again.")
                 return engine
             engine.close()  # It would continue the open streams with other tokens.
-            cause = "The model or its kernels have changed since the first start."
+            cause = "The model or its kernels have changed since they were loaded."
             break
         raise EngineUnavailable(f"The engine could not be started again. {cause}")
 

@@ -9,11 +9,11 @@ from typing import Any, Self, TypeVar
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, InvalidRequest, Overloaded
-from surefoot.core.messages import EngineInfo
 from surefoot.core.orders import FlushCache, Order
 from surefoot.frontend.control.adapters import Adapters
+from surefoot.frontend.control.controller import Controller
 from surefoot.frontend.requests.cancellation import run_cancellable
-from surefoot.frontend.requests.dispatcher import RequestGroup
+from surefoot.frontend.requests.dispatcher import RequestGroup, WeightsId
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
@@ -47,8 +47,10 @@ class SupervisedEngine:
             self.adapters = Adapters(config)
             self.adapters.start(self._control_blocking)
         except BaseException:
-            self.shutdown()
+            self._finalizer()
             raise
+        self.controller = Controller(self._supervisor, self.info)
+        self._close_controller = weakref.finalize(self, self.controller.close)
         self.tokenizer = texts.tokenizer
         self.render, self.image_list = self._processor.render, self._processor.image_list
         self.default_sampling_params = texts.sampling_defaults
@@ -153,10 +155,8 @@ class SupervisedEngine:
     def _control_blocking(self, order: Order, keep: str | None, forget: str | None) -> None:
         self._order(order, keep, forget).result()
 
-    def _order(self, order: Order, keep: str | None, forget: str | None) -> Future[EngineInfo]:
+    def _order(self, order: Order, keep: str | None, forget: str | None) -> Future[None]:
         with self._supervisor.changing() as dispatcher:
-            if self.error:
-                raise EngineUnavailable(str(self.error))
             return dispatcher.orders.add(order, keep, forget)
 
     async def check_health(self) -> None:
@@ -187,6 +187,7 @@ class SupervisedEngine:
     def shutdown(self) -> None:
         """Ends the engine's process. Unfinished requests raise `EngineUnavailable`."""
         self._finalizer()
+        self._close_controller()
 
     def __enter__(self) -> Self:
         return self
@@ -207,6 +208,11 @@ class OutputStream:
         self._engine = engine  # Keeps it alive: an engine shuts down once it is unreferenced.
         self._supervisor = engine._supervisor
         self._group = group
+
+    @property
+    def weights(self) -> WeightsId:
+        """The latest that have served these requests."""
+        return self._group.weights
 
     def __aiter__(self) -> Self:
         return self

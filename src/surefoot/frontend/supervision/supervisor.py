@@ -91,6 +91,9 @@ class Supervisor:
             yield self.dispatcher
         self._wake()
 
+    def wait(self, outcome: Future[None]) -> None:
+        outcome.result()
+
     def abort(self, requests: Iterable[RequestState]) -> None:
         """The caller holds the lock."""
         self.dispatcher.abort(requests)
@@ -129,7 +132,7 @@ class Supervisor:
             with self.lock:
                 self.error = EngineUnavailable(str(error))
                 self.dispatcher.abort(self.dispatcher.unfinished_requests(), self.error)
-                self.dispatcher.orders.fail_all(self.error)
+                self.dispatcher.orders.close(self.error)
                 self._wake_readers()
                 self._stop_matcher.close()
             self._waker.close()
@@ -156,8 +159,21 @@ class Supervisor:
                 caused_by_request = self.dispatcher.recover(note)
                 self._wake_readers()
             restarts.record_crash(time.monotonic() - began, caused_by_request)
+            restarts.follow(self.dispatcher.orders.loaded)
+            self._await_waking()
             process = restarts.restart(self._start, self._pause)
             self._restarting = False
+
+    def _await_waking(self) -> None:
+        """An engine that died asleep is not replaced yet, since a trainer may have its memory."""
+        while not self._closing:
+            with self.lock:
+                orders = self.dispatcher.orders
+                self._restarting = not orders.asleep or bool(orders)
+                self._wake_readers()
+            if self._restarting:
+                return
+            self._sleep(60)
 
     def _start(self, config: EngineConfig) -> EngineProcess:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from surefoot.frontend.parsers import ReplyPlan
 from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
 from surefoot.frontend.text.template import arguments_as_object
-from surefoot.server.chat.blocks import Block, BlockReply
+from surefoot.server.chat.blocks import Block, BlockReply, made_by
 from surefoot.server.http.encoding import Json
 from surefoot.server.http.errors import ApiError, anthropic_error
 from surefoot.server.service import Service
@@ -32,7 +32,7 @@ class MessageReply(BlockReply):
         yield {"type": "content_block_stop", "index": block.index}
 
     async def result(self, output: RequestOutput, last: CompletionOutput) -> Json:
-        message = self._message(output, last.num_tokens)
+        message = self._message(output, last.num_tokens) | made_by(last)
         if last.finish_reason == "length":
             context = self.service.engine.info.context_limit
             room = context - len(output.prompt_token_ids)
@@ -47,7 +47,8 @@ class MessageReply(BlockReply):
 
     def ended(self, result: Json) -> Iterator[Json]:
         delta = {key: result[key] for key in ("stop_reason", "stop_sequence")}
-        yield {"type": "message_delta", "delta": delta, "usage": result["usage"]}
+        totals = {key: result[key] for key in ("usage", "weight_version")}
+        yield {"type": "message_delta", "delta": delta, **totals}
         yield {"type": "message_stop"}
 
     def failed(self, error: ApiError) -> Iterator[Json]:

@@ -96,7 +96,7 @@ class BlockReply:
 
     def _events(self, delta: CompletionOutput) -> Iterator[Json]:
         if delta.finish_reason == "abort":  # Neither protocol has such a stop reason.
-            raise ApiError(409, "The request was aborted through /abort_request.")
+            raise ApiError(409, "The request was aborted through /abort_request, or by a pause.")
         for event in read_delta(self.parser, delta):
             kind = _KINDS[type(event)]
             if isinstance(event, CallStart):
@@ -117,3 +117,8 @@ class BlockReply:
             yield from self.closed(self.blocks[-1], True)
         self.blocks.append(block)
         yield from self.opened(block)
+
+
+def made_by(last: CompletionOutput) -> Json:
+    """The weights that drew the reply's last token."""
+    return {"weight_version": span.version for span in last.weight_versions or ()}

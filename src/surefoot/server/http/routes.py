@@ -25,6 +25,8 @@ class Route:
     handler: Callable[..., Awaitable[Answer]]  # Takes the service, then the body if there is one.
     body: type[Body] | None = None
     public: bool = False  # Whether it needs no API key.
+    admin: bool = False  # Whether it changes the model, and so needs an admin key if there are any.
+    needs_body: bool = True  # If not, a request without one gets the body's defaults.
     with_request: bool = False  # Whether the handler takes the HTTP request, as its last argument.
     polled: bool = False  # Called often: served even by a full server, and logged only on errors.
 
@@ -32,7 +34,12 @@ class Route:
         rest = [request] if self.with_request else []
         if self.body is None:
             return Exchange(partial(self.handler, service, *rest))
-        body = await upload.read(request, self.body)
+        headers = request.headers
+        is_empty = headers.get("content-length", "0") == "0" and "transfer-encoding" not in headers
+        if is_empty and not self.needs_body:
+            body = self.body()
+        else:
+            body = await upload.read(request, self.body)
         return Exchange(partial(self._answer, service, body, *rest))
 
     async def _answer(self, service: Service, body: Any, *rest: Request) -> Answer:

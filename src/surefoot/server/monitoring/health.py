@@ -35,6 +35,9 @@ async def ready(service: Service) -> Response:
 async def generates(service: Service) -> Response:
     """200 if the model has just given a token in time, and 503 if not."""
     await ready(service)
+    controller = service.engine.controller
+    if controller.is_paused() or controller.is_sleeping():  # On purpose, so nothing is wrong.
+        return Response()
     # A probe needs no key and goes ahead of all requests, so callers must share one.
     probe = _probes.get(service)
     if not probe or (probe.done() and time.monotonic() - probe.result()[0] > PROBE_REUSE_SECONDS):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncGenerator, Collection, Sequence
+from functools import partial
 
 from starlette.responses import Response
 
@@ -43,32 +44,35 @@ class Envelope:
             return EventStream(stream, self._frames(stream), openai_failure)
         with stream:
             outputs = await stream.results()
-        return await write_whole(self._reply, outputs)
+        return await write_whole(partial(self._reply, stream), outputs)
 
-    def _head(self, kind: str) -> Json:
+    def _head(self, kind: str, stream: OutputStream) -> Json:
         return {
             "id": self._id,
             "object": kind,
             "created": self._created,
             "model": self._service.name,
-            "system_fingerprint": self._service.engine.info.fingerprint,
+            "system_fingerprint": stream.weights.fingerprint,
         }
 
-    def _reply(self, outputs: Sequence[RequestOutput]) -> Json:
+    def _reply(self, stream: OutputStream, outputs: Sequence[RequestOutput]) -> Json:
         choices = (self.choice(output, sample) for output in outputs for sample in output.outputs)
         usage = _total_usage(outputs, [sample for output in outputs for sample in output.outputs])
         content = {"choices": choices, "usage": usage} | self.extras(outputs[0])
-        return self._head(self.reply_object) | content
+        return self._head(self.reply_object, stream) | content | _metadata(stream)
 
     async def _frames(self, stream: OutputStream) -> AsyncGenerator[bytes | bytearray, None]:
-        head = self._head(self.chunk_object)
+        head = self._head(self.chunk_object, stream)
         options = self._body.stream_options or StreamOptions()
         usage_in_chunks = options.continuous_usage_stats and options.include_usage is not False
         outputs: dict[int, RequestOutput] = {}
         samples: dict[tuple[int, int], CompletionOutput] = {}
 
         def chunks(output: RequestOutput, delta: CompletionOutput, first: bool) -> list[Json]:
+            head["system_fingerprint"] = stream.weights.fingerprint
             chunks = [head | chunk for chunk in self.chunks(output, delta, first)]
+            if delta.finish_reason:
+                chunks[-1] |= _metadata(stream)
             for chunk in chunks if usage_in_chunks else ():
                 chunk["usage"] = _choice_usage(output, delta, counted=chunk is chunks[-1])
             return chunks
@@ -86,11 +90,16 @@ class Envelope:
 
 
 def ending(sample: CompletionOutput) -> Json:
-    """A choice's `finish_reason`, and the stop that it met under vLLM's name and SGLang's."""
+    """A choice's `finish_reason`, its stop under vLLM's name and SGLang's, and its weights."""
     if sample.finish_reason is None:
         return {"finish_reason": None}
     stop = sample.stop_reason
-    return {"finish_reason": sample.finish_reason, "stop_reason": stop, "matched_stop": stop}
+    fields = {"finish_reason": sample.finish_reason, "stop_reason": stop, "matched_stop": stop}
+    return fields | {"weight_versions": sample.weight_versions}
+
+
+def _metadata(stream: OutputStream) -> Json:
+    return {"metadata": {"weight_version": stream.weights.version}}
 
 
 def _total_usage(outputs: Collection[RequestOutput], samples: Collection[CompletionOutput]) -> Json:

@@ -45,6 +45,7 @@ class AnthropicMessage(TypedDict):
     stop_reason: _StopReason | None
     stop_sequence: str | None
     usage: MessageUsage
+    weight_version: NotRequired[str]
 
 
 class MessageDelta(TypedDict, total=False):
@@ -67,3 +68,4 @@ class MessageEvent(TypedDict):
     content_block: NotRequired[ContentBlock]
     delta: NotRequired[MessageDelta]
     usage: NotRequired[MessageUsage]
+    weight_version: NotRequired[str]

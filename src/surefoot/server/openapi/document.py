@@ -45,7 +45,7 @@ def _document(routes: Sequence[Route], config: ServerConfig) -> Json:
     paths: Json = {}
     for route, reply in zip(routes, replies, strict=True):
         operation = _operation(route, reply, schemas)
-        if config.api_keys and not route.public:
+        if config.keys_for(route.admin) and not route.public:
             operation["security"] = [{scheme: []} for scheme in _KEY_SCHEMES]
         for path in route.paths:
             parameters = [
@@ -83,5 +83,5 @@ def _operation(route: Route, reply: Reply, schemas: dict[Any, Json]) -> Json:
     }
     if route.body:
         body = content("application/json", [route.body])
-        operation["requestBody"] = {"required": True, "content": body}
+        operation["requestBody"] = {"required": route.needs_body, "content": body}
     return operation

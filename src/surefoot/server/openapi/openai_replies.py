@@ -2,6 +2,8 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
+from surefoot.frontend.requests.outputs import WeightVersionSpan
+
 
 class ErrorDetails(TypedDict):
     message: str
@@ -68,11 +70,16 @@ class RankedLogprob(TypedDict):
 _PromptLogprobs = list[dict[str, RankedLogprob] | None] | None  # By position, then by token id.
 
 
+class WeightVersion(TypedDict):
+    weight_version: str
+
+
 class _Envelope(TypedDict):
     id: str
     created: int
     model: str
     system_fingerprint: str
+    metadata: NotRequired[WeightVersion]
     usage: NotRequired[Usage]
 
 
@@ -81,6 +88,7 @@ class _Choice(TypedDict):
     finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None
     stop_reason: NotRequired[int | str | None]
     matched_stop: NotRequired[int | str | None]
+    weight_versions: NotRequired[list[WeightVersionSpan]]
     token_ids: NotRequired[list[int]]
     prompt_token_ids: NotRequired[list[int] | None]
 
@@ -210,6 +218,7 @@ class ResponseUsage(TypedDict):
 class Response(TypedDict):
     """It repeats the request's settings."""
 
+    weight_version: NotRequired[str]
     id: str
     object: Literal["response"]
     created_at: int

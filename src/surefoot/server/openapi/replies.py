@@ -6,6 +6,8 @@ These types only describe. Handlers build plain dictionaries, which a test holds
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
+from surefoot.frontend.requests.outputs import WeightVersionSpan
+from surefoot.server import rl
 from surefoot.server.openapi.anthropic_replies import AnthropicMessage, MessageEvent
 from surefoot.server.openapi.openai_replies import (
     ChatCompletion,
@@ -16,7 +18,9 @@ from surefoot.server.openapi.openai_replies import (
     ModelList,
     Response,
     ResponseEvent,
+    WeightVersion,
 )
+from surefoot.server.sglang import rl as sglang_rl
 
 _Logprob = tuple[float | None, int, str | None]  # With the token's id and its text.
 
@@ -37,6 +41,8 @@ class MetaInfo(TypedDict):
     cached_tokens: int
     num_retractions: int
     e2e_latency: NotRequired[float]
+    weight_version: NotRequired[str]
+    weight_versions: NotRequired[list[WeightVersionSpan]]
     spec_verify_ct: NotRequired[int]
     spec_accept_length: NotRequired[float]
     spec_accept_rate: NotRequired[float]
@@ -99,6 +105,18 @@ class Version(TypedDict):
     version: str
 
 
+class Outcome(TypedDict, total=False):
+    """Of a route for RL. Each has the fields that it has in vLLM or SGLang."""
+
+    success: bool
+    status: str
+    message: str
+    new_version: str
+    is_paused: bool
+    is_sleeping: bool
+    world_size: int
+
+
 class Reply(NamedTuple):
     """With none of these, the body is empty."""
 
@@ -139,4 +157,6 @@ REPLIES = {
     "GET /load": Reply([Load]),
     "GET /version": Reply([Version]),
     "GET /metrics": Reply(media_type="text/plain"),
+    **{f"{r.methods[0]} {r.paths[0]}": Reply([Outcome]) for r in (*rl.ROUTES, *sglang_rl.ROUTES)},
+    "GET /weight_info": Reply([WeightVersion]),
 }

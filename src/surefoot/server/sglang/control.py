@@ -10,6 +10,7 @@ from surefoot.server.config import SECRET_FIELDS
 from surefoot.server.http.bodies import Body
 from surefoot.server.http.encoding import Json, json_response
 from surefoot.server.http.routes import Route
+from surefoot.server.rl import vllm_config
 from surefoot.server.service import Service
 
 
@@ -30,8 +31,8 @@ async def abort(service: Service, body: AbortBody) -> Response:
 
 
 async def flush_cache(service: Service) -> Response:
-    """Empty the prefix cache, unless requests are running or waiting."""
-    if service.engine.num_requests:
+    """Empty the prefix cache, unless requests are open and not paused."""
+    if service.engine.num_requests and not service.engine.controller.is_paused():
         return PlainTextResponse("The cache was not flushed, since requests are open.\n", 400)
     await service.engine.reset_prefix_cache()
     return PlainTextResponse("Cache flushed.\n")
@@ -45,7 +46,7 @@ def _model(service: Service) -> Json:
         "is_generation": True,
         "has_image_understanding": service.takes_images,
         "served_model_name": service.name,
-        "weight_version": config.revision or "default",
+        "weight_version": service.engine.controller.get_weight_version(),
     }
 
 
@@ -69,7 +70,9 @@ async def server_info(service: Service) -> Response:
         "max_total_num_tokens": info.pages * PAGE_SIZE,
         "internal_states": [{"avg_spec_accept_length": accept_length}],
     }
-    return json_response(settings | _model(service) | sglang_fields)
+    return json_response(
+        settings | _model(service) | sglang_fields | {"vllm_config": vllm_config(service)}
+    )
 
 
 ROUTES = [

@@ -24,10 +24,10 @@ async def generate(service: Service, body: GenerateBody) -> Answer:
     build = partial(body.requests, service, prompts, batch)
     requests = await service.engine.prepare(build) if batch or body.image_data else build()
     stream = await service.submit(requests)
-    generation = _Generation(service, body, requests)
+    generation = _Generation(service, body, requests, stream)
     several = batch or requests[0].params.n > 1
     if body.stream:
-        return EventStream(stream, generation.frames(stream, several), openai_failure)
+        return EventStream(stream, generation.frames(several), openai_failure)
     with stream:
         outputs = await stream.results()
 
@@ -39,14 +39,15 @@ async def generate(service: Service, body: GenerateBody) -> Answer:
 
 
 class _Generation:
-    def __init__(self, service: Service, body: GenerateBody, requests: list[Request]) -> None:
+    def __init__(
+        self, service: Service, body: GenerateBody, requests: list[Request], stream: OutputStream
+    ) -> None:
+        self._stream = stream
         self._service = service
         self._with_text = body.return_text_in_logprobs
         self._params = [request.params for request in requests]
 
-    async def frames(
-        self, stream: OutputStream, indexed: bool
-    ) -> AsyncGenerator[bytes | bytearray, None]:
+    async def frames(self, indexed: bool) -> AsyncGenerator[bytes | bytearray, None]:
         first_index = [0, *accumulate(params.n for params in self._params)]
         cumulative = not self._service.config.incremental_streaming_output
         so_far: dict[int, Json] = {}
@@ -60,7 +61,7 @@ class _Generation:
                     so_far[index] = reply
             return [reply | {"index": index} if indexed else reply]
 
-        async for output, delta, first in deltas(stream):
+        async for output, delta, first in deltas(self._stream):
             yield await write_delta(chunks, output, delta, first)
         yield DONE
 
@@ -81,6 +82,8 @@ class _Generation:
             meta |= self._scores("output", params, sample.token_ids, sample.logprobs or [])
         if sample.finish_reason:
             meta["e2e_latency"] = time.time() - output.metrics.arrival_time
+            meta["weight_versions"] = spans = sample.weight_versions
+            meta["weight_version"] = spans[-1].version if spans else self._stream.weights.version
             if self._service.engine.info.config.speculation:
                 meta["spec_verify_ct"] = sample.num_steps
                 meta["spec_accept_length"] = sample.num_tokens / max(sample.num_steps, 1)

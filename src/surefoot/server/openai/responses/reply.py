@@ -7,7 +7,7 @@ from typing import Any
 from surefoot.frontend.parsers import ReplyPlan
 from surefoot.frontend.requests.outputs import CompletionOutput, RequestOutput
 from surefoot.frontend.text.template import arguments_as_object
-from surefoot.server.chat.blocks import Block, BlockReply
+from surefoot.server.chat.blocks import Block, BlockReply, made_by
 from surefoot.server.http.encoding import Json
 from surefoot.server.http.errors import ApiError, openai_error
 from surefoot.server.openai.responses.history import item_id
@@ -83,6 +83,7 @@ class ResponseReply(BlockReply):
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": self._items,
+            **made_by(last),
             "usage": {
                 "input_tokens": prompt_tokens,
                 "input_tokens_details": {
