@@ -14,13 +14,14 @@ from random import Random
 
 from surefoot import LLM, SamplingParams
 from tests import tiny, tiny_adapters, tiny_heads, tiny_vision
-from tests.checkpoints import packers
+from tests.checkpoints import gguf_writer, packers
 from tests.frontend.helpers import totals
 
 CONTEXT = 128
 MODELS = [*tiny.FAMILIES, *tiny.FORMATS, "bfloat16", "float16", "int8", "int4"]
 MODELS += ["qwen3_5 in bfloat16", "qwen3_5 in int4"]  # Otherwise a format is tried on a Llama.
 MODELS += ["gemma3 in int8 KV", "deepseek_v3 in fp8 KV", "gemma3 in transformers"]
+MODELS += ["llama in GGUF"]
 # Each of their requests has an image. They are tried in tests/models/encoders/.
 WITH_IMAGES = [f"{family} with images" for family in tiny_vision.FAMILIES]
 
@@ -105,6 +106,8 @@ def checkpoints(model, mtp=False):
         source = tiny_vision.shared(model.split()[0])
         return tiny_heads.with_mtp(source) if mtp else source, source, settings
     family, _, format = (model, "", "") if model in tiny.FAMILIES else model.rpartition(" in ")
+    if format == "GGUF":
+        return *gguf_writer.shared(family), settings
     source = (tiny.shared_wide if format in tiny.FORMATS else tiny.shared)(family or "llama")
     target = tiny_heads.with_mtp(source) if mtp else source
     if format in tiny.FORMATS:
@@ -136,6 +139,7 @@ def speculates(case):
 def engine_settings(case, **base):
     lacks_mtp = case["model"] in tiny.WITHOUT_MTP or case["model"].endswith("transformers")
     lacks_mtp |= case["model"] in WITH_IMAGES and not case["model"].startswith("qwen3_5")
+    lacks_mtp |= case["model"].endswith("GGUF")  # Its blocks are drawn anew with a head.
     if lacks_mtp and case["drafter"] == "mtp":
         case = case | {"drafter": "assistant" if "gemma4" in case["model"] else "draft"}
     target, source, settings = checkpoints(case["model"], mtp=case["drafter"] == "mtp")

@@ -62,26 +62,33 @@ struct IntegerInputs {
   }
 };
 
+constexpr bool is_always_plain(Format format) { return is_fp4(format) || is_two_level(format); }
+
 // Whether a panel has its format's usual scales, and no zeros. Each loop has a copy for that case.
 template <Format F>
 INLINE bool is_plain(const Panel& panel) {
-  return is_fp4(F) || (!panel.zeros && panel.scale_format == Format::f16);
+  return is_always_plain(F) || (!panel.zeros && panel.scale_format == Format::f16);
 }
 
 // What scales the dots of one vector of outputs, over one part of a block.
 template <Format F, bool kPlain>
 struct WeightScales {
-  Floats scale, zero;
+  Floats scale, zero;  // With mins, `zero` is what is subtracted from each scaled weight.
 
   WeightScales() = default;
   INLINE WeightScales(const Panel& panel, int step, int output, int part)
       : scale(kPlain ? panel.usual_scale<F>(step, output, part) : panel.scale(step, output)),
-        zero(kPlain ? Floats{} : panel.zero(step, output)) {}
+        zero(kPlain ? Floats{} : panel.zero(step, output)) {
+    if constexpr (has_mins(F)) zero = panel.min<F>(step, output);
+    if constexpr (F == Format::q5_k) zero = fma(scale, splat(-1.0f * weight_offset(F)), zero);
+  }
 
   // Of two parts, the first waits in `first_part` for the second, to share the input's scale.
   INLINE void add_dot(Ints dot, InputScale input, int part, Floats& first_part, void* sum) const {
     Floats exact = to_floats(finish_dot<F>(dot)), factor = scale * input.scale;
-    if constexpr (kCorrectsLate<F>) {
+    if constexpr (has_mins(F)) {
+      exact = fma(zero, splat(input.minus_sum), exact * scale), factor = splat(input.scale);
+    } else if constexpr (kCorrectsLate<F>) {
       exact = fma(exact, splat(input.scale), splat(input.late_correction)), factor = scale;
       if (!kPlain) exact = fma(zero, splat(input.minus_sum * input.scale), exact);
     } else if constexpr (parts_of(F) == 2) {
@@ -233,7 +240,7 @@ template <Format F, int R>
         prefetch.tick();
         if (plain) [[likely]]
           add_dots.template operator()<true>(term / kPartTerms);
-        else add_dots.template operator()<false>(term / kPartTerms);
+        else add_dots.template operator()<is_always_plain(F)>(term / kPartTerms);
       }
     }
   }
@@ -252,7 +259,7 @@ template <Format F>
 constexpr int kIntegerRows = parts_of(F) == 1 ? kAmxRows : kTermRows<F>;
 
 // Fewer rows are faster in the registers. Nibbles must first be widened for the tiles.
-constexpr int fewest_rows_for_tiles(Format format) { return bits_of(format) == 4 ? 13 : 9; }
+constexpr int fewest_rows_for_tiles(Format format) { return has_nibbles(format) ? 13 : 9; }
 
 using Dots = int32_t[kAmxRows][kBlock];
 
@@ -286,7 +293,7 @@ INLINE void store_dots(int parity, Dots& dots) {
 }
 
 // The tiles multiply a run of steps into a buffer, while the vector units scale the run before.
-template <Format F, bool kZeros>
+template <Format F, bool kPlain>
 [[gnu::noinline]] void multiply_integers_in_tiles(IntegerInputs<F> inputs, int rows, Panel panel,
                                                   int steps, float* sums, Prefetch& prefetch) {
   constexpr int kRun = 4, kRowsPerStep = kAmxRows / kRun;
@@ -298,11 +305,9 @@ template <Format F, bool kZeros>
 
   // Adds `count` finished steps from `first` on, and moves the tiles on by a run.
   auto advance = [&](int first, int count, bool far_from_end) __attribute__((always_inline)) {
-    Floats scale[kRun][2] = {}, zero[kRun][2] = {};
+    WeightScales<F, kPlain> scales[kRun][2] = {};
     UNROLL for (int s = 0; s < kRun; ++s) UNROLL for (int v = 0; v < 2 && s < count; ++v) {
-      scale[s][v] = is_fp4(F) ? panel.usual_scale<F>(first + s, v * kLanes)
-                              : panel.scale(first + s, v * kLanes);
-      if (kZeros) zero[s][v] = panel.zero(first + s, v * kLanes);
+      scales[s][v] = {panel, first + s, v * kLanes, 0};
     }
     UNROLL for (int turn = 0; turn < kRun; ++turn) {
       int step = first + kRun + turn;
@@ -313,10 +318,9 @@ template <Format F, bool kZeros>
         if (row >= rows) break;
         Floats sum[2] = {load(sums + row * kBlock), load(sums + row * kBlock + kLanes)};
         UNROLL for (int s = 0; s < kRun; ++s) UNROLL for (int v = 0; v < 2 && s < count; ++v) {
-          InputScale input = inputs.scale(first + s, row);
-          Floats exact = to_floats(load<Ints>(done[s][row] + v * kLanes));
-          if (kZeros) exact = fma(zero[s][v], splat(input.minus_sum), exact);
-          sum[v] = fma(exact, scale[s][v] * input.scale, sum[v]);
+          Ints dot = load<Ints>(done[s][row] + v * kLanes);
+          Floats no_first_part;
+          scales[s][v].add_dot(dot, inputs.scale(first + s, row), 0, no_first_part, &sum[v]);
         }
         store(sums + row * kBlock, sum[0]), store(sums + row * kBlock + kLanes, sum[1]);
       }
@@ -334,13 +338,14 @@ template <Format F, bool kZeros>
 template <Format F>
 Panel widen_nibbles(Panel panel, int steps) {
   thread_local Scratch scratch;
-  constexpr size_t kHalf = block_bytes(F);
-  constexpr int8_t kOffset = weight_offset(F);
+  constexpr size_t kHalf = block_bytes(Format::int4);
+  constexpr int8_t kOffset = is_signed(F) ? 0 : weight_offset(F);
   std::byte* blocks = scratch.get<std::byte>(steps * 2 * kHalf);
   for (int step = 0; step < steps; ++step) {
     UNROLL for (size_t at = 0; at < kHalf; at += sizeof(Words)) {
       UNROLL for (int half = 0; half < 2; ++half) {
-        auto bytes = (PackedBytes)term_weights<F>(panel(step) + at, half * kTerms / 2);
+        int term = half * kTerms / 2 + at / kTermBytes;
+        auto bytes = (PackedBytes)term_weights<F>(panel(step) + at % kTermBytes, term);
         store(blocks + (2 * step + half) * kHalf + at, bytes - kOffset);
       }
     }
@@ -366,7 +371,7 @@ class IntegerKernel {
   void multiply(IntegerInputs<F> inputs, float* sums) {
 #ifdef SUREFOOT_AVX2
     auto kernel = is_plain<F>(panel_) ? multiply_integers_by_row<F, true>
-                                      : multiply_integers_by_row<F, is_fp4(F)>;
+                                      : multiply_integers_by_row<F, is_always_plain(F)>;
     kernel(inputs, panel_, steps_, sums, prefetch_);
 #else
     int rows = inputs.rows_per_step;
@@ -374,11 +379,11 @@ class IntegerKernel {
     if (parts_of(F) == 1 && rows >= fewest_rows_for_tiles(F)) {
       if (!bytes_.blocks) {
         shape_tiles<F>();
-        if constexpr (bits_of(F) == 4) bytes_ = widen_nibbles<F>(panel_, steps_);
+        if constexpr (has_nibbles(F)) bytes_ = widen_nibbles<F>(panel_, steps_);
         else bytes_ = panel_;
       }
-      auto kernel =
-          panel_.zeros ? multiply_integers_in_tiles<F, true> : multiply_integers_in_tiles<F, false>;
+      auto kernel = is_plain<F>(panel_) ? multiply_integers_in_tiles<F, true>
+                                        : multiply_integers_in_tiles<F, is_always_plain(F)>;
       return kernel(inputs, rows, bytes_, steps_, sums, prefetch_);
     }
     constexpr int kMostRows = std::min(kIntegerRows<F>, fewest_rows_for_tiles(F) - 1);

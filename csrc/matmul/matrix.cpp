@@ -10,9 +10,15 @@ template <Format F>
 INLINE void pack_output(const Element<F>* values, Element<F>* block, int output) {
   auto to = [&](int k) { return block + place_in_block(F, k, output); };
   auto word = [&](int k) { return load<uint32_t>(values + k); };
-  if constexpr (bits_of(F) == 4) {
+  if constexpr (has_nibbles(F)) {
     UNROLL for (int k = 0; k < kBlock / 2; k += 4) {
       store(to(k), (word(k) & 0x0f0f0f0f) | (word(k + kBlock / 2) & 0x0f0f0f0f) << 4);
+    }
+    if (bits_of(F) == 4) return;
+    UNROLL for (int k = 0; k < kBlock; k += 4) {
+      auto [at, shift] = high_place(F, k, output);
+      uint32_t high = word(k) >> 4 & high_mask(F) * 0x01010101;
+      store(block + at, (shift ? load<uint32_t>(block + at) : 0) | high << shift);
     }
   } else if constexpr (F == Format::int8) {
     UNROLL for (int k = 0; k < kBlock; k += 4) store(to(k), word(k) ^ 0x80808080);
@@ -32,6 +38,12 @@ float read_weight(const Element<F>* block, int input, int output) {
   if constexpr (F == Format::fp8) return from_fp8_scaled(int8_t(bits) - Bytes{})[0] * 256;
   if constexpr (F == Format::int8) return int8_t(bits);
   int nibble = input < kBlock / 2 ? bits & 15 : bits >> 4;
+  if constexpr (F == Format::iq4) return kIq4Levels[nibble];
+  if constexpr (F == Format::q4_k) return nibble;
+  if constexpr (F == Format::q5_k || F == Format::q6_k) {
+    auto [at, shift] = high_place(F, input, output);
+    return (nibble | (block[at] >> shift & high_mask(F)) << 4) - (F == Format::q6_k ? 32 : 0);
+  }
   return is_fp4(F) ? kDoubledFp4[nibble] * kScaleUnit<F> : nibble - 8;
 }
 
@@ -58,15 +70,18 @@ Matrix::Matrix(Machine& machine, const Unpacked& source)
   require(is_scaled(format) == bool(source.scales) || !source.values,
           "quantized matrices alone have scales");
   require((is_integer(format) && !is_fp4(format)) || !has_zeros_, "zeros need integers");
-  require(is_fp4(format) ? scale_format_ == Format::fp8 : !is_scaled(scale_format_),
-          "scales must be floats, of a byte each for fp4 alone");
+  if (is_two_level(format)) require(scale_format_ == Format::int8, "the scales must be int8");
+  else
+    require(is_fp4(format) ? scale_format_ == Format::fp8 : !is_scaled(scale_format_),
+            "scales must be floats, of a byte each for fp4 alone");
   for (int input : order) {
     require(input >= 0, "the order names a negative input");
     last_input_ = std::max(last_input_, input);
   }
   if (is_scaled(format)) {
     int size = source.group_size;
-    if (is_fp4(format)) require(size == kBlock / parts_of(format), "fp4 has a fixed group size");
+    if (is_fp4(format) || is_two_level(format))
+      require(size == kBlock / parts_of(format), "this format has a fixed group size");
     else
       require(size > 0 && (size % kBlock == 0 || size >= columns), "groups must be whole blocks");
     require(source.groups == ceil_div(columns, size), "the scales do not match the groups");
@@ -75,11 +90,44 @@ Matrix::Matrix(Machine& machine, const Unpacked& source)
   size_t scales = round_up(source.groups, parts_of(format)) * kBlock;
   zeros_offset_ = scales * bits_of(scale_format_) / 8;
   blocks_offset_ = round_up(zeros_offset_ + (has_zeros_ ? scales : 0), kCacheLine);
+  if (is_two_level(format)) lay_out_two_levels(source);
   memory_ = machine.weights.take(panels * panel_bytes());
   if (!source.values) return;
   with_format(format, [&]<Format F>() {
     machine.pool.for_each(panels, [&](int panel) { pack<F>(source, panel); });
   });
+}
+
+void Matrix::lay_out_two_levels(const Unpacked& source) {
+  int size = source.super_size, super_rows = 1 + has_mins(format);
+  require(columns % kBlock == 0, "two levels of scales need whole blocks");
+  require(source.super_scales && size > 0 && size % kBlock == 0,
+          "two levels of scales need super-groups of whole blocks");
+  require(has_zeros_ == has_mins(format) && has_zeros_ == bool(source.super_mins),
+          "q4_k and q5_k alone have mins, on both levels");
+  for (int step = 0; step < steps; ++step) {
+    group_starts_[step] = step * kBlock / size * super_rows * kBlock;
+  }
+  has_zeros_ = true;
+  zeros_offset_ = size_t(steps) * byte_rows(format) * kBlock;
+  size_t supers = group_starts_.back() + super_rows * kBlock;
+  blocks_offset_ = round_up(zeros_offset_ + supers * sizeof(uint16_t), kCacheLine);
+}
+
+void Matrix::pack_two_levels(const Unpacked& source, size_t output, std::byte* start,
+                             int lane) const {
+  const auto* scales = static_cast<const std::byte*>(source.scales) + output * source.groups;
+  auto* supers = reinterpret_cast<uint16_t*>(start + zeros_offset_) + lane;
+  size_t first_super = output * ceil_div(columns, source.super_size);
+  for (int step = 0, parts = parts_of(format); step < steps; ++step) {
+    std::byte* bytes = start + size_t(step) * byte_rows(format) * kBlock + lane;
+    size_t super = first_super + step * kBlock / source.super_size;
+    for (int part = 0; part < parts; ++part) bytes[part * kBlock] = scales[step * parts + part];
+    supers[group_starts_[step]] = source.super_scales[super];
+    if (!has_mins(format)) continue;
+    bytes[kBlock] = std::byte(source.zeros[output * steps + step]);
+    supers[group_starts_[step] + kBlock] = source.super_mins[super];
+  }
 }
 
 Panel Matrix::panel(int index) const {
@@ -114,7 +162,8 @@ void Matrix::pack(const Unpacked& source, int panel) {
         pack_output<F>(padded, block, lane);
       }
     }
-    for (int group = 0; group < source.groups; ++group) {
+    if (is_two_level(F)) pack_two_levels(source, output, start, lane);
+    for (int group = 0; !is_two_level(F) && group < source.groups; ++group) {
       size_t from = output * source.groups + group, to = group * kBlock + lane;
       const auto* scale = static_cast<const std::byte*>(source.scales) + from * scale_bytes;
       std::memcpy(start + to * scale_bytes, scale, scale_bytes);
@@ -134,11 +183,14 @@ void Matrix::read(int output, float* weights) const {
       int step = first / kBlock;
       const auto* block = reinterpret_cast<const Element<F>*>(blocks(step));
       Floats scales = splat(1.0f);
-      if (is_fp4(F)) scales = blocks.usual_scale<F>(step, vector, first % kBlock / kPart);
+      if (is_fp4(F) || is_two_level(F))
+        scales = blocks.usual_scale<F>(step, vector, first % kBlock / kPart);
       else if (is_scaled(F)) scales = blocks.scale(step, vector);
-      float scale = scales[lane % kLanes], zero = blocks.zero(step, vector)[lane % kLanes];
+      float scale = scales[lane % kLanes];
+      float zero = is_two_level(F) ? 0 : blocks.zero(step, vector)[lane % kLanes];
+      float min = has_mins(F) ? blocks.min<F>(step, vector)[lane % kLanes] : 0;
       for (int k = first; k < std::min(first + kPart, columns); ++k) {
-        weights[k] = (read_weight<F>(block, k % kBlock, lane) - zero) * scale;
+        weights[k] = (read_weight<F>(block, k % kBlock, lane) - zero) * scale - min;
       }
     }
   });

@@ -24,6 +24,10 @@ struct Unpacked {
   const uint8_t* zeros = nullptr;        // Likewise. Without them, the middle of the range is zero.
   std::span<const int32_t> order;        // The input that each column multiplies.
   const float* output_scales = nullptr;  // A second scale, for all of an output's weights.
+
+  // With two levels, the scales are int8, and `zeros` holds the mins.
+  int super_size = 0;
+  const uint16_t *super_scales = nullptr, *super_mins = nullptr;  // [outputs][super-groups]
 };
 
 // What a product still lacks: fp4 values are doubled, and nvfp4's scales are read as 1/256 of
@@ -33,12 +37,17 @@ constexpr float kScaleUnit = F == Format::nvfp4   ? 128
                              : F == Format::mxfp4 ? 0.5
                                                   : 1;
 
+// With two levels, a step has a row of 32 bytes for each part's scales, and then one for any mins.
+constexpr int byte_rows(Format format) { return parts_of(format) + has_mins(format); }
+
 // The blocks of 32 outputs, one for each step along the inputs, and their scales and zeros.
 struct Panel {
   const std::byte *scales, *zeros, *blocks;
   size_t bytes_per_block;
   Format scale_format;
-  const int* group_starts;  // For each step, where its group's 32 scales and zeros begin.
+  // For each step, where its group's 32 scales and zeros begin. With two levels, `zeros` holds the
+  // super-groups' scales and mins, and this points into those: each step has its own groups.
+  const int* group_starts;
 
   INLINE const std::byte* operator()(int step) const { return blocks + step * bytes_per_block; }
 
@@ -52,10 +61,24 @@ struct Panel {
   // Without asking how the scales are stored: fp4 has only one way, and the others usually f16.
   template <Format F>
   INLINE Floats usual_scale(int step, size_t output, int part = 0) const {
+    if constexpr (is_two_level(F)) return product<F>(step, output, part, 0);
     size_t index = group_starts[step] + part * kBlock + output;
     if (F == Format::mxfp4) return (Floats)((Words)widen(load<Bytes>(scales + index)) << 24 >> 1);
     if (F == Format::nvfp4) return from_fp8_scaled(load<Bytes>(scales + index));
     return from_f16(load<Halves>(scales + 2 * index));
+  }
+
+  template <Format F>
+  INLINE Floats min(int step, size_t output) const {
+    return product<F>(step, output, 1, 1);
+  }
+
+  // One of a step's rows of bytes, times one of its super-group's rows. The product is exact.
+  template <Format F>
+  INLINE Floats product(int step, size_t output, int row, int super_row) const {
+    const std::byte* factors = scales + (size_t(step) * byte_rows(F) + row) * kBlock + output;
+    const std::byte* supers = zeros + 2 * (group_starts[step] + super_row * kBlock + output);
+    return to_floats(widen(load<Bytes>(factors))) * from_f16(load<Halves>(supers));
   }
 
   // Measured from the middle of the range.
@@ -97,6 +120,8 @@ class Matrix {
  private:
   template <Format F>
   void pack(const Unpacked& source, int panel);
+  void lay_out_two_levels(const Unpacked& source);
+  void pack_two_levels(const Unpacked& source, size_t output, std::byte* start, int lane) const;
 
   Format scale_format_;
   bool has_zeros_;

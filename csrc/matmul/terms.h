@@ -9,16 +9,21 @@ namespace surefoot {
 
 constexpr int kTerms = kBlock / 4, kTermBytes = 4 * kBlock;
 
+// Whether the weights are multiplied as signed bytes. The others are small, and not negative.
+constexpr bool is_signed(Format format) { return format == Format::int8 || format == Format::iq4; }
+
 // The weights are multiplied as if they were this much larger.
 constexpr int weight_offset(Format format) {
-  return is_fp4(format) ? 12 : format == Format::int4 ? 8 : kByteBias;
+  if (is_signed(format)) return kByteBias;
+  return is_fp4(format) ? 12 : format == Format::q4_k ? 0 : 1 << (bits_of(format) - 1);
 }
 
-// What each fp4 nibble is multiplied as, repeated to fill a vector.
-alignas(sizeof(Words)) inline constexpr auto kFp4Table = [] {
+// What each nibble of fp4 or iq4 is multiplied as, repeated to fill a vector.
+template <Format F>
+alignas(sizeof(Words)) inline constexpr auto kNibbleTable = [] {
   std::array<int8_t, sizeof(Words)> table{};
   for (size_t i = 0; i < table.size(); ++i) {
-    table[i] = kDoubledFp4[i % 16] + weight_offset(Format::mxfp4);
+    table[i] = is_fp4(F) ? kDoubledFp4[i % 16] + weight_offset(F) : kIq4Levels[i % 16];
   }
   return table;
 }();
@@ -26,9 +31,14 @@ alignas(sizeof(Words)) inline constexpr auto kFp4Table = [] {
 // One vector of weights, a byte each.
 template <Format F>
 INLINE Words term_weights(const std::byte* block, int term) {
-  Words w = load<Words>(block + term % bits_of(F) * kTermBytes);
-  if constexpr (bits_of(F) == 4) w = (term < 4 ? w : w >> 4) & 0x0f0f0f0f;
-  if constexpr (is_fp4(F)) w = look_up(load<Words>(kFp4Table.data()), w);
+  Words w = load<Words>(block + place_in_block(F, 4 * term, 0));
+  if constexpr (has_nibbles(F)) w = (term < 4 ? w : w >> 4) & 0x0f0f0f0f;
+  if constexpr (has_nibbles(F) && bits_of(F) > 4) {
+    auto [at, shift] = high_place(F, 4 * term, 0);
+    Words high = load<Words>(block + at);
+    w |= (shift < 4 ? high << (4 - shift) : high >> (shift - 4)) & high_mask(F) * 0x10101010;
+  }
+  if constexpr (is_fp4(F) || F == Format::iq4) w = look_up(load<Words>(kNibbleTable<F>.data()), w);
   return w;
 }
 
@@ -60,7 +70,7 @@ struct TermInputs {
   INLINE TermInputs(const int8_t* x, int term) : four(splat(load<int32_t>(x + 4 * term))) {}
   INLINE Ints begin(Words w, int32_t correction) const { return add(splat(correction), w); }
   INLINE Ints add(Ints dot, Words w) const {
-    return bits_of(F) == 4 ? dot_nibbles(dot, w, four) : dot_bytes(dot, w, four);
+    return is_signed(F) ? dot_bytes(dot, w, four) : dot_nibbles(dot, w, four);
   }
 };
 
@@ -79,12 +89,12 @@ INLINE Ints finish_dot(Ints dot) {
 // With bytes, the input's magnitude is the unsigned side, and its sign flips the weight's bits.
 // That gives -w - 1, so the dot lacks the magnitudes of its negative inputs.
 template <Format F>
-constexpr bool kSplitsSigns = bits_of(F) == 8;
+constexpr bool kSplitsSigns = is_signed(F);
 
-// A late correction saves an instruction. But with fp4's offset a half may wrap around, so each
-// needs its own, after which it is within 16 * 12 * 127 of zero.
+// A late correction saves an instruction. But with larger weights a half may wrap around, so each
+// needs its own. It is then within 16 * 16 * 127 of zero, or in q6_k's parts 8 * 32 * 127.
 template <Format F>
-constexpr bool kCorrectsLate = !is_fp4(F);
+constexpr bool kCorrectsLate = is_signed(F) || (bits_of(F) == 4 && !is_fp4(F));
 
 // Where signs are split, only the negative inputs are in the sums.
 template <Format F>

@@ -22,7 +22,8 @@ void make_matrix(Matrix* self, Machine& machine, Format format, Raw values,
                  std::optional<Vector> bias, Activation activation, bool gated, Format scale_format,
                  std::optional<Raw> scales, int group_size, std::optional<Raw> zeros,
                  std::optional<Array<const int32_t, 1>> order,
-                 std::optional<Vector> output_scales) {
+                 std::optional<Vector> output_scales, int super_size, std::optional<Raw> super_scales,
+                 std::optional<Raw> super_mins) {
   size_t outputs = values.shape(0);
   Unpacked source{format, extent(outputs), raw_columns(values, format), values.data()};
   source.activation = activation;
@@ -55,6 +56,15 @@ void make_matrix(Matrix* self, Machine& machine, Format format, Raw values,
     require_aligned(*output_scales);
     source.output_scales = output_scales->data();
   }
+  auto supers = [&](const Raw& halves) {
+    require(super_size > 0 && super_size < kSizeLimit && halves.shape(0) == outputs &&
+                raw_columns(halves, Format::f16) == ceil_div(source.columns, super_size),
+            "the super-scales do not match the super-groups");
+    return reinterpret_cast<const uint16_t*>(halves.data());
+  };
+  source.super_size = super_size;
+  if (super_scales) source.super_scales = supers(*super_scales);
+  if (super_mins) source.super_mins = supers(*super_mins);
   nb::gil_scoped_release unlocked;
   new (self) Matrix(machine, source);
 }
@@ -214,7 +224,11 @@ void bind_storage(nb::module_& module) {
       .value("int8", Format::int8)
       .value("int4", Format::int4)
       .value("mxfp4", Format::mxfp4)
-      .value("nvfp4", Format::nvfp4);
+      .value("nvfp4", Format::nvfp4)
+      .value("iq4", Format::iq4)
+      .value("q4_k", Format::q4_k)
+      .value("q5_k", Format::q5_k)
+      .value("q6_k", Format::q6_k);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -229,7 +243,8 @@ void bind_storage(nb::module_& module) {
            "bias"_a.none(), "activation"_a, "gated"_a, "scale_format"_a = Format::f32,
            "scales"_a.noconvert() = nb::none(), "group_size"_a = 0,
            "zeros"_a.noconvert() = nb::none(), "order"_a.noconvert() = nb::none(),
-           "output_scales"_a = nb::none())
+           "output_scales"_a = nb::none(), "super_size"_a = 0,
+           "super_scales"_a.noconvert() = nb::none(), "super_mins"_a.noconvert() = nb::none())
       .def_ro("columns", &Matrix::columns)
       .def_ro("width", &Matrix::width);
   nb::class_<KVCache>(module, "KVCache")

@@ -215,7 +215,7 @@ def test_a_pickle_runs_no_code(pickled):
         ("model.safetensors", LFS_POINTER, "git lfs pull"),
         ("model.safetensors", b"PK\3\4" + bytes(100), "is not a safetensors file"),
         ("model.safetensors", b"\4" + bytes(7) + b"{{{{", "has a damaged header"),
-        ("model.safetensors", b"GGUF\3" + bytes(100), "--quantization"),
+        ("model.safetensors", b"GGUF\7" + bytes(100), "is damaged"),
         ("model.safetensors.index.json", b"{}", "has no weight_map"),
         ("model.safetensors.index.json", b'{"weight_map": {"a": "../b"}}', "not a file of its"),
     ],
@@ -259,13 +259,6 @@ def test_near_misses_of_a_folder(folder):
     assert "does not exist" in refusal(folder / "missing")
     for name in ("", "a/b/c", "two words", "x" * 5000):
         assert "neither an existing folder nor a model name" in refusal(name)
-
-
-def test_gguf_is_refused_with_what_to_use_instead(tmp_path):
-    (tmp_path / "q4.gguf").write_bytes(b"GGUF")
-    (tmp_path / "sha256-00").write_bytes(b"GGUF")
-    for name in (tmp_path, tmp_path / "q4.gguf", tmp_path / "sha256-00", "owner/x-GGUF:Q4_K_M"):
-        assert "GGUF format" in refusal(name) and "--quantization int8" in refusal(name)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Fetching by name, from a small stand-in for the hub that, like a mirror, lists nothing."""
+"""Fetching by name, from a small stand-in for the hub that, like a mirror, need list nothing."""
 
 import hashlib
 import json
@@ -15,6 +15,7 @@ from surefoot.checkpoints import hub as hub_module
 from surefoot.checkpoints import open_checkpoint, open_tokenizer_folder
 from surefoot.core.errors import CheckpointError
 from tests import tiny
+from tests.checkpoints import gguf_writer
 from tests.models.helpers import copy, load
 
 MAIN, OLD = "a" * 40, "b" * 40
@@ -22,6 +23,11 @@ MAIN, OLD = "a" * 40, "b" * 40
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
+        if self.server.lists and self.path.startswith("/api/models/owner/model/tree/"):
+            paths = [path for path in self.server.folder.rglob("*") if path.is_file()]
+            names = [str(path.relative_to(self.server.folder)) for path in paths]
+            entries = [{"type": "file", "path": name, "size": 1, "oid": ""} for name in names]
+            return self.answer(200, {}, json.dumps(entries).encode())
         name, _, rest = self.path[1:].partition("/resolve/")
         revision, _, file = rest.partition("/")
         commit = {"main": MAIN, "v1": OLD, "refs/pr/1": OLD}.get(unquote(revision), revision)
@@ -58,7 +64,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder = copy(tiny.shared(max_shard_size="200KB"), tmp_path / "repository")
-        server.asked, server.failure = [], None
+        server.asked, server.failure, server.lists = [], None, False
         server.planned = {}  # For a file, its next answers: each a failure, or a delay.
         url = f"http://127.0.0.1:{server.server_port}"
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -202,7 +208,7 @@ def test_a_repository_of_only_a_tokenizer(hub):
     [
         ("owner/typo", None, None, "not a folder, and the hub has no config.json"),
         ("owner/model", "v9", None, "at revision 'v9'"),
-        ("owner/model-GGUF", None, None, "GGUF format"),
+        ("owner/typo-GGUF:Q8_0", None, None, "has no typo-Q8_0.gguf"),
         ("owner/model", None, (401, {"X-Error-Code": "RepoNotFound"}), "set HF_TOKEN"),
         ("owner/model", None, (403, {"X-Error-Code": "GatedRepo"}), "is gated"),
         ("owner/model", None, (403, {}), "config.json .* answered with status 403"),
@@ -212,6 +218,40 @@ def test_refusals_are_explained(hub, name, revision, failure, message):
     hub.failure = failure
     with pytest.raises(CheckpointError, match=message):
         open_checkpoint(name, revision)
+
+
+@pytest.mark.parametrize(
+    ("name", "lists", "first"),
+    [
+        ("owner/model:Q4_K_M", False, "model-Q4_K_M.gguf"),
+        ("hf.co/owner/model:q8_0", True, "Q8_0/other-Q8_0-00001-of-00002.gguf"),
+        ("owner/model/Q8_0/other-Q8_0-00002-of-00002.gguf", False, "Q8_0/other-Q8_0-00001"),
+        ("https://huggingface.co/owner/model/blob/v1/model-Q4_K_M.gguf?a=b", False, "model-Q4"),
+    ],
+)
+def test_a_gguf_model_is_fetched_alone_and_once(hub, tmp_path, name, lists, first):
+    hub.lists = lists
+    shutil.copy(gguf_writer.shared()[0], hub.folder / "model-Q4_K_M.gguf")
+    (hub.folder / "mmproj-Q8_0.gguf").write_bytes(b"never fetched")
+    (hub.folder / "Q8_0").mkdir()
+    for part in gguf_writer.shared(parts=2)[0].parent.glob("*.gguf"):
+        shutil.copy(part, hub.folder / "Q8_0" / f"other-Q8_0{part.name[-20:]}")
+
+    checkpoint = open_checkpoint(name)
+
+    assert checkpoint.name.startswith(f"owner/model/{first}")
+    assert checkpoint.identity == f"{checkpoint.name}@{OLD if 'v1' in name else MAIN}"
+    assert {*(tmp_path / "cache").rglob("*.gguf")} == {*checkpoint.weight_files()}
+    hub.asked.clear()
+    hub.lists = False
+    assert open_tokenizer_folder(name) == checkpoint.weight_files()[0] and not hub.asked
+
+
+def test_a_missing_quantization_is_answered_with_those_that_there_are(hub):
+    hub.lists = True
+    (hub.folder / "model-Q4_K_M.gguf").write_bytes(b"never fetched")
+    with pytest.raises(CheckpointError, match=r"no GGUF models of type Q4_K\..*model-Q4_K_M.gguf"):
+        open_checkpoint("owner/model:Q4_K")
 
 
 def test_offline_mode(hub, monkeypatch):

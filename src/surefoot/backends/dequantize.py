@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surefoot.backends.weights import FP4_GROUP_SIZES, Quantized, Weight
+from surefoot.backends.weights import FP4_GROUP_SIZES, IQ4_LEVELS, Quantized, Weight
 
 _E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 
@@ -11,6 +11,8 @@ _E2M1 = [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3
 def dequantize(weight: Quantized) -> Tensor:
     """The float32 value of each column. `weight.order` is left to the caller."""
     group = torch.arange(weight.shape[1]) // weight.group_size
+    if weight.super_scales is not None:
+        return _two_level(weight, group)
     if weight.kind == "fp8":
         steps = weight.values.view(torch.float8_e4m3fn).float()
     elif weight.kind in FP4_GROUP_SIZES:
@@ -21,6 +23,21 @@ def dequantize(weight: Quantized) -> Tensor:
         steps = weight.values.float() - weight.zeros[:, group]
     values = steps * weight.scales.float()[:, group]
     return values if weight.output_scales is None else values * weight.output_scales[:, None]
+
+
+def _two_level(weight: Quantized, group: Tensor) -> Tensor:
+    def product(factors: Tensor | None, supers: Tensor | None) -> Tensor | int:
+        if factors is None or supers is None:
+            return 0
+        own = torch.arange(factors.shape[1]) * weight.group_size // weight.super_size
+        return (factors * supers.float()[:, own])[:, group]
+
+    if weight.kind == "iq4":
+        steps = torch.tensor(IQ4_LEVELS, dtype=torch.float32)[weight.values.int()]
+    else:
+        steps = weight.values.float() - (32 if weight.kind == "q6_k" else 0)
+    scales = product(weight.scales, weight.super_scales)
+    return steps * scales - product(weight.mins, weight.super_mins)
 
 
 def dense(weight: Weight, inputs: int) -> Tensor:

@@ -13,11 +13,11 @@ from surefoot.checkpoints.files import (
     Files,
     Folder,
     check_file_type,
-    gguf_error,
     printable,
     read_json,
     unreadable,
 )
+from surefoot.checkpoints.gguf.finding import find_gguf
 from surefoot.checkpoints.overrides import apply_overrides
 from surefoot.core.config import EngineConfig, ModelImpl, Precision
 from surefoot.core.errors import CheckpointError
@@ -50,19 +50,28 @@ class Checkpoint:
         self.files = files
         self.name = files.name
         self.revision = files.revision
-        self.config_path = _config_path(files)
-        self.config = read_json(self.config_path)
+        self.config_path, self.config = self._read_config()
         self._overrides = overrides
         if overrides:
             self.config = apply_overrides(self.config, overrides)
-
-        generation = files.optional("generation_config.json")
-        self.generation_config = read_json(generation) if generation else {}
+        generation, self.generation_config = self._read_generation_config()
 
         ids = _eos_token_ids(self.config, self.config_path)
         ids += _eos_token_ids(self.text_config, self.config_path)
         ids += _eos_token_ids(self.generation_config, generation)
-        self.eos_token_ids = list(dict.fromkeys(ids))
+        self._eos_token_ids = list(dict.fromkeys(ids))
+
+    def _read_config(self) -> tuple[Path, dict[str, Any]]:
+        path = _config_path(self.files)
+        return path, read_json(path)
+
+    def _read_generation_config(self) -> tuple[Path | None, dict[str, Any]]:
+        path = self.files.optional("generation_config.json")
+        return path, read_json(path) if path else {}
+
+    @property
+    def eos_token_ids(self) -> list[int]:
+        return self._eos_token_ids
 
     @property
     def architectures(self) -> list[str]:
@@ -106,13 +115,13 @@ class Checkpoint:
         return digest.hexdigest()
 
     def tokenizer_folder(self) -> Path:
+        """Or the GGUF file that holds the tokenizer."""
         return _fetch_tokenizer(self.files)
 
     def weight_files(self) -> list[Path]:
         """Fetch the weights. If there is an index, only the files that it names count."""
         entry = self._weights_entry()
         if entry is None:
-            _refuse_gguf_folder(self.files.folder)
             raise CheckpointError(f"{self.name} has no weights: none of {', '.join(_WEIGHTS)}.")
         return self._indexed_files(entry) if entry.suffix == ".json" else [entry]
 
@@ -163,7 +172,14 @@ def open_checkpoint(
     download_dir: str | None = None,
     overrides: dict[str, Any] | None = None,
 ) -> Checkpoint:
-    """Open a folder, a hub name or the URL of a model's page. Only small files are fetched."""
+    """Open a folder, a hub name or the URL of a model's page. Only small files are fetched.
+
+    A GGUF model is fetched whole, since its config is part of it.
+    """
+    if found := find_gguf(os.fspath(name), revision, download_dir):
+        from surefoot.checkpoints.gguf.checkpoint import GgufCheckpoint
+
+        return GgufCheckpoint(*found, overrides or {})
     files = open_files(name, revision, download_dir, required=("config.json",))
     return Checkpoint(files, overrides or {})
 
@@ -179,6 +195,8 @@ def open_tokenizer_folder(
     name: str, revision: str | None = None, download_dir: str | None = None
 ) -> Path:
     """Like `open_checkpoint(...).tokenizer_folder()`, but there need be no model."""
+    if found := find_gguf(os.fspath(name), revision, download_dir):
+        return found[1]
     return _fetch_tokenizer(open_files(name, revision, download_dir, required=_VOCABULARIES))
 
 
@@ -189,8 +207,6 @@ def open_files(
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
         return Folder(path.absolute())
-    if re.search(r"\.gguf(\?.*)?$|-gguf:\w+$", name, re.IGNORECASE):
-        raise gguf_error(name)
     if os.path.isfile(path):
         check_file_type(path)
         raise CheckpointError(f"{name} is a file. Give its folder, {path.absolute().parent}.")
@@ -208,7 +224,6 @@ def open_files(
 def _config_path(files: Files) -> Path:
     if path := files.first("config.json"):
         return path
-    _refuse_gguf_folder(files.folder)
     if files.optional("adapter_config.json"):
         raise CheckpointError(
             f"{files.name} holds an adapter. Serve its base model, and name it in --lora-modules."
@@ -216,11 +231,6 @@ def _config_path(files: Files) -> Path:
     nested = [*files.folder.glob("*/config.json"), *files.folder.glob("snapshots/*/config.json")]
     hint = f" Did you mean {min(nested).parent}?" if nested else ""
     raise CheckpointError(f"{files.name} has no config.json.{hint}")
-
-
-def _refuse_gguf_folder(folder: Path) -> None:
-    if path := min(folder.glob("*.gguf"), default=None):
-        raise gguf_error(str(path))
 
 
 def _fetch_tokenizer(files: Files) -> Path:

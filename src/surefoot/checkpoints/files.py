@@ -49,20 +49,22 @@ def unreadable(path: Path, error: OSError) -> CheckpointError:
     return CheckpointError(f"Cannot read {path}: {error.strerror or error}.")
 
 
-def gguf_error(name: str) -> CheckpointError:
-    return CheckpointError(
-        f"{name} is in GGUF format, which is not supported. Use the model's original repository, "
-        "with --quantization int8 or int4 to make it as small, or a GPTQ or AWQ version of it."
-    )
+def is_gguf(path: Path) -> bool:
+    """By its contents, since Ollama's files have no extension."""
+    return _start(path).startswith(b"GGUF")
+
+
+def _start(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(64)
+    except OSError as error:
+        raise unreadable(path, error) from error
 
 
 def check_file_type(path: Path) -> None:
     """Refuse what a failed download or a wrong copy leaves in place of a model's file."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(64)
-    except OSError as error:
-        raise unreadable(path, error) from error
+    start = _start(path)
     if not start:
         raise CheckpointError(f"{path} is empty. Download or copy it again.")
     if start.startswith(_LFS_POINTER):
@@ -71,8 +73,6 @@ def check_file_type(path: Path) -> None:
         )
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
         raise CheckpointError(f"{path} is a web page, not the file itself. Download it again.")
-    if start.startswith(b"GGUF"):
-        raise gguf_error(str(path))
 
 
 def read_json(path: Path) -> dict[str, Any]:

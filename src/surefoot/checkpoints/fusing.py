@@ -9,19 +9,23 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from surefoot.backends.dequantize import dense
-from surefoot.backends.weights import FP4_GROUP_SIZES, Quantized, Weight
+from surefoot.backends.weights import FP4_GROUP_SIZES, Kind, Quantized, Weight
+
+_NESTED = ({"int4", "int8"}, {"q4_k", "q5_k"})
 
 
 def fuse(parts: Sequence[Weight], inputs: int) -> Weight:
-    """No weight is rounded. A mix of kinds, other than int4 with int8, is widened to float32."""
+    """No weight is rounded. A mix of kinds is widened to float32, unless one holds the other."""
     if len(parts) == 1:
         return parts[0]
     quantized = [part for part in parts if isinstance(part, Quantized)]
     kinds = {part.kind for part in quantized}
-    if len(quantized) < len(parts) or (len(kinds) > 1 and kinds != {"int4", "int8"}):
+    if len(quantized) < len(parts) or (len(kinds) > 1 and kinds not in _NESTED):
         return torch.cat([dense(part, inputs) for part in parts])
     if quantized[0].kind in FP4_GROUP_SIZES:  # It has neither act-order nor a choice of groups.
         return _stacked(quantized)
+    if quantized[0].super_scales is not None:
+        return _two_level(quantized, "q5_k" if len(kinds) > 1 else quantized[0].kind)
     if len(kinds) > 1:
         quantized = [_as_int8(part) for part in quantized]
     if not all(torch.equal(_order(part), _order(quantized[0])) for part in quantized):
@@ -40,6 +44,30 @@ def _stacked(parts: Sequence[Quantized]) -> Quantized:
         scales=torch.cat([part.scales for part in parts]),
         zeros=None if symmetric else torch.cat([_zeros(part) for part in parts]),
         output_scales=torch.cat(output_scales) if output_scales else None,
+    )
+
+
+def _two_level(parts: Sequence[Quantized], kind: Kind) -> Quantized:
+    size = math.gcd(*(part.super_size for part in parts))
+
+    def joined(field: str, of_supers: bool = False) -> Tensor | None:
+        if getattr(parts[0], field) is None:
+            return None
+        starts = torch.arange(0, parts[0].shape[1], size)
+        return torch.cat(
+            [
+                getattr(part, field)[:, starts // part.super_size if of_supers else slice(None)]
+                for part in parts
+            ]
+        )
+
+    return replace(
+        _stacked(parts),
+        kind=kind,
+        mins=joined("mins"),
+        super_size=size,
+        super_scales=joined("super_scales", of_supers=True),
+        super_mins=joined("super_mins", of_supers=True),
     )
 
 

@@ -9,6 +9,7 @@ import logging
 from pathlib import Path
 
 from huggingface_hub import (
+    HfApi,
     constants,
     errors,
     get_hf_file_metadata,
@@ -18,7 +19,6 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from surefoot.checkpoints.files import gguf_error
 from surefoot.core.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
@@ -48,14 +48,14 @@ class Repository:
         self._pinned = self._has_downloaded = False
         path = self.first(*required)
         if path is None:
-            if "gguf" in name.lower():
-                raise gguf_error(name)
             at = f" at revision {revision!r}" if revision else ""
             raise CheckpointError(
                 f"{name} is not a folder, and the hub has no {required[0]} for it{at}. Check the "
                 "name; for a private model, set HF_TOKEN."
             )
-        self.folder = path.parent
+        # The file may lie in a folder of the repository.
+        found = max((each for each in required if path.as_posix().endswith(f"/{each}")), key=len)
+        self.folder = path.parents[found.count("/")]
         self.revision, self._pinned = self.folder.name, True
         # Decided now, since another process of the engine may be downloading the weights.
         self._was_cached = path.name != "config.json" or any(
@@ -124,6 +124,24 @@ class Repository:
             ) from error
         self._has_downloaded = True
         return Path(path)
+
+
+def cached_files(name: str, revision: str | None, cache: str | None) -> list[str]:
+    root = Path(cache or constants.HF_HUB_CACHE).expanduser() / f"models--{name.replace('/', '--')}"
+    commit = revision or "main"
+    with contextlib.suppress(OSError):
+        commit = (root / "refs" / commit).read_text().strip()
+    folder = root / "snapshots" / commit
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def listed_files(name: str, revision: str | None) -> list[str] | None:
+    """None if the hub does not say. A download then gives the reason, if there is one."""
+    try:
+        return list(HfApi(constants.ENDPOINT).list_repo_files(name, revision=revision))
+    except Exception as error:  # The client passes on whatever its HTTP library raises.
+        logger.debug("Cannot list the files of %s: %s", name, _reason(error))
+        return None
 
 
 class _NoAnswer(Exception):

@@ -1,12 +1,15 @@
 """The part of a matrix that one rank reads."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 # Positions along one axis: a slice with an explicit start and stop, or int64 indices in any order.
 Selection = slice | Tensor
+# An index into a tensor, one entry per leading axis. An integer drops its axis.
+Part = Sequence[int | Selection]
 
 
 class Region(NamedTuple):
@@ -25,6 +28,24 @@ def compact(indices: Tensor) -> Selection:
     """Turn consecutive indices into a slice, which is much faster to read."""
     start, stop = int(indices[0]), int(indices[0]) + len(indices)
     return slice(start, stop) if torch.equal(indices, torch.arange(start, stop)) else indices
+
+
+def within(outer: Selection, inner: Selection) -> Selection:
+    """The positions that `inner` selects among those of `outer`."""
+    if isinstance(outer, Tensor):
+        return compact(outer[inner])
+    if isinstance(inner, Tensor):
+        return compact(outer.start + inner)
+    return slice(outer.start + inner.start, outer.start + inner.stop)
+
+
+def pick(array: Any, part: Sequence[Any]) -> Any:
+    """Index one axis at a time, since `array[rows, columns]` would zip two lists of indices."""
+    axes: tuple[slice, ...] = ()
+    for selection in part:
+        array = array[(*axes, selection)]
+        axes += () if isinstance(selection, int) else (slice(None),)
+    return array
 
 
 def tiles(selection: Selection, size: int, stored_size: int = 1) -> tuple[Selection, Selection]:

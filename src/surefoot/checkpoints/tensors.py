@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,10 +15,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
-from surefoot.checkpoints.files import check_file_type, printable
-from surefoot.checkpoints.region import Selection
+from surefoot.backends.weights import Quantized
+from surefoot.checkpoints.files import check_file_type, is_gguf, printable
+from surefoot.checkpoints.region import Part, Region, pick
 from surefoot.core.errors import CheckpointError
 from surefoot.system.memory import trim_heap
+
+if TYPE_CHECKING:
+    from surefoot.checkpoints.gguf.file import GgufFile
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -34,9 +38,6 @@ _TYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
 }
-
-# An index into a tensor, one entry per leading axis. An integer drops its axis.
-Part = Sequence[int | Selection]
 
 # Freed memory is returned to the system each time that this many bytes have been read.
 _RELEASE_INTERVAL = 128 << 20
@@ -76,7 +77,7 @@ class _SafetensorsFile:
             raise ValueError("the file has been truncated")
         # Only the pages that hold the part are touched, and the mapping goes once it is copied.
         stored = np.memmap(self.path, f"i{dtype.itemsize}", "r", start, shape)
-        picked = _pick(stored, [p.numpy() if isinstance(p, Tensor) else p for p in part])
+        picked = pick(stored, [p.numpy() if isinstance(p, Tensor) else p for p in part])
         return torch.from_numpy(np.array(picked, order="C")).view(dtype)
 
     @cached_property
@@ -103,7 +104,7 @@ class _PickledFile:
         return self._tensors[name].dtype
 
     def read(self, name: str, part: Part) -> Tensor:
-        tensor: Tensor = _pick(self._tensors[name].detach(), part).contiguous()
+        tensor: Tensor = pick(self._tensors[name].detach(), part).contiguous()
         self._bytes_touched += tensor.nbytes
         if self._mapped and self._bytes_touched > _RELEASE_INTERVAL:
             # A fresh mapping lets go of the pages that were read through the old one.
@@ -134,8 +135,12 @@ class _PickledFile:
 
 class Tensors:
     def __init__(self, paths: Sequence[Path]) -> None:
-        self._files: dict[str, _SafetensorsFile | _PickledFile] = {}
-        for path in paths:
+        self._files: dict[str, _SafetensorsFile | _PickledFile | GgufFile] = {}
+        self._gguf = _open_gguf(paths[0]) if is_gguf(paths[0]) else None
+        self.config = "its metadata" if self._gguf else "config.json"  # For messages.
+        if self._gguf:
+            self._files |= dict.fromkeys(self._gguf.names, self._gguf)
+        for path in () if self._gguf else paths:
             check_file_type(path)
             file = _SafetensorsFile(path) if path.suffix == ".safetensors" else _PickledFile(path)
             self._files |= dict.fromkeys(file.names, file)
@@ -156,9 +161,13 @@ class Tensors:
     def shape(self, name: str) -> list[int]:
         if name not in self:
             raise CheckpointError(
-                f"{self._whole} has no tensor {name}, which config.json calls for."
+                f"{self._whole} has no tensor {name}, which {self.config} calls for."
             )
         return self._files[name].shape(name)
+
+    def block_type(self, name: str) -> str | None:
+        """The name of a GGUF tensor's type."""
+        return self._gguf.stored(name).type.name if self._gguf and name in self else None
 
     def holds(self, name: str, dtype: torch.dtype) -> bool:
         return name in self and self._files[name].dtype(name) == dtype
@@ -173,7 +182,7 @@ class Tensors:
         """`shape` is that of the whole, even if only a `part` is read."""
         stored = self.shape(name)
         if shape is not None and stored != list(shape):
-            raise self.error(name, f"has shape {stored}, but config.json implies {list(shape)}")
+            raise self.error(name, f"has shape {stored}, but {self.config} implies {list(shape)}")
         axes = zip(part, stored, strict=False)
         whole = all(
             isinstance(selection, slice) and selection == slice(0, size) for selection, size in axes
@@ -183,17 +192,31 @@ class Tensors:
             raise self.error(
                 name, f"is of type {tensor.dtype}, but config.json implies {dtypes[0]}"
             )
+        self._count(name, tensor)
+        return tensor
+
+    def quantized(self, name: str, shape: tuple[int, int], region: Region) -> Quantized | None:
+        """Only in GGUF is a quantized matrix one tensor. None if it is to be read as floats."""
+        if self._gguf and name in self and (weight := self._gguf.quantized(name, shape, region)):
+            self._count(name, weight.values)
+            return weight
+        return None
+
+    def _count(self, name: str, read: Tensor) -> None:
         if name in self.unread:  # Counted whole, so that a rank's bar also reaches its end.
             self.unread.remove(name)
-            self._bar.update(math.prod(stored) * tensor.element_size())
-        self._bytes_since_release += tensor.nbytes
+            size = math.prod(self.shape(name)) * read.element_size()
+            self._bar.update(self._gguf.nbytes(name) if self._gguf else size)
+        self._bytes_since_release += read.nbytes
         if self._bytes_since_release > _RELEASE_INTERVAL:
             self._bytes_since_release = 0
             trim_heap()
-        return tensor
 
     def error(self, name: str, problem: str) -> CheckpointError:
-        return CheckpointError(f"{self._files[name].path}: the tensor {printable(name)} {problem}.")
+        stored = self._gguf.stored(name).name if self._gguf else name
+        return CheckpointError(
+            f"{self._files[name].path}: the tensor {printable(stored)} {problem}."
+        )
 
     def close(self) -> None:
         self._bar.close()
@@ -201,13 +224,10 @@ class Tensors:
         trim_heap()
 
 
-def _pick(array: Any, part: Sequence[Any]) -> Any:
-    """Index one axis at a time, since `array[rows, columns]` would zip two lists of indices."""
-    axes: tuple[slice, ...] = ()
-    for selection in part:
-        array = array[(*axes, selection)]
-        axes += () if isinstance(selection, int) else (slice(None),)
-    return array
+def _open_gguf(path: Path) -> "GgufFile":
+    from surefoot.checkpoints.gguf.file import GgufFile  # It builds on the formats, and they on us.
+
+    return GgufFile(path)
 
 
 def _damage(path: Path, error: Exception) -> str:

@@ -77,6 +77,9 @@ class Weights(Protocol):
     def inputs_by_group(self, module: str, inputs: int) -> Tensor:
         """A module's input indices, sorted by quantization group. Only act-order reorders them."""
 
+    def block_type(self, module: str) -> str | None:
+        """In a GGUF file, where each matrix has a type of its own, the name of that."""
+
     def ignore(self, *names: str) -> None:
         """Count these tensors, or all those of these modules, as used."""
 
@@ -130,6 +133,9 @@ class StoredWeights:
                 return self._tensors.read(name, [inputs], INDICES).argsort(stable=True)
         return torch.arange(inputs)
 
+    def block_type(self, module: str) -> str | None:
+        return self._tensors.block_type(f"{module}.weight")
+
     def ignore(self, *names: str) -> None:
         unread, modules = self._tensors.unread, tuple(f"{name}." for name in names)
         unread.difference_update(names, [name for name in unread if name.startswith(modules)])
@@ -140,7 +146,7 @@ class StoredWeights:
         for name in unused:
             if {"layers", "h"} & set(name.split(".")):
                 raise self._tensors.error(
-                    name, "has no place in the model that config.json describes"
+                    name, f"has no place in the model that {self._tensors.config} describes"
                 )
         if unused:
             logger.warning(
@@ -151,6 +157,9 @@ class StoredWeights:
         self._tensors.close()
 
     def _read(self, module: Module, transposed: bool) -> Weight:
+        name, whole = module.stored_name("weight"), (module.outputs, module.inputs)
+        if blocks := self._tensors.quantized(name, whole, module.region):
+            return blocks
         if self._format and (quantized := self._format.unpack(module)):
             return quantized
         shape, region = [module.outputs, module.inputs], module.region
@@ -215,6 +224,9 @@ class RandomWeights:
 
     def inputs_by_group(self, module: str, inputs: int) -> Tensor:
         return torch.arange(inputs)
+
+    def block_type(self, module: str) -> str | None:
+        return None
 
     def ignore(self, *names: str) -> None:
         pass

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import accumulate, groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from surefoot.backends.dequantize import dense
 from surefoot.backends.ops import Activation, Backend, Matrix
 from surefoot.backends.ranks import Group
+from surefoot.backends.side_by_side import SideBySide
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.checkpoints.formats.module import assemble
 from surefoot.checkpoints.fusing import fuse
@@ -120,15 +122,22 @@ class Loader:
         """
         partial_sum, kind = columns is not None, self._quantization if quantize else None
         rows = _rows(rows, sum(parts.values()), gated)
+        runs = [list(run) for _, run in groupby(parts, self._weights.block_type)]
+        if len(runs) > 1 and not gated:  # One matrix has one format.
+            shared = partial(self.linear, inputs=inputs, bias=bias, activation=activation)
+            shared = partial(shared, columns=columns, quantize=quantize, adaptable=adaptable)
+            groups = [{name: parts[name] for name in run} for run in runs]
+            own_rows = _split(rows, [sum(group.values()) for group in groups])
+            return SideBySide(
+                [shared(group, rows=own) for group, own in zip(groups, own_rows, strict=True)]
+            )
         columns = torch.arange(inputs) if columns is None else columns
-        rounded, start = [], 0
-        for name, size in parts.items():
+        rounded = []
+        for (name, size), own in zip(parts.items(), _split(rows, parts.values()), strict=True):
             # Quantized part by part, so that no float copy of the fused matrix is ever made.
-            own = rows[(start <= rows) & (rows < start + size)] - start
             read = partial(self._weights.matrix, name, size, inputs, transposed)
             region = Region(compact(own), compact(columns))
             rounded.append(self._read(name, read, region, kind))
-            start += size
         weight = fuse(rounded, len(columns))
         if isinstance(weight, Tensor) and any(isinstance(part, Quantized) for part in rounded):
             logger.warning(
@@ -306,9 +315,7 @@ class Loader:
         gated: bool = False,
     ) -> Matrix:
         if isinstance(weight, Quantized):
-            self.bytes_loaded += weight.values.numel() * weight.bits // 8
-            parts = weight.scales, weight.zeros, weight.output_scales
-            self.bytes_loaded += sum(part.nbytes for part in parts if part is not None)
+            self.bytes_loaded += weight.packed_bytes
         else:
             self.bytes_loaded += weight.numel() * getattr(torch, self.backend.precision).itemsize
         return self.backend.matrix(weight, bias, activation=activation, gated=gated)
@@ -319,6 +326,12 @@ def _rows(picked: Tensor | None, outputs: int, gated: bool) -> Tensor:
     if picked is None:
         return torch.arange(outputs)
     return torch.cat([picked, picked + outputs // 2]) if gated else picked
+
+
+def _split(rows: Tensor, sizes: Iterable[int]) -> list[Tensor]:
+    """Those of some stacked matrices' `rows` that lie in each of them."""
+    bounds = pairwise(accumulate(sizes, initial=0))
+    return [rows[(start <= rows) & (rows < end)] - start for start, end in bounds]
 
 
 def _largest(values: Tensor) -> float:

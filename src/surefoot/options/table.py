@@ -15,7 +15,7 @@ _STORED_FORMATS = (
     *("gptq", "auto_gptq", "gptq_marlin", "marlin", "awq", "auto_awq", "awq_marlin", "moe_wna16"),
     *("compressed-tensors", "w8a8_int8", "w8a8_fp8", "fp8", "mxfp8", "mxfp4", "gpt_oss_mxfp4"),
     *("modelopt", "modelopt_fp8", "modelopt_mxfp8", "modelopt_fp4", "modelopt_mixed"),
-    "petit_nvfp4",
+    *("petit_nvfp4", "gguf"),
 )
 _FORMAT_IS_STORED = (
     "a checkpoint's format is read from its files, and only int8 and int4 quantize float weights"
@@ -59,7 +59,7 @@ _MODEL = [
     Option("hf_token", "TOKEN", "The token for private and gated models; it sets HF_TOKEN",
            type=str | bool, secret=True, unset="HF_TOKEN, or the stored login"),
     Option("load_format", "FORMAT", "auto, or dummy to draw random weights",
-           values={"safetensors": "auto", "pt": "auto"},
+           values={"safetensors": "auto", "pt": "auto", "gguf": "auto"},
            no_effect="the checkpoint's files say how they are read",
            no_effect_values=("fastsafetensors", "runai_streamer", "mistral", "hf")),
     Option("model_impl", "NAME", "Whose model code runs: surefoot, transformers, or auto, which "

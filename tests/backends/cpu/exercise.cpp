@@ -32,20 +32,21 @@ void print(const std::string& name, const Numbers& numbers) {
 }
 
 void exercise_linear(Format format, Machine& one, Machine& many) {
-  constexpr int kRows = 35, kOutputs = 70, kInputs = 300, kGroups = ceil_div(kInputs, kBlock);
-  Numbers weights = random_numbers(kOutputs * kInputs, 0.1f), x = random_numbers(kRows * kInputs);
-  std::vector<uint16_t> halves, scales(kOutputs * kGroups);
+  constexpr int kRows = 35, kOutputs = 70;
+  const int inputs = is_two_level(format) ? 320 : 300, groups = ceil_div(inputs, kBlock);
+  Numbers weights = random_numbers(kOutputs * inputs, 0.1f), x = random_numbers(kRows * inputs);
+  std::vector<uint16_t> halves, scales(kOutputs * groups);
   for (float w : weights) halves.push_back(format == Format::f16 ? to_f16(w) : to_bf16(w));
   std::vector<uint8_t> bytes(weights.size()), zeros(scales.size());
-  Unpacked source{format, kOutputs, kInputs, halves.data(), nullptr, Activation::silu, true};
+  Unpacked source{format, kOutputs, inputs, halves.data(), nullptr, Activation::silu, true};
   if (format == Format::f32) source.values = weights.data();
   if (is_scaled(format)) {
-    quantize(many, In{weights.data(), kInputs}, kOutputs, bits_of(format), bytes.data(),
+    quantize(many, In{weights.data(), inputs}, kOutputs, bits_of(format), bytes.data(),
              scales.data());
     if (format == Format::fp8) std::ranges::for_each(bytes, [](uint8_t& byte) { byte &= 0xef; });
     for (uint8_t& zero : zeros) zero = (1 << bits_of(format)) / 2 - random_bits() % 3;
     source.values = bytes.data(), source.scales = scales.data(), source.scale_format = Format::f16;
-    source.groups = kGroups, source.group_size = kBlock;
+    source.groups = groups, source.group_size = kBlock;
     source.zeros = is_integer(format) ? zeros.data() : nullptr;
   }
   std::vector<uint8_t> byte_scales(2 * scales.size());
@@ -54,11 +55,20 @@ void exercise_linear(Format format, Machine& one, Machine& many) {
       scale = (format == Format::mxfp4 ? 118 : 4) + random_bits() % 4;
     source.scales = byte_scales.data(), source.scale_format = Format::fp8, source.zeros = nullptr;
     source.group_size = kBlock / parts_of(format);
-    source.groups = ceil_div(kInputs, source.group_size);
+    source.groups = ceil_div(inputs, source.group_size);
+  }
+  if (is_two_level(format)) {  // The scales so far become those of the super-groups.
+    for (uint8_t& scale : byte_scales) scale = random_bits();
+    for (uint16_t& scale : scales) scale = to_f16(from_f16(scale) / 512);
+    source.scales = byte_scales.data(), source.scale_format = Format::int8;
+    source.group_size = kBlock / parts_of(format), source.groups = groups * parts_of(format);
+    source.super_size = 128, source.super_scales = scales.data();
+    source.zeros = has_mins(format) ? byte_scales.data() + scales.size() : nullptr;
+    source.super_mins = has_mins(format) ? scales.data() + kOutputs : nullptr;
   }
   Matrix matrix(many, source);
   Numbers whole(kRows * matrix.width), parts = whole;
-  In in{x.data(), kInputs};
+  In in{x.data(), inputs};
   linear(many, matrix, in, kRows, Out{whole.data(), matrix.width});
   for (int row = 0, rows = 1; row < kRows; row += rows++) {
     linear(one, matrix, in.from(row), std::min(rows, kRows - row),
@@ -157,9 +167,9 @@ void exercise_sampler() {
 
 int main() {
   Machine one(1), many(3);
-  for (int i = 0; i <= int(Format::nvfp4); ++i) {
+  for (int i = 0; i <= int(Format::q6_k); ++i) {
     exercise_linear(Format(i), one, many);
-    if (bits_of(Format(i)) >= 8) exercise_attention(Format(i), one, many);
+    if (!has_nibbles(Format(i))) exercise_attention(Format(i), one, many);
   }
   exercise_recurrent(one, many);
   exercise_subnormals();

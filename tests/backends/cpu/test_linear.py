@@ -7,7 +7,8 @@ from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.backends.dequantize import dequantize
 from surefoot.backends.ops import Experts, Routing
 from surefoot.backends.reference import ReferenceBackend
-from surefoot.backends.weights import FP4_GROUP_SIZES, Quantized
+from surefoot.backends.samples import random_two_level
+from surefoot.backends.weights import FP4_GROUP_SIZES, TWO_LEVEL_GROUP_SIZES, Quantized
 from surefoot.core.batch import Span
 from tests.backends.fp4 import random_fp4
 
@@ -127,6 +128,59 @@ def test_fp4_sums_are_exact_for_every_value_and_at_the_ends_of_the_range(isa, ki
     ours = torch.cat([backend.linear(part, backend.matrix(weight)) for part in x.split(rows)])
 
     assert torch.equal(ours, x @ dequantize(weight).T)
+
+
+@pytest.mark.parametrize("kind", TWO_LEVEL_GROUP_SIZES)
+@pytest.mark.parametrize("super_size", [32, 256])
+def test_two_levels_of_scales_match_the_reference_for_any_rows(isa, kind, super_size):
+    weight, x = random_two_level(kind, 70, 352, super_size), torch.randn(50, 352)
+    backend, reference = CpuBackend("float32", isa, 2), ReferenceBackend("float32")
+    matrix, expected = (
+        b.matrix(weight, activation="silu", gated=True) for b in (backend, reference)
+    )
+    whole, table = backend.linear(x, matrix), backend.matrix(weight)
+    look_up = backend.compile(lambda rows: backend.embed(table, rows), 70, eager=True)
+
+    assert error(whole, reference.linear(x, expected)) < 1.5e-2
+    for rows in range(1, 20):
+        assert torch.equal(backend.linear(x[-rows:], matrix), whole[-rows:]), rows
+    assert torch.equal(look_up([Span([0, 1, 2], 0, range(70))]), dequantize(weight))
+
+
+@pytest.mark.parametrize("kind", TWO_LEVEL_GROUP_SIZES)
+@pytest.mark.parametrize("rows", [1, 16])
+def test_two_level_sums_are_exact_for_every_value_and_at_the_ends_of_the_range(isa, kind, rows):
+    weight = random_two_level(kind, 70, 64)
+    weight.values[: 2**weight.bits] = torch.arange(2**weight.bits)[:, None]
+    for factors in (weight.scales, weight.mins, weight.super_scales, weight.super_mins):
+        if factors is not None:
+            factors.copy_(torch.randint(-2, 3, factors.shape))
+    x = torch.randint(-127, 128, (16, 64)).float()
+    x[:4], x[:, ::32] = torch.tensor([[127.0], [-127.0]]).repeat(2, 64), 127
+    x[2:4, 2::4] = x[2:4, 3::4] = -x[2:4, 1::4]
+    backend = CpuBackend("float32", isa, 1)
+
+    ours = torch.cat([backend.linear(part, backend.matrix(weight)) for part in x.split(rows)])
+
+    assert torch.equal(ours, x @ dequantize(weight).T)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"super_size": 32}, "do not match the super-groups"),
+        ({"super_size": 0}, "do not match the super-groups"),
+        ({"super_size": 80}, "super-groups of whole blocks"),
+        ({"super_scales": None}, "super-groups of whole blocks"),
+        ({"super_mins": None}, "on both levels"),
+        ({"kind": "iq4"}, "alone have mins"),
+        ({"kind": "q6_k"}, "fixed group size"),
+        ({"scales": torch.ones(4, 2)}, "must be int8"),
+    ],
+)
+def test_two_levels_have_one_layout(isa, change, message):
+    with pytest.raises(ValueError, match=message):
+        CpuBackend("float32", isa, 1).matrix(replace(random_two_level("q4_k", 4, 64), **change))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.cuda.device import Device
 from surefoot.backends.ops import Attention, Convolution, Experts, LinearAttention, Routing
-from surefoot.backends.weights import Quantized
+from surefoot.backends.weights import TWO_LEVEL_GROUP_SIZES, Quantized
 from surefoot.checkpoints import open_checkpoint
 from surefoot.checkpoints.region import Region
 from surefoot.checkpoints.weights import RandomWeights
@@ -140,6 +141,11 @@ def run_format(backend, kind, group, row_counts):
     stored = Quantized(
         kind, absent(4096, 11008, dtype=torch.uint8), absent(4096, 11008 // group), group
     )
+    if kind in TWO_LEVEL_GROUP_SIZES:
+        octets, supers = stored.scales.to(torch.int8), absent(4096, 43, dtype=torch.float16)
+        stored = replace(stored, scales=octets, super_size=256, super_scales=supers)
+        if kind in ("q4_k", "q5_k"):
+            stored = replace(stored, mins=octets, super_mins=supers)
     matrix = backend.matrix(stored)
     for count in row_counts:
         backend.linear(absent(count, 11008), matrix, absent(count, 4096))
@@ -203,6 +209,9 @@ def main(extent, *architectures):
                 run_format(backend, kind, group, counts)
             for kind, group in [("int4", 128), ("mxfp4", 32)] if extent == "all" else ():
                 run_format(backend, kind, group, counts)
+            for kind, group in TWO_LEVEL_GROUP_SIZES.items():
+                if extent == "all" or kind == "q5_k":  # It has both mins and higher bits.
+                    run_format(backend, kind, group, counts if extent == "all" else [1])
             if extent == "all":
                 run_fp4_experts(backend, counts)
             for shape in RECURRENT:

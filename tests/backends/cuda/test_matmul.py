@@ -8,7 +8,8 @@ from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.dequantize import dequantize
 from surefoot.backends.ops import Activation, Experts, Routing
 from surefoot.backends.reference import ReferenceBackend
-from surefoot.backends.weights import FP4_GROUP_SIZES, Quantized
+from surefoot.backends.samples import random_two_level
+from surefoot.backends.weights import FP4_GROUP_SIZES, TWO_LEVEL_GROUP_SIZES, Quantized
 from surefoot.core.batch import Span
 from tests.backends.cuda.support import (
     ON_GPU,
@@ -138,6 +139,20 @@ def test_every_fp4_value_is_read_exactly_with_every_scale(kind, precision, major
     run = backend.compile(lambda rows: backend.embed(table, rows), 16, eager=True)
 
     assert torch.equal(run([Span([0], 0, range(16))]).cpu(), dequantize(stored))
+
+
+@pytest.mark.parametrize("kind", TWO_LEVEL_GROUP_SIZES)
+@pytest.mark.parametrize(("major", "super_size"), [(8, 256), (9, 32)])
+def test_two_levels_of_scales_are_read_exactly(kind, major, super_size):
+    device, stored = new_device(), random_two_level(kind, 16, 288, super_size)
+    device.capability = major, 0
+    backend, x = CudaBackend("float32", device), randn(3, 288)
+    table = backend.matrix(stored)
+
+    run = backend.compile(lambda rows: backend.embed(table, rows), 16, eager=True)
+
+    assert torch.equal(run([Span([0], 0, range(16))]).cpu(), dequantize(stored))
+    assert_close(backend.linear(x.to(backend.device), table), x @ dequantize(stored).T, "float32")
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])

@@ -9,15 +9,20 @@ from surefoot.models import load_model
 from surefoot.models.caches import Caches
 from tests import tiny
 from tests.backends.cuda.support import ON_GPU, opened, with_precisions
+from tests.checkpoints import gguf_writer
 
 MODELS = [*tiny.FAMILIES, *tiny.FORMATS]
 if not ON_GPU:
     MODELS = ["gpt2", "gemma4", "gemma4_e", "gpt_oss", "nemotron_h", "qwen3_5_moe", "deepseek_v3"]
+MODELS += ["GGUF"]
 
 
 @with_precisions("model", MODELS, ["llama", "qwen3_5_moe"])
 def test_logits_match_the_reference(model, precision):
-    folder = tiny.shared_quantized(model) if model in tiny.FORMATS else tiny.shared(model)
+    if model == "GGUF":
+        folder, _ = gguf_writer.shared()
+    else:
+        folder = tiny.shared_quantized(model) if model in tiny.FORMATS else tiny.shared(model)
     tokens = tiny.tokenizer().encode(tiny.CORPUS)[: 100 if ON_GPU else 7]
 
     def logits(backend):

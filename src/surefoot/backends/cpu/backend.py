@@ -24,6 +24,7 @@ from surefoot.backends.ops import (
 )
 from surefoot.backends.ranks.group import Group
 from surefoot.backends.ranks.shared import SharedGroup
+from surefoot.backends.side_by_side import SideBySide
 from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
 from surefoot.backends.weights import LowRank, Quantized, Weight
 from surefoot.core.batch import Batch, Replay
@@ -72,9 +73,12 @@ class CpuBackend:
                 "scale_format": formats["fp8" if scale_type.startswith("float8") else scale_type],
                 "scales": _bytes(weight.scales),
                 "group_size": weight.group_size,
-                "zeros": None if weight.zeros is None else _bytes(weight.zeros),
+                "zeros": _bytes(weight.zeros if weight.mins is None else weight.mins),
                 "order": _array(weight.order),
                 "output_scales": _array(weight.output_scales),
+                "super_size": weight.super_size,
+                "super_scales": _bytes(weight.super_scales),
+                "super_mins": _bytes(weight.super_mins),
             }
         else:
             values = _bytes(weight.to(getattr(torch, self.precision)))
@@ -167,6 +171,8 @@ class CpuBackend:
         return self._issue("layer_norm", x.shape, x, weight, bias, eps)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        if isinstance(matrix, SideBySide):
+            return matrix.linear(self, x, residual)
         return self._issue("linear", (len(x), matrix.width), x, matrix, residual)
 
     def linear_per_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:
@@ -296,5 +302,7 @@ def _array(tensor: Tensor | None) -> Any:
     return None if tensor is None else tensor.detach().contiguous().numpy()
 
 
-def _bytes(tensor: Tensor) -> Any:
+def _bytes(tensor: Tensor | None) -> Any:
+    if tensor is None:
+        return None
     return _array(tensor.flatten().contiguous().view(torch.uint8).view(len(tensor), -1))

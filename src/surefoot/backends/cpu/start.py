@@ -9,7 +9,8 @@ from surefoot.backends.cpu import isa
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.backends.cpu.threads import default_threads
 from surefoot.backends.ops import Attention, Convolution, LinearAttention, Matrix, Rows
-from surefoot.backends.weights import FP4_GROUP_SIZES, Kind, Quantized
+from surefoot.backends.samples import random_two_level
+from surefoot.backends.weights import FP4_GROUP_SIZES, TWO_LEVEL_GROUP_SIZES, Kind, Quantized
 from surefoot.core.batch import Span
 from surefoot.core.config import EngineConfig, KVFormat, Precision
 
@@ -52,6 +53,7 @@ def _probe(backend: CpuBackend) -> list[Tensor]:
     up = backend.matrix(backend.quantize(weight(2 * width), "int8"), activation="silu", gated=True)
     down = backend.matrix(backend.quantize(weight(width), "int4"))
     mxfp4, nvfp4 = fp4("mxfp4", torch.float8_e8m0fnu), fp4("nvfp4", torch.float8_e4m3fn)
+    two_level = [backend.matrix(random_two_level(k, width, width)) for k in TWO_LEVEL_GROUP_SIZES]
     cache = backend.kv_cache(pages=2, kv_heads=1, head_dim=width)
     attention = Attention(heads=1, kv_heads=1, head_dim=width, scale=0.1)
     decays = torch.tensor([-0.1], dtype=torch.float32)
@@ -67,7 +69,8 @@ def _probe(backend: CpuBackend) -> list[Tensor]:
         recalled = backend.linear_attention(mixed, backend.linear(x, gates), rows, state)
         by_integers = backend.linear(backend.linear(x, up), down)
         by_fp4 = backend.linear(x, mxfp4, backend.linear(x, nvfp4))
-        return backend.concat([attended, recalled, by_integers, by_fp4])
+        by_two_levels = [backend.linear(x, matrix) for matrix in two_level]
+        return backend.concat([attended, recalled, by_integers, by_fp4, *by_two_levels])
 
     run = backend.compile(forward, tokens, eager=True)
     prompt = run([Span([0, 1], 0, range(tokens), saves=[(tokens, 0)])])

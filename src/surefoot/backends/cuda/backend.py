@@ -34,6 +34,7 @@ from surefoot.backends.ops import (
     Recurrent,
     Routing,
 )
+from surefoot.backends.side_by_side import SideBySide
 from surefoot.backends.weights import LowRank, Quantized, Weight
 from surefoot.core.batch import Replay, Span
 from surefoot.core.config import KVFormat, Precision, Quantization
@@ -182,6 +183,8 @@ class CudaBackend:
         return self._norm(x, weight, bias, eps, 1)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        if isinstance(matrix, SideBySide):
+            return matrix.linear(self, x, residual)
         return self._linear(x, matrix, residual)
 
     def linear_per_head(self, x: Tensor, matrices: Sequence[Matrix]) -> Tensor:

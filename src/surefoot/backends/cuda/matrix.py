@@ -1,5 +1,6 @@
 """Packs a weight into the layout that the matmul reads."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,7 +23,7 @@ class Layout(NamedTuple):
     outputs: int
     columns: int
     block: int  # Columns per step of the matmul's loop.
-    groups: int  # Scales per output in one block.
+    groups: int  # Scales per output in one block. With two levels, super-scales.
     run: int  # Neighbouring columns that one thread hands to the tensor cores.
     activation: Activation | None
     gated: bool
@@ -64,7 +65,14 @@ def pack(
     torch_device, run = device.torch_device, 2 if device.capability[0] == 9 else 4
     outputs, columns = weight.shape
     scales = output_scales = order = None
-    if isinstance(weight, Quantized):
+    if isinstance(weight, Quantized) and weight.super_scales is not None:
+        block = 8 * WORDS.value
+        supers = block // math.gcd(block, weight.super_size)
+        layout = Layout(weight.kind, outputs, columns, block, supers, run, activation, gated)
+        values = pad(weight.values.to(torch_device), (0, -columns % block))
+        scales = _panels(_extras(weight, values, layout), layout).view(dtype)
+        values = _words(values & 15, layout)
+    elif isinstance(weight, Quantized):
         kind, block = "fp4" if weight.kind in FP4_GROUP_SIZES else weight.kind, 512 // weight.bits
         group = block if weight.scales.shape[1] == 1 else math.gcd(block, weight.group_size)
         group = FP4_GROUP_SIZES.get(weight.kind, group)
@@ -97,7 +105,7 @@ def _words(values: Tensor, layout: Layout) -> Tensor:
     outputs, pairs = len(values), layout.block // (2 * WORDS.value)  # In a word.
     shares = values.reshape(-1, layout.block // (4 * layout.run), 4, layout.run).transpose(1, 2)
     values = shares.reshape(-1, pairs, 2).transpose(1, 2).reshape(outputs, -1)
-    if layout.kind in ("int4", "fp4"):
+    if layout.kind not in ("int8", "fp8"):
         values = values[:, 0::2] | values[:, 1::2] << 4
     return values.view(torch.int32)
 
@@ -121,6 +129,25 @@ def _scales(weight: Quantized, values: Tensor, group: int, dtype: torch.dtype) -
             zeros = weight.zeros.to(values.device).float()[:, own]
         offsets = -(zeros + added)
     return torch.stack([offsets, scales], dim=-1).flatten(1).to(dtype)
+
+
+def _extras(weight: Quantized, values: Tensor, layout: Layout) -> Tensor:
+    """The bytes that `kernels.dequantize.dequantized_two_level` reads beside the nibbles."""
+    outputs, device, parts = len(values), values.device, []
+    if high_bits := weight.bits - 4:
+        words = _words(values >> 4, layout).view(outputs, -1, 4 // high_bits)
+        shifted = (word << i * high_bits for i, word in enumerate(words.unbind(-1)))
+        parts.append(functools.reduce(torch.bitwise_or, shifted))
+    padding = 0, -layout.columns % layout.block // weight.group_size
+    parts += [pad(t.to(device), padding) for t in (weight.scales, weight.mins) if t is not None]
+    starts = torch.arange(0, values.shape[1], layout.block // layout.groups, device=device)
+    own = starts.clamp(max=layout.columns - 1) // weight.super_size
+    parts += [
+        t.to(device)[:, own] for t in (weight.super_scales, weight.super_mins) if t is not None
+    ]
+    lines = [part.contiguous().view(torch.uint8).view(outputs, layout.blocks, -1) for part in parts]
+    joined = torch.cat(lines, dim=-1)
+    return pad(joined, (0, -joined.shape[-1] % 4)).flatten(1)
 
 
 def _rescaled_fp4(weight: Quantized, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -12,7 +12,8 @@ from torch import Tensor
 from surefoot.backends.cuda.device import Device
 from surefoot.backends.ops import Attention, Backend, Convolution, Experts, Recurrent, Routing, Rows
 from surefoot.backends.reference import ReferenceBackend
-from surefoot.backends.weights import Kind, LowRank, Quantized, Weight
+from surefoot.backends.samples import random_two_level
+from surefoot.backends.weights import TWO_LEVEL_GROUP_SIZES, Kind, LowRank, Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Branch, Replay, Span
 from surefoot.core.draws import Draw, Report, Sampling, Score
 from surefoot.core.errors import ConfigError
@@ -119,6 +120,8 @@ def _weight(kind: str, outputs: int, columns: int, seed: int = 1) -> Weight:
         return Quantized("fp8", values, torch.full((outputs, 1), 1 / 64), columns)
     if kind == "float":
         return weight
+    if kind in TWO_LEVEL_GROUP_SIZES:
+        return random_two_level(kind, outputs, columns)
     if kind == "int8":
         return ReferenceBackend("float32").quantize(weight, "int8")
     steps = (weight * 3 * columns**0.5 + 8).clamp(0, 15).to(torch.uint8)

@@ -24,6 +24,7 @@ from surefoot.backends.ops import (
 from surefoot.backends.ranks.group import Group
 from surefoot.backends.reference.recurrent import States
 from surefoot.backends.reference.sampler import best_first, draw_token, rank_tokens, score_token
+from surefoot.backends.side_by_side import SideBySide
 from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
 from surefoot.backends.weights import LowRank, Quantized, Weight
 from surefoot.core.batch import PAGE_SIZE, Batch, Replay, Span
@@ -178,6 +179,8 @@ class ReferenceBackend:
         return self._result(_rms_norm(centred, weight, eps) + bias)
 
     def linear(self, x: Tensor, matrix: _Matrix, residual: Tensor | None = None) -> Tensor:
+        if isinstance(matrix, SideBySide):
+            return matrix.linear(self, x, residual)
         return self._linear(x, matrix, self._adapters, residual)
 
     def _linear(

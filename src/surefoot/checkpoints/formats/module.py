@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.weights import FP4_GROUP_SIZES, Kind, Quantized
-from surefoot.checkpoints.region import Region
-from surefoot.checkpoints.tensors import FLOATS, Part, Tensors
+from surefoot.checkpoints.region import Part, Region
+from surefoot.checkpoints.tensors import FLOATS, Tensors
 from surefoot.core.errors import CheckpointError
 
 INDICES = (torch.int32, torch.int64)

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from surefoot.checkpoints import Checkpoint, open_target
+from surefoot.checkpoints.files import is_gguf
 from surefoot.core.errors import CheckpointError, InvalidRequest
 from surefoot.core.messages import EngineInfo
 from surefoot.frontend.control.tensor_files import TensorFile
@@ -50,6 +51,11 @@ class Store:
         Returns why that is so, or nothing.
         """
         base = open_target(served.config)
+        if is_gguf(base.config_path):
+            raise InvalidRequest(
+                f"{base.name} is a GGUF file, which cannot take single tensors. Update it from "
+                "disk, or serve the checkpoint that it was made from."
+            )
         names = {name for file in sent for name in file.specs}
         old = [] if served.config.load_format == "dummy" else _tensor_files(base)
         known = {name for file in old for name in file.specs}

@@ -141,6 +141,10 @@ def load_tokenizer(folder: Path, name: str) -> Tokenizer:
 def _from_pretrained(folder: Path) -> Any:
     import transformers
 
+    if folder.is_file():
+        from surefoot.checkpoints.gguf.tokenizer import load_gguf_tokenizer
+
+        return load_gguf_tokenizer(folder)
     # AutoTokenizer imports torch, at 4 s and 260 MB. It has corrections for SentencePiece
     # tokenizers, while a byte-level tokenizer.json says all that there is to know.
     if (folder / "tokenizer.json").is_file():

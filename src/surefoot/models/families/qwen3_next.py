@@ -40,6 +40,8 @@ class Qwen3Next(Qwen35Moe):
     def load_delta_inputs(
         self, load: Loader, name: str, channels: Tensor, values: Tensor, heads: Tensor
     ) -> tuple[Matrix, Matrix, Matrix]:
+        if load.has(f"{name}.in_proj_qkv"):  # A GGUF file has them apart.
+            return super().load_delta_inputs(load, name, channels, values, heads)
         config, hidden, count = self.config, self.hidden_size, self.config.linear_num_value_heads
 
         def interleaved(*widths: int) -> list[Tensor]:

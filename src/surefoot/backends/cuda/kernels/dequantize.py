@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from surefoot.backends.cuda.kernels.overlap import INTERPRETED
+from surefoot.backends.weights import IQ4_LEVELS
 
 
 @triton.jit
@@ -60,6 +61,69 @@ def dequantized_fp4(
     else:
         values = _halves(_ptx(_fma("{high, high}", "zero", half), pairs, high), half)
     return values
+
+
+@triton.jit
+def dequantized_two_level(
+    words,
+    extras,
+    lines,
+    KIND: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SUPERS: tl.constexpr,
+    RUN: tl.constexpr,
+):
+    """GGUF's kinds. Their scales need float32, in which a weight is computed and then rounded.
+
+    `words` has each weight's low four bits. A line of `extras` has, in whole words: the higher
+    bits, a byte for each group's scale, the same for its min, and the float16 super-scales and
+    super-mins.
+    """
+    OUTPUTS: tl.constexpr = words.shape[0]
+    HIGH_BITS: tl.constexpr = 2 if KIND == "q6_k" else 1 if KIND == "q5_k" else 0
+    GROUPS: tl.constexpr = BLOCK // (16 if KIND == "q6_k" else 32)
+    TERMS: tl.constexpr = 2 if KIND == "q4_k" or KIND == "q5_k" else 1
+    HIGH_WORDS: tl.constexpr = HIGH_BITS * BLOCK // 32
+    LINE_WORDS: tl.constexpr = HIGH_WORDS + TERMS * GROUPS // 4 + (TERMS * SUPERS + 1) // 2
+    line = extras.to(tl.pointer_type(tl.int32)) + lines[:, None] * LINE_WORDS
+
+    pairs = _and_xor(_in_column_order(words, "int4", BLOCK, RUN), 0x000F000F, 0x64006400)
+    if HIGH_BITS:  # A word's nibbles hold the bits for two or four neighbouring words.
+        high = tl.load(line + tl.arange(0, HIGH_WORDS)[None, :])
+        high = tl.join(high, high >> 2)
+        if HIGH_BITS == 1:
+            high = tl.join(high, high >> 1)
+        high = _in_column_order(high.reshape(OUTPUTS, words.shape[1]), "int4", BLOCK, RUN)
+        pairs = _and_xor(high << 4, 0x00300030 if HIGH_BITS == 2 else 0x00100010, pairs)
+    if KIND == "iq4":
+        pairs = _iq4_level(pairs) | _iq4_level(pairs >> 16) << 16 | 0x64006400
+    ZERO: tl.constexpr = 1024 + (128 if KIND == "iq4" else 32 if KIND == "q6_k" else 0)
+    steps = _halves(pairs, tl.float16).to(tl.float32) - ZERO
+
+    group = tl.arange(0, GROUPS)[None, :]
+    octets = (line + HIGH_WORDS).to(tl.pointer_type(tl.int8))
+    supers = (octets + TERMS * GROUPS).to(tl.pointer_type(tl.float16)) + group * SUPERS // GROUPS
+    scales = tl.load(octets + group).to(tl.float32) * tl.load(supers).to(tl.float32)
+    values = steps * _repeated(scales, BLOCK)
+    if TERMS == 2:
+        mins = tl.load(octets + GROUPS + group).to(tl.float32)
+        values -= _repeated(mins * tl.load(supers + SUPERS).to(tl.float32), BLOCK)
+    return values.to(extras.dtype.element_ty)
+
+
+@triton.jit
+def _iq4_level(nibbles):
+    """What the lowest nibble of each word stands for, plus 128."""
+    odd = nibbles & 4 != 0
+    low = tl.where(odd, _iq4_word(1), _iq4_word(0))
+    high = tl.where(odd, _iq4_word(3), _iq4_word(2))
+    return tl.where(nibbles & 8 != 0, high, low) >> (nibbles & 3) * 8 & 0xFF
+
+
+@triton.constexpr_function
+def _iq4_word(index):
+    octets = bytes(level + 128 for level in IQ4_LEVELS[4 * index : 4 * index + 4])
+    return int.from_bytes(octets, "little", signed=True)
 
 
 @triton.jit

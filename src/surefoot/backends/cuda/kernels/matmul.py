@@ -9,7 +9,11 @@ import triton
 import triton.language as tl
 
 from surefoot.backends.cuda.kernels import overlap
-from surefoot.backends.cuda.kernels.dequantize import dequantized, dequantized_fp4
+from surefoot.backends.cuda.kernels.dequantize import (
+    dequantized,
+    dequantized_fp4,
+    dequantized_two_level,
+)
 from surefoot.backends.cuda.kernels.rowwise import activated, gated, store_activation
 
 # A matrix is stored as [panels, blocks of columns, PANEL outputs, a block's values].
@@ -40,8 +44,10 @@ def _weights(
     values = tl.load(packed + lines[:, None] * STORED + tl.arange(0, STORED)[None, :])
     if KIND == "fp4":
         values = dequantized_fp4(values, scales, lines, BLOCK, GROUPS, RUN)
-    elif KIND != "float":
+    elif KIND == "int4" or KIND == "int8" or KIND == "fp8":
         values = dequantized(values, scales + lines * (2 * GROUPS), KIND, BLOCK, GROUPS, RUN)
+    elif KIND != "float":
+        values = dequantized_two_level(values, scales, lines, KIND, BLOCK, GROUPS, RUN)
     return values
 
 

@@ -1,0 +1,37 @@
+"""A GGUF model as a `Checkpoint`."""
+
+from pathlib import Path
+from typing import Any
+
+from surefoot.checkpoints.checkpoint import Checkpoint
+from surefoot.checkpoints.files import Files
+from surefoot.checkpoints.gguf.config import generation_config, model_config
+from surefoot.checkpoints.gguf.header import Header
+from surefoot.checkpoints.gguf.tokenizer import eos_token_ids
+
+
+class GgufCheckpoint(Checkpoint):
+    def __init__(self, files: Files, path: Path, overrides: dict[str, Any]) -> None:
+        """`path` is the model's first file. The others lie beside it."""
+        self._header = Header(path)
+        super().__init__(files, overrides)
+        self.name = f"{files.name}/{path.relative_to(files.folder)}"
+
+    def _read_config(self) -> tuple[Path, dict[str, Any]]:
+        return self._header.path, model_config(self._header)
+
+    def _read_generation_config(self) -> tuple[Path, dict[str, Any]]:
+        return self._header.path, generation_config(self._header)
+
+    @property
+    def eos_token_ids(self) -> list[int]:
+        return super().eos_token_ids or eos_token_ids(self._header)  # An override comes first.
+
+    def tokenizer_folder(self) -> Path:
+        return self._header.path
+
+    def weight_files(self) -> list[Path]:
+        return self._header.paths
+
+    def _weights_entry(self) -> Path:
+        return self._header.path
