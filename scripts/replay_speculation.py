@@ -1,9 +1,11 @@
 """Judges speculation's controller on a simulated clock, with recorded answers and pass times.
 
-    python scripts/replay_speculation.py record TARGET DRAFT PROMPTS.jsonl answers.json
+    python scripts/replay_speculation.py record TARGET PROMPTS.jsonl answers.json --draft DRAFT
     python scripts/replay_speculation.py time TARGET times.json
     python scripts/replay_speculation.py time DRAFT draft-times.json --quantization int8
     python scripts/replay_speculation.py replay answers.json times.json draft-times.json
+
+For a self-draft, name no DRAFT, time the target with `--self-draft`, and replay with that flag.
 
 The replay runs the real engine on a worker that looks its results up. It takes seconds and repeats
 exactly, so it shows changes of 1% that a benchmark's noise would hide. Only the answers' own rows
@@ -67,11 +69,12 @@ def record(args: argparse.Namespace) -> None:
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         answers.append(Answer(tokenizer.encode(text), args.temperature))
     sizes: dict[str, Any] = {"max_model_len": CONTEXT, "max_total_tokens": CONTEXT * len(answers)}
-    worker = open_worker(EngineConfig(model=args.target, speculative_model=args.draft, **sizes))
+    drafter = {"speculative_model": args.draft} if args.draft else {"self_draft": True}
+    worker = open_worker(EngineConfig(model=args.target, **drafter, **sizes))
     target, draft, pages = worker.target, worker.draft, CONTEXT // PAGE_SIZE
     assert draft
     tables = [list(range(i * pages, (i + 1) * pages)) for i in range(len(answers))]
-    for runner in (target, draft):
+    for runner in (target, draft) if args.draft else (target,):
         for table, answer in zip(tables, answers, strict=True):
             runner.forward([Span(table, 0, answer.prompt[:-1])])
     for _ in range(args.tokens):
@@ -81,7 +84,7 @@ def record(args: argparse.Namespace) -> None:
             Draw(i, len(text), Sampling(temperature=args.temperature, seed=i), target.vocab_size)
             for i, text in enumerate(texts)
         ]
-        draft.forward(batch)
+        draft.forward(batch)  # A self-draft's KV is overwritten by the target's.
         draft.project(range(len(batch)))
         guesses = draft.rank(draws, 10)
         target.forward(batch)
@@ -99,10 +102,9 @@ def record(args: argparse.Namespace) -> None:
 
 
 def time_passes(args: argparse.Namespace) -> None:
-    config = EngineConfig(
-        model=args.model, quantization=args.quantization, max_total_tokens=CONTEXT
-    )
-    runner = open_worker(config).target
+    settings = {"quantization": args.quantization, "self_draft": args.self_draft}
+    worker = open_worker(EngineConfig(model=args.model, max_total_tokens=CONTEXT, **settings))
+    runner = worker.draft or worker.target
     pages = list(range(CONTEXT // PAGE_SIZE))
     seconds = np.empty((3, 2, len(TIMED_ROWS)))
     for trial in seconds:
@@ -244,7 +246,7 @@ def replay(args: argparse.Namespace) -> None:
         load = streams, args.rounds
         ratios = [
             serve(answers, times[:1], *load, seed, speculation=False)
-            / serve(answers, times, *load, seed)
+            / serve(answers, times, *load, seed, self_draft=args.self_draft)
             for seed in range(args.seeds)
         ]
         spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
@@ -258,9 +260,9 @@ def main() -> None:
     command = commands.add_parser("record", help="record both models' candidates along answers")
     command.set_defaults(run=record)
     command.add_argument("target")
-    command.add_argument("draft")
     command.add_argument("prompts", type=Path, help="in Spec-Bench's format")
     command.add_argument("output", type=Path)
+    command.add_argument("--draft")
     command.add_argument("--answers", type=int, default=24)
     command.add_argument("--prompt-words", type=int, default=48)
     command.add_argument("--tokens", type=int, default=96)
@@ -271,12 +273,14 @@ def main() -> None:
     command.add_argument("model")
     command.add_argument("output", type=Path)
     command.add_argument("--quantization", choices=["int8", "int4"])
+    command.add_argument("--self-draft", action="store_true")
 
     command = commands.add_parser("replay", help="print the speedup over no speculation")
     command.set_defaults(run=replay)
     command.add_argument("answers", type=Path)
     command.add_argument("times", type=Path, nargs="+", help="the target's, and then a draft's")
     command.add_argument("--streams", type=int, nargs="+", default=[1, 4, 16, 64])
+    command.add_argument("--self-draft", action="store_true")
     command.add_argument("--rounds", type=int, default=5)
     command.add_argument("--seeds", type=int, default=3)
 

@@ -27,7 +27,7 @@ WITH_IMAGES = [f"{family} with images" for family in tiny_vision.FAMILIES]
 
 ENGINE_FEATURES = {
     "model": MODELS,
-    "drafter": ["none", "draft", "mtp", *tiny_heads.KINDS],
+    "drafter": ["none", "draft", "self", "mtp", *tiny_heads.KINDS],
     "lookup": ["none", "own", "shared"],
     "tree": ["adaptive", "chain", "64 nodes"],
     "max_total_tokens": [5 * 32, 4096],
@@ -123,7 +123,7 @@ def checkpoints(model, mtp=False):
 
 
 def drafter(kind, source):
-    if kind in ("none", "mtp"):
+    if kind in ("none", "self", "mtp"):
         return None
     if kind == "assistant":
         from tests.models.heads import assistant_twin
@@ -153,6 +153,7 @@ def engine_settings(case, **base):
         "lookup": case["lookup"] != "none",
         "shared_lookup": case["lookup"] == "shared",
         "speculative_model": drafter(case["drafter"], source),
+        "self_draft": case["drafter"] == "self",
         "speculative_policy": "adaptive" if case["tree"] == "adaptive" else "fixed",
     }
 

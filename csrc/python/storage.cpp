@@ -245,6 +245,7 @@ void bind_storage(nb::module_& module) {
            "zeros"_a.noconvert() = nb::none(), "order"_a.noconvert() = nb::none(),
            "output_scales"_a = nb::none(), "super_size"_a = 0,
            "super_scales"_a.noconvert() = nb::none(), "super_mins"_a.noconvert() = nb::none())
+      .def("to_int4", &Matrix::to_int4, nb::call_guard<nb::gil_scoped_release>())
       .def_ro("columns", &Matrix::columns)
       .def_ro("width", &Matrix::width);
   nb::class_<KVCache>(module, "KVCache")

@@ -53,6 +53,7 @@ def test_a_keyword_without_meaning_here_gets_one_log_line(caplog):
         ({"speculative_config": {"method": "wibble"}}, "wibble"),
         ({"speculative_config": {"method": "mtp"}, "mtp": False}, "needs mtp, which is off"),
         ({"speculative_config": {"method": "draft_model"}}, "needs speculative_model"),
+        ({"self_draft": True, "speculative_model": "d"}, "each name a draft"),
         ({"speculative_config": "{"}, "JSON object"),
         ({"max_num_seqs": 0}, "max_num_seqs must be from 1"),
         ({"max_num_seqs": 1.5}, "an integer"),

@@ -66,9 +66,17 @@ def read(line):
         ("m --num-gpu-blocks-override 10", {"max_total_tokens": 320}),
         ("m --block-size 16 --num-gpu-blocks-override 10", {"max_total_tokens": 160}),
         ("m --max-total-tokens 64 --num-gpu-blocks-override 10", {"max_total_tokens": 64}),
-        ("m --speculative-model [ngram]", {"mtp": False}),
-        ("m --speculative-config.method ngram", {"mtp": False}),
-        ("m --speculative-config.method ngram --mtp", {"mtp": True}),
+        ("m --speculative-model [ngram]", {"mtp": False, "self_draft": False}),
+        ("m --speculative-config.method ngram", {"mtp": False, "self_draft": False}),
+        ("m --speculative-config.method ngram --mtp", {"mtp": True, "self_draft": False}),
+        (
+            "m --speculative-model m --speculative-quantization int4",
+            {"self_draft": True, "speculative_quantization": "int4"},
+        ),
+        (
+            "m --speculative-model m --speculative-quantization int4 --no-self-draft",
+            {"self_draft": False, "speculative_quantization": "int4", "speculative_model": "m"},
+        ),
         (
             """m -sc '{"model": "d", "revision": "v1"}' -sc.num_speculative_tokens=3""",
             {"speculative_model": "d", "speculative_revision": "v1", "num_speculative_tokens": 3},

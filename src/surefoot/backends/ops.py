@@ -197,6 +197,9 @@ class Backend(Protocol):
         activation, and a row without an adapter keeps its bits.
         """
 
+    def to_int4(self, matrix: Matrix) -> Matrix:
+        """A rounded copy of a float matrix, for a draft. It need not round as `quantize` does."""
+
     def kv_cache(
         self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0, quantized: bool = True
     ) -> KVCache:

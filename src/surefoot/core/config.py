@@ -57,6 +57,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     lookup: bool = True
     shared_lookup: bool = False
     mtp: bool | None = None  # None: if the model has an MTP head and no other draft is named.
+    self_draft: bool | None = None  # None: if there is no other draft, and it should pay.
     speculative_model: str | None = None
     speculative_revision: str | None = None
     speculative_quantization: Quantization | Literal["auto", "none"] = "auto"

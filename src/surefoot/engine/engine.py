@@ -166,7 +166,9 @@ class Engine:
         # A drafter shares the target's page ids, but has recurrent states of its own.
         draft_marks = self._cache.full.pool.draft_marks
         draft_states = StateCache(self.info.states, config.enable_prefix_caching)
-        self.speculator = Speculator(config, worker, draft_marks, draft_states, self._clock)
+        self.speculator = Speculator(
+            config, worker, draft_marks, draft_states, self._cache.spans, self._clock
+        )
         self._has_caches = True
 
     def _answer(self, order: Order) -> Done:

@@ -43,6 +43,8 @@ class Loader:
         self.shard = Shard(group)
         self.backend = backend
         self.bytes_loaded = 0
+        # Those that were kept as floats, each with its number of weights. No routers.
+        self.float_matrices: list[tuple[Matrix, int]] = []
         self._weights = weights
         self._quantization = quantization
         self._others: list[Loader] = []
@@ -149,7 +151,7 @@ class Loader:
         biases = [self.vector(f"{name}.bias", size) for name, size in parts.items() if bias]
         added = torch.cat(biases)[rows] if bias else None
         added = self.shard.on_rank_0(added) if partial_sum else added
-        matrix = self._pack(weight, added, activation, gated)
+        matrix = self._pack(weight, added, activation, gated, listed=quantize)
         if self.sites and adaptable:
             self.sites.add(matrix, parts, inputs, Region(compact(rows), compact(columns)))
         return matrix
@@ -203,7 +205,8 @@ class Loader:
         read = partial(self._weights.matrix, name, outputs, inputs, False)
         weight = self._read(name, read, Region(compact(rows.flatten()), slice(0, inputs)), None)
         heads = dense(weight, inputs).view(*rows.shape, inputs)
-        matrices = [self._pack(head.contiguous()) for head in (heads.mT if transpose else heads)]
+        heads = heads.mT if transpose else heads
+        matrices = [self._pack(head.contiguous(), listed=False) for head in heads]
         if self.sites:
             for matrix, own in zip(matrices, rows, strict=True):
                 region = Region(compact(own), slice(0, inputs))
@@ -212,7 +215,7 @@ class Loader:
 
     def selection(self, indices: Tensor, inputs: int) -> Matrix:
         """A matrix that picks these of its inputs."""
-        return self._pack((indices[:, None] == torch.arange(inputs)).float())
+        return self._pack((indices[:, None] == torch.arange(inputs)).float(), listed=False)
 
     def embedding_and_head(
         self, embedding: str, head: str, shape: tuple[int, int], tied: bool
@@ -228,8 +231,8 @@ class Loader:
                     head,
                     embedding,
                 )
-        table = self.table(embedding, shape)
-        output = table if tied else self.table(head, shape, looked_up=False)
+        table = self.table(embedding, shape, multiplied=tied)
+        output = table if tied else self.table(head, shape, looked_up=False, multiplied=True)
         if self.sites:
             region = Region(self.shard.own_slice(shape[0]), slice(0, shape[1]))
             self.sites.add(output, {head: shape[0]}, shape[1], region)
@@ -241,6 +244,7 @@ class Loader:
         shape: tuple[int, int],
         columns: slice | None = None,
         looked_up: bool = True,
+        multiplied: bool = False,
     ) -> Matrix:
         """This rank's tokens of an embedding or the LM head. Even in int4 mode, these are int8."""
         kind: Quantization | None = "int8" if self._quantization else None
@@ -250,7 +254,7 @@ class Loader:
                 f"config.json quantizes the embedding {module} in act-order, or in groups that "
                 "are not multiples of 32. Use a checkpoint that leaves it in floats."
             )
-        return self._pack(weight)
+        return self._pack(weight, listed=multiplied)
 
     def _equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
         a, b = self._tokens(first, shape, None), self._tokens(second, shape, None)
@@ -313,12 +317,16 @@ class Loader:
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
+        listed: bool = True,
     ) -> Matrix:
         if isinstance(weight, Quantized):
             self.bytes_loaded += weight.packed_bytes
         else:
             self.bytes_loaded += weight.numel() * getattr(torch, self.backend.precision).itemsize
-        return self.backend.matrix(weight, bias, activation=activation, gated=gated)
+        matrix = self.backend.matrix(weight, bias, activation=activation, gated=gated)
+        if listed and isinstance(weight, Tensor):
+            self.float_matrices.append((matrix, weight.numel()))
+        return matrix
 
 
 def _rows(picked: Tensor | None, outputs: int, gated: bool) -> Tensor:

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
+from copy import copy
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -104,6 +105,7 @@ class Model(ABC):
     logit_cap: float | None = None  # A soft cap, after the scale.
     weight_bytes: int
     quantization: Quantization | None = None  # What was applied at load.
+    float_matrices: Sequence[tuple[Matrix, int]] = ()  # See `Loader`.
     images: "ImageInputs | None" = None  # None if it takes no images,
     no_images = NO_ENCODER  # and then why.
 
@@ -131,6 +133,12 @@ class Model(ABC):
     def keeps(self) -> list[tuple[Kept, ...]]:
         """What each layer keeps between passes."""
         return [block.keeps for block in self.blocks]
+
+    def with_ops(self, ops: Backend) -> Self:
+        """The same layers, whose passes go through these ops."""
+        twin = copy(self)
+        twin.ops = ops
+        return twin
 
     def forward(
         self, rows: Rows, caches: Sequence[LayerCaches], taps: Sequence[int] = ()

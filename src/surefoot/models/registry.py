@@ -109,6 +109,7 @@ def load_model(
     config = read_config(checkpoint).checked(max_model_len)
     with _loader(checkpoint, backend, quantization, dummy, group, sites) as load:
         model = _family(checkpoint)(config, load, max_model_len)
+        model.float_matrices = list(load.float_matrices)  # Without an image encoder's.
         if images:
             add_encoder(model, checkpoint, load, images)
         load.check_all_used()

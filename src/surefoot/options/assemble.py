@@ -90,6 +90,7 @@ def _choose_drafter(values: dict[str, Any], spell: Callable[[str], str]) -> None
             values.pop("speculative_model", None)
     elif method in _LOOKUP_METHODS:
         values.setdefault("mtp", False)
+        values.setdefault("self_draft", False)
     elif method and method not in _DRAFT_METHODS:
         raise ConfigError(
             f"Surefoot does not support the speculative method {method!r}. "
@@ -100,6 +101,7 @@ def _choose_drafter(values: dict[str, Any], spell: Callable[[str], str]) -> None
         raise ConfigError(f"The speculative method {method} needs {spell('speculative_model')}.")
     if method in _LOOKUP_METHODS and draft:
         raise ConfigError(f"The speculative method {method} takes no model, but got {draft!r}.")
+    _choose_self_draft(values, spell)
     if values.get("num_speculative_tokens") == 0:
         del values["num_speculative_tokens"]
         values["speculation"] = False
@@ -109,3 +111,20 @@ def _choose_drafter(values: dict[str, Any], spell: Callable[[str], str]) -> None
             f"{spell(name)} must be 1 or the model's tensor-parallel size, which is {ranks}, "
             f"not {values[name]}."
         )
+
+
+def _choose_self_draft(values: dict[str, Any], spell: Callable[[str], str]) -> None:
+    draft = values.get("speculative_model"), values.get("speculative_revision")
+    # The target, named as its own draft in int4, is a self-draft.
+    if (
+        draft == (values["model"], values.get("revision"))
+        and values.get("speculative_quantization") == "int4"
+        and not values.get("mtp")
+        and values.setdefault("self_draft", True)
+    ):
+        del values["speculative_model"]
+    for other in ("speculative_model", "mtp"):
+        if values.get("self_draft") and values.get(other):
+            raise ConfigError(
+                f"{spell('self_draft')} and {spell(other)} each name a draft. Pick one."
+            )

@@ -25,6 +25,7 @@ from surefoot.speculation.proposers.forced import Forced
 from surefoot.speculation.proposers.lookup import OwnLookup, SharedLookup
 from surefoot.speculation.proposers.recurrent_draft import RecurrentDraft
 from surefoot.speculation.proposers.recycling import SamePlace, SameToken
+from surefoot.speculation.proposers.self_draft import SelfDraft, Spans
 from surefoot.speculation.selection import TreeBuilder
 from surefoot.speculation.tree import Limits, Node, Scratch, Tree
 from surefoot.workers.worker import BlockRunner, Worker
@@ -84,6 +85,7 @@ class Speculator:
         worker: Worker,
         draft_marks: bytearray,
         draft_states: "StateCache",
+        spans: Spans,
         clock: Clock,
     ) -> None:
         self.proposers = _proposers(config)
@@ -95,7 +97,9 @@ class Speculator:
         self._adaptive = config.speculation and config.speculative_policy == "adaptive"
         self._calibrators = [Calibrator(prior) for prior in _TEMPERATURE_BANDS.values()]
         self._drafter: Drafter | None = None
-        if worker.draft:
+        if worker.draft and config.self_draft:
+            self._drafter = SelfDraft(worker.draft, self._scratch, spans)
+        elif worker.draft:
             rows = config.max_num_batched_tokens
             arguments = worker.draft, draft_marks, self._scratch, rows
             recurrent = worker.draft.recurrent

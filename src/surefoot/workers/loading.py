@@ -21,6 +21,7 @@ from surefoot.models.heads import (
     load_head,
     load_mtp,
 )
+from surefoot.models.self_draft import self_draft
 from surefoot.models.sites import Sites
 from surefoot.workers.adapters import Adapters
 from surefoot.workers.head_states import StateStore
@@ -43,6 +44,10 @@ class Models(NamedTuple):
     draft: Model | None = None
     head: Head | None = None
     draft_context: int = 0
+    self_draft: Model | None = None
+
+    def with_self_draft(self) -> "Models":
+        return self._replace(self_draft=self_draft(self.target))
 
     @property
     def images(self) -> ImageInfo | None:
@@ -80,7 +85,7 @@ def open_sources(config: EngineConfig, rank: int) -> Sources:
             raise ConfigError(f"MTP was asked for, but cannot be used: {error}") from None
         return Sources(target, head=draft or target, mtp=True)
     if draft is None:
-        by_default = config.mtp is None and announces_mtp(target)
+        by_default = config.mtp is None and not config.self_draft and announces_mtp(target)
         return Sources(target, head=target, mtp=True) if by_default else Sources(target)
     if is_head(draft, dummy):
         return Sources(target, head=draft if rank == 0 else None)
@@ -127,8 +132,10 @@ def load_models(
         return Models(target, context, states, adapters, head=head, draft_context=length)
 
     models = Models(target, context, StateStore(target, taps) if taps else None, adapters)
+    if config.speculation and config.self_draft:
+        return models.with_self_draft()._replace(draft_context=length)
     if not sources.draft:
-        return models
+        return models._replace(draft_context=length)
     length = min(length, context_length(sources.draft))
     draft = load(
         sources.draft,

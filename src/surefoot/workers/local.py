@@ -25,7 +25,7 @@ from surefoot.core.orders import (
     UnloadAdapter,
     WorkerOrder,
 )
-from surefoot.models import context_length, foreign_code
+from surefoot.models import Model, context_length, foreign_code
 from surefoot.models.caches import group_bytes, longest_window
 from surefoot.models.heads.block import BlockHead
 from surefoot.workers.block_head import LocalBlockHead
@@ -70,6 +70,10 @@ class LocalWorker:
         models = load_models(config, sources, context, backend, self._group, taps)
         profile = self._profile(config, models)
         self._sizes = sizes = setup.cache_sizes(config, profile, context)
+        if sizes.self_draft:
+            models = models.with_self_draft()
+        if models.self_draft and setup.rank == 0:
+            _announce_self_draft(models.self_draft)
         pages = sizes.pages
         self._open_runners(config, models, sizes)
         self._models: Models | None = models
@@ -81,6 +85,7 @@ class LocalWorker:
                 max_total_tokens=pages * PAGE_SIZE,
                 max_mamba_cache_size=sizes.states or None,
                 mtp=sources.mtp and models.head is not None,
+                self_draft=models.self_draft is not None,
             ),
             context_limit=min(context, pages * PAGE_SIZE),
             vocab_size=self.target.vocab_size,
@@ -215,6 +220,10 @@ class LocalWorker:
             self.draft = LocalRunner(
                 models.draft, config, replace(sizes, window_pages=0), models.draft_context
             )
+        if models.self_draft:
+            self.draft = LocalRunner(
+                models.self_draft, config, sizes, models.draft_context, caches=self.target.caches
+            )
         if isinstance(models.head, BlockHead) and models.states:
             self.head = LocalBlockHead(
                 models.head, models.states, config, sizes.pages, models.draft_context
@@ -240,6 +249,16 @@ class LocalWorker:
         self._close_runners()
 
 
+def _announce_self_draft(draft: Model) -> None:
+    if draft.weight_bytes:
+        logger.info(
+            "The model drafts for itself, with an int4 copy of its weights. To save that memory, "
+            "use --no-self-draft."
+        )
+    else:
+        logger.warning("--self-draft gains nothing here: the model has no float weights to round.")
+
+
 def _nothing() -> None:
     pass
 
@@ -252,7 +271,7 @@ def _shape(models: Models) -> tuple[object, ...]:
 
 
 def _memory_by_part(models: Models, profile: MemoryProfile, sizes: CacheSizes) -> dict[str, int]:
-    drafter = models.draft or models.head
+    drafter = models.draft or models.head or models.self_draft
     return {
         "weights": models.target.weight_bytes,
         **({"draft": drafter.weight_bytes} if drafter else {}),

@@ -34,7 +34,9 @@ class LocalRunner:
         context: int,
         store: StateStore | None = None,
         adapters: Adapters | None = None,
+        caches: Caches | None = None,
     ) -> None:
+        """It uses `caches` if given, which are then another runner's."""
         self.vocab_size = model.vocab_size
         self.context = context
         self.asynchronous = model.ops.asynchronous
@@ -43,7 +45,7 @@ class LocalRunner:
         self._store = store
         self._adapters = adapters
         rows, eager, scratch = max_rows(config), config.enforce_eager, len(scratch_slots(config))
-        self.caches = Caches(
+        self.caches = caches or Caches(
             model.ops, model.keeps, sizes.pages, scratch, sizes.window_pages, sizes.states
         )
         self.recurrent = bool(self.caches.recurrent)
@@ -56,8 +58,8 @@ class LocalRunner:
             self._forward = model.compile(layers, rows, eager)
         self._prompt_forward = None
         # A store may need every row's final state, and only rank 0 knows whether there is one. A
-        # GPU would need a second set of graphs.
-        if not (store or model.shard.group or self.asynchronous):
+        # GPU would need a second set of graphs. A self-draft reads no prompts.
+        if not (store or caches or model.shard.group or self.asynchronous):
             self._prompt_forward = model.compile_unfinished(layers, rows, eager)
         if adapters:
             self._forward = adapters.applied_to(self._forward)

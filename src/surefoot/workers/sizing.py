@@ -14,6 +14,7 @@ from surefoot.core.config import EngineConfig, max_draft_rows, max_rows, scratch
 from surefoot.core.draws import Draw, Report, Sampling
 from surefoot.core.errors import ConfigError
 from surefoot.models.caches import group_bytes, longest_window
+from surefoot.models.self_draft import mostly_floats, self_draft_bytes
 from surefoot.system.memory import machine_id, memory
 from surefoot.workers.loading import Models
 from surefoot.workers.worker import LOGIT_ROWS, Ranker, Runner
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 _POOL_SHARE = 0.7  # Of the free memory. The front and the rest of the machine need some too.
 _FLOATS_PER_ROW = 32  # What a row's activations take at once, in units of the hidden size.
+_SELF_DRAFT_SHARE = 0.25  # By default, it may take this much of what the KV pool can spare.
+_LEAST_SELF_DRAFT = 128 << 20  # In a smaller model, the weights are too little of a pass's time.
 _MAX_PAGES = 1 << 26
 _BYTES_SETTING = "--kv-cache-memory-bytes or VLLM_CPU_KVCACHE_SPACE"
 _OR_STATES = " or --max-mamba-cache-size"
@@ -33,6 +36,7 @@ class CacheSizes(Struct, frozen=True):
     pages: int
     window_pages: int = 0  # If zero, layers with a window lie under `pages` too.
     states: int = 0
+    self_draft: bool = False  # Whether room has been left for each `MemoryProfile.self_draft`.
 
 
 class MemoryProfile(Struct, frozen=True):
@@ -48,6 +52,7 @@ class MemoryProfile(Struct, frozen=True):
     window_page: int = 0  # One KV page of the target's layers with a window.
     state: int = 0  # The state of all recurrent layers, of the target and the drafter.
     overrun: int = 0  # As `ImageInfo.max_overrun`.
+    self_draft: int = 0  # The weights of one that was not asked for, but should pay.
 
     def kv_bytes(self, sizes: CacheSizes) -> int:
         return sizes.pages * self.page + (sizes.window_pages or sizes.pages) * self.window_page
@@ -85,7 +90,17 @@ def profile_memory(
         if model
     )
     total, free = memory()
-    return MemoryProfile(machine_id(), page, step, total, free, False, **groups)
+    return MemoryProfile(
+        machine_id(), page, step, total, free, False, **groups, self_draft=_offer(config, models)
+    )
+
+
+def _offer(config: EngineConfig, models: Models) -> int:
+    """The size of a self-draft, if it is the default for these models."""
+    if not config.speculation or config.self_draft is not None or models.draft or models.head:
+        return 0
+    size = self_draft_bytes(models.target) if mostly_floats(models.target) else 0
+    return size if size * config.tensor_parallel_size >= _LEAST_SELF_DRAFT else 0
 
 
 def dummy_pass(runner: Ranker, config: EngineConfig) -> None:
@@ -112,12 +127,17 @@ def cache_sizes(
 ) -> CacheSizes:
     """Divide the memory of the fullest device: first among the states, and the rest into pages."""
     devices, given = _by_device(profiles), config.kv_cache_memory_bytes
+    drafts = all(p.self_draft for p in profiles) and all(
+        d.self_draft <= _SELF_DRAFT_SHARE * (d.free - _asked_bytes(config, d)) for d in devices
+    )
+    if drafts:
+        devices = [replace(d, free=d.free - d.self_draft) for d in devices]
     # A size in bytes is each rank's.
     budgets = [(p, given) for p in profiles] if given else [(d, _free_bytes(d)) for d in devices]
     states = _states(config, budgets)
 
     def sizes(pages: int) -> CacheSizes:
-        return CacheSizes(pages, _window_pages(config, pages, profiles[0], context), states)
+        return CacheSizes(pages, _window_pages(config, pages, profiles[0], context), states, drafts)
 
     def too_large(pages: int) -> bool:
         return any(profile.cache_bytes(sizes(pages)) > budget for profile, budget in budgets)
@@ -153,6 +173,13 @@ def cache_sizes(
     return sizes(pages)
 
 
+def _asked_bytes(config: EngineConfig, device: MemoryProfile) -> int:
+    """The pool that the user has asked for. Else that of one full context."""
+    pages = pages_for(config.max_total_tokens or config.max_model_len or 0)
+    by_bytes = (config.kv_cache_memory_bytes or 0) * config.tensor_parallel_size
+    return by_bytes or device.kv_bytes(CacheSizes(pages))
+
+
 def _states(config: EngineConfig, budgets: list[tuple[MemoryProfile, int]]) -> int:
     """One for each running sequence and two snapshots beside it, in at most half of the memory."""
     fitting = [budget // 2 // profile.state for profile, budget in budgets if profile.state]
@@ -179,7 +206,7 @@ def _by_device(profiles: Sequence[MemoryProfile]) -> list[MemoryProfile]:
             shared[0],
             **{
                 size: sum(getattr(profile, size) for profile in shared)
-                for size in ("page", "window_page", "state", "step")
+                for size in ("page", "window_page", "state", "step", "self_draft")
             },
             total=min(profile.total for profile in shared),
             # The last rank to load saw everybody's weights.

@@ -59,6 +59,7 @@ def test_logprobs_are_close_to_those_of_one_rank(size):
     [
         (combination.check, 3, "mp", "shared memory", "draft", True),
         (combination.check_preemption, 3, "mp", "gloo", "eagle3", False),
+        (combination.check_preemption, 3, "mp", "shared memory", "self", False),
         (combination.check, 2, "ray", "shared memory", "draft", False),
     ],
 )

@@ -113,6 +113,9 @@ class CpuBackend:
     def select_adapters(self, runs: Sequence[tuple[Adapter | None, int]]) -> None:
         self._adapter_rows.select(runs)
 
+    def to_int4(self, matrix: Matrix) -> Matrix:
+        return matrix.to_int4(self._machine)
+
     def kv_cache(
         self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0, quantized: bool = True
     ) -> KVCache:

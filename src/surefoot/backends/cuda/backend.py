@@ -15,7 +15,7 @@ from surefoot.backends.cuda.device import Device
 from surefoot.backends.cuda.experts import FusedExperts, PerHead, route
 from surefoot.backends.cuda.graphs import GraphRunner
 from surefoot.backends.cuda.kernels import rowwise as kernels
-from surefoot.backends.cuda.matrix import Layout, Matrix, pack
+from surefoot.backends.cuda.matrix import Layout, Matrix, pack, unpack_floats
 from surefoot.backends.cuda.metadata import Field, Rows
 from surefoot.backends.cuda.quantize import quantize
 from surefoot.backends.cuda.rowwise import launch_tiles, rounded, with_rounded_copy
@@ -108,6 +108,11 @@ class CudaBackend:
     def select_adapters(self, runs: Sequence[tuple[Adapter | None, int]]) -> None:
         with self._device.guard():
             self._adapters.select(runs)
+
+    def to_int4(self, matrix: Matrix) -> Matrix:
+        (weight, bias), layout = unpack_floats(matrix), matrix.layout
+        rounded = self.quantize(weight, "int4")
+        return self.matrix(rounded, bias, activation=layout.activation, gated=layout.gated)
 
     def kv_cache(
         self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0, quantized: bool = True

@@ -96,6 +96,20 @@ def pack(
     return Matrix(layout, _panels(values, layout), scales, output_scales, bias, order)
 
 
+def unpack_floats(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
+    """The weight and the bias that `pack` was given."""
+    layout = matrix.layout
+
+    def in_order(rows: Tensor) -> Tensor:
+        if not layout.gated:
+            return rows[: layout.outputs]
+        halves = rows.unflatten(0, (-1, 2, GATES.value)).transpose(0, 1).flatten(1, 2)
+        return halves[:, : layout.width].flatten(0, 1)
+
+    rows = matrix.packed.transpose(1, 2).flatten(2).flatten(0, 1)[:, : layout.columns]
+    return in_order(rows), None if matrix.bias is None else in_order(matrix.bias)
+
+
 def _words(values: Tensor, layout: Layout) -> Tensor:
     """Four threads hold an output's columns, in alternating runs. Each thread's share
     of a block is stored together, so that it takes one load and no exchange between threads.

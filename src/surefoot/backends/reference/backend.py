@@ -124,6 +124,10 @@ class ReferenceBackend:
     def select_adapters(self, runs: Sequence[tuple[_Adapter | None, int]]) -> None:
         self._adapters = [adapter or {} for adapter, count in runs for _ in range(count)]
 
+    def to_int4(self, matrix: _Matrix) -> _Matrix:
+        weight = self.quantize(matrix.weight, "int4")
+        return self.matrix(weight, matrix.bias, activation=matrix.activation, gated=matrix.gated)
+
     def kv_cache(
         self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0, quantized: bool = True
     ) -> Tensor:

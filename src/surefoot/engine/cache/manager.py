@@ -122,7 +122,7 @@ class CacheManager:
         return seq.chunk_ends(start + self.room_for(seq, wanted - start))[0] - start
 
     def spans(self, chains: list[tuple[Seq, int]], drafts: dict[int, list[Branch]]) -> list[Span]:
-        """The next `count` rows of each sequence. `advance` or `abandon` must follow."""
+        """The next `count` rows of each sequence. If any, `advance` or `abandon` must follow."""
         states, windowed = self.states, self._windowed is not None
         spans = [
             Span(

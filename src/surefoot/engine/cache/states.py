@@ -81,6 +81,8 @@ class StateCache:
     def plan(self, seq: Seq, count: int) -> tuple[int, list[tuple[int, int]]]:
         """`Span.state` and `Span.saves` for its next rows. `advance` or `discard` must follow."""
         owned = self._owned[seq.id]
+        if not count:
+            return owned.source, []
         start, end = owned.position, owned.position + count
         saves = []
         if self._caching and (count > 1 or start < seq.prompt_length):

@@ -1,17 +1,18 @@
 """A network of transformers, as a `Model`."""
 
+import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from surefoot.backends.ops import Matrix, Pass, Rows
+from surefoot.backends.ops import Backend, Matrix, Pass, Rows
 from surefoot.checkpoints import Checkpoint
 from surefoot.checkpoints.files import printable
 from surefoot.core.batch import Batch
@@ -100,6 +101,11 @@ class Generic(Model):
             (Paged(len(self.shard.own_heads(a.heads, a.kv_heads)[1]), a.head_dim, a.window),)
             for a in self._parts.attentions
         ]
+
+    def with_ops(self, ops: Backend) -> Self:
+        twin = super().with_ops(ops)
+        twin._parts = dataclasses.replace(self._parts, ops=ops)
+        return twin
 
     def embed(self, rows: Rows) -> Tensor:
         return self.shard.embed(self.ops, self.embedding, self.vocab_size, rows)

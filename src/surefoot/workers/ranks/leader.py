@@ -114,7 +114,9 @@ class Leader:
         if local.head and local.head.borrows:
             self.head = ShardedHead(local.head, self.target, followers, cpus)
         self.draft: Runner | None = local.draft
-        if local.draft and shards_draft(self.info.config):
+        if local.draft and self.info.config.self_draft:
+            self.draft = ShardedRunner("draft", local.draft, followers, cpus, self.target)
+        elif local.draft and shards_draft(self.info.config):
             self.draft = ShardedRunner("draft", local.draft, followers, cpus)
 
 

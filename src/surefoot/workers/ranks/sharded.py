@@ -51,8 +51,16 @@ class _Sharded:
 class ShardedRunner(_Sharded):
     _own: Runner
 
-    def __init__(self, role: Role, own: Runner, followers: Followers, cpus: set[int]) -> None:
+    def __init__(
+        self,
+        role: Role,
+        own: Runner,
+        followers: Followers,
+        cpus: set[int],
+        cache_owner: "ShardedRunner | None" = None,
+    ) -> None:
         super().__init__(role, own, followers, cpus)
+        self._cache_owner = cache_owner
         self.asynchronous = own.asynchronous
         self._unsent: list[CopySlots | list[Replay]] = []
 
@@ -61,7 +69,7 @@ class ShardedRunner(_Sharded):
 
     def launch(self, step: Step) -> None:
         with self._in_lockstep():
-            self._broadcast(step, self.take_unsent())
+            self._broadcast(step, (self._cache_owner or self).take_unsent())
             self._own.launch(step)
 
     # Only a pass reads the caches, so the followers can change theirs when they get the next one.
