@@ -47,7 +47,7 @@ struct IntegerInputs {
       Ints rounded = nearest(load(x + k) * factor);
       store(to + k, narrow(rounded));
       sums[k * parts_of(F) / kBlock] += (Words)rounded;
-      negatives += (Words)(rounded < 0 & rounded);
+      negatives += (Words)((rounded < 0) & rounded);
     }
     if constexpr (kSplitsSigns<F>) {
       auto bytes = load<PackedBytes>(to);

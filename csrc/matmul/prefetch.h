@@ -45,6 +45,9 @@ class Trickle {
       : next_(start),
         stride_(((kInOrder ? bytes : bytes / 2) + ticks - 1) / ticks),
         second_((kInOrder ? stride_ : bytes) / 2) {}
+  // One line from each of two runs, of `bytes` each.
+  Trickle(const std::byte* first, const std::byte* second, size_t bytes, int ticks)
+      : next_(first), stride_((bytes + ticks - 1) / ticks), second_(second - first) {}
 
   void step() {}
   INLINE void tick() {
@@ -57,7 +60,7 @@ class Trickle {
   static constexpr bool kInOrder = kLanes == 16;
   static constexpr std::byte kIdle{};  // An unmapped address would cost a page walk each time.
   const std::byte* next_ = &kIdle;
-  size_t stride_ = 0, second_ = 0;
+  ptrdiff_t stride_ = 0, second_ = 0;
 };
 
 // For the next panel of weights. Bursts hold up the kernels' own loads on AMD's cores.

@@ -1,19 +1,13 @@
-// A row's scores are laid out by position, whichever slots they came from. Their largest is exact,
-// and their weights are summed, and multiplied by the values, in the order of the positions. So a
-// row gets the same bits as part of a prompt, alone, or in a tree.
+// A row's scores are laid out by position, whichever slots they came from. Within a segment their
+// largest is exact, and their weights are summed, and multiplied by the values, in the order of the
+// positions. So a row gets the same bits as part of a prompt, alone, or in a tree.
 #include "ops/attention.h"
 
+#include "ops/attention_tasks.h"
 #include "ops/norms.h"
 
 namespace surefoot {
 namespace {
-
-// Rows of one span, whose queries share each read of one KV head.
-struct Task {
-  const Span* span;
-  int first_row, rows, head;
-  int first_query_head, query_heads;
-};
 
 void copy_padded(const float* from, int count, float* to) {
   std::fill(std::copy_n(from, count, to), to + round_up(count, kBlock), 0.0f);
@@ -53,43 +47,119 @@ INLINE void scale_tokens(float* numbers, int queries, const uint16_t* scales, fl
   }
 }
 
+// A tile's softmax over some segments, not yet divided by its totals. It views memory.
+template <Format F>
+struct Softmax {
+  // AMX adds to whole tiles of 16 rows, so these must not reach into the next block's sums.
+  static size_t stride_of(int queries) { return round_up(queries, kUsesAmx<F> ? 16 : 1) * kBlock; }
+  static size_t floats(int queries, int steps) {
+    return steps * stride_of(queries) + 2 * queries * kLanes;
+  }
+
+  Softmax(float* memory, int queries, int steps)
+      : queries(queries),
+        steps(steps),
+        sums(memory),
+        peaks(reinterpret_cast<Floats*>(sums_of(steps))),
+        totals(peaks + queries) {}
+
+  float* sums_of(int step) const { return sums + step * stride_of(queries); }
+
+  // The peaks are finite, so that a segment of which a row sees nothing merges as exactly nothing.
+  void clear() const {
+    std::fill(sums, sums_of(steps), 0.0f);
+    std::fill_n(peaks, queries, splat(std::numeric_limits<float>::lowest()));
+    std::fill_n(totals, queries, Floats{});
+  }
+
+  void merge(const Softmax& later) const {
+    for (int query = 0; query < queries; ++query) {
+      Floats peak = larger(later.peaks[query], peaks[query]);
+      Floats own = exp(peaks[query] - peak), other = exp(later.peaks[query] - peak);
+      peaks[query] = peak;
+      totals[query] = fma(totals[query], own, later.totals[query] * other);
+      for (int step = 0; step < steps; ++step) {
+        float* to = sums_of(step) + query * kBlock;
+        const float* from = later.sums_of(step) + query * kBlock;
+        UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+          store(to + i, fma(load(to + i), own, load(from + i) * other));
+        }
+      }
+    }
+  }
+
+  int queries, steps;
+  float* sums;  // [step][query][32]
+  Floats *peaks, *totals;
+};
+
+// The pages of a segment that hold some of a tile's keys and values. Drafts lie elsewhere.
+struct StoredPages {
+  StoredPages() = default;
+  StoredPages(const Attention& layer, const Rows& batch, const QueryTile& tile, int segment) {
+    int first = std::max(tile.first_page, segment * kSegmentPages);
+    int end = std::min(tile.end_page, ceil_div(tile.span->end, kPageSize));
+    count = std::max(0, std::min(end, (segment + 1) * kSegmentPages) - first);
+    if (count) ids = batch.pages_of(*tile.span, layer.is_windowed()) + first, head = tile.head;
+  }
+
+  const int* ids = nullptr;
+  int count = 0, head = 0;
+};
+
 template <Format F>
 class Attender {
  public:
-  Attender(const Attention& layer, const Rows& batch, const KVCache& cache, const Task& task)
+  Attender(const Attention& layer, const Rows& batch, const KVCache& cache, const QueryTile& tile)
       : layer_(layer),
         batch_(batch),
         cache_(cache),
         key_(cache.key),
         value_(cache.value),
-        task_(task),
-        rows_(&batch.rows[task.first_row], task.rows),
-        pages_(batch.pages_of(*task.span, layer.is_windowed())),
-        group_(task.query_heads),
-        queries_(task.rows * group_),
-        page_size_(queries_ * kPageSize) {
-    int lowest = INT32_MAX, highest = 0;
-    for (const Row& row : rows_) {
-      lowest = std::min(lowest, row.position);
-      highest = std::max(highest, layer.newest_seen(row));
+        tile_(tile),
+        rows_(&batch.rows[tile.first_row], tile.rows),
+        pages_(batch.pages_of(*tile.span, layer.is_windowed())),
+        group_(tile.query_heads),
+        queries_(tile.queries()),
+        page_size_(queries_ * kPageSize) {}
+
+  size_t softmax_floats() const { return Softmax<F>::floats(queries_, value_.steps); }
+  Softmax<F> softmax_at(float* memory) const { return {memory, queries_, value_.steps}; }
+
+  // Leaves the task's segments merged in `result`. `upcoming` is what this thread reads next.
+  void run(const AttentionTask& task, In qkv, StoredPages upcoming, const Softmax<F>& result) {
+    shape_tiles<F>();
+    Inputs<F> queries = read_queries(qkv);
+    Softmax<F> later = softmax_at(buffers_.later.template get<float>(softmax_floats()));
+    for (int i = 0; i < task.segments; ++i) {
+      int segment = task.first_segment + i;
+      enter(segment);
+      next_ = i + 1 < task.segments ? StoredPages(layer_, batch_, tile_, segment + 1) : upcoming;
+      const Softmax<F>& softmax = i ? later : result;
+      softmax.clear();
+      peaks_ = softmax.peaks, totals_ = softmax.totals;
+      score(queries);
+      mix(softmax);
+      if (i) result.merge(later);
     }
-    first_page_ = layer.oldest_seen(lowest) / kPageSize;
-    end_page_ = highest / kPageSize + 1;
-    // From the page on which the drafts begin, the rows' paths differ.
-    shared_end_ = rows_.back().drafts ? task.span->end / kPageSize : end_page_;
-    shared_end_ = std::max(shared_end_, first_page_);
-    stored_end_ = std::min(end_page_, ceil_div(task.span->end, kPageSize));
   }
 
-  void run(In qkv, Out out) {
-    shape_tiles<F>();
-    score(read_queries(qkv));
-    mix(out);
+  void write(const Softmax<F>& softmax, Out out) const {
+    for (int query = 0; query < queries_; ++query) {
+      int head = head_of(query);
+      float* to = out[tile_.first_row + query / group_] + head * value_.dim;
+      float sink = layer_.sinks ? exp(layer_.sinks[head] - softmax.peaks[query])[0] : 0;
+      float factor = kSumGain<F> / (sum_of(softmax.totals[query]) + sink);
+      for (int d = 0; d < value_.dim; d += kLanes) {
+        Floats sum = load(softmax.sums_of(d / kBlock) + query * kBlock + d % kBlock);
+        store_some(to + d, sum * factor, value_.dim - d);
+      }
+    }
   }
 
  private:
   struct Buffers {
-    Scratch queries, scores, draft_scores, weights, totals, sums, row_sums, values;
+    Scratch queries, scores, draft_scores, weights, later, row_sums, values;
     Scratch latent_keys, latent_scores;
     std::vector<int> draft_pages, held;
   };
@@ -99,22 +169,28 @@ class Attender {
     return buffers;
   }
 
-  int head_of(int query) const { return task_.first_query_head + query % group_; }
+  int head_of(int query) const { return tile_.first_query_head + query % group_; }
   float* scores_of(int page) const { return scores_ + size_t(page - first_page_) * page_size_; }
 
-  // Between the sums of two blocks of a value. AMX adds to whole tiles of 16 rows, so these must
-  // not reach into the next block's sums.
-  size_t sums_stride() const { return round_up(queries_, kUsesAmx<F> ? 16 : 1) * kBlock; }
+  void enter(int segment) {
+    stored_ = {layer_, batch_, tile_, segment};
+    first_page_ = std::max(tile_.first_page, segment * kSegmentPages);
+    end_page_ = std::min(tile_.end_page, (segment + 1) * kSegmentPages);
+    // From the page on which the drafts begin, the rows' paths differ.
+    int drafts_page = rows_.back().drafts ? tile_.span->end / kPageSize : end_page_;
+    shared_end_ = std::clamp(drafts_page, first_page_, end_page_);
+    stored_end_ = first_page_ + stored_.count;
+  }
 
   Inputs<F> read_queries(In qkv) {
     int steps = key_.steps + (layer_.latent ? value_.steps : 0);
     Inputs<F> queries{buffers_.queries.template get<Input<F>>(steps * page_size_), queries_};
-    for (int row = 0; row < task_.rows; ++row) {
-      prefetch_floats(qkv[task_.first_row + row] + head_of(0) * key_.dim, group_ * key_.dim);
+    for (int row = 0; row < tile_.rows; ++row) {
+      prefetch_floats(qkv[tile_.first_row + row] + head_of(0) * key_.dim, group_ * key_.dim);
     }
     for (int query = 0; query < queries_; ++query) {
       int row = query / group_, head = head_of(query);
-      const float* from = qkv[task_.first_row + row];
+      const float* from = qkv[tile_.first_row + row];
       alignas(64) float vector[2 * kMaxHeadDim];
       prepare_head(layer_, layer_.q_norm, rows_[row], from + head * key_.dim, key_.dim, vector);
       if (layer_.latent) {
@@ -129,21 +205,35 @@ class Attender {
     return queries;
   }
 
-  // A task reads its pages' keys, and then their values. While it multiplies `steps` blocks of one
-  // of these halves, it fetches a later one.
+  // A segment's keys are read, and then its values. While `steps` blocks of one of these half pages
+  // are multiplied, a later one is fetched.
   PanelPrefetch fetch_after(int half, int steps) const {
     constexpr int kAhead = 4;
-    int stored = stored_end_ - first_page_, ahead = half + kAhead;
-    if (ahead >= 2 * stored) return {};
-    if (ahead < stored) {
-      return fetch(cache_.keys(pages_[first_page_ + ahead], task_.head), key_, steps);
+    int ahead = half + std::min(kAhead, 2 * stored_.count);
+    bool is_next = ahead >= 2 * stored_.count;
+    const StoredPages& pages = is_next ? next_ : stored_;
+    if (is_next) ahead -= 2 * stored_.count;
+    if (ahead >= 2 * pages.count) return {};
+    bool is_key = ahead < pages.count;
+    int page = is_key ? ahead : ahead - pages.count;
+    auto start = [&](int i) {
+      return cache_.keys(pages.ids[i], pages.head) + (is_key ? 0 : key_.bytes);
+    };
+    size_t bytes = (is_key ? key_ : value_).bytes;
+#ifdef SUREFOOT_AVX2
+    // Two streams draw more only if they lie apart, so two pages are fetched together, in two goes.
+    if ((page | 1) < pages.count) {
+      size_t at = page % 2 * bytes / 2;
+      return {start(page & ~1) + at, start(page | 1) + at, bytes / 2, ticks(steps)};
     }
-    return fetch(cache_.values(pages_[first_page_ + ahead - stored], task_.head), value_, steps);
+#endif
+    return fetch(start(page), bytes, steps);
   }
 
-  PanelPrefetch fetch(const std::byte* start, const HalfPage& half, int steps) const {
-    return prefetch_panel(start, half.bytes, steps * float_passes<F>(queries_),
-                          steps * ceil_div(queries_, kFloatRows<F>) * float_ticks(F), 2);
+  int ticks(int steps) const { return steps * ceil_div(queries_, kFloatRows<F>) * float_ticks(F); }
+
+  PanelPrefetch fetch(const std::byte* start, size_t bytes, int steps) const {
+    return prefetch_panel(start, bytes, steps * float_passes<F>(queries_), ticks(steps), 2);
   }
 
   void score_keys(Inputs<F> queries, const std::byte* keys, int steps, const uint16_t* scales,
@@ -156,7 +246,7 @@ class Attender {
   // `next` is the page whose scores follow.
   void score_page(Inputs<F> queries, int page, int next, float* scores,
                   PanelPrefetch prefetch = {}) const {
-    std::byte *keys = cache_.keys(page, task_.head), *values = cache_.values(page, task_.head);
+    std::byte *keys = cache_.keys(page, tile_.head), *values = cache_.values(page, tile_.head);
     score_keys(queries, keys, key_.steps, key_.scales(keys), scores, prefetch);
     if (!layer_.latent) return;
     std::byte* rest = buffers_.latent_keys.template get<std::byte>(value_.scales_at);
@@ -165,24 +255,18 @@ class Attender {
     }
     float* more = buffers_.latent_scores.template get<float>(page_size_);
     score_keys(queries.from(key_.steps, 0), rest, value_.steps, value_.scales(values), more,
-               fetch(cache_.values(next, task_.head), value_, value_.steps));
+               fetch(cache_.values(next, tile_.head), value_.bytes, value_.steps));
     for (int i = 0; i < page_size_; ++i) scores[i] += more[i];
   }
 
   void score(Inputs<F> queries) {
     scores_ = buffers_.scores.template get<float>(size_t(end_page_ - first_page_) * page_size_);
-    peaks_ = buffers_.totals.template get<Floats>(2 * queries_);
-    totals_ = peaks_ + queries_;
-    for (int query = 0; query < queries_; ++query) {
-      peaks_[query] = splat(layer_.sinks ? layer_.sinks[head_of(query)] : -kInfinity);
-    }
-    std::fill_n(totals_, queries_, Floats{});
     for (int page = first_page_; page < stored_end_; ++page) {
       score_page(queries, pages_[page], pages_[std::min(page + 1, stored_end_ - 1)],
                  scores_of(page), fetch_after(page - first_page_, key_.steps));
       if (page < shared_end_) mask_and_note_peaks(page);
     }
-    if (rows_.back().drafts) score_drafts(queries);
+    if (shared_end_ < end_page_) score_drafts(queries);
     for (int page = shared_end_; page < end_page_; ++page) mask_and_note_peaks(page);
     for (int query = 0; query < queries_; ++query) peaks_[query] = splat(largest_of(peaks_[query]));
   }
@@ -203,10 +287,10 @@ class Attender {
     for (size_t i = 0; i < pages.size(); ++i) {
       score_page(queries, pages[i], pages[i], scores + i * page_size_);
     }
-    for (int row = 0; row < task_.rows; ++row) {
-      int position = task_.span->end;
+    for (int row = 0; row < tile_.rows; ++row) {
+      int position = tile_.span->end;
       for (int slot : batch_.drafts_of(rows_[row])) {
-        if (int page = position / kPageSize; page >= first_page_) {
+        if (int page = position / kPageSize; page >= first_page_ && page < end_page_) {
           const float* from = scores + index_of(slot) * page_size_ + slot % kPageSize;
           float* to = scores_of(page) + position % kPageSize;
           for (int query = row * group_; query < (row + 1) * group_; ++query) {
@@ -237,7 +321,7 @@ class Attender {
   void mask_and_note_peaks(int page) {
     if (layer_.position_bias) add_position_bias(page);
     float* scores = scores_of(page);
-    for (int row = 0, query = 0; row < task_.rows; ++row) {
+    for (int row = 0, query = 0; row < tile_.rows; ++row) {
       int newest = layer_.newest_seen(rows_[row]) - page * kPageSize;
       int oldest = layer_.oldest_seen(rows_[row].position) - page * kPageSize;
       bool whole = oldest <= 0 && newest >= kPageSize - 1;
@@ -286,41 +370,28 @@ class Attender {
   }
 
   // Goes a few pages at a time, so that their weights and values stay in the nearest cache.
-  void mix(Out out) {
-    float* sums = buffers_.sums.template get<float>(value_.steps * sums_stride());
-    std::fill_n(sums, value_.steps * sums_stride(), 0.0f);
+  void mix(const Softmax<F>& softmax) {
     for (int first = first_page_; first < shared_end_; first += value_.steps) {
       int pages = std::min(value_.steps, shared_end_ - first);
-      auto values = [&](int page) { return cache_.values(pages_[first + page], task_.head); };
+      auto values = [&](int page) { return cache_.values(pages_[first + page], tile_.head); };
       Inputs<F> weights = weigh(first, pages);
       scale_weights(weights, queries_, pages, values);
       for (int step = 0; step < value_.steps; ++step) {
         auto blocks = [&](int page) { return values(page) + step * block_bytes(F); };
         PanelPrefetch prefetch = fetch_after(stored_end_ + first + step - 2 * first_page_, pages);
-        multiply_floats<F>(weights, queries_, blocks, pages, sums + step * sums_stride(), true,
-                           prefetch);
+        multiply_floats<F>(weights, queries_, blocks, pages, softmax.sums_of(step), true, prefetch);
       }
     }
-    if (shared_end_ < end_page_) mix_paths(sums);
-    for (int query = 0; query < queries_; ++query) {
-      int head = head_of(query);
-      float* to = out[task_.first_row + query / group_] + head * value_.dim;
-      float sink = layer_.sinks ? exp(layer_.sinks[head] - peaks_[query])[0] : 0;
-      float factor = kSumGain<F> / (sum_of(totals_[query]) + sink);
-      for (int d = 0; d < value_.dim; d += kLanes) {
-        Floats sum = load(sums + d / kBlock * sums_stride() + query * kBlock + d % kBlock);
-        store_some(to + d, sum * factor, value_.dim - d);
-      }
-    }
+    if (shared_end_ < end_page_) mix_paths(softmax);
   }
 
   // Finishes each row's sums over a copy of the last pages, into which its path is gathered.
-  void mix_paths(float* sums) {
-    int pages = end_page_ - shared_end_, first = shared_end_ * kPageSize, end = task_.span->end;
+  void mix_paths(const Softmax<F>& softmax) {
+    int pages = end_page_ - shared_end_, first = shared_end_ * kPageSize, end = tile_.span->end;
     size_t bytes = value_.bytes;
     std::byte* values = buffers_.values.template get<std::byte>(pages * bytes);
     size_t copied = first < end ? bytes : 0;
-    if (copied) std::memcpy(values, cache_.values(pages_[shared_end_], task_.head), copied);
+    if (copied) std::memcpy(values, cache_.values(pages_[shared_end_], tile_.head), copied);
     std::memset(values + copied, 0, pages * bytes - copied);
     auto& held = buffers_.held;
     held.assign(pages * kPageSize, -1);
@@ -329,20 +400,20 @@ class Attender {
     float* own = buffers_.row_sums.template get<float>(size);
     Inputs<F> all_weights = weigh(shared_end_, pages);
     PanelPrefetch none;
-    for (int row = 0; row < task_.rows; ++row) {
+    for (int row = 0; row < tile_.rows; ++row) {
       int at = end - first;
       for (int slot : batch_.drafts_of(rows_[row])) {
-        if (at >= 0 && std::exchange(held[at], slot) != slot) {
-          cache_.copy_value<F>(slot, task_.head, values + at / kPageSize * bytes, at % kPageSize);
+        if (at >= 0 && at < pages * kPageSize && std::exchange(held[at], slot) != slot) {
+          cache_.copy_value<F>(slot, tile_.head, values + at / kPageSize * bytes, at % kPageSize);
         }
         ++at;
       }
-      int own_pages = layer_.newest_seen(rows_[row]) / kPageSize + 1 - shared_end_;
+      int own_pages = std::min(pages, layer_.newest_seen(rows_[row]) / kPageSize + 1 - shared_end_);
       Inputs<F> weights = all_weights.from(0, row * group_);
       scale_weights(weights, group_, own_pages, [=](int page) { return values + page * bytes; });
       for (int step = 0; own_pages > 0 && step < value_.steps; ++step) {
         auto blocks = [=](int page) { return values + page * bytes + step * block_bytes(F); };
-        float* shared = sums + step * sums_stride() + row * size;
+        float* shared = softmax.sums_of(step) + row * size;
         std::copy_n(shared, size, own);  // AMX would overwrite the next rows' sums.
         multiply_floats<F>(weights, group_, blocks, own_pages, own, true, none);
         std::copy_n(own, size, shared);
@@ -354,12 +425,14 @@ class Attender {
   const Rows& batch_;
   const KVCache& cache_;
   const HalfPage key_, value_;
-  const Task& task_;
+  const QueryTile& tile_;
   const std::span<const Row> rows_;
   const int* const pages_;
   const int group_, queries_, page_size_;
-  int first_page_, shared_end_, stored_end_, end_page_;
   Buffers& buffers_ = thread_buffers();
+  // The rest is of the present segment.
+  int first_page_ = 0, shared_end_ = 0, stored_end_ = 0, end_page_ = 0;
+  StoredPages stored_, next_;
   float* scores_ = nullptr;  // [page][query][32]
   Floats *peaks_ = nullptr, *totals_ = nullptr;
 };
@@ -401,20 +474,45 @@ void require_pages(const Attention& layer, const Rows& batch, const KVCache& cac
   }
 }
 
-// Enough queries to fill the kernel's tiles, unless a long context would make their scores large.
 template <Format F>
-int rows_per_task(int group, int context) {
-  constexpr int kQueries = kUsesAmx<F> ? 32 : 36, kScores = 1 << 20;
-  return std::max(1, std::min(kQueries, kScores / std::max(context, 1)) / group);
-}
+void attend_tiles(Machine& machine, const Attention& layer, const Rows& rows, const KVCache& cache,
+                  In qkv, Out out) {
+  int threads = machine.pool.threads(), steps = cache.value.steps;
+  auto tiles = tile_queries(layer, rows, cache.heads, kUsesAmx<F> ? 32 : 36, threads);
+  auto tasks = plan_tasks(tiles, threads);
 
-// A KV head's many query heads are divided among tasks, if threads would otherwise be idle.
-int heads_per_task(int group, int tasks, int threads) {
-  constexpr int kMost = 32, kFewest = 8;
-  while (group % 2 == 0 && group >= 2 * kFewest && (group > kMost || tasks < threads)) {
-    group /= 2, tasks *= 2;
+  // A split tile's results lie end to end, and the thread that adds the last one merges them.
+  struct Split {
+    size_t first;
+    std::atomic<int> finished;
+  };
+  std::vector<Split> splits(tiles.size());
+  size_t floats = 0;
+  for (auto [index, segment, segments] : tasks) {
+    const QueryTile& tile = tiles[index];
+    if (segment == tile.first_segment()) splits[index].first = floats;
+    if (segments < tile.segments()) floats += Softmax<F>::floats(tile.queries(), steps);
   }
-  return group;
+  float* results = machine.partial_sums.get<float>(floats);
+
+  machine.pool.for_each(int(tasks.size()), [&](int index) {
+    const AttentionTask& task = tasks[index];
+    const QueryTile& tile = tiles[task.tile];
+    StoredPages upcoming;
+    if (int next = Pool::upcoming(); next >= 0) {
+      upcoming = {layer, rows, tiles[tasks[next].tile], tasks[next].first_segment};
+    }
+    Attender<F> attender(layer, rows, cache, tile);
+    size_t size = attender.softmax_floats();
+    int parts = tile.segments() / task.segments;
+    thread_local Scratch own;
+    float* first = parts > 1 ? results + splits[task.tile].first : own.get<float>(size);
+    auto part = [&](int i) { return attender.softmax_at(first + i * size); };
+    attender.run(task, qkv, upcoming, part(task.first_segment - tile.first_segment()));
+    if (parts > 1 && ++splits[task.tile].finished < parts) return;
+    for (int i = 1; i < parts; ++i) part(0).merge(part(i));
+    attender.write(part(0), out);
+  });
 }
 
 }  // namespace
@@ -429,21 +527,7 @@ void attend(Machine& machine, const Attention& layer, const Rows& rows, KVCache&
     // Neighbouring tokens share lanes, so only the heads are written in parallel.
     machine.pool.for_each(layer.borrows ? 0 : cache.heads,
                           [&](int head) { write_head<F>(layer, rows, cache, qkv, head); });
-
-    std::vector<Task> tasks;
-    int group = layer.heads / cache.heads;
-    int heads = heads_per_task(group, rows.count() * cache.heads, machine.pool.threads());
-    for (int first = 0; first < layer.heads; first += heads) {
-      for (const Span& span : rows.spans) {
-        int most = rows_per_task<F>(heads, std::min(span.end, layer.window));
-        for (int row = 0; row < span.rows; row += most) {
-          int count = std::min(most, span.rows - row);
-          tasks.push_back({&span, span.first_row + row, count, first / group, first, heads});
-        }
-      }
-    }
-    machine.pool.for_each(int(tasks.size()),
-                          [&](int i) { Attender<F>(layer, rows, cache, tasks[i]).run(qkv, out); });
+    attend_tiles<F>(machine, layer, rows, cache, qkv, out);
   });
 }
 

@@ -101,6 +101,10 @@ def random_tree(random, count):
     return branches, paths
 
 
+def assert_close_to(ours, expected, precision):
+    assert ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max() < TOLERANCE[precision]
+
+
 def test_attention_matches_the_reference(isa, precision, shape):
     random, tree = Random(0), [Branch(1, [SCRATCH])]
     batches = [
@@ -115,7 +119,7 @@ def test_attention_matches_the_reference(isa, precision, shape):
         for layer in [Layer(backend, **SHAPES[shape])]
     )
 
-    assert ((ours - expected).norm(dim=1) / expected.norm(dim=1)).max() < TOLERANCE[precision]
+    assert_close_to(ours, expected, precision)
 
 
 def test_chunks_threads_and_stale_slots_change_no_bit(isa, precision, shape):
@@ -148,6 +152,25 @@ def test_a_bidirectional_range_has_the_same_bits_in_any_chunk(isa, precision, sh
         assert torch.equal(layer(Span([0], 0, [1, 2]), chunk)[2:], whole[start:end]), start
     with pytest.raises(ValueError, match="must lie within its chain"):
         layer(Span(range(5), 0, tokens[:60], bidirectional=ranges))
+
+
+@pytest.mark.slow
+def test_a_long_context_has_the_same_bits_however_threads_divide_it(isa, precision, shape):
+    """Segments end at 256 and 512. Chunks, a bidirectional range and a path cross those ends."""
+    tokens, pages, ranges = random_tokens(Random(4), 530), range(17), [(250, 262)]
+    prompt = Span(pages, 0, tokens, bidirectional=ranges)
+    whole = Layer(cpu(precision, isa, 1), **SHAPES[shape])(prompt)
+    layer = Layer(cpu(precision, isa, 7), **SHAPES[shape])
+
+    for start, end in pairwise([0, 245, 270, 271, 500, 511, 512, 513, 530]):
+        chunk = Span(pages, start, tokens[start:end], bidirectional=ranges * (start == 245))
+        assert torch.equal(layer(chunk), whole[start:end]), start
+    slots = range(19 * PAGE_SIZE, 20 * PAGE_SIZE)
+    path = [Branch(token, slots[: depth + 1]) for depth, token in enumerate(tokens[505:])]
+    assert torch.equal(layer(Span(pages, 504, tokens[504:505], path)), whole[504:])
+
+    reference = Layer(ReferenceBackend(*formats(precision)), **SHAPES[shape])
+    assert_close_to(whole, reference(prompt), precision)
 
 
 def test_a_window_takes_its_own_pages_and_reads_none_behind_it(isa, precision, shape):
