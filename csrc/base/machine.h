@@ -7,7 +7,8 @@
 namespace surefoot {
 
 struct Machine {
-  explicit Machine(int threads) : pool(threads) {}
+  explicit Machine(int threads, const std::vector<std::vector<int>>& cpus = {})
+      : pool(threads, cpus) {}
 
   // Calls visit(row) for each row, on more than one thread only if that repays waking them.
   template <class Visit>

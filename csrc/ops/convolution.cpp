@@ -15,11 +15,12 @@ Convolution::Convolution(In weight, int taps, std::vector<float> bias, Activatio
 
 template <class Visit>
 void Convolution::for_each_part(Machine& machine, int sequences, const Visit& visit) const {
-  constexpr int kChannels = 1024;
-  int parts = ceil_div(channels, kChannels);
+  // Long parts are read faster, so they shrink only for threads that would be idle.
+  int64_t even = int64_t{channels} * sequences / machine.pool.threads();
+  int size = std::clamp<int64_t>(even / 64 * 64, 64, 1024), parts = ceil_div(channels, size);
   machine.pool.for_each(sequences * parts, [&](int task) {
-    int first = task % parts * kChannels;
-    visit(task / parts, Channels{first, std::min(kChannels, channels - first)});
+    int first = task % parts * size;
+    visit(task / parts, Channels{first, std::min(size, channels - first)});
   });
 }
 

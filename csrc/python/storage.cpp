@@ -21,9 +21,8 @@ int raw_columns(const Raw& array, Format format) {
 void make_matrix(Matrix* self, Machine& machine, Format format, Raw values,
                  std::optional<Vector> bias, Activation activation, bool gated, Format scale_format,
                  std::optional<Raw> scales, int group_size, std::optional<Raw> zeros,
-                 std::optional<Array<const int32_t, 1>> order,
-                 std::optional<Vector> output_scales, int super_size, std::optional<Raw> super_scales,
-                 std::optional<Raw> super_mins) {
+                 std::optional<Array<const int32_t, 1>> order, std::optional<Vector> output_scales,
+                 int super_size, std::optional<Raw> super_scales, std::optional<Raw> super_mins) {
   size_t outputs = values.shape(0);
   Unpacked source{format, extent(outputs), raw_columns(values, format), values.data()};
   source.activation = activation;

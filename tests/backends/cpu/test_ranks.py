@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from surefoot.backends.cpu.backend import CpuBackend
-from surefoot.backends.cpu.threads import pinned, rank_cpus
+from surefoot.backends.cpu.threads import pinned, rank_cpus, thread_cpus
 from surefoot.backends.ranks import RankSpec, Rendezvous, open_group
 from surefoot.core.batch import Span
 from tests.models.helpers import on_ranks
@@ -164,7 +164,7 @@ def test_a_killed_rank_ends_the_wait_and_all_listen_on_loopback_alone():
     assert listening(us) == before and not os.path.exists(first.address)
 
 
-def test_ranks_get_whole_cores_of_one_node(tmp_path, monkeypatch):
+def test_ranks_get_whole_cores_of_one_node_and_threads_a_node(tmp_path, monkeypatch):
     """Two nodes whose CPUs alternate, each with four cores of two threads."""
     for cpu in range(16):
         folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}"
@@ -176,6 +176,12 @@ def test_ranks_get_whole_cores_of_one_node(tmp_path, monkeypatch):
     assert rank_cpus(1, 2, tmp_path) == set(range(1, 16, 2))
     assert [rank_cpus(index, 4, tmp_path) for index in (0, 3)] == [{0, 8, 2, 10}, {5, 13, 7, 15}]
     assert rank_cpus(0, 9, tmp_path) == set()
+    even, odd = list(range(0, 16, 2)), list(range(1, 16, 2))
+    assert thread_cpus(6, tmp_path) == [even] * 3 + [odd] * 3
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {*even, 1})
+    assert thread_cpus(5, tmp_path) == [even] * 4 + [[1]]
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(odd))
+    assert thread_cpus(4, tmp_path) == []
 
 
 @linux

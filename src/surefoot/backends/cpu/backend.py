@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surefoot.backends.cpu.isa import kernels
 from surefoot.backends.cpu.recording import Recording
+from surefoot.backends.cpu.threads import thread_cpus
 from surefoot.backends.ops import (
     Activation,
     Adapter,
@@ -49,7 +50,7 @@ class CpuBackend:
         self.isa = isa
         self.threads = threads
         self._native = kernels(isa)
-        self._machine = self._native.Machine(threads)
+        self._machine = self._native.Machine(threads, thread_cpus(threads))
         self._format = self._native.Format[precision]
         self._kv_format = self._native.Format[kv_format or precision]
         self._adapter_rows = self._native.AdapterRows()

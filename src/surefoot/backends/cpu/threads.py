@@ -47,6 +47,20 @@ def rank_cpus(index: int, ranks: int, root: Path = Path("/")) -> set[int]:
     return set().union(*cores[index * len(cores) // ranks : (index + 1) * len(cores) // ranks])
 
 
+def thread_cpus(threads: int, root: Path = Path("/")) -> list[list[int]]:
+    """For each thread, the allowed CPUs of its NUMA node. Empty if they all lie on one.
+
+    Nodes get neighbouring threads, and as many as their share of the cores.
+    """
+    cores = [(_node(min(core), root), core) for core in _cores(root)]
+    nodes: dict[str, list[int]] = {}
+    for node, core in cores:
+        nodes.setdefault(node, []).extend(core)
+    if len(nodes) < 2:
+        return []
+    return [sorted(nodes[cores[i * len(cores) // threads][0]]) for i in range(threads)]
+
+
 def _set_affinity(cpus: set[int]) -> None:
     if cpus:
         with suppress(OSError):
@@ -57,11 +71,18 @@ def _cores(root: Path) -> list[set[int]]:
     """The allowed CPUs of each physical core, by NUMA node. Empty where the system has no mask."""
     cores: dict[str | int, set[int]] = {}
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in sorted(allowed)}
-    for cpu in sorted(folders, key=lambda cpu: [node.name for node in folders[cpu].glob("node*")]):
-        siblings = read_setting(folders[cpu] / "topology/thread_siblings_list")
+    for cpu in sorted(allowed, key=lambda cpu: (_node(cpu, root), cpu)):
+        siblings = read_setting(_folder(cpu, root) / "topology/thread_siblings_list")
         cores.setdefault(siblings or cpu, set()).add(cpu)
     return list(cores.values())
+
+
+def _node(cpu: int, root: Path) -> str:
+    return min((node.name for node in _folder(cpu, root).glob("node*")), default="")
+
+
+def _folder(cpu: int, root: Path) -> Path:
+    return root / f"sys/devices/system/cpu/cpu{cpu}"
 
 
 def _quotas(root: Path) -> Iterator[int]:
