@@ -259,17 +259,8 @@ def case_id(case):
     return "-".join(str(value) for value in case.values())
 
 
-def reloaded(model, **settings):
-    """An engine that has served from random weights, and has then been updated and has slept."""
-    llm = LLM(model, **settings, load_format="dummy")
-    llm.generate([tiny.tokenizer().encode(tiny.CORPUS)[:70]], SamplingParams(), use_tqdm=False)
-    llm.update_weights_from_disk(model)
-    llm.sleep()
-    llm.wake_up()
-    return llm
-
-
-def check(case, caplog, start=LLM, **base):
+def check(case, caplog, reload=False, **base):
+    """With `reload`, the engine first serves from random weights, is updated, and sleeps."""
     prompts, params, alone = served_alone(case["model"], **base)
     adapters = [None] * len(prompts)
     if case.get("enable_lora"):  # First, so that they run among the others.
@@ -277,7 +268,13 @@ def check(case, caplog, start=LLM, **base):
             adapted_alone(case["model"], **base), (prompts, params, alone, adapters), strict=True
         )
         prompts, params, alone, adapters = (adapted + plain for adapted, plain in both)
-    with start(**engine_settings(case, **base)) as llm:
+    settings = engine_settings(case, **base)
+    with LLM(**settings, load_format="dummy" if reload else "auto") as llm:
+        if reload:
+            llm.generate(prompts, SamplingParams(max_tokens=2), False, lora_request=adapters)
+            llm.update_weights_from_disk(settings["model"])
+            llm.sleep()
+            llm.wake_up()
         outputs = llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
         if case.get("max_mamba_cache_size") and case["model"].split()[0] in tiny.HYBRIDS:
             # Running sequences may have taken every state, and left none for a snapshot.

@@ -16,7 +16,6 @@ from tests.combination import (
     check_preemption,
     engine_settings,
     pairwise,
-    reloaded,
     served_alone,
 )
 
@@ -32,8 +31,11 @@ for index, model in enumerate(model for model in MODELS if model not in TYPICAL)
 CASES += [pytest.param(c, marks=pytest.mark.thorough) for c in EVERY_PAIR if c not in CASES]
 
 RELOADED = [
-    {"model": model, "drafter": drafter, "lookup": "shared", "tree": "chain"}
-    for model, drafter in [("int4", "eagle3"), ("qwen3_5", "mtp"), ("gemma3", "draft")]
+    {"lookup": "shared", "tree": "chain"} | case
+    for case in [
+        {"model": "int4", "drafter": "eagle3", "enable_lora": True},
+        {"model": "qwen3_5 with images", "drafter": "none"},
+    ]
 ]
 RELOADED += [pytest.param(case, marks=pytest.mark.thorough) for case in EVERY_PAIR]
 
@@ -66,7 +68,7 @@ def test_features_combine(case, caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", RELOADED, ids=case_id)
 def test_new_weights_and_sleep_leave_nothing_of_the_old(case, caplog):
-    check(case, caplog, start=reloaded)
+    check(case, caplog, reload=True)
 
 
 @pytest.mark.slow
