@@ -59,15 +59,20 @@ INLINE Floats float_weights(const std::byte* block, int input, int output) {
   return (Floats)(input % 2 ? pairs & 0xffff0000 : pairs << 16);
 }
 
-// A block already has one group in each lane. It gets one candidate scale: more would delay the
-// start, and were not found to make a better draft.
+// A block already has one group in each lane. Its largest weight simply gets the lowest level: a
+// search for the best scales would delay the start, and was not found to make a better draft.
 template <Format F>
 void round_block(const std::byte* from, std::byte* to, uint16_t* scales) {
   for (int output = 0; output < kBlock; output += kLanes) {
     Groups groups;
     groups.lowest = -8, groups.highest = 7;
-    UNROLL for (int k = 0; k < kBlock; ++k) groups.weights[k] = float_weights<F>(from, k, output);
-    Floats scale = groups.best_scales(1, {0}), inverse = scale == 0.0f ? Floats{} : 1 / scale;
+    Floats above{}, below{};
+    UNROLL for (int k = 0; k < kBlock; ++k) {
+      Floats w = groups.weights[k] = float_weights<F>(from, k, output);
+      above = larger(above, w), below = larger(below, -w);
+    }
+    Floats scale = (above > below ? -above : below) / 8;
+    Floats inverse = scale == 0.0f ? Floats{} : 1 / scale;
     for (int lane = 0; lane < kLanes; ++lane) scales[output + lane] = to_f16(scale[lane]);
 
     auto nibbles = [&](int k) { return (Words)nearest(groups.level(k, inverse) + 8.0f); };

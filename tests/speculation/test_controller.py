@@ -158,7 +158,7 @@ def test_a_stall_during_the_first_timings_is_not_taken_for_the_price_of_a_row():
     engine, worker = fake_engine({"cost": lambda rows: (0.13 + 0.003 * rows) * stalls.pop(rows, 1)})
     stalls[4] = 3
     scratch = scratch_slots(engine.info.config)
-    costs = CostModel.measure(worker.target, scratch, worker.clock)
+    costs = CostModel.measure(worker.target, scratch, worker.clock, limit=1.5)
     assert not stalls
     assert costs.added_seconds(1, 20, 3)[3] < 0.05
 

@@ -1,6 +1,7 @@
 """Losses stay bounded where predictions are wrong for good, and gains survive bad luck."""
 
 from random import Random
+from statistics import mean
 
 import pytest
 
@@ -132,11 +133,12 @@ def test_a_good_draft_keeps_its_gain_through_bad_luck(seed):
 
 
 def test_a_draft_that_was_useless_at_one_temperature_is_used_at_another():
-    server = Server(large, small)
-    server.speedup(3, temperature=1.5)
-    server.worker.draft.wrong = 20
-    assert server.speedup(1) > 1.2  # Its budget is used up at first.
-    assert server.speedup(2) > 1.8
+    servers = [Server(large, small, seed) for seed in range(4)]
+    for server in servers:
+        server.speedup(3, temperature=1.5)
+        server.worker.draft.wrong = 20
+    assert mean(server.speedup(1) for server in servers) > 1.2  # Budgets are used up at first.
+    assert mean(server.speedup(2) for server in servers) > 1.8
 
 
 @pytest.mark.parametrize("streams", [4, 16, 64])

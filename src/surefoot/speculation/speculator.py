@@ -40,6 +40,8 @@ _RAW = Sampling()
 # own, and this factor until they have one.
 _TEMPERATURE_BANDS = {0.0: 1.0, 0.4: 0.8, 0.85: 0.5, 1.15: 0.2, 1.4: 0.1}
 _BAND_STARTS = list(_TEMPERATURE_BANDS)
+# How long the start may spend on timing each model's passes.
+_TARGET_TRIAL_SECONDS, _DRAFT_TRIAL_SECONDS = 1.5, 0.25
 
 
 def _band(temperature: float) -> int:
@@ -129,10 +131,10 @@ class Speculator:
             return
         worker, clock = self._worker, self._clock
         target, draft = worker.target, worker.draft or worker.head
-        costs = CostModel.measure(target, self._scratch, clock)
+        costs = CostModel.measure(target, self._scratch, clock, _TARGET_TRIAL_SECONDS)
         self._controller = Controller(costs, self._max_rows, self._overlaps)
         if draft and self._drafter:
-            costs = CostModel.measure(draft, self._scratch, clock)
+            costs = CostModel.measure(draft, self._scratch, clock, _DRAFT_TRIAL_SECONDS)
             self._drafting = Drafting(self._drafter, costs, self._controller, clock)
 
     def wants_step(self, streams: int) -> bool:

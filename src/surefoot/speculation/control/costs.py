@@ -83,8 +83,7 @@ _OUTLIER = 2.0  # Errors are clipped to this many standard deviations: the machi
 # An update of the filter takes long beside a quick pass, so it runs only about this often.
 _RECORD_SECONDS = 0.08
 
-_TRIAL_ROWS = (1, 4, 16, 6, 32, 2, 8, 48)
-_TRIAL_SECONDS = 1.5
+_TRIAL_ROWS = (1, 4, 16, 6, 2, 8, 32, 48)
 
 
 class CostModel:
@@ -103,8 +102,8 @@ class CostModel:
         self._others: list[float] = self._coeffs[_ROW_TERMS:].tolist()
 
     @classmethod
-    def measure(cls, runner: Ranker, scratch: range, clock: Clock) -> "CostModel":
-        """Time a few sizes of pass, twice if they are quick."""
+    def measure(cls, runner: Ranker, scratch: range, clock: Clock, limit: float) -> "CostModel":
+        """Time a few sizes of pass, twice if they are quick, for about `limit` seconds."""
         pages = range(scratch.start // PAGE_SIZE, scratch.stop // PAGE_SIZE)
         trials: dict[Work, float] = {}
         began = clock()
@@ -115,7 +114,7 @@ class CostModel:
             runner.project(range(work.rows))
             runner.rank([Draw(0, 0, Sampling(), runner.vocab_size)], 1)  # Waits for a GPU.
             trials[work] = max(min(trials.get(work, math.inf), clock() - started), 1e-9)
-            if rows > 1 and clock() - began > _TRIAL_SECONDS:
+            if rows > 1 and clock() - began > limit:
                 break
         # A trial that was slower than one with more rows met a stall, so it gets that one's time.
         trials = {work: min(s for w, s in trials.items() if w.rows >= work.rows) for work in trials}
