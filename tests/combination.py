@@ -27,7 +27,7 @@ WITH_IMAGES = [f"{family} with images" for family in tiny_vision.FAMILIES]
 
 ENGINE_FEATURES = {
     "model": MODELS,
-    "drafter": ["none", "draft", "self", "mtp", *tiny_heads.KINDS],
+    "drafter": ["none", "draft", "self", "mtp", *tiny_heads.KINDS, "dflash2"],
     "lookup": ["none", "own", "shared"],
     "tree": ["adaptive", "chain", "64 nodes"],
     "max_total_tokens": [5 * 32, 4096],

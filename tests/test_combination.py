@@ -41,6 +41,7 @@ RELOADED += [pytest.param(case, marks=pytest.mark.thorough) for case in EVERY_PA
 
 PREEMPTED = [{"model": model, "drafter": "draft", "lookup": "shared"} for model in MODELS]
 PREEMPTED += [{"model": "llama", "drafter": kind, "lookup": "none"} for kind in tiny_heads.KINDS]
+PREEMPTED += [{"model": "qwen3_5", "drafter": "dspark", "lookup": "own"}]
 PREEMPTED += [{"model": m, "drafter": "mtp", "lookup": "none"} for m in ("qwen3_5", "gemma4")]
 
 

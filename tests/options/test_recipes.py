@@ -59,6 +59,16 @@ def read(line):
         ),
         ("""m --speculative-config '{"method": "qwen3_next_mtp"}'""", {"mtp": True}),
         ("""m --speculative-config '{"method": "deepseek_mtp", "model": "m"}'""", {"mtp": True}),
+        (
+            "m -sc.method dspark -sc.model d -sc.num_speculative_tokens 7"
+            " -sc.enable_adaptive_verification true",
+            {"speculative_model": "d", "num_speculative_tokens": 7},
+        ),
+        (
+            "--model-path m --speculative-algorithm DFLASH --speculative-draft-model-path d"
+            " --speculative-num-steps 1 --speculative-dflash-block-size 16",
+            {"speculative_model": "d", "speculative_num_draft_tokens": 16},
+        ),
         ("m -sc.method qwen3_5_mtp -sc.model base", {"mtp": True, "speculative_model": "base"}),
         (
             "--model-path m --speculative-algorithm EAGLE --speculative-num-steps 2",

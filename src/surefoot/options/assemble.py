@@ -16,7 +16,8 @@ from surefoot.options.values import TRUTH
 logger = logging.getLogger(__name__)
 
 _LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
-_DRAFT_METHODS = ("draft_model", "standalone", "eagle", "eagle3", "mlp_speculator")
+_BLOCK_METHODS = ("dflash", "dspark")
+_DRAFT_METHODS = ("draft_model", "standalone", "eagle", "eagle3", "mlp_speculator", *_BLOCK_METHODS)
 _MTP_METHODS = re.compile(r"(\w+_)?mtp|nextn")  # vLLM has a name for each family's.
 
 
@@ -94,14 +95,23 @@ def _choose_drafter(values: dict[str, Any], spell: Callable[[str], str]) -> None
     elif method and method not in _DRAFT_METHODS:
         raise ConfigError(
             f"Surefoot does not support the speculative method {method!r}. "
-            "It has ngram (lookup, which is on by default), mtp, draft_model, eagle, eagle3 and "
-            "mlp_speculator."
+            "It has ngram (lookup, which is on by default), mtp, draft_model, eagle, eagle3, dflash, "
+            "dspark and mlp_speculator."
         )
     elif method and not draft:
         raise ConfigError(f"The speculative method {method} needs {spell('speculative_model')}.")
     if method in _LOOKUP_METHODS and draft:
         raise ConfigError(f"The speculative method {method} takes no model, but got {draft!r}.")
     _choose_self_draft(values, spell)
+    # SGLang counts a drafter's passes. A block takes one, however long it is.
+    steps = values.pop("speculative_num_steps", None)
+    if steps is not None and method not in _BLOCK_METHODS:
+        depth = values.setdefault("num_speculative_tokens", steps)
+        if depth != steps:
+            raise ConfigError(
+                f"{spell('num_speculative_tokens')} and {spell('speculative_num_steps')} are one "
+                f"setting, but were given as {depth} and {steps}."
+            )
     if values.get("num_speculative_tokens") == 0:
         del values["num_speculative_tokens"]
         values["speculation"] = False

@@ -73,7 +73,8 @@ _NO_EFFECT = {
     "grammars always run on llguidance": "guided_decoding_backend=X grammar_backend=X",
     "speculation tunes itself": """ngram_prompt_lookup_max=X ngram_prompt_lookup_min=X
         speculative_ngram_max_trie_depth=X speculative_disable_by_batch_size=X
-        speculative_adaptive""",
+        speculative_adaptive speculative_dspark_sps_table_path=X
+        speculative_dspark_confidence_sts_path=X""",
     "speculation never changes tokens or logprobs": """spec_decoding_acceptance_method=X
         speculative_accept_threshold_single=X speculative_accept_threshold_acc=X
         disable_logprobs_during_spec_decoding""",

@@ -111,7 +111,7 @@ def test_a_pass_is_verified_with_one_transfer(monkeypatch):
 @pytest.mark.parametrize(
     ("model", "drafter", "ranks"),
     [
-        *(("llama", kind, 1) for kind in tiny_heads.KINDS),
+        *(("llama", kind, 1) for kind in tiny_heads.KINDS + tiny_heads.BLOCK_KINDS),
         ("llama", "draft", 2),
         ("deepseek_v3 in fp8 KV", "mtp", 1),
         ("gemma4_e", "assistant", 1),
@@ -184,7 +184,7 @@ def test_trees_preemption_and_padding_give_the_bits_of_a_plain_engine(family):
 
 @needs_interpreter
 @pytest.mark.parametrize(
-    ("family", "head"), [("llama", None), ("llama", "eagle3"), ("qwen3_5", None)]
+    ("family", "head"), [("llama", None), ("llama", "eagle3"), ("llama", "dflash2"), ("qwen3_5", None)]
 )
 def test_only_collecting_a_step_waits_for_the_device(family, head, monkeypatch):
     monkeypatch.setattr(start, "Interpreter", lambda: device)

@@ -45,7 +45,7 @@ def usual(kind):
     common = {"block_size": 4, "mask_token_id": MASK, "target_layer_ids": [-1, 0]}
     if kind == "dspark":
         entries = {"architectures": ["Qwen3DSparkModel"], "markov_rank": RANK}
-        return Design(kind, anchor_predicts=True), common | entries
+        return Design(kind, rows=3, anchor_predicts=True), common | entries | {"block_size": 3}
     if kind == "dflash2":
         common |= {"conv_kernel_size": TAPS, "conv_group_size": GROUP}
         common |= {"selector_rank": RANK, "selector_top_k": TOP_K}
@@ -178,18 +178,20 @@ class Twin:
         lesson = self.target(texts, output_hidden_states=True)
         chances, rows = lesson.logits.softmax(-1), self.design.rows
         weights = [tensor.requires_grad_() for tensor in self.tensors.values()]
-        optimizer = torch.optim.Adam(weights, lr=0.02, betas=(0.8, 0.95), fused=True)
+        optimizer = torch.optim.Adam(weights, betas=(0.8, 0.95), fused=True)
         generator = torch.Generator().manual_seed(0)
         for step in range(steps):
-            optimizer.param_groups[0]["lr"] = 0.02 * min(1, 3 * (1 - step / steps))
+            optimizer.param_groups[0]["lr"] = 0.01 * min(1, 3 * (1 - step / steps))
             batch = torch.randint(len(texts), (8, 1), generator=generator)
             anchors = torch.randperm(texts.shape[1] - rows, generator=generator)[:12]
             states = [layer[batch[:, 0]] for layer in lesson.hidden_states]
             finals = self.finals(states, texts[batch[:, 0]], anchors, rows)
             before = batch[..., None], anchors[:, None] + torch.arange(finals.shape[2])
-            logits = self.logits(finals, texts[before], top_k=tiny.VOCAB_SIZE)
+            guesses = self.logits(finals, texts[before], tiny.VOCAB_SIZE).log_softmax(-1)
+            if self.design.kind == "dflash2":  # The selector sees only what ranks high without it.
+                guesses = guesses + self.target.get_output_embeddings()(finals).log_softmax(-1)
             optimizer.zero_grad()
-            (-(chances[before] * logits.log_softmax(-1)).sum(-1).mean()).backward()
+            (-(chances[before] * guesses).sum(-1).mean()).backward()
             optimizer.step()
         for tensor in weights:
             tensor.requires_grad_(False)

@@ -11,7 +11,7 @@ from tests import tiny, tiny_heads
 from tests.engine.fake import submit
 from tests.models.heads.support import serve, worst_error
 
-pytestmark = pytest.mark.parametrize("kind", [*tiny_heads.KINDS, "mtp"])
+pytestmark = pytest.mark.parametrize("kind", [*tiny_heads.KINDS, "mtp", "dspark"])
 
 STEM = Random(0).choices(range(tiny.VOCAB_SIZE), k=64)
 LENGTH = 70

@@ -129,7 +129,7 @@ def test_a_damaged_head_is_refused_by_cause(kind, edit, message, tiny_llama, tmp
         start(tiny_llama, head)
 
 
-@pytest.mark.parametrize("kind", tiny_heads.KINDS)
+@pytest.mark.parametrize("kind", [*tiny_heads.KINDS, "dspark"])
 def test_a_head_that_overflows_changes_no_text(kind, tiny_llama, tmp_path, caplog):
     def ruined(tensors):
         return {n: t * torch.inf if t.is_floating_point() else t for n, t in tensors.items()}
@@ -147,7 +147,8 @@ def test_a_head_stops_at_its_own_length(tiny_llama):
 
 
 @pytest.mark.slow
-def test_a_head_beside_a_sharded_target_has_whole_tables(tiny_llama):
-    head = tiny_heads.shared("eagle", tiny_llama)
+@pytest.mark.parametrize("kind", ["eagle", pytest.param("dflash2", marks=pytest.mark.thorough)])
+def test_a_head_beside_a_sharded_target_has_whole_tables(kind, tiny_llama):
+    head = tiny_heads.shared(kind, tiny_llama)
     logits = serve(tiny_llama, head, REQUESTS, tensor_parallel_size=2).logits
-    assert worst_error(logits, tiny_heads.oracle("eagle", head, tiny_llama)) < 1e-3
+    assert worst_error(logits, tiny_heads.oracle(kind, head, tiny_llama)) < 1e-3

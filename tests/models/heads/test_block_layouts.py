@@ -1,4 +1,4 @@
-"""DFlash, DFlash2 and DSpark heads: their logits in each layout, their trees, and their price."""
+"""DFlash, DFlash2 and DSpark heads: their logits in each layout, and what is refused."""
 
 import json
 
