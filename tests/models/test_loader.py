@@ -26,6 +26,7 @@ def test_weights_beyond_the_range_of_scales_stay_floats(
     assert f"{UP} stays in float32" in caplog.text and f"{DOWN} stays in float32" in caplog.text
 
 
-def test_weights_beyond_the_range_of_float16_are_refused(tmp_path, tiny_llama):
+@pytest.mark.parametrize("kind", [None, "int8"])
+def test_weights_beyond_the_range_of_float16_are_refused(tmp_path, tiny_llama, kind):
     with pytest.raises(CheckpointError, match=rf"{UP} has weights of up to .*--dtype bfloat16"):
-        load(rescaled(tiny_llama, tmp_path, 2.0**27), precision="float16")
+        load(rescaled(tiny_llama, tmp_path, 2.0**20), precision="float16", quantization=kind)

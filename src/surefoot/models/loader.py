@@ -282,6 +282,13 @@ class Loader:
         weight = read(region)
         if isinstance(weight, Quantized):
             return weight
+        # Also if it is to be quantized, since a GPU widens integers to the precision again.
+        narrowed = self.backend.precision == "float16" and weight.dtype != torch.float16
+        if narrowed and (largest := _largest(weight)) > torch.finfo(torch.float16).max:
+            raise CheckpointError(
+                f"{name} has weights of up to {largest:g}, which float16 cannot hold. "
+                "Use --dtype bfloat16."
+            )
         if kind:
             quantized = self._quantize(weight, read, region, kind)
             if _scales_are_usable(quantized, weight):
@@ -289,12 +296,6 @@ class Loader:
             logger.warning(
                 "%s stays in %s: its weights, of up to %g, are beyond the range of %s scales.",
                 *(name, self.backend.precision, _largest(weight), kind),
-            )
-        narrowed = self.backend.precision == "float16" and weight.dtype != torch.float16
-        if narrowed and (largest := _largest(weight)) > torch.finfo(torch.float16).max:
-            raise CheckpointError(
-                f"{name} has weights of up to {largest:g}, which float16 cannot hold. "
-                "Use --dtype bfloat16."
             )
         return weight
 
