@@ -103,7 +103,9 @@ def speedup(block_seconds, asked, monkeypatch):
     clock, counts = Clock(), Counter()
 
     def timed(runner, name, seconds):
-        def call(self, work, method=getattr(runner, name)):
+        method = getattr(runner, name)
+
+        def call(self, work):
             rows = sum(span.rows for span in getattr(work, "batch", work))
             clock.now += seconds(self, rows)
             counts[name] += 1
@@ -119,7 +121,9 @@ def speedup(block_seconds, asked, monkeypatch):
         lambda head, rows: block_seconds * head.context_share * max(rows / 16, 0.1),
     )
     model, head = map(str, fitted("dspark"))
-    settings = {name: SETTINGS[name] for name in ("device", "threads", "max_total_tokens", "lookup")}
+    settings = {
+        name: SETTINGS[name] for name in ("device", "threads", "max_total_tokens", "lookup")
+    }
     config = EngineConfig(model=model, speculative_model=head, max_num_seqs=1, **settings)
     with closing(Engine(config, clock=clock)) as engine:
         engine.handle(Vocabulary(tiny.VOCAB_SIZE, []))

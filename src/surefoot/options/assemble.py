@@ -95,8 +95,8 @@ def _choose_drafter(values: dict[str, Any], spell: Callable[[str], str]) -> None
     elif method and method not in _DRAFT_METHODS:
         raise ConfigError(
             f"Surefoot does not support the speculative method {method!r}. "
-            "It has ngram (lookup, which is on by default), mtp, draft_model, eagle, eagle3, dflash, "
-            "dspark and mlp_speculator."
+            "It has ngram (lookup, which is on by default), mtp, draft_model, eagle, eagle3, "
+            "dflash, dspark and mlp_speculator."
         )
     elif method and not draft:
         raise ConfigError(f"The speculative method {method} needs {spell('speculative_model')}.")

@@ -184,7 +184,8 @@ def test_trees_preemption_and_padding_give_the_bits_of_a_plain_engine(family):
 
 @needs_interpreter
 @pytest.mark.parametrize(
-    ("family", "head"), [("llama", None), ("llama", "eagle3"), ("llama", "dflash2"), ("qwen3_5", None)]
+    ("family", "head"),
+    [("llama", None), ("llama", "eagle3"), ("llama", "dflash2"), ("qwen3_5", None)],
 )
 def test_only_collecting_a_step_waits_for_the_device(family, head, monkeypatch):
     monkeypatch.setattr(start, "Interpreter", lambda: device)
