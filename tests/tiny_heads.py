@@ -123,8 +123,13 @@ def _oracle(head, target):
 @functools.cache
 def _model(target):
     import torch
+    from transformers import AutoModelForCausalLM
 
-    return tiny.in_transformers(target, dtype=torch.float32).requires_grad_(False)
+    # This leaves out Qwen3.5's image encoder, so that an MTP head finds the layers to copy.
+    load = (
+        AutoModelForCausalLM.from_pretrained if "qwen3_5" in target.name else tiny.in_transformers
+    )
+    return load(target, dtype=torch.float32).requires_grad_(False)
 
 
 def _run(target, tokens):

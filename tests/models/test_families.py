@@ -146,11 +146,13 @@ def test_weight_bytes_count_what_is_kept():
 
 
 @pytest.mark.parametrize(
-    "model_type", [f.model_types[0] for f in FAMILIES if f is not SmolVlm]
-)  # A Llama.
+    "model_type", [family.model_types[0] for family in FAMILIES if family is not SmolVlm]
+)
 def test_defaults_are_those_of_transformers(tmp_path, model_type):
     # GLM's default sizes give heads of 42, of which rope cannot rotate half.
     needed = {"head_dim": 128} if model_type == "glm4_moe" else {}
+    if model_type == "qwen3_vl_moe_text":  # The outer config's default counts, which is this.
+        needed = {"tie_word_embeddings": False}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type} | needed))
     ours, theirs = read_config(open_checkpoint(tmp_path)), AutoConfig.from_pretrained(tmp_path)
 

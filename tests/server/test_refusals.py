@@ -53,7 +53,7 @@ def schema(schema):
             CHAT,
             {"messages": showing({"type": "image_url", "image_url": {"url": "data:,"}})},
             "messages[0].content[0].type",
-            "'image_url'; this server takes only text",
+            "an image, but this server takes only text",
         ),
         (CHAT, {"logprobs": True, "top_logprobs": VOCAB_SIZE + 1}, "top_logprobs", "20"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "`logprobs`"),
