@@ -216,8 +216,10 @@ class CudaBackend:
     def convolve_blocks(self, x: Tensor, kernel: Tensor, adjustments: Tensor, size: int) -> Tensor:
         out = torch.empty_like(x)
         arguments = x, kernel, adjustments, size, out, with_rounded_copy(out, self._dtype)
-        shape = {"TAPS": len(kernel), "GROUP": kernel.numel() // adjustments.shape[1]}
-        launch_tiles(self._device, kernels.convolve_blocks, x.shape, *arguments, **shape)
+        taps, group = len(kernel), kernel.numel() // adjustments.shape[1]
+        launch_tiles(
+            self._device, kernels.convolve_blocks, x.shape, *arguments, TAPS=taps, GROUP=group
+        )
         return out
 
     def linear_attention(
