@@ -24,7 +24,8 @@ def self_draft_bytes(model: Model) -> int:
 def mostly_floats(model: Model) -> bool:
     """Whether most of its bytes lie in matrices that a self-draft would round."""
     weights = sum([count for _, count in model.float_matrices])
-    return weights * getattr(torch, model.ops.precision).itemsize > model.weight_bytes / 2
+    dtype: torch.dtype = getattr(torch, model.ops.precision)
+    return weights * dtype.itemsize > model.weight_bytes / 2
 
 
 def self_draft(model: Model) -> Model:

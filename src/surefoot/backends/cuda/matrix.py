@@ -103,7 +103,7 @@ def unpack_floats(matrix: Matrix) -> tuple[Tensor, Tensor | None]:
     def in_order(rows: Tensor) -> Tensor:
         if not layout.gated:
             return rows[: layout.outputs]
-        halves = rows.unflatten(0, (-1, 2, GATES.value)).transpose(0, 1).flatten(1, 2)
+        halves = torch.unflatten(rows, 0, (-1, 2, GATES.value)).transpose(0, 1).flatten(1, 2)
         return halves[:, : layout.width].flatten(0, 1)
 
     rows = matrix.packed.transpose(1, 2).flatten(2).flatten(0, 1)[:, : layout.columns]
