@@ -1,5 +1,7 @@
 """The images of a prompt, as the engine sees them: resized, and placed among its tokens."""
 
+from typing import Any
+
 from msgspec import Struct
 
 PerChannel = tuple[float, float, float]
@@ -44,6 +46,7 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
     max_tokens: int  # Of one `Image`.
     bidirectional: bool = False
     mrope: bool = False
+    settings: dict[str, Any] = {}  # The keywords of its image processor in transformers.
 
     @property
     def max_overrun(self) -> int:

@@ -132,13 +132,14 @@ class Service:
             )
             return self.engine.process([request], self.config.stream_interval), plan
 
-        group, plan = await self.engine.prepare(prepare)
+        group, plan = await self.engine.prepare(prepare, conversation.has_images())
         note_stream(stream := self.engine.admit(group))
         return stream, plan
 
     async def tokenize(self, prompt: str | Conversation, special: bool | None = None) -> list[int]:
-        source = prompt if isinstance(prompt, str) else self._chat(prompt)
-        return await self.engine.tokenize(source, special)
+        if isinstance(prompt, str):
+            return await self.engine.tokenize(prompt, special)
+        return await self.engine.tokenize(self._chat(prompt), special, prompt.has_images())
 
     def _chat(self, conversation: Conversation) -> Chat:
         return conversation.chat(self.config)

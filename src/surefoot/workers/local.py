@@ -171,7 +171,11 @@ class LocalWorker:
                 "others, as an update."
             )
         context = config.max_model_len or 0
-        models = load_models(config, sources, context, backend, self._group, self._taps)
+        # The front goes on preparing images as before, and a trainer saves no settings for them.
+        images = self.info.images
+        settings = images.settings if images else {}
+        pinned = replace(config, language_model_only=not images, mm_processor_kwargs=settings)
+        models = load_models(pinned, sources, context, backend, self._group, self._taps)
         if _shape(models) != self._shape:
             raise CheckpointError(
                 f"{config.model} has another architecture or other sizes than the model that is "

@@ -77,12 +77,12 @@ def profile_memory(
         "state": target.state + draft.state,
         "overrun": models.images.max_overrun if models.images else 0,
     }
+    encoding = models.target.images.most_bytes() if models.target.images else 0
     if gpu := backend.profile(worst_step):
-        images = models.target.images
-        step = gpu.step + (images.most_bytes() if images else 0)
+        step = gpu.step + encoding
         return MemoryProfile(gpu.name, page, step, gpu.total, gpu.free, True, **groups)
     logit_rows = max(LOGIT_ROWS, max_draft_rows(config))
-    step = scratch_pages(config) * (page + target.window_page)
+    step = encoding + scratch_pages(config) * (page + target.window_page)
     step += max_draft_rows(config) * (target.draft_row + draft.draft_row)
     step += 4 * sum(
         max_rows(config) * _FLOATS_PER_ROW * model.hidden_size + logit_rows * model.vocab_size

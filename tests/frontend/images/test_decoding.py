@@ -1,12 +1,13 @@
 """Files as people send them, and files that cannot be served."""
 
+import io
 import struct
 import zlib
 from random import Random
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.images.decoding import decode
@@ -60,6 +61,16 @@ def test_a_file_is_read_as_a_viewer_shows_it(kind):
     data, shown = FILES[kind]
     ours, theirs = np.asarray(decode(data), float), np.asarray(shown.convert("RGB"), float)
     assert ours.shape == theirs.shape and np.abs(ours - theirs).mean() < 8
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_undone_whatever_the_other_tags_hold(orientation):
+    plain = file_of(PHOTO, "JPEG", exif=exif(orientation))
+    tags = struct.pack(">HHIHH", 0x0112, 3, 1, orientation, 0)
+    tags += struct.pack(">HHI4s", 0x011A, 2, 3, b"72")  # A resolution as text.
+    odd = file_of(PHOTO, "JPEG", exif=b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + tags + bytes(4))
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(plain)))
+    assert decode(odd).tobytes() == decode(plain).tobytes() == expected.tobytes()
 
 
 def png_header(width, height):

@@ -3,18 +3,21 @@
 import asyncio
 import os
 import signal
+import threading
 
 import pytest
 from PIL import Image
 
 from surefoot import LLM, SamplingParams
+from surefoot.frontend.images import pictures
 from surefoot.frontend.requests.inputs import Request
+from surefoot.frontend.text.template import Chat
 from surefoot.models.encoders import inputs
 from surefoot.models.encoders.encoder import Encoder
-from tests import combination, tiny_vision
+from tests import combination, tiny, tiny_vision
 from tests.combination import ENGINE_FEATURES, WITH_IMAGES, case_id, pairwise
-from tests.frontend.helpers import essence, supervised, until
-from tests.tiny_vision import IMAGE, file_of, picture
+from tests.frontend.helpers import complete, essence, supervised, until
+from tests.tiny_vision import IMAGE, asking, file_of, picture
 
 CROWDED = {"lookup": "own", "max_total_tokens": 5 * 32, "max_num_batched_tokens": 7}
 SCORED = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=1)
@@ -29,10 +32,8 @@ def case_of(family, drafter, tree="chain", **settings):
 @pytest.mark.parametrize(
     "case",
     [
-        case_of("qwen3_vl", "draft", "64 nodes", max_num_batched_tokens=33),
-        case_of("qwen3_5", "mtp", steps_in_flight=2),
-        case_of("gemma3", "none", "adaptive", steps_in_flight=2),
-        case_of("gemma4_e", "none"),
+        case_of("qwen3_5", "mtp", "64 nodes", max_num_batched_tokens=33),
+        case_of("gemma3", "none", "adaptive", steps_in_flight=2, enable_lora=True),
         *(
             pytest.param(case, marks=pytest.mark.thorough)
             for case in pairwise(ENGINE_FEATURES | {"model": WITH_IMAGES})
@@ -47,7 +48,7 @@ def test_images_combine(case, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("family", [pytest.param("qwen3_vl", marks=pytest.mark.thorough), "gemma3"])
 def test_preemption_changes_nothing(family, caplog):
     case = {"model": f"{family} with images", "drafter": "draft", "lookup": "shared"}
     combination.check_preemption(case, caplog)
@@ -107,8 +108,9 @@ def test_an_image_is_read_once_and_never_taken_for_another(encoded, monkeypatch)
 
 
 @pytest.mark.slow
-def test_an_image_that_is_longer_than_a_window_and_a_step_still_runs_whole(family="gemma4"):
+def test_an_image_that_is_longer_than_a_window_and_a_step_still_runs_whole():
     """The windows' pool holds one such sequence at a time. Some prompts end with their image."""
+    family = "gemma4"
     prompts = [prompt_of(family, picture(i), picture(9), before="A goat" * i) for i in range(4)]
     with LLM(tiny_vision.shared(family), **SMALL | combination.PLAIN) as llm:
         ids = llm.generate(prompts[0], SCORED, False)[0].prompt_token_ids
@@ -117,6 +119,39 @@ def test_an_image_that_is_longer_than_a_window_and_a_step_still_runs_whole(famil
     tight = {"max_num_batched_tokens": 3, "swa_full_tokens_ratio": 0.01, "max_total_tokens": 512}
     with LLM(tiny_vision.shared(family), **SMALL | tight) as llm:
         assert list(map(essence, llm.generate(prompts, SCORED, False))) == list(map(essence, alone))
+
+
+@pytest.mark.thorough
+def test_text_is_served_while_many_images_wait_to_be_decoded(monkeypatch):
+    opened, decode = threading.Event(), pictures.decode
+    prompt = prompt_of("qwen3_vl", picture(0))
+    request = Request(prompt["prompt"], SCORED, images=prompt["multi_modal_data"]["image"])
+
+    async def main(engine):
+        waiting = [asyncio.create_task(engine.submit([request])) for _ in range(40)]
+        await asyncio.sleep(0)
+        try:
+            await asyncio.wait_for(complete(engine, [Request(Chat([asking("Hi")]), SCORED)]), 60)
+            assert not any(task.done() for task in waiting)
+        finally:
+            opened.set()
+        assert all([await (await task).results() for task in waiting])
+
+    with supervised(tiny_vision.shared("qwen3_vl"), **SMALL) as engine:
+        monkeypatch.setattr(pictures, "decode", lambda source: opened.wait() and decode(source))
+        asyncio.run(main(engine))
+
+
+def test_new_weights_need_no_settings_and_forget_the_old_embeddings(tmp_path):
+    source, prompt = tiny_vision.shared("qwen3_vl"), prompt_of("qwen3_vl", picture(0))
+    trained = tiny.build_draft(tmp_path / "trained", source)
+    with LLM(trained, **SMALL) as llm:
+        expected = essence(llm.generate(prompt, SCORED, False)[0])
+    (trained / "preprocessor_config.json").unlink()
+    with LLM(source, **SMALL) as llm:
+        assert essence(llm.generate(prompt, SCORED, False)[0]) != expected
+        llm.update_weights_from_disk(str(trained))
+        assert essence(llm.generate(prompt, SCORED, False)[0]) == expected
 
 
 @pytest.mark.slow

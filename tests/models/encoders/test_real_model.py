@@ -11,8 +11,8 @@ from tests.tiny_vision import asking
 NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("edge", [512, pytest.param(1024, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("edge", [512, 1024])
 def test_smolvlm_agrees_with_transformers(edge):
     """At 1024, the picture is cut into two tiles and an overview."""
     picture = Image.new("RGB", (640, 300), "white")
@@ -36,5 +36,4 @@ def test_smolvlm_agrees_with_transformers(edge):
     best = logits.log_softmax(-1).max(-1)
     ours = [top[id].logprob for top, id in zip(sample.logprobs, sample.token_ids, strict=True)]
     assert sample.token_ids == best.indices.tolist()
-    print(sample.text, (torch.tensor(ours) - best.values).abs().max())
     assert ours == pytest.approx(best.values.tolist(), abs=1e-3)

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from surefoot import LLM, SamplingParams
+from surefoot.models.encoders import loading
 from tests import tiny, tiny_vision
 from tests.models.helpers import copy, edit_json, edit_tensors
 from tests.tiny_vision import IMAGE, asking, picture
@@ -157,6 +158,14 @@ def test_without_its_encoder_a_model_serves_text_and_says_why(tmp_path, fault, r
         assert len(llm.generate("Hello", SCORED, use_tqdm=False)[0].outputs[0].token_ids) == 6
         with pytest.raises(ValueError, match=f"takes only text: .*{reason}"):
             llm.chat(MESSAGES)
+
+
+def test_a_cpu_scales_qwen_s_images_down_unless_it_is_told_a_size(monkeypatch):
+    folder = tiny_vision.shared("qwen3_vl")
+    monkeypatch.setattr(loading, "CPU_PIXELS", 700)
+    assert answer(folder).prompt_token_ids.count(IMAGE) < 22
+    told = answer(folder, mm_processor_kwargs={"max_pixels": 2600})
+    assert told.prompt_token_ids.count(IMAGE) > 60
 
 
 def test_the_settings_may_lie_in_processor_config(tmp_path):

@@ -5,13 +5,23 @@ import io
 import warnings
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from surefoot.core.errors import InvalidRequest
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")  # Pillow has many more, some less well hardened.
 MAX_PIXELS = 2**26
 MAX_SIDE = 2**15  # Resizing takes memory by the length of a side too.
+
+_TURNS = {  # By EXIF's orientation.
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # Ours is the lower limit, and gives a clearer message.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
@@ -20,13 +30,12 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, modul
 def decode(source: bytes | Image.Image) -> Image.Image:
     """Of an animation, the first frame. The size is checked before any pixel is decoded."""
     try:
-        is_file = isinstance(source, bytes)
-        image = Image.open(io.BytesIO(source), formats=FORMATS) if is_file else source
+        image = (
+            Image.open(io.BytesIO(source), formats=FORMATS) if isinstance(source, bytes) else source
+        )
         if 0 < image.width * image.height <= MAX_PIXELS and max(image.size) <= MAX_SIDE:
             image.load()
-            with contextlib.suppress(Exception):  # Damaged EXIF data leaves the pixels usable.
-                image = ImageOps.exif_transpose(image)
-            return _as_rgb(image)
+            return _as_rgb(_upright(image))
         size = f"{image.width} by {image.height}"
     except Image.DecompressionBombError:
         size = "too many"
@@ -37,6 +46,14 @@ def decode(source: bytes | Image.Image) -> Image.Image:
     raise InvalidRequest(
         f"It has {size} pixels; the limits are {MAX_PIXELS} in all and {MAX_SIDE} a side."
     )
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also rewrites the other tags, and fails if one of those is odd."""
+    turn = None
+    with contextlib.suppress(Exception):  # Damaged EXIF data leaves the pixels usable.
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

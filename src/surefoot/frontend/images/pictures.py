@@ -9,7 +9,6 @@ import numpy as np
 import PIL.Image
 
 from surefoot.checkpoints import open_target
-from surefoot.checkpoints.image_settings import image_settings
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import CheckpointError, ConfigError, InvalidRequest
 from surefoot.core.images import Image, ImageInfo
@@ -33,7 +32,7 @@ class ImageProcessor:
         self._turns = threading.Semaphore(_AT_ONCE)
         spellings = {id: token for token, id in tokenizer.added_tokens.items()}
         try:
-            family = FAMILIES[checkpoint.config["model_type"]](image_settings(checkpoint, config))
+            family = FAMILIES[checkpoint.config["model_type"]](info.settings)
             family.read_tokens(checkpoint.config, spellings.__getitem__)
             self.family = family
             self._cut(PIL.Image.new("RGB", (64, 48)), b"")
@@ -66,7 +65,9 @@ class ImageProcessor:
                 text, tiles = self.family.cut(decoded)
             except ValueError as error:
                 raise InvalidRequest(f"The model cannot take it: {error}.") from None
-            return Picture(text, [self._tile(tile, salt) for tile in tiles])
+            return Picture(
+                text, [self._tile(tile, salt) for tile in tiles], decoded.width * decoded.height
+            )
 
     def _tile(self, pixels: Any, salt: bytes) -> Image:
         info, (height, width, _) = self._info, pixels.shape

@@ -20,6 +20,7 @@ class Picture(NamedTuple):
 
     text: str  # With one image token for each tile.
     tiles: list[Image]  # Not yet placed.
+    decoded_pixels: int
 
     @property
     def size(self) -> int:

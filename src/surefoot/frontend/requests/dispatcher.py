@@ -82,9 +82,7 @@ class RequestGroup:
         self.max_constraints = self.room
         # Maps `Constraints.id` to the id under which it was sent. Oldest first.
         self.sent_constraints: dict[int, int] = {}
-        self.sent_images: set[str] = (
-            set()
-        )  # The engine keeps their pixels, by key, in the same way.
+        self.sent_images: set[str] = set()  # The keys of those whose pixels the engine has.
 
     def without_sent_pixels(self, images: Sequence[Image]) -> list[Image]:
         sent, unsent = self.sent_images, []

@@ -157,7 +157,7 @@ class InputProcessor:
             if (tokens := tokens + picture.tokens) > room:
                 raise self._too_long(f"{tokens} tokens or more in its images", param)
             if limit:
-                limit.add_pixels(picture.size)
+                limit.add_pixels(max(picture.decoded_pixels, picture.size // 3))
 
         try:
             return self._images.insert(prompt, sources, _salt(request.cache_salt), count)

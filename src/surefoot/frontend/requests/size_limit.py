@@ -12,7 +12,7 @@ from surefoot.core.messages import EngineInfo
 from surefoot.frontend.requests.state import RequestState
 
 MAX_INPUT_SIZE = 2**21  # Beyond one context. About 100 MiB.
-MAX_PIXEL_BYTES = 2**30  # Of one request's images, once they are resized.
+MAX_PIXELS = 2**29  # Of one request's images. It bounds their memory, and the work of decoding.
 MAX_SIZE = 2**26  # Of one answer.
 MAX_OPEN_SIZE = 2**28  # Of all answers. About 4 GiB.
 
@@ -28,7 +28,7 @@ class InputLimit:
     """Counts what a request's prompts and parameters are turned into, while that is being done."""
 
     def __init__(self, context_limit: int) -> None:
-        self.size = self._pixel_bytes = 0
+        self.size = self._pixels = 0
         self._limit = MAX_INPUT_SIZE + context_limit
 
     def add(self, size: int, param: str) -> None:
@@ -42,12 +42,12 @@ class InputLimit:
                 param,
             )
 
-    def add_pixels(self, size: int) -> None:
-        self._pixel_bytes += size
-        if self._pixel_bytes > MAX_PIXEL_BYTES:
+    def add_pixels(self, count: int) -> None:
+        self._pixels += count
+        if self._pixels > MAX_PIXELS:
             raise InvalidRequest(
-                f"Resized for the model, the request's images are over the limit of "
-                f"{MAX_PIXEL_BYTES // 3} pixels in all. Split the request."
+                f"The request's images are over the limit of {MAX_PIXELS} pixels in all, where "
+                "each counts as sent or as resized, whichever is more. Send fewer or smaller ones."
             )
 
 

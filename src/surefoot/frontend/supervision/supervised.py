@@ -5,6 +5,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from surefoot.core.config import EngineConfig
@@ -57,13 +58,16 @@ class SupervisedEngine:
         self._arrivals = 0
         self._open_answers = OpenAnswers()
         self._threads = ThreadPoolExecutor(PREPARE_THREADS, "surefoot-prepare")
+        # Images may wait long for a host or for their turn to be decoded, and text must not.
+        self._image_threads = ThreadPoolExecutor(PREPARE_THREADS, "surefoot-images")
 
     async def submit(self, requests: Sequence[Request], interval: int = 1) -> "OutputStream":
         """Calls `process`, in a thread unless the request is small, and then `admit`."""
         arrival = self._arrive(requests)
         if len(requests) == 1 and _is_small(requests[0]):
             return self.admit(self._process(requests, interval, arrival))
-        return self.admit(await self.prepare(lambda: self._process(requests, interval, arrival)))
+        work = partial(self._process, requests, interval, arrival)
+        return self.admit(await self.prepare(work, any(request.images for request in requests)))
 
     def process(self, requests: Sequence[Request], interval: int = 1) -> RequestGroup:
         """Checks and tokenizes, in the caller's thread. `interval` is as in `RequestGroup`."""
@@ -81,9 +85,9 @@ class SupervisedEngine:
             dispatcher.admit(group)
         return OutputStream(self, group)
 
-    async def prepare(self, work: Callable[[], T]) -> T:
+    async def prepare(self, work: Callable[[], T], with_images: bool = False) -> T:
         """Runs `work` in a thread, until it is done or this is cancelled."""
-        return await run_cancellable(work, self._threads)
+        return await run_cancellable(work, self._image_threads if with_images else self._threads)
 
     def _arrive(self, requests: Sequence[Request]) -> int:
         """Refuses before any work is done if the queue is full. Returns the arrival number."""
@@ -117,12 +121,13 @@ class SupervisedEngine:
             raise Overloaded(f"The queue is full: {queued} requests are waiting. Try again later.")
 
     async def tokenize(
-        self, prompt: str | Chat, add_special_tokens: bool | None = None
+        self, prompt: str | Chat, add_special_tokens: bool | None = None, with_images: bool = False
     ) -> list[int]:
         """Renders and tokenizes as `submit` does, but without regard to the context length."""
         if _is_small_prompt(prompt):
             return self._processor.tokenize(prompt, add_special_tokens)
-        return await self.prepare(lambda: self._processor.tokenize(prompt, add_special_tokens))
+        work = partial(self._processor.tokenize, prompt, add_special_tokens)
+        return await self.prepare(work, with_images)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends requests with the finish reason "abort". Unknown ids are ignored."""

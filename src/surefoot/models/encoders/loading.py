@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+from msgspec.structs import replace
+
 from surefoot.checkpoints import Checkpoint
 from surefoot.checkpoints.image_settings import image_settings
 from surefoot.core.config import EngineConfig, max_rows
@@ -18,6 +20,7 @@ from surefoot.models.model import Model
 
 logger = logging.getLogger(__name__)
 
+CPU_PIXELS = 2**20
 ENCODERS = (SmolVlmEncoder, QwenEncoder, Gemma3Encoder, Gemma4Encoder, Gemma4UnifiedEncoder)
 _BY_MODEL_TYPE: dict[Any, type[Encoder]] = {t: each for each in ENCODERS for t in each.model_types}
 
@@ -35,6 +38,9 @@ def add_encoder(model: Model, checkpoint: Checkpoint, load: Loader, config: Engi
     except (CheckpointError, ConfigError) as error:
         model.no_images = str(error).rstrip(".")
         return
+    is_sized = config.mm_processor_kwargs.keys() & {"size", "max_pixels"}
+    if kind is QwenEncoder and model.ops.device.type == "cpu" and not is_sized:
+        settings = _for_a_cpu(settings, model)
     try:
         encoder = kind(checkpoint, settings, load, model)
         mropes = list(model.rotations.values()) if encoder.info.mrope else []
@@ -45,4 +51,19 @@ def add_encoder(model: Model, checkpoint: Checkpoint, load: Loader, config: Engi
         if load.shard.rank == 0:
             logger.warning("Serving only text, as with --language-model-only: %s", error)
         return
+    encoder.info = replace(encoder.info, settings=settings)
     model.images = ImageInputs(encoder, model.hidden_size, mropes)
+
+
+def _for_a_cpu(settings: dict[str, Any], model: Model) -> dict[str, Any]:
+    """Qwen allows 16 megapixels. Their patches all see each other, which is too much for a CPU."""
+    match settings:
+        case {"size": {"longest_edge": int(pixels)} as size} if pixels > CPU_PIXELS:
+            if model.shard.rank == 0:
+                logger.info(
+                    "On a CPU, images are scaled down to %d pixels. For the model's own limit, "
+                    "give --mm-processor-kwargs.max_pixels %d.",
+                    *(CPU_PIXELS, pixels),
+                )
+            return settings | {"size": {**size, "longest_edge": CPU_PIXELS}}
+    return settings

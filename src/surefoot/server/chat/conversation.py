@@ -138,6 +138,10 @@ class Conversation:
             images=self.images,
         )
 
+    def has_images(self) -> bool:
+        lists = (each.content for each in self.messages if isinstance(each.content, list))
+        return bool(self.images) or any(ImagePart in map(type, parts) for parts in lists)
+
     def callable_tools(self) -> list[Tool]:
         tools = {tool.name: tool for tool in (*self.tools, *self.deferred_tools)}
         if self.allowed_tools is None:
