@@ -192,7 +192,7 @@ class RandomWeights:
         return False
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        values = _uniform(name, shape, shape[-1] ** -0.5)
+        values = _uniform(name, shape, shape[-1] ** -0.5 if shape else 1)
         is_norm = len(shape) == 1 and name.endswith(".weight")
         return values + 1 if is_norm else values
 

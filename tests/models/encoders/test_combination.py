@@ -32,7 +32,7 @@ def case_of(family, drafter, tree="chain", **settings):
 @pytest.mark.parametrize(
     "case",
     [
-        case_of("qwen3_5", "mtp", "64 nodes", max_num_batched_tokens=33),
+        case_of("qwen3_5", "mtp", max_num_batched_tokens=33),
         case_of("gemma3", "none", "adaptive", steps_in_flight=2, enable_lora=True),
         *(
             pytest.param(case, marks=pytest.mark.thorough)

@@ -88,7 +88,7 @@ def assert_agrees(output, family, **settings):
     expected = logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
     scores = [*output.prompt_logprobs[1:], *sample.logprobs]
     ours = [score[id].logprob for score, id in zip(scores, ids[0, 1:].tolist(), strict=True)]
-    assert (torch.tensor(ours) - expected).abs().max() < 2e-3
+    assert (torch.tensor(ours) - expected).abs().max() < 1e-3
 
 
 def answer(folder, **settings):
@@ -158,6 +158,12 @@ def test_without_its_encoder_a_model_serves_text_and_says_why(tmp_path, fault, r
         assert len(llm.generate("Hello", SCORED, use_tqdm=False)[0].outputs[0].token_ids) == 6
         with pytest.raises(ValueError, match=f"takes only text: .*{reason}"):
             llm.chat(MESSAGES)
+
+
+@pytest.mark.slow
+def test_random_weights_include_the_encoder():
+    output = answer(tiny_vision.shared("gemma4_e"), load_format="dummy", kv_cache_dtype="fp8")
+    assert output.error is None and IMAGE in output.prompt_token_ids
 
 
 def test_a_cpu_scales_qwen_s_images_down_unless_it_is_told_a_size(monkeypatch):

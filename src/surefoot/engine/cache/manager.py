@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
-from surefoot.core.batch import PAGE_SIZE, Branch, Replay, Span
+from surefoot.core.batch import PAGE_SIZE, ZERO_STATE, Branch, Replay, Span
 from surefoot.core.config import scratch_pages
 from surefoot.core.messages import EngineInfo
 from surefoot.core.sequence import Seq
@@ -131,7 +131,7 @@ class CacheManager:
                 seq.tokens[seq.computed : seq.computed + count],
                 drafts.get(seq.id, ()),
                 seq.window_pages if windowed else None,
-                *(states.plan(seq, count) if states else ()),
+                *(states.plan(seq, count) if states else (ZERO_STATE, ())),
                 adapter=seq.submit.adapter,
                 rope_shift=seq.rope_shift,
             )

@@ -5,7 +5,7 @@ import io
 import warnings
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from surefoot.core.errors import InvalidRequest
 
@@ -39,7 +39,7 @@ def decode(source: bytes | Image.Image) -> Image.Image:
         size = f"{image.width} by {image.height}"
     except Image.DecompressionBombError:
         size = "too many"
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InvalidRequest("It is not a JPEG, PNG, WebP, GIF or BMP file.") from None
     except Exception as error:  # Damage surfaces as almost any type.
         raise InvalidRequest(f"Its file is damaged: {str(error)[:200]}.") from None

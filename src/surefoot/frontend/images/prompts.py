@@ -131,7 +131,8 @@ class ImagePrompts:
         self, given: list[int], pictures: list[Picture], placeholder: Placeholder
     ) -> tuple[list[int], Slots]:
         """They have a placeholder for each image, or else all of its tokens, as /tokenize gives."""
-        tiles, ids = [tile for picture in pictures for tile in picture.tiles], []
+        tiles = [tile for picture in pictures for tile in picture.tiles]
+        ids: list[int] = []
         if given.count(self._token_id) >= sum(tile.tokens for tile in tiles):
             for tile in tiles:
                 start = given.index(self._token_id)

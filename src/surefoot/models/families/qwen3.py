@@ -1,5 +1,7 @@
 """Qwen3: Llama with a norm on each query and key head."""
 
+from typing import ClassVar
+
 from surefoot.models.families.llama import Llama
 from surefoot.models.families.qwen2 import Qwen2Config
 from surefoot.models.model import Size
@@ -11,6 +13,6 @@ class Qwen3Config(Qwen2Config, kw_only=True):
 
 class Qwen3(Llama):
     architectures = ("Qwen3ForCausalLM",)
-    model_types = ("qwen3",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3",)
     config_type = Qwen3Config
     qk_norms = ("q_norm", "k_norm")

@@ -1,5 +1,7 @@
 """Qwen3 with a mixture of experts in some or all layers."""
 
+from typing import ClassVar
+
 from surefoot.backends.ops import Routing
 from surefoot.models.families.llama import Llama
 from surefoot.models.families.qwen2 import Qwen2Config
@@ -37,7 +39,7 @@ class Qwen3MoeConfig(Qwen2Config, kw_only=True):
 
 class Qwen3Moe(Llama):
     architectures = ("Qwen3MoeForCausalLM",)
-    model_types = ("qwen3_moe",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_moe",)
     config_type = Qwen3MoeConfig
     config: Qwen3MoeConfig
     qk_norms = ("q_norm", "k_norm")

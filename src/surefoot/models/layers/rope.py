@@ -196,7 +196,7 @@ class RopeTable:
             raise ValueError("mrope_section must have three entries")
         longer = self.table.new_empty(self._positions + count, *self.table.shape[1:])
         longer[: self._filled] = self.table[: self._filled]
-        self.table.set_(longer)  # The layers hold this tensor.
+        self.table.data = longer  # The layers hold this tensor.
 
     def mix(self, spare: int, positions: Tensor) -> int:
         """Fills spare entries, from the `spare`th on, for M-RoPE's `[3, count]` positions.

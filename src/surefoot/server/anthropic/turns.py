@@ -185,7 +185,9 @@ class TurnReader:
                 return convert(fields, _Text, place).text
             case "image":
                 source = convert(fields, _Image, place).source if self.images.placeholder else None
-                return image_content(source and source.as_url(), place, in_result, self.images)
+                return image_content(
+                    source.as_url() if source else None, place, in_result, self.images
+                )
             case "document" | "search_result" | "compaction":
                 return self._passage(convert(fields, _Passage, place), place, in_result)
             case "tool_reference":
