@@ -9,7 +9,7 @@ namespace {
 using Strip = ThinMatrix::Strip;
 constexpr int kStrip = ThinMatrix::kStrip, kVectors = kStrip / kLanes;
 constexpr int kRows = kTileRows / 2;     // In registers, with two sums for each output.
-constexpr int kGroupRows = 8 * kRows;    // Of a task.
+constexpr int kGroupRows = 3 * kRows;    // Of a task.
 constexpr int kStripsPerTask = 32;       // Of `b`, whose strips are short.
 constexpr size_t kPrefetchBytes = 2048;  // Strips lie end to end, so this runs on into the next.
 
@@ -126,6 +126,7 @@ void AdapterRows::apply(Machine& machine, std::span<Product> products, const Ori
   if (rows.empty()) return;
   auto addend_width = [&](size_t product) { return products[product].matrix.panels * kBlock; };
   std::vector<AdaptedRow> adapted;
+  adapted.reserve(rows.size());
   size_t addend_floats = 0, inner_floats = 0;
   for (size_t product = 0; product < products.size(); ++product) {
     size_t before = adapted.size(), inner_before = inner_floats;
@@ -150,6 +151,7 @@ void AdapterRows::apply(Machine& machine, std::span<Product> products, const Ori
   std::vector<const float*> x(count);
   std::vector<float*> inner(count), out(count);
   std::vector<Task> by_a, by_b;
+  by_a.reserve(4 * count), by_b.reserve(8 * count);
   std::vector<int> plain;
   Out addend;
   for (int i = 0, group = 0; i < count; ++i) {
