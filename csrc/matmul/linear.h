@@ -4,7 +4,7 @@
 
 namespace surefoot {
 
-// out = activation(x * matrix + addend + bias) + residual. The residual and the addend may be missing.
+// out = activation(x * matrix + addend + bias) + residual. Both extras may be missing.
 struct Product {
   const Matrix& matrix;
   In x;

@@ -9,7 +9,7 @@
 namespace surefoot {
 
 // A thin matrix, in strips of 16 outputs: a usual rank, and the gates of one gated panel. A strip
-// keeps only the run of inputs in which it has weights, so fused modules pay nothing for each other.
+// keeps only the run of inputs in which it has weights, so fusing modules costs nothing.
 struct ThinMatrix {
   static constexpr int kStrip = kBlock / 2;
   struct Strip {

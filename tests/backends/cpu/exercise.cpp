@@ -6,6 +6,7 @@
 
 #include "base/subnormals.h"
 #include "matmul/linear.h"
+#include "ops/adapters.h"
 #include "ops/attention.h"
 #include "ops/norms.h"
 #include "ops/recurrent.h"
@@ -76,6 +77,30 @@ void exercise_linear(Format format, Machine& one, Machine& many) {
   }
   require(whole == parts, "a matmul depends on its batch");
   print("linear" + std::to_string(int(format)), whole);
+}
+
+void exercise_adapter(Format format, Machine& one, Machine& many) {
+  constexpr int kRows = 23, kOutputs = 70, kInputs = 75, kRank = 19;
+  Numbers weights = random_numbers(kOutputs * kInputs, 0.1f), x = random_numbers(kRows * kInputs);
+  std::vector<uint16_t> halves;
+  for (float w : weights) halves.push_back(format == Format::f16 ? to_f16(w) : to_bf16(w));
+  const void* factor = format == Format::f32 ? (void*)weights.data() : halves.data();
+  Unpacked source{Format::f32, kOutputs, kInputs, weights.data()};
+  auto matrix = std::make_shared<Matrix>(many, source);
+  auto adapter = std::make_shared<Adapter>();
+  adapter->add(matrix, format, kInputs, kRank, factor, factor);
+  AdapterRows adapters;
+  adapters.rows.assign(kRows, adapter);
+  auto multiply = [&](Machine& machine, int row, int rows, Numbers& out) {
+    Product product{*matrix, {&x[row * kInputs], kInputs}, rows, {&out[row * kOutputs], kOutputs}};
+    adapters.apply(machine, {&product, 1});
+    linear(machine, {&product, 1});
+  };
+  Numbers whole(kRows * kOutputs), parts = whole;
+  multiply(many, 0, kRows, whole);
+  for (int row = 0; row < kRows; ++row) multiply(one, row, 1, parts);
+  require(whole == parts, "an adapter's term depends on its batch");
+  print("adapter" + std::to_string(int(format)), whole);
 }
 
 void exercise_attention(Format format, Machine& one, Machine& many) {
@@ -171,6 +196,7 @@ int main() {
     exercise_linear(Format(i), one, many);
     if (!has_nibbles(Format(i))) exercise_attention(Format(i), one, many);
   }
+  for (Format each : {Format::f32, Format::f16, Format::bf16}) exercise_adapter(each, one, many);
   exercise_recurrent(one, many);
   exercise_subnormals();
   exercise_sampler();

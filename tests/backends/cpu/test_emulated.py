@@ -31,7 +31,7 @@ def exercise(binary, compiler, flags, emulator=()):
 @pytest.fixture(scope="module")
 def portable(tmp_path_factory):
     results = exercise(tmp_path_factory.mktemp("portable") / "exercise", "g++", [])
-    assert len(results) == 21
+    assert len(results) == 24
     return results
 
 

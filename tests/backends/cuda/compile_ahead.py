@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from surefoot.backends.cuda.backend import CudaBackend
 from surefoot.backends.cuda.device import Device
 from surefoot.backends.ops import Attention, Convolution, Experts, LinearAttention, Routing
-from surefoot.backends.weights import TWO_LEVEL_GROUP_SIZES, Quantized
+from surefoot.backends.weights import TWO_LEVEL_GROUP_SIZES, LowRank, Quantized
 from surefoot.checkpoints import open_checkpoint
 from surefoot.checkpoints.region import Region
 from surefoot.checkpoints.weights import RandomWeights
@@ -166,6 +166,19 @@ def run_fp4_experts(backend, row_counts):
         backend.experts(absent(count, 2880), absent(count, 8), experts)
 
 
+def run_adapters(backend, row_counts, by_head):
+    matrices = [backend.matrix(absent(4096, 4096))] * 2
+    backend.allow_adapters(matrices, max(row_counts))
+    adapter = backend.adapter([(matrices[0], LowRank(absent(16, 4096), absent(4096, 16)))])
+    for count in row_counts:
+        backend.select_adapters([(adapter, count)])
+        backend.linear(absent(count, 4096), matrices[0])
+        if by_head:
+            backend.linear_per_head(absent(count, 2 * 4096), matrices)
+            backend.experts(absent(count, 4096), absent(count, 4), Experts(matrices, matrices))
+    backend.select_adapters(())
+
+
 def run_head(backend, head_dim, latent_dim=0):
     layer = Attention(8, 4, head_dim, 1.0, sinks=absent(8), latent_dim=latent_dim)
     cache, qkv = backend.kv_cache(9, 4, head_dim, latent_dim), absent(1, 16 * head_dim)
@@ -214,6 +227,7 @@ def main(extent, *architectures):
                     run_format(backend, kind, group, counts if extent == "all" else [1])
             if extent == "all":
                 run_fp4_experts(backend, counts)
+            run_adapters(backend, counts if extent == "all" else [1], by_head=extent == "all")
             for shape in RECURRENT:
                 run_recurrent(backend, *shape)
             backend.route(absent(1, 256), Routing(8, True, "sigmoid", absent(256), 8, 4, 2.5))

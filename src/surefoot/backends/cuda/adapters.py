@@ -51,6 +51,7 @@ class Adapters:
     def allow(self, matrices: Sequence[Matrix], max_rows: int) -> None:
         self._matrices = matrices  # So that their ids stay their own.
         self._numbers = {id(matrix): number for number, matrix in enumerate(matrices)}
+        self._max_rows = max_rows
         self._listed: dict[int, Tensor] = {}  # The numbers of `Pairs.matrices`, by that list's id.
         words = kernels.HEADER.value + max_rows * (1 + kernels.ROWS.value)
         self._selection = self._device.empty(words, dtype=torch.int64)
@@ -72,8 +73,10 @@ class Adapters:
     def select(self, runs: Sequence[tuple[Adapter | None, int]]) -> None:
         ranks = [adapter.rank for adapter, _ in runs if adapter]
         self._rank = max(GRAPH_RANK, *ranks) if ranks else 0
-        if not ranks:
-            return
+        if ranks:
+            self._upload(runs)
+
+    def _upload(self, runs: Sequence[tuple[Adapter | None, int]]) -> None:
         start, by_row, by_adapter = self._selection.data_ptr(), array("q"), defaultdict(list[int])
         for adapter, count in runs:
             offset = (adapter.table.data_ptr() - start) // by_row.itemsize if adapter else 0
@@ -91,7 +94,7 @@ class Adapters:
         plain = new_pass()
         if not self._asked:  # It is eager and has not run yet, or it is another model's.
             return plain
-        self._device.upload(array("q", [0, 0]), self._selection)
+        self._upload([(None, self._max_rows)])  # For the passes that precede the capture.
         self._rank = GRAPH_RANK
         try:
             by_rank, eager = {0: plain, GRAPH_RANK: new_pass()}, new_eager_pass()
@@ -125,7 +128,7 @@ class Adapters:
         panels = cdiv(matrix.layout.outputs, kernels.COLUMNS.value)
         inner = device.empty(rows, splits, self._rank)
         addend = device.empty(rows, panels * kernels.COLUMNS.value)
-        terms = self._origin, self._selection, self._numbers[id(matrix)], numbers, which, fan
+        terms = self._origin, self._selection, self._numbers[id(matrix)], numbers, which, fan, rows
         device.launch(
             kernels.shrink,
             (items, _RANK_PROGRAMS, splits),

@@ -3,7 +3,8 @@
 `selection` is int64. It holds the numbers of rows and of tiles, then each row's adapter, and then
 the tiles: ROWS rows of one adapter each, filled up with -1. An adapter is the offset of its table
 from `selection`, or zero for none. For each matrix, a table holds the offsets of A and of B from
-`weights`, and their rank, which is a multiple of RANKS.
+`weights`, and their rank, which is a multiple of RANKS. Results have `count` rows, whatever is
+selected.
 """
 
 import triton
@@ -18,8 +19,8 @@ HEADER = tl.constexpr(2)
 
 
 @triton.jit
-def _items(selection, fan, BY_PAIR: tl.constexpr):
-    return tl.load(selection) * fan if BY_PAIR else tl.load(selection + 1)
+def _items(selection, fan, count, BY_PAIR: tl.constexpr):
+    return tl.minimum(tl.load(selection) * fan, count) if BY_PAIR else tl.load(selection + 1)
 
 
 @triton.jit
@@ -43,7 +44,7 @@ def _item(item, selection, number, numbers, which, fan, BY_PAIR: tl.constexpr):
     return rows, tl.multiple_of(a, 16), tl.multiple_of(b, 16), tl.multiple_of(rank, 16)
 
 
-@triton.jit(do_not_specialize=["number", "fan", "repeats"])
+@triton.jit(do_not_specialize=["number", "fan", "count", "repeats"])
 def shrink(
     weights,
     selection,
@@ -51,6 +52,7 @@ def shrink(
     numbers,
     which,
     fan,
+    count,
     x,
     repeats,
     columns,
@@ -64,9 +66,9 @@ def shrink(
     """
     overlap.begin()
     split, splits, blocks = tl.program_id(2), tl.num_programs(2), tl.cdiv(columns, COLUMNS)
-    for item in range(tl.program_id(0), _items(selection, fan, BY_PAIR), tl.num_programs(0)):
+    for item in range(tl.program_id(0), _items(selection, fan, count, BY_PAIR), tl.num_programs(0)):
         rows, a, _, rank = _item(item, selection, number, numbers, which, fan, BY_PAIR)
-        valid = (rows >= 0)[:, None]
+        valid = ((rows >= 0) & (rows < count))[:, None]
         for first in range(tl.program_id(1) * RANKS, rank, tl.num_programs(1) * RANKS):
             ranks = first + tl.arange(0, RANKS)
             sums = tl.full((ROWS, RANKS), 0, tl.float32)
@@ -82,7 +84,7 @@ def shrink(
             tl.store(inner + at, sums, valid)
 
 
-@triton.jit(do_not_specialize=["number", "fan", "splits"])
+@triton.jit(do_not_specialize=["number", "fan", "count", "splits"])
 def expand(
     weights,
     selection,
@@ -90,6 +92,7 @@ def expand(
     numbers,
     which,
     fan,
+    count,
     inner,
     splits,
     most_rank,
@@ -103,9 +106,9 @@ def expand(
     """
     overlap.begin()
     output = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    for item in range(tl.program_id(0), _items(selection, fan, BY_PAIR), tl.num_programs(0)):
+    for item in range(tl.program_id(0), _items(selection, fan, count, BY_PAIR), tl.num_programs(0)):
         rows, _, b, rank = _item(item, selection, number, numbers, which, fan, BY_PAIR)
-        valid = (rows >= 0)[:, None]
+        valid = ((rows >= 0) & (rows < count))[:, None]
         sums = tl.full((ROWS, COLUMNS), 0, tl.float32)
         for first in range(0, rank, RANKS):
             ranks = (first + tl.arange(0, RANKS))[None, :]
