@@ -15,6 +15,7 @@ from surefoot.core.config import EngineConfig
 from surefoot.models.sites import Sites
 from surefoot.workers.adapters import pack_adapter
 from tests import tiny, tiny_adapters
+from tests.checkpoints import gguf_writer
 from tests.models import helpers
 from tests.models.generic import twins
 from tests.models.helpers import TOKENS, distance
@@ -42,6 +43,16 @@ def peft_logprobs(folder, adapter, **config):
     return expected
 
 
+def all_linear(family):
+    if family == "nemotron_h":  # PEFT refuses its out_proj.
+        return ALL_LINEAR | {"target_modules": ["in_proj", "q_proj", "up_proj", "down_proj"]}
+    if family == "muse_glimmer":
+        return ALL_LINEAR | {"exclude_modules": ".*vision.*"}
+    if family == "gpt_oss":
+        return ALL_LINEAR | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    return ALL_LINEAR
+
+
 def family_cases(typical):
     marks = {name: pytest.mark.slow for name in typical}
     return [pytest.param(f, marks=marks.get(f, pytest.mark.thorough)) for f in tiny.FAMILIES]
@@ -52,14 +63,8 @@ def family_cases(typical):
     family_cases(["gpt2", "phi3", "mixtral", "gpt_oss", "deepseek_v3", "qwen3_next", "gemma4_e"]),
 )
 def test_an_adapter_of_all_linear_layers_agrees_with_peft(family, tmp_path):
-    folder, config = tiny.shared(family), ALL_LINEAR
-    if family == "nemotron_h":  # PEFT refuses its out_proj.
-        config = config | {"target_modules": ["in_proj", "q_proj", "up_proj", "down_proj"]}
-    if family == "muse_glimmer":
-        config = config | {"exclude_modules": ".*vision.*"}
-    if family == "gpt_oss":
-        config = config | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-    expected = peft_logprobs(folder, tmp_path, **config)
+    folder = tiny.shared(family)
+    expected = peft_logprobs(folder, tmp_path, **all_linear(family))
     assert distance(adapted_logprobs(on("cpu"), folder, tmp_path), expected) < TOLERANCE
 
     def rank(backend, group):
@@ -134,6 +139,13 @@ def test_an_adapter_over_quantized_weights_agrees_with_peft_over_their_values(fo
     # The CPU rounds a quantized matrix's inputs to 8 bits.
     error = helpers.divergence(adapted_logprobs(on("cpu"), folder, tmp_path), expected)
     assert error < 0.02 * helpers.divergence(helpers.logprobs(folder), expected)
+
+
+@pytest.mark.parametrize("family", family_cases(["llama", "gpt_oss"]))
+def test_an_adapter_of_the_original_model_fits_its_gguf_file(family, tmp_path):
+    path, twin = gguf_writer.shared(family)
+    expected = by_peft(tiny.in_transformers(twin), tmp_path, TOKENS, **all_linear(family))
+    assert distance(adapted_logprobs(on("reference"), path, tmp_path), expected) < TOLERANCE
 
 
 @pytest.fixture(scope="module")

@@ -147,7 +147,7 @@ def test_loading_at_run_time_is_opt_in(engine):
     assert refusal.status_code == 404 and "--allow-runtime-lora-updating" in refusal.text
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_async_engine_takes_lora_requests(tiny_llama, requests, expected):
     async def answer(engine, request):
         params = SamplingParams(temperature=0, max_tokens=16)

@@ -16,7 +16,7 @@ from surefoot.checkpoints.region import Region
 
 # A checkpoint and transformers' model, whose names PEFT takes, nest and call some modules
 # differently. Both are brought to one spelling.
-_OUTER = re.compile(r"^((model|language_model|transformer|backbone|gpt_neox)\.)*")
+_OUTER = re.compile(r"^((model|language_model|text_model|transformer|backbone|gpt_neox)\.)*")
 _ENCODERS = re.compile("vision|visual|audio|multi_modal|connector")
 _SYNONYMS = {
     "embed_out": "lm_head",
@@ -36,6 +36,7 @@ class _Site(NamedTuple):
 
 class Sites:
     def __init__(self) -> None:
+        self.interleaved = False  # Whether stacked experts have gate and up outputs in turns.
         self._sites: list[_Site] = []
         self._shapes: dict[str, tuple[int, int]] = {}  # Of each module.
         self._aliases: dict[str, str] = {}
@@ -67,6 +68,9 @@ class Sites:
     ) -> None:
         """Experts that are stored as one tensor go by the names that they would have apart."""
         owner = re.sub(r"(\.experts)?\.\w+(\.weight)?$", "", name)
+        if self.interleaved and len(parts) == 2:
+            rows = torch.arange(shape[1])[region.rows]
+            region = Region(rows // 2 + rows % 2 * (shape[1] // 2), region.columns)
         for expert, matrix in enumerate(matrices):
             modules = [f"{owner}.experts.{expert}.{part}" for part in parts]
             self.add(matrix, dict.fromkeys(modules, shape[1] // len(parts)), shape[2], region)
@@ -80,7 +84,7 @@ class Sites:
         self._unused += [f"{_key(module)}." for module in modules]
 
     def terms(self, tensors: AdapterTensors) -> Iterator[tuple[Matrix, LowRank]]:
-        """What an adapter adds to each matrix. It raises before the first, or not at all."""
+        """What an adapter adds to each matrix. All of it is checked before the first is given."""
         for module, (name, shape) in tensors.copies.items():
             if (own := self._shapes.get(self._find(module), shape)) != shape:
                 problem = f"has shape {list(shape)}, but the model's has {list(own)}"
@@ -101,7 +105,7 @@ class Sites:
             yield from self._read_experts(tensors, module, key)
         elif _ENCODERS.search(key):
             if not tensors.is_zero(module):  # It stays zero in training on text alone.
-                problem = "adapts an encoder of images or audio, but only the language model can be"
+                problem = "adapts an encoder of images or audio, which is not supported"
                 raise tensors.error(tensors.name(module), problem)
         elif not f"{key}.".startswith(tuple(self._unused)):
             raise tensors.error(tensors.name(module), "names no linear layer of this model")
@@ -119,7 +123,10 @@ class Sites:
         outputs, inputs = self._shapes[f"{key}.0.{parts[0]}"]
         terms = tensors.terms(module, len(parts) * outputs, inputs, count, parameter)
         for expert, (a, b) in enumerate(terms):
-            for part, own in zip(parts, b.split(outputs), strict=True):
+            own_rows = (
+                b.unflatten(0, (outputs, -1)).unbind(1) if self.interleaved else b.split(outputs)
+            )
+            for part, own in zip(parts, own_rows, strict=True):
                 yield f"{key}.{expert}.{part}", LowRank(a, own)
 
 

@@ -18,6 +18,7 @@ def test_rows_get_their_own_adapter_s_terms_with_the_bits_that_they_have_alone(o
     adapted.check(opened(precision), op, TOLERANCE[precision])
 
 
+@pytest.mark.slow
 @needs_interpreter
 def test_both_sets_of_graphs_pass_the_self_check_and_only_one_has_the_adapters_kernels(monkeypatch):
     device = StrictDevice()

@@ -75,6 +75,8 @@ class GptOss(Llama):
     def load_experts(self, load: Loader, name: str) -> Experts:
         config, hidden = self.config, self.hidden_size
         count, width = config.num_local_experts, config.intermediate_size
+        if load.sites:
+            load.sites.interleaved = True
         if load.has(f"{name}.0.gate_proj"):  # llm-compressor takes the experts apart.
             mlp = msgspec.structs.replace(config, hidden_act="swigluoai", mlp_bias=True)
             return load_experts(load, mlp, name, count, width)
