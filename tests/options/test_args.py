@@ -81,7 +81,7 @@ def test_a_keyword_that_turns_a_missing_feature_off_is_accepted(off, caplog):
     names = [option.name for option in MISSING if option.kind is not bool or off in (None, False)]
     names.append("lora_modules")
     assert config(**dict.fromkeys(names, off)) == config()
-    assert config(pipeline_parallel_size=1, cpu_offload_gb=0.0, task="generate") == config()
+    assert config(pipeline_parallel_size=1, cpu_offload_gb=0.0) == config()
     assert not caplog.messages
 
 

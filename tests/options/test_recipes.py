@@ -107,7 +107,6 @@ def test_a_recipe_starts(line, fields):
         ("m --reasoning-parser-plugin parser.py --reasoning-parser mine", "plugins"),
         ("m --logits-processors package:First package:Second", "plugins"),
         ("m --omni", "diffusion models"),
-        ("m --runner pooling", "tasks other than generation"),
     ],
 )
 def test_a_recipe_for_a_missing_feature_is_refused_by_its_name(line, feature):

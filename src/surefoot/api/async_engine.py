@@ -6,8 +6,11 @@ from dataclasses import replace
 from typing import Any, Self
 
 from surefoot.api.control_methods import awaited
+from surefoot.api.pooling import as_output, as_tensor
 from surefoot.frontend.control.adapters import LoRARequest
 from surefoot.frontend.control.controller import Controller
+from surefoot.frontend.pooling.job import Jobs
+from surefoot.frontend.pooling.types import PoolingOutput, PoolingParams, PoolingRequestOutput
 from surefoot.frontend.requests.inputs import Adapter, PromptType, request_for
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import SamplingParams
@@ -45,6 +48,26 @@ class AsyncLLMEngine:
         with await self._engine.submit([request]) as stream:
             async for output in stream:
                 yield output
+
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams,
+        request_id: str,
+        priority: int = 0,
+        *,
+        lora_request: LoRARequest | None = None,
+    ) -> AsyncIterator[PoolingRequestOutput[PoolingOutput]]:
+        """Yields one output, as `LLM.encode` returns it."""
+        engine, request = self._engine, request_for(prompt, SamplingParams(), request_id, priority)
+        if lora_request is not None:
+            request = replace(request, adapter=await self._adapter(lora_request))
+        jobs = Jobs(engine.tokenizer, engine.info)
+        job = await engine.prepare(lambda: jobs.pool([request], [pooling_params]))
+        stream = await engine.submit(job.requests)
+        await stream.results()
+        (result,) = job.results(stream.requests)
+        yield as_output(result, as_tensor(result.data))
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends requests with the finish reason "abort". Unknown ids are ignored."""

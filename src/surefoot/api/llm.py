@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 from surefoot.api.beam_search_types import (
@@ -22,17 +21,27 @@ from surefoot.api.beam_search_types import (
 )
 from surefoot.api.control_methods import blocking
 from surefoot.api.metric_types import Metric, snapshot
+from surefoot.api.pooling import LoRARequests, PoolingMethods
 from surefoot.core.config import EngineConfig
-from surefoot.core.errors import EngineUnavailable, InvalidRequest, RankLost
+from surefoot.core.errors import EngineUnavailable, RankLost
 from surefoot.core.messages import StepResult
 from surefoot.core.orders import FlushCache, Order
-from surefoot.frontend.control.adapters import Adapters, LoRARequest
+from surefoot.frontend.control.adapters import Adapters
 from surefoot.frontend.control.controller import Controller
+from surefoot.frontend.pooling.job import Job, Jobs, Result
 from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
-from surefoot.frontend.requests.inputs import Adapter, PromptType, request_for
+from surefoot.frontend.requests.inputs import (
+    Adapter,
+    PromptType,
+    Request,
+    as_prompts,
+    one_each,
+    request_for,
+)
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.requests.processor import InputProcessor
+from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.requests.stats import Stats
 from surefoot.frontend.supervision.crashes import CrashNote
 from surefoot.frontend.supervision.restarts import RestartPolicy
@@ -46,11 +55,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 Messages = Sequence[Mapping[str, Any]]
 
 
-class LLM:
+class LLM(PoolingMethods):
     """`keywords` are the flags of `surefoot serve`, with underscores. Threads take turns."""
 
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
@@ -87,14 +95,7 @@ class LLM:
         If any request is invalid, none runs. One that fails while running has the finish reason
         "error", and the others are unharmed.
         """
-        given: Any = prompts if prompt_token_ids is None else prompt_token_ids
-        if given is None:
-            raise InvalidRequest("No prompts were given.", "prompt")
-        if isinstance(given, str | bytes | Mapping | Integral):
-            given = [given]
-        given = list(given)
-        if given and isinstance(given[0], Integral):
-            given = [given]
+        given = as_prompts(prompts if prompt_token_ids is None else prompt_token_ids)
         return self._complete(given, sampling_params, use_tqdm, priority, lora_request)
 
     def chat(
@@ -199,29 +200,43 @@ class LLM:
         lora_request: LoRARequests,
     ) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
-        all_params = _one_each("sampling_params", params, len(prompts))
-        priorities = _one_each("priority", 0 if priority is None else priority, len(prompts))
+        all_params = one_each("sampling_params", params, len(prompts))
+        priorities = one_each("priority", 0 if priority is None else priority, len(prompts))
+        requests = [
+            request_for(prompt, all_params[i], "", priorities[i])
+            for i, prompt in enumerate(prompts)
+        ]
+        return [request.whole() for request in self._serve(requests, use_tqdm, lora_request)]
+
+    def _pool(
+        self, make: Callable[[Jobs], Job], use_tqdm: bool, lora: LoRARequests
+    ) -> list[Result]:
+        job = make(Jobs(self._texts.tokenizer, self._info))
+        return job.results(self._serve(job.requests, use_tqdm, lora))
+
+    def _serve(
+        self, requests: Sequence[Request], use_tqdm: bool, lora_request: LoRARequests
+    ) -> Sequence[RequestState]:
         with self._lock:
             self._require_open()
             if self._controller.is_sleeping():
                 raise EngineUnavailable("This LLM is asleep. Call wake_up() first.")
+            adapters = self._adapters_for(lora_request, len(requests))
             requests = [
-                request_for(prompt, all_params[i], str(self._arrivals + i), priorities[i])
-                for i, prompt in enumerate(prompts)
+                replace(request, request_id=str(self._arrivals + i), adapter=adapters[i])
+                for i, request in enumerate(requests)
             ]
-            adapters = self._adapters_for(lora_request, len(prompts))
-            requests = [replace(r, adapter=a) for r, a in zip(requests, adapters, strict=True)]
             group = RequestGroup(self._processor.process(requests, self._arrivals), self._info)
             self._arrivals += len(requests)
             self._run(group, use_tqdm)
         for request in group.requests:
             if request.error:
                 logger.warning("Prompt %d failed: %s", request.index, request.error)
-        return [request.whole() for request in group.requests]
+        return group.requests
 
     def _adapters_for(self, given: LoRARequests, prompts: int) -> list[Adapter | None]:
         """Each is fetched once, however many prompts name it."""
-        wanted = _one_each("lora_request", given, prompts)
+        wanted = one_each("lora_request", given, prompts)
         distinct = {id(each): each for each in wanted if each is not None}
         found = {key: self._adapters.fetch(self._control, each) for key, each in distinct.items()}
         return [found.get(id(each)) for each in wanted]
@@ -327,14 +342,6 @@ def _start(config: EngineConfig) -> "Engine":
     return Engine(config)
 
 
-def _one_each(name: str, given: Any, prompts: int) -> Sequence[Any]:
-    if not isinstance(given, Sequence):
-        return [given] * prompts
-    if len(given) != prompts:
-        raise InvalidRequest(f"There are {prompts} prompts, but {len(given)} of {name}.", name)
-    return given
-
-
 @contextlib.contextmanager
 def _held_interrupt() -> Iterator[list[int]]:
     """Defers a first Ctrl-C until the block ends. The yielded list has it in the meantime."""
@@ -365,7 +372,7 @@ def _progress_bar(group: RequestGroup, stats: Stats, shown: bool) -> Iterator[Ca
     from tqdm.auto import tqdm
 
     tokens_before = stats.generation_tokens
-    with tqdm(total=len(group.requests), desc="Generating", unit="prompt", miniters=0) as bar:
+    with tqdm(total=len(group.requests), desc="Prompts", unit="prompt", miniters=0) as bar:
 
         def show() -> None:
             rate = (stats.generation_tokens - tokens_before) / (time.monotonic() - began)

@@ -19,8 +19,10 @@ from surefoot.checkpoints.files import (
 )
 from surefoot.checkpoints.gguf.finding import find_gguf
 from surefoot.checkpoints.overrides import apply_overrides
+from surefoot.checkpoints.pooler import read_pooler
 from surefoot.core.config import EngineConfig, ModelImpl, Precision
 from surefoot.core.errors import CheckpointError
+from surefoot.core.pooling import Pooler
 
 _WEIGHTS = (
     "model.safetensors.index.json",
@@ -29,7 +31,7 @@ _WEIGHTS = (
     "pytorch_model.bin",
 )
 _GPTQ_SETTINGS = "quantize_config.json"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "vocab.txt")
 _TOKENIZER_EXTRAS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -45,6 +47,7 @@ _PAGE_URL = re.compile(
 
 class Checkpoint:
     model_impl: ModelImpl = "auto"  # Whose code is to run it.
+    pooler: Pooler | None = None  # If it is to embed or classify.
 
     def __init__(self, files: Files, overrides: dict[str, Any]) -> None:
         self.files = files
@@ -185,9 +188,10 @@ def open_checkpoint(
 
 
 def open_target(config: EngineConfig) -> Checkpoint:
-    """The checkpoint of the model to be served, with `--hf-overrides` and `--model-impl`."""
+    """The checkpoint of the model to be served, with the options that bear on its reading."""
     found = open_checkpoint(config.model, config.revision, config.download_dir, config.hf_overrides)
     found.model_impl = config.model_impl
+    found.pooler = read_pooler(found, config)
     return found
 
 

@@ -20,7 +20,10 @@ from surefoot.system.textfiles import read_text
 
 logger = logging.getLogger(__name__)
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+ROUTES = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
+    *("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score"),
+)
 _ID_PREFIX = "surefoot-"
 _LINE_START = f'{{"id": "{_ID_PREFIX}'.encode()
 

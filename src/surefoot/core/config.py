@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from surefoot.core.batch import PAGE_SIZE, pages_for
+from surefoot.core.pooling import Method
 
 Precision = Literal["bfloat16", "float16", "float32"]
 Quantization = Literal["int8", "int4"]
@@ -31,6 +32,13 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     language_model_only: bool = False
     limit_mm_per_prompt: dict[str, Any] = {}  # Counts by kind. Only that of "image" matters.
     mm_processor_kwargs: dict[str, Any] = {}  # Replace entries of preprocessor_config.json.
+
+    # With "auto", the model's files say whether it generates, embeds or classifies, and how.
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    convert: Literal["auto", "none", "embed", "classify"] = "auto"
+    pooling_type: Method | None = None
+    use_activation: bool | None = None
+    step_tag_id: int | None = None
 
     device: Literal["auto", "cpu", "cuda", "reference"] = "auto"
     isa: str | None = None  # The CPU's instruction set. A restarted engine keeps the same one.

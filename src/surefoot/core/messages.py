@@ -15,6 +15,7 @@ from surefoot.core.errors import (
 )
 from surefoot.core.images import NO_ENCODER, Image, ImageInfo
 from surefoot.core.orders import Order
+from surefoot.core.pooling import Pooler, Pooling
 
 
 class Vocabulary(Struct, tag=True, frozen=True):
@@ -62,6 +63,7 @@ class Submit(Struct, tag=True, frozen=True, kw_only=True):
     prompt_logprobs: Report | None = None
     score_from: int = 1  # The first prompt position that `prompt_logprobs` covers; at least 1.
     adapter: str = ""  # The digest of a LoRA adapter that has been loaded.
+    pooling: Pooling | None = None  # Every sequence of a pooling model has this, and no other.
     cache_salt: str | None = None
     priority: int = 0  # Lower is admitted first.
 
@@ -94,6 +96,7 @@ class Update(Struct, array_like=True, omit_defaults=True, gc=False):
     finish: Literal["stop", "length", "error"] | None = None
     error: str | None = None
     invalid: bool = False  # The error is the request's own: its grammar, or no token allowed.
+    pooled: bytes = b""  # The float32 vectors that `Submit.pooling` asked for.
 
 
 class Load(Struct, array_like=True):
@@ -128,6 +131,7 @@ class EngineInfo(Struct, tag=True, frozen=True):
     window: int = 0  # The target's longest sliding window, if such layers have their own pages,
     window_pages: int = 0  # and how many of those there are.
     states: int = 0  # Slots for the states of recurrent layers, if any model has such layers.
+    pooler: Pooler | None = None  # None if the model generates.
     checkpoint: str = ""  # The target's `Checkpoint.identity`.
     images: ImageInfo | None = None  # None if it takes no images,
     no_images: str = NO_ENCODER  # and then why.

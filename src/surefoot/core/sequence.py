@@ -5,6 +5,7 @@ from hashlib import sha256
 
 from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.messages import Submit
+from surefoot.core.pooling import SECOND_SEGMENT, Pooling
 
 _HASH_BYTES = sha256().digest_size
 _TOKEN_BYTES = array("i").itemsize
@@ -27,6 +28,7 @@ class Seq:
         self.cached_tokens: int | None = None  # Known from the first admission on.
         # The first prompt position that has yet to be scored. Preemption does not lower it.
         self.unscored = submit.score_from if submit.prompt_logprobs else submit.prompt_length
+        self.pooled = b""  # What a pooling model has made of the rows before `unscored - 1`.
         # Sequences share pages and n-gram lookup's history only if these are equal.
         self.scope = sha256(ascii((submit.cache_salt, submit.adapter)).encode()).digest()
         self._hashes = [self.scope]
@@ -48,6 +50,14 @@ class Seq:
     @property
     def remaining(self) -> int:
         return self.max_length - len(self.tokens)
+
+    def ask_for_states(self, pooling: Pooling, encoder: bool) -> None:
+        self.unscored = pooling.first + 1  # So that the cache leaves that row to be computed.
+        if encoder:
+            self.plain_from = end = len(self.tokens)
+            self.bidirectional = [(0, end)]
+            for position in range(pooling.second_segment or end, end):
+                self.tokens[position] |= SECOND_SEGMENT
 
     def end(self) -> None:
         """It has finished or been aborted. Steps that are still in flight pass it over."""

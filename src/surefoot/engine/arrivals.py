@@ -116,7 +116,14 @@ class Arrivals:
             raise ValueError("An image does not fit the model, or its place in the prompt.")
         if logit_bias:
             submit = replace(submit, sampling=replace(submit.sampling, logit_bias=logit_bias))
-        return Seq(replace(submit, max_tokens=min(submit.max_tokens, limit - submit.prompt_length)))
+        seq = Seq(replace(submit, max_tokens=min(submit.max_tokens, limit - submit.prompt_length)))
+        if pooler := self._info.pooler:
+            if not (
+                submit.pooling and 0 <= submit.pooling.first < submit.pooling.end <= len(tokens)
+            ):
+                raise ValueError("A sequence of a pooling model must name some of its positions.")
+            seq.ask_for_states(submit.pooling, pooler.encoder)
+        return seq
 
     def _fits(self, image: Image, prompt_length: int) -> bool:
         info = self._info.images

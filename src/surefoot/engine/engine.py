@@ -26,6 +26,7 @@ from surefoot.engine.cache.manager import CacheManager
 from surefoot.engine.cache.states import StateCache
 from surefoot.engine.scheduler import Plan, Scheduler
 from surefoot.engine.token_budget import TokenBudget
+from surefoot.sampling.pooling import PoolingStep
 from surefoot.sampling.rules import Rules
 from surefoot.sampling.verifier import Verifier
 from surefoot.speculation.speculator import Speculator
@@ -46,7 +47,7 @@ Announce = Callable[[Positions], None]
 class _InFlight(NamedTuple):
     """A step that has been launched, and not yet collected."""
 
-    verifier: Verifier
+    verifier: Verifier | PoolingStep
     positions: Positions
     prompt_rows: int
     streams: int
@@ -237,16 +238,20 @@ class Engine:
             self._in_flight, self._collected_at = None, self._clock()
         return refused
 
-    def _prepare(self, plan: Plan, speculates: bool) -> Verifier:
+    def _prepare(self, plan: Plan, speculates: bool) -> Verifier | PoolingStep:
         """Lay out the step's rows: each sequence's pending tokens, and then its drafts."""
         scheduled, drafts = self._scheduled, {}
         if speculates:
             drafts = self.speculator.propose([(scheduled[s.id], count) for s, count in plan.chains])
+        sequences = [scheduled[seq.id] for seq, _ in plan.chains]
+        batch = self._cache.spans(plan.chains, drafts)
+        if self.info.pooler:
+            return PoolingStep(self._worker.target, sequences, batch)
         earlier = self._in_flight.verifier if self._in_flight else None
         return Verifier(
             self._worker.target,
-            [scheduled[seq.id] for seq, _ in plan.chains],
-            self._cache.spans(plan.chains, drafts),
+            sequences,
+            batch,
             drafts.keys(),
             self.speculator.study,
             earlier_draws=earlier.pending_draws if earlier else 0,

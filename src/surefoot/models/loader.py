@@ -43,6 +43,7 @@ class Loader:
         self.shard = Shard(group)
         self.backend = backend
         self.bytes_loaded = 0
+        self.wants_head = True  # A pooling model needs no output layer, and may have none.
         # Those that were kept as floats, each with its number of weights. No routers.
         self.float_matrices: list[tuple[Matrix, int]] = []
         self._weights = weights
@@ -221,6 +222,9 @@ class Loader:
         self, embedding: str, head: str, shape: tuple[int, int], tied: bool
     ) -> tuple[Matrix, Matrix]:
         """Load these first: they are the largest, so their temporary copies set the peak memory."""
+        if not self.wants_head and self.has(embedding):
+            self._weights.ignore(head)
+            return (table := self.table(embedding, shape)), table
         if tied and self.has(head) and not self.has(embedding):
             embedding = head
         elif tied and self.has(head):

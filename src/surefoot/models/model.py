@@ -22,6 +22,7 @@ from surefoot.models.shard import WHOLE, Shard
 
 if TYPE_CHECKING:
     from surefoot.models.encoders.inputs import ImageInputs
+    from surefoot.models.pooling.head import PoolingHead
 
 # The bounds lie far above any real model. They keep a typo from allocating gigabytes of indices
 # before the first tensor's shape is checked.
@@ -103,6 +104,7 @@ class Model(ABC):
     head: Matrix
     logit_scale: float = 1.0
     logit_cap: float | None = None  # A soft cap, after the scale.
+    pooling: "PoolingHead | None" = None  # If it has one, `head` is only a stand-in.
     weight_bytes: int
     quantization: Quantization | None = None  # What was applied at load.
     float_matrices: Sequence[tuple[Matrix, int]] = ()  # See `Loader`.
@@ -139,6 +141,11 @@ class Model(ABC):
         twin = copy(self)
         twin.ops = ops
         return twin
+
+    @property
+    def max_overrun(self) -> int:
+        """How many rows a step may have beyond its budget, to reach the end of a range."""
+        return self.images.info.max_overrun if self.images else 0
 
     def forward(
         self, rows: Rows, caches: Sequence[LayerCaches], taps: Sequence[int] = ()

@@ -40,6 +40,9 @@ from surefoot.models.families.smollm3 import SmolLm3
 from surefoot.models.families.smolvlm import SmolVlm
 from surefoot.models.loader import Loader
 from surefoot.models.model import Config, Model
+from surefoot.models.pooling.bert import Bert, Roberta
+from surefoot.models.pooling.head import PoolingHead
+from surefoot.models.pooling.mpnet import Mpnet
 from surefoot.models.sites import Sites
 
 FAMILIES: tuple[type[Model], ...] = (
@@ -70,11 +73,13 @@ FAMILIES: tuple[type[Model], ...] = (
     Gpt2,
     GptNeox,
 )
+ENCODERS: tuple[type[Model], ...] = (Bert, Roberta, Mpnet)  # Of text. They only pool.
 
 
 def context_length(checkpoint: Checkpoint) -> int:
     """The most tokens that the model is meant for, rope scaling included."""
-    return read_config(checkpoint).context_length()
+    length, pooler = read_config(checkpoint).context_length(), checkpoint.pooler
+    return min(length, pooler.max_tokens) if pooler and pooler.max_tokens else length
 
 
 def check_ranks(checkpoint: Checkpoint, size: int) -> None:
@@ -108,7 +113,10 @@ def load_model(
     check_ranks(checkpoint, group.size if group else 1)
     config = read_config(checkpoint).checked(max_model_len)
     with _loader(checkpoint, backend, quantization, dummy, group, sites) as load:
+        load.wants_head = checkpoint.pooler is None
         model = _family(checkpoint)(config, load, max_model_len)
+        if checkpoint.pooler:
+            model.pooling = PoolingHead(checkpoint.pooler, checkpoint, load, model.vocab_size)
         model.float_matrices = list(load.float_matrices)  # Without an image encoder's.
         if images:
             add_encoder(model, checkpoint, load, images)
@@ -151,15 +159,18 @@ def read_config(checkpoint: Checkpoint) -> Config:
 
 def foreign_code(checkpoint: Checkpoint) -> tuple[str, ...]:
     """The versions of the libraries that compute a part of this model, and so decide its bits."""
-    return () if _family(checkpoint) in FAMILIES else (version("transformers"), version("torch"))
+    is_own = _family(checkpoint) in FAMILIES + ENCODERS
+    return () if is_own else (version("transformers"), version("torch"))
 
 
 def _family(checkpoint: Checkpoint) -> type[Model]:
-    """Go by the architecture where there is one: a classifier has its generator's model_type."""
+    """A generator goes by its architecture, since one model_type has many kinds of head."""
     names, model_type = checkpoint.architectures, checkpoint.config.get("model_type")
-    for each in FAMILIES if checkpoint.model_impl != "transformers" else ():
+    by_type = checkpoint.pooler or not names
+    families = FAMILIES + ENCODERS if checkpoint.pooler else FAMILIES
+    for each in families if checkpoint.model_impl != "transformers" else ():
         known = {name.lower() for name in each.architectures}  # Old configs write "LLaMA".
-        if known & set(map(str.lower, names)) or (not names and model_type in each.model_types):
+        if known & set(map(str.lower, names)) or (by_type and model_type in each.model_types):
             return each
 
     from surefoot.models.generic.model import Generic
@@ -179,5 +190,5 @@ def _family(checkpoint: Checkpoint) -> type[Model]:
             f"Other decoders must be in transformers {version('transformers')}, since a "
             "checkpoint's own code is never run"
         )
-    supported = ", ".join(name for each in FAMILIES for name in each.architectures)
+    supported = ", ".join(name for each in families for name in each.architectures)
     raise CheckpointError(f"{checkpoint.config_path}: {problem}. Supported: {supported}. {others}.")

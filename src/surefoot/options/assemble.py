@@ -15,6 +15,7 @@ from surefoot.options.values import TRUTH
 
 logger = logging.getLogger(__name__)
 
+_TASKS = ("generate", "embed", "classify", "score", "reward")
 _LOOKUP_METHODS = ("ngram", "ngram_gpu", "suffix")
 _BLOCK_METHODS = ("dflash", "dspark")
 _DRAFT_METHODS = ("draft_model", "standalone", "eagle", "eagle3", "mlp_speculator", *_BLOCK_METHODS)
@@ -27,6 +28,7 @@ def assemble(values: dict[str, Any], spell: Callable[[str], str]) -> EngineConfi
         raise ConfigError("No model was given. Name a folder or a model on Hugging Face.")
     if rope := {key: values.pop(key) for key in ("rope_scaling", "rope_theta") if key in values}:
         values["hf_overrides"] = values.get("hf_overrides", {}) | rope
+    _choose_task(values, spell)
     _size_pool(values, spell)
     _count_media(values, spell)
     _choose_drafter(values, spell)
@@ -36,6 +38,18 @@ def assemble(values: dict[str, Any], spell: Callable[[str], str]) -> EngineConfi
     if token and token.lower() not in TRUTH:  # In vLLM, true means the stored login.
         os.environ["HF_TOKEN"] = token
     return EngineConfig(**values)
+
+
+def _choose_task(values: dict[str, Any], spell: Callable[[str], str]) -> None:
+    """vLLM has since split its `task` into `runner` and `convert`."""
+    if task := values.pop("task", None):
+        if task not in _TASKS:
+            raise ConfigError(f"{spell('task')} must be one of {', '.join(_TASKS)}, not {task!r}.")
+        values.setdefault("runner", "generate" if task == "generate" else "pooling")
+        if task in ("embed", "classify"):
+            values.setdefault("convert", task)
+    if values.get("runner") == "generate" and values.get("convert") in ("embed", "classify"):
+        raise ConfigError(f"A model cannot both generate and {values['convert']}.")
 
 
 def _size_pool(values: dict[str, Any], spell: Callable[[str], str]) -> None:

@@ -24,6 +24,13 @@ _DTYPES = {"half": "float16", "float": "float32", "bf16": "bfloat16", "fp16": "f
 _DTYPES |= {f"torch.{name}": name for name in ("bfloat16", "float16", "float32")}
 _FP8 = ("fp8_e4m3", "fp8_e5m2", "fp8_inc", "fp8_ds_mla", "fp8_per_token_head")
 _KV_DTYPES = dict.fromkeys(_FP8, "fp8") | {"int8_per_token_head": "int8", "auto": None}
+_POOLING_TYPES = {name.upper(): name for name in ("cls", "last", "mean", "max", "all")}
+_POOLING_TYPES |= {"STEP": "all"}
+_POOLER_KEYS = dict.fromkeys(("pooling_type", "seq_pooling_type"), "pooling_type")
+_POOLER_KEYS |= dict.fromkeys(
+    ("use_activation", "activation", "normalize", "softmax"), "use_activation"
+)
+_POOLER_KEYS |= {"step_tag_id": "step_tag_id"}
 _SPECULATIVE_KEYS = {
     "method": "speculative_method",
     "model": "speculative_model",
@@ -96,6 +103,21 @@ _IMAGES = [
     Option("mm_processor_kwargs", "JSON",
            'Settings of the image processor, such as {"max_pixels": 1000000}'),
     Option("mm_processor_cache_gb", "GIB", "Memory for images that have been decoded", low=0),
+]
+_POOLING = [
+    Option("runner", "NAME", "generate, or pooling to embed, classify or score",
+           unset="as the model's files say", switches={"is_embedding": ("pooling", None)}),
+    Option("convert", "NAME", "embed or classify, to use a generator for that", unset="no change",
+           values={"reward": "embed"}),
+    Option("task", "NAME", "Both in one: generate, embed, classify, score or reward",
+           values={"embedding": "embed", "auto": None}),
+    Option("pooling_type", "NAME", "cls, last, mean, mean_sqrt_len, max, or all for every token",
+           unset="the model's", values=_POOLING_TYPES),
+    Option("use_activation", "", "Normalize embeddings, and turn logits into probabilities",
+           unset="as the model's files say"),
+    Option("step_tag_id", "ID", "Give rows only for this token", unset="the model's", low=0),
+    Option("pooler_config", "JSON", "The last three, in vLLM's form", type=dict,
+           also="override_pooler_config", keys=_POOLER_KEYS),
 ]
 _DEVICE = [
     Option("device", "DEVICE", "cpu, cuda, or reference, which is plain torch and slow",
@@ -206,6 +228,8 @@ REQUESTS = [
            "With tool_choice auto, let a call that the model opens depart from the tools' schemas"),
     TEMPLATE_KWARGS,
     Option("return_tokens_as_token_ids", "", "Write tokens in logprobs as token_id:N"),
+    Option("tiktoken_file", "FILE", "Decode token ids in /v1/embeddings with this vocabulary, as "
+           "LangChain's client needs"),
     Option("max_body_bytes", "N", "The largest request", high=2**63 - 1),
 ]
 HTTP = [
@@ -244,6 +268,7 @@ HTTP = [
 ENGINE: Groups = {
     "Model": with_fields(EngineConfig, _MODEL),
     "Images": with_fields(EngineConfig, _IMAGES),
+    "Pooling": with_fields(EngineConfig, _POOLING),
     "Device": with_fields(EngineConfig, _DEVICE),
     "Batching and cache": with_fields(EngineConfig, _BATCHING),
     "Sampling": with_fields(EngineConfig, _SAMPLING),

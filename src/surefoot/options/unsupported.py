@@ -94,8 +94,6 @@ _MISSING = {
     "embeddings as prompts": "enable_prompt_embeds",
     "diffusion models": "omni diffusion_config=X dllm_algorithm=X",
     "another MTP layer for each depth": "enable_multi_layer_eagle",
-    "tasks other than generation": """task=auto,generate runner=auto,generate convert=auto,none
-        pooler_config,override_pooler_config=X""",
     "turning a model's sliding window off": "disable_sliding_window",
     "running without a tokenizer": "skip_tokenizer_init",
     "plugins": """middleware=X tool_parser_plugin,tool_call_parser_plugin=X logits_processors=...

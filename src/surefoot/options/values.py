@@ -138,7 +138,7 @@ def as_object(written: str, value: Any) -> Mapping[str, Any]:
 
 def _as_list(value: Any, json_list: bool) -> Any:
     items = value if isinstance(value, list) else [value]
-    if json_list and len(items) == 1 and str(items[0]).startswith("["):
+    if json_list and len(items) == 1 and isinstance(items[0], str) and items[0].startswith("["):
         return json.loads(items[0])
     return [str(item) if isinstance(item, Unquoted) else item for item in items]
 

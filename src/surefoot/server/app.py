@@ -23,6 +23,7 @@ from surefoot.server.monitoring.tracing import Collector, Tracer
 from surefoot.server.openai import chat, completions, invocations, models, responses
 from surefoot.server.openapi import document
 from surefoot.server.page import routes as page
+from surefoot.server.pooling import scores, vectors
 from surefoot.server.service import Service
 from surefoot.server.sglang import control, generate
 from surefoot.server.sglang import rl as sglang_rl
@@ -34,6 +35,7 @@ _API: list[Route] = [
     for module in (
         *(chat, completions, invocations, responses, models, anthropic, generate, control),
         *(adapters, tokens, tokenizer_info, health, metrics, rl, sglang_rl),
+        *(vectors, scores),
     )
     for route in module.ROUTES
 ]

@@ -34,6 +34,7 @@ class ServerConfig(Struct, frozen=True, kw_only=True):
     reasoning_parser: str | None = None
     constrain_tool_calls: bool = True  # With tool_choice auto, an opened call follows its schema.
 
+    tiktoken_file: str | None = None  # The vocabulary of token ids in requests for embeddings.
     max_body_bytes: int = 32 * 2**20
 
     stream_interval: int = 1  # A stream's chunks hold at least this many tokens.

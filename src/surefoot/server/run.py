@@ -13,6 +13,7 @@ from surefoot.frontend.supervision.supervised import SupervisedEngine
 from surefoot.server.config import ServerConfig
 from surefoot.server.http.listener import listen, reserve, root_path, tls_context
 from surefoot.server.monitoring.tracing import Collector
+from surefoot.server.pooling.client_ids import read_tiktoken
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
     # A bad option is refused now, rather than after the model has loaded.
     find_formats("", (), server_config.tool_call_parser, server_config.reasoning_parser)
     Collector.of(server_config)
+    if server_config.tiktoken_file:
+        read_tiktoken(server_config.tiktoken_file)
     tls = tls_context(server_config)
     with reserve(server_config) as listener, SupervisedEngine(engine_config) as engine:
         # Imported only now, so that the engine's process starts as early as it can.
@@ -60,7 +63,11 @@ def _log_engine(info: EngineInfo, seconds: float) -> None:
     drafter = "the MTP head" if config.mtp else config.speculative_model
     proposers = [drafter, "prompt lookup" if config.lookup else None]
     speculation = config.speculation and " and ".join(filter(None, proposers))
-    logger.info("Speculation: %s.", speculation or "off")
+    if pooler := info.pooler:
+        finish = pooler.finish if pooler.activate else "nothing"
+        logger.info("Task: %s, with %s pooling and then %s.", pooler.kind, pooler.method, finish)
+    else:
+        logger.info("Speculation: %s.", speculation or "off")
 
     parts = ", ".join(f"{part} {_in_units(size)}" for part, size in info.memory.items())
     logger.info("Memory%s: %s.", " of rank 0" if ranks > 1 else "", parts)

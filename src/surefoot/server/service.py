@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, cast
 
 from msgspec import Meta
 
@@ -14,6 +14,7 @@ from surefoot.frontend.parsers import ReplyFormat, ReplyPlan
 from surefoot.frontend.requests.dispatcher import RequestGroup
 from surefoot.frontend.requests.inputs import Adapter, Request
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
+from surefoot.frontend.requests.processor import require_generator
 from surefoot.frontend.supervision.supervised import OutputStream, SupervisedEngine
 from surefoot.frontend.text.template import Chat
 from surefoot.server.chat.conversation import Conversation
@@ -21,6 +22,7 @@ from surefoot.server.chat.store import ResponseStore
 from surefoot.server.config import ServerConfig
 from surefoot.server.http.context import note_stream
 from surefoot.server.http.errors import ApiError
+from surefoot.server.pooling.client_ids import ClientIds
 
 MAX_PROMPTS = 2048  # In one request.
 
@@ -52,6 +54,7 @@ class Service:
         self.started = int(time.time())
         self.throughput = Rate()
         self.responses = ResponseStore()
+        self.client_ids = ClientIds(engine.tokenizer, config.tiktoken_file)
         self._reply_format = ReplyFormat(
             engine.tokenizer.hf,
             engine.tokenizer.chat_template,
@@ -107,6 +110,7 @@ class Service:
         priority: int = 0,
     ) -> tuple[OutputStream, ReplyPlan]:
         """Submit a chat. The plan makes the parsers of its replies."""
+        require_generator(self.engine.info)  # Or it would be told that it lacks a chat template.
         tools, choice = conversation.callable_tools(), conversation.tool_choice
         wanted = tools, choice, conversation.parallel_tool_calls, params.structured_outputs
 
@@ -151,6 +155,19 @@ def output_kind(stream: bool) -> RequestOutputKind:
 
 def new_id(prefix: str = "") -> str:
     return prefix + uuid.uuid4().hex
+
+
+def split_prompts(given: str | list[int | str | list[int]], param: str) -> list[str | list[int]]:
+    """OpenAI's form of one prompt or several, each as text or as token ids."""
+    if isinstance(given, str):
+        return [given]
+    kinds = set(map(type, given))
+    if kinds == {int}:
+        return [cast(list[int], given)]
+    if int in kinds:
+        raise InvalidRequest(f"`{param}` mixes single token ids with whole prompts.", param)
+    check_prompt_count(len(given), param)
+    return cast(list[str | list[int]], given)
 
 
 def check_prompt_count(count: int, param: str) -> None:

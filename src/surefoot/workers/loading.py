@@ -69,7 +69,7 @@ def open_sources(config: EngineConfig, rank: int) -> Sources:
     """The checkpoints that this rank has a part in. No tensor is read."""
     target, dummy = open_target(config), config.load_format == "dummy"
     name = config.speculative_model
-    if not config.speculation or (rank and not (name and shards_draft(config))):
+    if target.pooler or not config.speculation or (rank and not (name and shards_draft(config))):
         return Sources(target)
     draft = (
         open_checkpoint(name, config.speculative_revision, config.download_dir) if name else None
@@ -124,7 +124,7 @@ def load_models(
         sites=sites,
         images=config,
     )
-    rows = max_rows(config) + (target.images.info.max_overrun if target.images else 0)
+    rows = max_rows(config) + target.max_overrun
     adapters = Adapters(backend, sites, rows) if sites else None
     length = min(context, config.speculative_max_model_len or context)
     if head := _load_head(config, sources, target, length):

@@ -96,6 +96,7 @@ class LocalWorker:
             window=profile.window if sizes.window_pages else 0,
             window_pages=sizes.window_pages,
             states=sizes.states,
+            pooler=sources.target.pooler,
             images=models.images,
             no_images=models.target.no_images,
             checkpoint=sources.target.identity,
@@ -142,13 +143,15 @@ class LocalWorker:
         precision = sources.target.precision if config.dtype == "auto" else config.dtype
         threads = config.threads or setup.threads
         backend = open_backend(replace(config, threads=threads), precision, setup.gpu)
-        drafter = sources.draft or sources.head
+        drafter, pooler = sources.draft or sources.head, sources.target.pooler
         config = replace(
             with_defaults(config, backend),
             revision=sources.target.revision,
             speculative_revision=drafter.revision if drafter else config.speculative_revision,
             dtype=precision,
             isa=backend.isa,
+            speculation=config.speculation and not pooler,
+            enable_prefix_caching=config.enable_prefix_caching and not (pooler and pooler.encoder),
             max_model_len=context,
             speculative_draft_tensor_parallel_size=draft_ranks(config, sources),
         )
@@ -271,7 +274,16 @@ def _shape(models: Models) -> tuple[object, ...]:
     """What the caches and the front have been sized for."""
     target = models.target
     kept = group_bytes(target.ops, target.keeps), longest_window(target.keeps)
-    return type(target), target.vocab_size, target.hidden_size, target.layers, kept, models.images
+    pooler = target.pooling and target.pooling.pooler
+    return (
+        type(target),
+        pooler,
+        target.vocab_size,
+        target.hidden_size,
+        target.layers,
+        kept,
+        models.images,
+    )
 
 
 def _memory_by_part(models: Models, profile: MemoryProfile, sizes: CacheSizes) -> dict[str, int]:
@@ -291,6 +303,6 @@ def _fingerprint(config: EngineConfig, checkpoint: Checkpoint) -> str:
     except PackageNotFoundError:  # Run from a checkout.
         release = None
     formats = (config.load_format, config.dtype, config.quantization, config.kv_cache_dtype)
-    settings = (*formats, config.max_model_len)
+    settings = (*formats, config.max_model_len, *filter(None, [checkpoint.pooler]))
     facts = (release, checkpoint.identity, *settings, config.isa, config.tensor_parallel_size)
     return "fp_" + sha256(ascii(facts + foreign_code(checkpoint)).encode()).hexdigest()[:12]

@@ -9,6 +9,7 @@ from surefoot.backends.faults import device_errors
 from surefoot.core.batch import Batch, Replay, Step
 from surefoot.core.config import EngineConfig, max_rows, scratch_pages, scratch_slots
 from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
+from surefoot.core.pooling import Pool
 from surefoot.models import Model
 from surefoot.models.caches import Caches
 from surefoot.workers.adapters import Adapters
@@ -96,6 +97,14 @@ class LocalRunner:
         self, rows: Sequence[int], tokens: Sequence[int], report: Report
     ) -> list[Score | None]:
         return self._backend.score(self._logits, rows, tokens, report)
+
+    @device_errors()
+    def pool(self, asks: Sequence[Pool]) -> list[bytes]:
+        model, rows = self._model, [row for ask in asks for row in ask.rows]
+        assert model.pooling
+        with self._adapters.selected_for(rows) if self._adapters else nullcontext():
+            states = model.finish(self._states, rows) if self._unfinished else self._states[rows]
+        return model.pooling(states, asks)
 
     def rank(self, draws: Sequence[Draw], count: int) -> list[Ranking]:
         return self._backend.rank(self._logits, draws, count)

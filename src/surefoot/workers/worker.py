@@ -7,6 +7,7 @@ from surefoot.core.batch import Batch, Replay, Step
 from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
 from surefoot.core.messages import EngineInfo
 from surefoot.core.orders import WorkerOrder
+from surefoot.core.pooling import Pool
 
 # Logits are computed for about this many rows at a time, but a tree is never split.
 LOGIT_ROWS = 128
@@ -73,6 +74,9 @@ class Runner(Ranker, Protocol):
     def score(
         self, rows: Sequence[int], tokens: Sequence[int], report: Report
     ) -> list[Score | None]: ...
+
+    def pool(self, asks: Sequence[Pool]) -> list[bytes]:
+        """Only for a pooling model. Rank 0 has every row's final state, so it needs no other."""
 
     def copy_slots(
         self, sources: Sequence[int], targets: Sequence[int], windowed: bool = False

@@ -5,6 +5,7 @@ import pytest
 
 from surefoot.server.app import ROUTES
 from surefoot.server.openapi.replies import REPLIES
+from surefoot.server.pooling import scores, vectors
 from tests.server.helpers import FUNCTIONS, HELLO, SHORT, TOOLS, data_of, post
 
 SCORED = {"prompt_logprobs": 1, "return_token_ids": True, "n": 2}
@@ -95,10 +96,11 @@ def test_the_other_replies_are_as_described(scripted, document, check):
         "/tokenize": {"prompt": "Hello", "return_token_strs": True},
         "/detokenize": {"tokens": [5]},
     }
-    changes = {route.paths[0] for route in ROUTES if route.admin}  # Others share this server.
+    skipped = {route.paths[0] for route in ROUTES if route.admin}  # Others share this server.
+    skipped |= {route.paths[0] for route in vectors.ROUTES + scores.ROUTES}  # See tests/pooling.
     stored = post(scripted, "/v1/responses", **SHORT["/v1/responses"])["id"]
     for method, path in map(str.split, REPLIES):
-        if path not in SHORT and path not in changes:
+        if path not in SHORT and path not in skipped:
             url = path.format(id="first" if "models" in path else stored)
             response = scripted.http.request(method, url, json=bodies.get(path))
             assert response.status_code == 200, path

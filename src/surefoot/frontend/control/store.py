@@ -19,6 +19,9 @@ _INDEX = "model.safetensors.index.json"
 _EMBEDDINGS = ("embed_tokens.weight", "embeddings.weight", "embed_in.weight", "wte.weight")
 _HEADS = ("lm_head.weight", "embed_out.weight")
 
+# Of the base checkpoint. The last are the layers that sentence-transformers keeps apart.
+_KEPT_FILES = ("*.json", "*/config.json", "*_Dense/*")
+
 
 class Store:
     def __init__(self) -> None:
@@ -68,7 +71,7 @@ class Store:
             )
 
         folder.mkdir()
-        for path in [*base.files.folder.glob("*.json"), *base.files.folder.glob("*/config.json")]:
+        for path in [path for each in _KEPT_FILES for path in base.files.folder.glob(each)]:
             if not path.name.endswith(".index.json"):
                 copy = folder / path.relative_to(base.files.folder)
                 copy.parent.mkdir(exist_ok=True)

@@ -367,6 +367,7 @@ class Dispatcher:
             stats.prompt_tokens += request.submit.prompt_length
         if update.prompt_scores:
             request.add_prompt_scores(update.prompt_scores)
+        request.pooled = update.pooled
         if request.beam_search and update.finish in ("stop", "length"):
             return self._update_beam(request, sample, update, now)
         if group.size_limit:

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NotRequired, TypedDict
+from numbers import Integral
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.core.messages import ThinkingBudget
+from surefoot.core.pooling import Method, Pooling
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.text.stops import ReasoningMarkers
 from surefoot.frontend.text.template import Chat
@@ -38,6 +40,20 @@ class Adapter:
     loaded_at: int
 
 
+class PoolingRequest(NamedTuple):
+    """A `Pooling` for a prompt whose length is not yet known."""
+
+    method: Method
+    skip: int = 0  # How many of the first tokens are left out.
+    second_segment: int | None = None
+
+    def of(self, length: int) -> Pooling:
+        skip = min(self.skip, length - 1)
+        first = {"last": length - 1, "all": 0}.get(self.method, skip)
+        end = first + 1 if self.method == "cls" else length
+        return Pooling(self.method, first, end, self.second_segment)
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: str | Sequence[int] | Chat
@@ -48,8 +64,25 @@ class Request:
     priority: int = 0  # Lower is admitted first.
     thinking_budget: ThinkingBudget | None = None
     reasoning: ReasoningMarkers | None = None  # Stop strings and patterns pass over it.
+    pooling: PoolingRequest | None = None
     adapter: Adapter | None = None
     images: Sequence[Any] = ()  # For the prompt's placeholders or marks. A chat has its own.
+
+
+def as_prompts(given: Any) -> list[Any]:
+    """One prompt or several, as a list."""
+    if given is None:
+        raise InvalidRequest("No prompts were given.", "prompt")
+    prompts = [given] if isinstance(given, str | bytes | Mapping | Integral) else list(given)
+    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
+
+
+def one_each(name: str, given: Any, prompts: int) -> Sequence[Any]:
+    if not isinstance(given, Sequence):
+        return [given] * prompts
+    if len(given) != prompts:
+        raise InvalidRequest(f"There are {prompts} prompts, but {len(given)} of {name}.", name)
+    return given
 
 
 def request_for(

@@ -34,7 +34,7 @@ MAX_CHARACTERS_PER_TOKEN = 16  # four times what ordinary text has.
 MAX_TOKENIZED = 2**19  # The tokens that `tokenize` gives, or a context's if those are more.
 _PIECE = 2**15  # A long text's tokens are counted first, this many characters at a time.
 _EXCESS_TOKENS = 2**17  # A text is tokenized whole if it cannot be more than this over its limit.
-_CUT_TOKENS = 64  # More than a cut through a text adds to its tokens.
+CUT_TOKENS = 64  # More than a cut through a text adds to its tokens.
 
 # The parameters that can be large. Prompts that have the same objects there share what is built.
 _LARGE = (
@@ -60,7 +60,7 @@ class InputProcessor:
 
     def __init__(self, texts: ModelTexts, info: EngineInfo) -> None:
         self._tokenizer = texts.tokenizer
-        self._config = info.config
+        self._info, self._config = info, info.config
         self._context = info.context_limit
         self._vocab_size = min(texts.tokenizer.size, info.vocab_size)
         self._eos = sorted(id for id in texts.eos_token_ids if 0 <= id < self._vocab_size)
@@ -79,7 +79,8 @@ class InputProcessor:
         return self._tokenizer.render(chat, images), images.sources
 
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self._vocab_size, self._eos, self._tokenizer.to_json())
+        for_grammars = None if self._info.pooler else self._tokenizer.to_json()
+        return Vocabulary(self._vocab_size, self._eos, for_grammars)
 
     def process(
         self, requests: Sequence[Request], first_arrival: int, limit: InputLimit | None = None
@@ -92,6 +93,8 @@ class InputProcessor:
         states = []
         for index, request in enumerate(requests):
             check_cancelled()
+            if not request.pooling:
+                require_generator(self._info)
             if id(given := request.params) not in checked:
                 if (key := _large_objects(given)) not in built:
                     built[key] = self._build(given, index, count)
@@ -148,7 +151,7 @@ class InputProcessor:
         given, param, sources = request.prompt, _param(request.prompt), request.images
         if isinstance(given, Chat):
             given, sources = self.render(given)
-        prompt, tokens = given if isinstance(given, str) else _token_ids(given), 0
+        prompt, tokens = given if isinstance(given, str) else token_ids(given), 0
         if not sources:
             return prompt, []
 
@@ -210,7 +213,7 @@ class InputProcessor:
             check_cancelled()
             piece = text[max(start - _PIECE, 0) : start]
             start, uncounted = start - len(piece), uncounted - len(piece.encode())
-            found += len(self._tokenizer.encode(piece, False)) - _CUT_TOKENS
+            found += len(self._tokenizer.encode(piece, False)) - CUT_TOKENS
         return text
 
     def _too_long(self, size: str, param: str) -> PromptTooLong:
@@ -360,6 +363,7 @@ class InputProcessor:
             score_from=min(params.score_from + 1, length),
             thinking_budget=request.thinking_budget,
             adapter=request.adapter.digest if request.adapter else "",
+            pooling=request.pooling.of(length) if request.pooling else None,
             cache_salt=_salt(request.cache_salt),
             priority=integer("priority", request.priority, -(2**63), 2**63 - 1),
             **fields,
@@ -373,6 +377,13 @@ class InputProcessor:
         # Hashed, since samples count up from their request's seed.
         key = f"{self._config.seed} {arrival}".encode()
         return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest())
+
+
+def require_generator(info: EngineInfo) -> None:
+    if info.pooler:
+        raise InvalidRequest(
+            "This model cannot generate: it embeds, scores or classifies.", "model"
+        )
 
 
 def _no_limit(size: int, param: str) -> None:
@@ -393,7 +404,7 @@ def _param(prompt: object) -> str:
     return "messages" if isinstance(prompt, Chat) else "prompt"
 
 
-def _token_ids(given: Any) -> list[int]:
+def token_ids(given: Any) -> list[int]:
     try:
         if not isinstance(given, bytes):
             return list(map(operator.index, given))

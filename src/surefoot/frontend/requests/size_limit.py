@@ -92,6 +92,8 @@ class SizeLimit:
             scored = submit.prompt_length - submit.score_from
             prompt = submit.score_from + scored * _token_size(submit.prompt_logprobs)
             self._size += samples * prompt
+            if submit.pooling and info.pooler:
+                self._size += submit.pooling.vectors * info.pooler.width
             self._overhead += samples * _SAMPLE_SIZE
             self._overhead += sum(len(image.pixels) for image in submit.images) // 16
             may_stop = submit.stop_token_ids or request.params.structured_outputs or request.stops
@@ -117,7 +119,8 @@ class SizeLimit:
             raise InvalidRequest(
                 f"The request is over the size limit of {self._limit} tokens, where each of its n "
                 f"samples counts its prompt and output, and a logprob counts as {LOGPROB_SIZE} "
-                "tokens. Split it, or ask for fewer samples, tokens or logprobs.",
+                "tokens, and a number in a vector as one. Split it, or "
+                "ask for fewer samples, tokens or logprobs.",
                 "n",
             )
         self._reserved = min(size + _GROWTH, self._limit)

@@ -59,6 +59,7 @@ class RequestState:
         self.cached_tokens: int | None = None
         self.generated_tokens = 0
         self.unsized_tokens = 0  # Those of them that its `SizeLimit` has yet to count.
+        self.pooled = b""  # As `Update.pooled`.
         self.error: SurefootError | None = None
 
         skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()

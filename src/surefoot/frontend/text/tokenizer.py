@@ -153,7 +153,7 @@ def _from_pretrained(folder: Path) -> Any:
             return hf
     # A bare tokenizer.model or tekken.json does not say that prompts start with BOS, as they must.
     settings: dict[str, Any] = {}
-    described = ("tokenizer.json", "tokenizer_config.json", "vocab.json")
+    described = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt")
     if not any((folder / name).is_file() for name in described):
         settings["add_bos_token"] = True
         if (folder / "tekken.json").is_file():

@@ -66,8 +66,13 @@ async def write_whole(
     sizes = (_size(output, sample, True) for output in outputs for sample in output.outputs)
     if sum(sizes) <= _INLINE_SIZE:
         return json_response(content(outputs))
+    return await write_large(lambda: content(outputs))
+
+
+async def write_large(content: Callable[[], object]) -> Response:
+    """Makes and encodes a reply in a thread."""
     body = bytearray()
-    await run_cancellable(lambda: encode_into(body, content(outputs)), _WRITERS)
+    await run_cancellable(lambda: encode_into(body, content()), _WRITERS)
     return Response(memoryview(body), media_type="application/json")
 
 

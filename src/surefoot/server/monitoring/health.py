@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 from starlette.responses import Response
 
 import surefoot
-from surefoot.frontend.requests.inputs import Request
+from surefoot.frontend.requests.inputs import PoolingRequest, Request
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.server.http.encoding import json_response
 from surefoot.server.http.errors import ApiError
@@ -49,7 +49,9 @@ async def generates(service: Service) -> Response:
 
 
 async def _probe(service: Service) -> tuple[float, str | None]:
-    request = Request([0], SamplingParams(max_tokens=1, temperature=0), priority=-(2**63))
+    pooling = PoolingRequest("last") if service.engine.info.pooler else None
+    params = SamplingParams(max_tokens=0 if pooling else 1, temperature=0)
+    request = Request([0], params, priority=-(2**63), pooling=pooling)
     failure = None
     try:
         async with asyncio.timeout(PROBE_SECONDS):

@@ -1,9 +1,8 @@
 """/v1/completions."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, cast
+from typing import ClassVar
 
-from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.outputs import CompletionOutput, Logprobs, RequestOutput
 from surefoot.frontend.text.detokenizer import decode_with_offsets
@@ -12,7 +11,7 @@ from surefoot.server.http.routes import Answer, Route
 from surefoot.server.openai.envelope import Envelope, ending
 from surefoot.server.openai.fields import GenerationBody
 from surefoot.server.openai.logprobs import LogprobWriter, prompt_logprobs
-from surefoot.server.service import Service, check_prompt_count
+from surefoot.server.service import Service, split_prompts
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -31,17 +30,6 @@ class CompletionBody(GenerationBody, kw_only=True):
         echoed = {"prompt_logprobs": "logprobs"} if self.prompt_logprobs is None else {}
         return {**super().spelling(), **echoed}
 
-    def prompts(self) -> list[str | list[int]]:
-        if isinstance(self.prompt, str):
-            return [self.prompt]
-        kinds = set(map(type, self.prompt))
-        if kinds == {int}:
-            return [cast(list[int], self.prompt)]
-        if int in kinds:
-            raise InvalidRequest("`prompt` mixes single token ids with whole prompts.", "prompt")
-        check_prompt_count(len(self.prompt), "prompt")
-        return cast(list[str | list[int]], self.prompt)
-
 
 async def complete(service: Service, body: CompletionBody) -> Answer:
     """Continue one prompt or several."""
@@ -56,7 +44,7 @@ async def complete(service: Service, body: CompletionBody) -> Answer:
     id = body.reply_id("cmpl-")
     requests = [
         Request(prompt, params, id, body.add_special_tokens, body.cache_salt, body.priority)
-        for prompt in body.prompts()
+        for prompt in split_prompts(body.prompt, "prompt")
     ]
     stream = await service.submit(requests)
     return await _Completion(service, body, id).answer(stream)

@@ -20,6 +20,13 @@ from surefoot.server.openapi.openai_replies import (
     ResponseEvent,
     WeightVersion,
 )
+from surefoot.server.openapi.pooling_replies import (
+    Classifications,
+    Embeddings,
+    PairScores,
+    PooledInputs,
+    Ranking,
+)
 from surefoot.server.sglang import rl as sglang_rl
 
 _Logprob = tuple[float | None, int, str | None]  # With the token's id and its text.
@@ -147,6 +154,11 @@ REPLIES = {
     "POST /v1/unload_lora_adapter": Reply(media_type="text/plain"),
     "POST /load_lora_adapter": Reply([AdapterChange]),
     "POST /unload_lora_adapter": Reply([AdapterChange]),
+    "POST /v1/embeddings": Reply([Embeddings]),
+    "POST /classify": Reply([Classifications]),
+    "POST /pooling": Reply([PooledInputs]),
+    "POST /score": Reply([PairScores]),
+    "POST /v1/rerank": Reply([Ranking]),
     "POST /tokenize": Reply([Tokens]),
     "POST /detokenize": Reply([Detokenized]),
     "GET /tokenizer_info": Reply([dict[str, Any]]),

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from surefoot.backends.cpu.threads import confined
 from surefoot.core.batch import Batch, Replay, Step
 from surefoot.core.draws import Draw, Drawn, PendingDraws, Ranking, Report, Score
+from surefoot.core.pooling import Pool
 from surefoot.workers.ranks.followers import Followers
 from surefoot.workers.ranks.messages import CopySlots, Launch, Project, Role
 from surefoot.workers.ranks.page_tables import SentTables
@@ -101,6 +102,10 @@ class ShardedRunner(_Sharded):
     ) -> list[Score | None]:
         with self._followers.waiting():
             return self._own.score(rows, tokens, report)
+
+    def pool(self, asks: Sequence[Pool]) -> list[bytes]:
+        with self._followers.waiting():
+            return self._own.pool(asks)
 
 
 class ShardedHead(_Sharded):

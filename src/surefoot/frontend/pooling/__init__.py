@@ -1,0 +1,1 @@
+"""Embeddings, scores and classes: texts into requests, and the engine's vectors into outputs."""
