@@ -125,6 +125,7 @@ constexpr int integer_ticks(Format format) {
 
 #ifdef SUREFOOT_AVX2
 
+// How many rows share one unpacking of a block.
 template <Format F>
 constexpr int kTermRows = 24;
 
@@ -137,7 +138,7 @@ template <Format F, bool kPlain>
   static_assert(integer_ticks(F) * 2 * kCacheLine > block_bytes(F), "the ticks would skip lines");
   constexpr int V = kBlockVectors, kParts = parts_of(F), kPartTerms = kTerms / kParts;
   // Rows in a turn. Two share the loads of unpacked weights, where the registers allow it.
-  constexpr int kTurn = kSplitsSigns<F> || kParts > 1 ? 1 : 2;
+  constexpr int kTurn = kSplitsSigns<F> || is_fp4(F) || kParts > 1 ? 1 : 2;
   const int rows = inputs.rows_per_step;
   constexpr bool kPacked = F != Format::int8;
   alignas(64) std::byte unpacked[kTerms * kTermBytes];
