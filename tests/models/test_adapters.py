@@ -202,6 +202,8 @@ FAULTS = {
     r"lora_A.weight has shape \[4, \d+\].*\[0, ": with_config(r=0),
     "use_dora is not supported": with_config(use_dora=True),
     "pissa_niter_4 changes the base": with_config(init_lora_weights="pissa_niter_4"),
+    "a bias other than none": with_config(bias="lora_only"),
+    "q_proj.base_layer.bias is not": with_tensors({f"{Q}.base_layer.bias": torch.ones(64)}),
     "peft_type is IA3": with_config(peft_type="IA3"),
     "is not a pattern": with_config(rank_pattern={"*": 2}),
     "lora_alpha": with_config(lora_alpha="high"),

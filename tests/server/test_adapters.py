@@ -108,7 +108,9 @@ def test_adapters_are_loaded_replaced_and_unloaded_at_run_time(
     ]:
         assert (refusal := call(load, **body)).status_code == 400 and problem in refusal.text
     assert text(served, "new") == expected["first"][0]
+    before = complete(served, model="new")["system_fingerprint"]
     assert call(load, lora_path=second, load_inplace=True).status_code == 200
+    assert complete(served, model="new")["system_fingerprint"] != before
     assert text(served, "new") == expected["second"][0]
     assert [call(unload).status_code for _ in range(2)] == [200, 404]
     assert text(served, "second") == expected["second"][0], "it had the same content"

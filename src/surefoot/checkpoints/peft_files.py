@@ -14,6 +14,7 @@ from surefoot.core.errors import CheckpointError
 
 _CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_MAX_BYTES = 1 << 32  # Of a value in a message between processes.
 MERGE = "Merge the adapter into its base model instead"
 
 # With any of these, an adapter is more than `weight + scale * B @ A`.
@@ -36,6 +37,8 @@ def read_adapter(name: str, download_dir: str | None = None) -> AdapterFiles:
         raise CheckpointError(f"{files.name} has no weights: none of {', '.join(_WEIGHTS)}.")
     check_file_type(path)
     try:
+        if path.stat().st_size >= _MAX_BYTES:
+            raise CheckpointError(f"{path} has 4 GiB or more, which is too large. {MERGE}.")
         weights = path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from error
@@ -49,6 +52,8 @@ def _settings(config: dict[str, Any], path: Path) -> LoraSettings:
         raise CheckpointError(f"{path}: peft_type is {printable(kind)}, but only LORA is served.")
     for key in filter(config.get, _VARIANTS):
         raise CheckpointError(f"{path}: {key} is not supported. {MERGE}.")
+    if config.get("bias") not in (None, "none"):
+        raise CheckpointError(f"{path}: a bias other than none is not supported. {MERGE}.")
     if (method := str(config.get("init_lora_weights")).lower()).startswith(_CHANGE_THE_BASE):
         raise CheckpointError(
             f"{path}: init_lora_weights = {printable(method)} changes the base model's weights. "

@@ -27,9 +27,11 @@ class AdapterTensors:
 
     def __init__(self, files: AdapterFiles, precision: torch.dtype) -> None:
         self._path, self._settings, self._precision = files.path, files.settings, precision
+        self._ranks = _compiled(files.settings.rank_pattern)
+        self._alphas = _compiled(files.settings.alpha_pattern)
         self._tensors = _unpack(files)
         self._names: dict[str, dict[str, str]] = {}  # Of each module's A and B.
-        # PEFT saves the output layer's own weight too, if that layer is adapted.
+        # PEFT saves the output layer's own weight and bias too, if that layer is adapted.
         self.copies: dict[str, tuple[str, torch.Size]] = {}
         for name, tensor in self._tensors.items():
             own = name.removeprefix("base_model.model.")
@@ -37,7 +39,7 @@ class AdapterTensors:
                 self._names.setdefault(found[1], {})[found[2]] = name
             elif own.endswith(f"{_NESTING}.weight"):
                 self.copies[own.removesuffix(f"{_NESTING}.weight")] = name, tensor.shape
-            elif not own.endswith(f"{_NESTING}.bias"):
+            elif not (own.endswith(f"{_NESTING}.bias") and f"{name[:-4]}weight" in self._tensors):
                 raise self.error(name, f"is not the lora_A or lora_B of a linear layer. {MERGE}")
         for names in self._names.values():
             if len(names) == 1:
@@ -70,8 +72,8 @@ class AdapterTensors:
         """One for each of `count` stacked matrices. The scale is in `b`."""
         settings, path = self._settings, module.replace(_NESTING, "")
         paths = path, f"{path}.{parameter}"
-        rank = _matching(settings.rank_pattern, paths, settings.r)
-        alpha = _matching(settings.alpha_pattern, paths, settings.lora_alpha)
+        rank = _matching(self._ranks, paths, settings.r)
+        alpha = _matching(self._alphas, paths, settings.lora_alpha)
         a = self._factor(module, "A", [count * rank, inputs])
         scale = alpha / (math.sqrt(rank) if settings.use_rslora else rank)
         b = self._factor(module, "B", [outputs, rank * count], scale)
@@ -108,9 +110,10 @@ def _unpack(files: AdapterFiles) -> dict[str, Tensor]:
         ) from error
 
 
-def _matching(patterns: Mapping[str, T] | None, paths: Sequence[str], default: T) -> T:
-    """The value of the first pattern that matches the end of a path."""
-    for pattern, value in (patterns or {}).items():
-        if any(re.match(rf"(.*\.)?({pattern})$", path) for path in paths):
-            return value
-    return default
+def _compiled(patterns: Mapping[str, T] | None) -> dict[re.Pattern[str], T]:
+    """Each matches the end of a path. There may be more of them than `re` caches."""
+    return {re.compile(rf"(.*\.)?({key})$"): value for key, value in (patterns or {}).items()}
+
+
+def _matching(patterns: Mapping[re.Pattern[str], T], paths: Sequence[str], default: T) -> T:
+    return next((value for each, value in patterns.items() if any(map(each.match, paths))), default)

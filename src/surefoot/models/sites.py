@@ -3,16 +3,21 @@
 Modules are fused, cut and reordered as they are loaded, and an adapter's must be treated alike.
 """
 
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from surefoot.backends.ops import Matrix
 from surefoot.backends.weights import LowRank
+from surefoot.checkpoints.files import printable
 from surefoot.checkpoints.peft_tensors import AdapterTensors
 from surefoot.checkpoints.region import Region
+
+logger = logging.getLogger(__name__)
 
 # A checkpoint and transformers' model, whose names PEFT takes, nest and call some modules
 # differently. Both are brought to one spelling.
@@ -40,6 +45,7 @@ class Sites:
         self._sites: list[_Site] = []
         self._shapes: dict[str, tuple[int, int]] = {}  # Of each module.
         self._aliases: dict[str, str] = {}
+        self._splits: dict[str, dict[str, Tensor]] = {}
         self._unused: list[str] = []
 
     @property
@@ -79,6 +85,10 @@ class Sites:
         """transformers has this name for a module that the checkpoint calls `stored`."""
         self._aliases[_key(name)] = _key(stored)
 
+    def split(self, module: str, parts: Mapping[str, Tensor]) -> None:
+        """The checkpoint has taken this module apart. Each part is given with its rows of it."""
+        self._splits[_key(module)] = {_key(part): rows for part, rows in parts.items()}
+
     def skip(self, *modules: str) -> None:
         """The model never runs these, or any module within them."""
         self._unused += [f"{_key(module)}." for module in modules]
@@ -89,6 +99,9 @@ class Sites:
             if (own := self._shapes.get(self._find(module), shape)) != shape:
                 problem = f"has shape {list(shape)}, but the model's has {list(own)}"
                 raise tensors.error(name, problem)
+            logger.warning(
+                "The adapter's %s is taken to equal the model's own weight.", printable(name)
+            )
         by_module = dict(pair for module in tensors for pair in self._read(tensors, module))
         for site in self._sites:
             if not by_module.keys().isdisjoint(site.parts):
@@ -101,6 +114,10 @@ class Sites:
         key = self._find(module.replace(".base_layer", ""))
         if key in self._shapes:
             yield key, tensors.terms(module, *self._shapes[key])[0]
+        elif parts := self._splits.get(key):
+            _, inputs = self._shapes[next(iter(parts))]
+            ((a, b),) = tensors.terms(module, sum(map(len, parts.values())), inputs)
+            yield from ((part, LowRank(a, b[rows])) for part, rows in parts.items())
         elif f"{key}.0.down_proj" in self._shapes:
             yield from self._read_experts(tensors, module, key)
         elif _ENCODERS.search(key):

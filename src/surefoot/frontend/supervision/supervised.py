@@ -60,6 +60,8 @@ class SupervisedEngine:
         self._threads = ThreadPoolExecutor(PREPARE_THREADS, "surefoot-prepare")
         # Images may wait long for a host or for their turn to be decoded, and text must not.
         self._image_threads = ThreadPoolExecutor(PREPARE_THREADS, "surefoot-images")
+        # A change may wait long for a download or the engine, and must take no one else's thread.
+        self._adapter_thread = ThreadPoolExecutor(1, "surefoot-adapters")
 
     async def submit(self, requests: Sequence[Request], interval: int = 1) -> "OutputStream":
         """Calls `process`, in a thread unless the request is small, and then `admit`."""
@@ -154,8 +156,9 @@ class SupervisedEngine:
         await asyncio.wrap_future(self._order(order, keep, forget))
 
     async def change_adapters(self, change: Callable[..., T], *arguments: Any) -> T:
-        """Runs a method of `adapters` in a thread, to its end even if this is cancelled."""
-        return await asyncio.to_thread(change, self._control_blocking, *arguments)
+        """Runs a method of `adapters` in a thread. Once begun, it cannot be cancelled."""
+        work = self._adapter_thread.submit(change, self._control_blocking, *arguments)
+        return await asyncio.wrap_future(work)
 
     def _control_blocking(self, order: Order, keep: str | None, forget: str | None) -> None:
         self._order(order, keep, forget).result()

@@ -40,8 +40,6 @@ class Qwen3Next(Qwen35Moe):
     def load_delta_inputs(
         self, load: Loader, name: str, channels: Tensor, values: Tensor, heads: Tensor
     ) -> tuple[Matrix, Matrix, Matrix]:
-        if load.has(f"{name}.in_proj_qkv"):  # A GGUF file has them apart.
-            return super().load_delta_inputs(load, name, channels, values, heads)
         config, hidden, count = self.config, self.hidden_size, self.config.linear_num_value_heads
 
         def interleaved(*widths: int) -> list[Tensor]:
@@ -53,6 +51,12 @@ class Qwen3Next(Qwen35Moe):
         widths = (config.linear_keys,) * 2 + (config.linear_values,) * 2
         qkvz, ba = {f"{name}.in_proj_qkvz": sum(widths)}, {f"{name}.in_proj_ba": 2 * count}
         (*qkv, z), (b, a) = interleaved(*widths), interleaved(count, count)
+        if load.has(f"{name}.in_proj_qkv"):  # A GGUF file has them apart.
+            if load.sites:
+                stem = f"{name}.in_proj_"
+                load.sites.split(f"{stem}qkvz", {f"{stem}qkv": torch.cat(qkv), f"{stem}z": z})
+                load.sites.split(f"{stem}ba", {f"{stem}b": b, f"{stem}a": a})
+            return super().load_delta_inputs(load, name, channels, values, heads)
         then = activation(config.output_gate_type)
         return (
             load.linear(qkvz, hidden, rows=torch.cat(qkv)[channels]),
