@@ -4,7 +4,8 @@
     python scripts/bench_tree.py HYBRID DENSE
 
 A step is the pass, the logits of all its rows, and keeping the accepted drafts: copying their KV
-and replaying them on the recurrent states. The sizes and the models take turns. The weights may be random.
+and replaying them on the recurrent states. The sizes and the models take turns. The weights may be
+random.
 """
 
 import argparse
