@@ -196,7 +196,7 @@ MISTAKES = [
     ("gather", dict(widths=[]), "needs a width"),
     ("gather", dict(widths=[-8]), "out of range"),
     ("gather", dict(part=SHARED[1:], out=SHARED[:4]), "overlaps"),
-    ("Matrix", dict(format=8), "incompatible"),
+    ("Matrix", dict(format=99), "incompatible"),
     ("Matrix", dict(values=floats(6, 64)), "incompatible"),
     ("Matrix", dict(values=np.empty((2**32 + 6, 0), np.uint8)), "too long"),
     ("Matrix", dict(bias=floats(5)), "one value per output"),
