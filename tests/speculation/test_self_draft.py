@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from surefoot import LLM, SamplingParams
 from surefoot.backends import open_backend
@@ -99,9 +100,9 @@ def test_the_likeliest_tokens_get_their_exact_logits():
         (20, 1, {}, True),
         (7, 1, {}, False),
         (20, 3, {}, False),  # They share the machine.
-        (20, 1, {"max_total_tokens": 13 << 15}, False),
-        (20, 1, {"kv_cache_memory_bytes": 13 * GIB}, False),
-        (20, 1, {"max_model_len": 13 << 15}, False),
+        (20, 1, {"max_total_tokens": 9 << 15}, False),
+        (20, 1, {"kv_cache_memory_bytes": 9 * GIB}, False),
+        (20, 1, {"max_model_len": 9 << 15}, False),
     ],
 )
 def test_by_default_it_takes_only_memory_that_is_clearly_spare(free, ranks, settings, drafts):
@@ -113,6 +114,19 @@ def test_by_default_it_takes_only_memory_that_is_clearly_spare(free, ranks, sett
         assert sizes.pages == int(0.7 * (free - 2 * drafts) * 1024 / ranks)
 
 
+@pytest.mark.parametrize("state", [0, 8 << 20])
+def test_by_default_it_never_shortens_the_context(state):
+    config = EngineConfig(model="", max_num_seqs=128, max_model_len=1 << 17)
+    chosen = set()
+    for free in range(4 * GIB, 48 * GIB, GIB // 4):
+        profile = MemoryProfile("a", 7 << 19, GIB // 2, 64 * GIB, free, state=state)
+        without = cache_sizes(config, [profile], 1 << 17)
+        sizes = cache_sizes(config, [replace(profile, self_draft=GIB)], 1 << 17)
+        assert sizes.pages >= min(without.pages, 1 << 12)
+        chosen.add(sizes.self_draft)
+    assert chosen == {False, True}
+
+
 @pytest.mark.parametrize(
     ("settings", "drafts"),
     [
@@ -120,6 +134,7 @@ def test_by_default_it_takes_only_memory_that_is_clearly_spare(free, ranks, sett
         ({"self_draft": False}, False),
         ({"speculation": False}, False),
         ({"quantization": "int8"}, False),
+        ({"speculative_quantization": "none"}, False),
         ({"speculative_model": "draft"}, False),
     ],
 )

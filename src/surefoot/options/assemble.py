@@ -147,6 +147,10 @@ def _choose_self_draft(values: dict[str, Any], spell: Callable[[str], str]) -> N
         and values.setdefault("self_draft", True)
     ):
         del values["speculative_model"]
+    if values.get("self_draft") and values.get("speculative_quantization") in ("none", "int8"):
+        raise ConfigError(
+            f"{spell('self_draft')} is in int4. Leave out {spell('speculative_quantization')}."
+        )
     for other in ("speculative_model", "mtp"):
         if values.get("self_draft") and values.get(other):
             raise ConfigError(

@@ -61,6 +61,7 @@ def _log_engine(info: EngineInfo, seconds: float) -> None:
     logger.info("Loaded %s in %.1f s (%s).", config.model, seconds, ", ".join(filter(None, facts)))
 
     drafter = "the MTP head" if config.mtp else config.speculative_model
+    drafter = "the model itself in int4" if config.self_draft else drafter
     proposers = [drafter, "prompt lookup" if config.lookup else None]
     speculation = config.speculation and " and ".join(filter(None, proposers))
     if pooler := info.pooler:

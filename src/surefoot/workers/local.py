@@ -258,10 +258,7 @@ class LocalWorker:
 
 def _announce_self_draft(draft: Model) -> None:
     if draft.weight_bytes:
-        logger.info(
-            "The model drafts for itself, with an int4 copy of its weights. To save that memory, "
-            "use --no-self-draft."
-        )
+        logger.info("An int4 copy of the weights serves as a draft. --no-self-draft leaves it out.")
     else:
         logger.warning("--self-draft gains nothing here: the model has no float weights to round.")
 

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 _POOL_SHARE = 0.7  # Of the free memory. The front and the rest of the machine need some too.
 _FLOATS_PER_ROW = 32  # What a row's activations take at once, in units of the hidden size.
-_SELF_DRAFT_SHARE = 0.25  # By default, it may take this much of what the KV pool can spare.
+_SELF_DRAFT_SHARE = 1 / 3  # By default, it may take this much of what the caches can spare.
 _LEAST_SELF_DRAFT = 128 << 20  # In a smaller model, the weights are too little of a pass's time.
 _MAX_PAGES = 1 << 26
 _BYTES_SETTING = "--kv-cache-memory-bytes or VLLM_CPU_KVCACHE_SPACE"
@@ -99,6 +99,8 @@ def _offer(config: EngineConfig, models: Models) -> int:
     """The size of a self-draft, if it is the default for these models."""
     if not config.speculation or config.self_draft is not None or models.draft or models.head:
         return 0
+    if config.speculative_quantization not in ("auto", "int4"):
+        return 0
     size = self_draft_bytes(models.target) if mostly_floats(models.target) else 0
     return size if size * config.tensor_parallel_size >= _LEAST_SELF_DRAFT else 0
 
@@ -127,9 +129,8 @@ def cache_sizes(
 ) -> CacheSizes:
     """Divide the memory of the fullest device: first among the states, and the rest into pages."""
     devices, given = _by_device(profiles), config.kv_cache_memory_bytes
-    drafts = all(p.self_draft for p in profiles) and all(
-        d.self_draft <= _SELF_DRAFT_SHARE * (d.free - _asked_bytes(config, d)) for d in devices
-    )
+    drafts = all(p.self_draft for p in profiles)
+    drafts &= all(d.self_draft <= _SELF_DRAFT_SHARE * _spare_bytes(config, d) for d in devices)
     if drafts:
         devices = [replace(d, free=d.free - d.self_draft) for d in devices]
     # A size in bytes is each rank's.
@@ -173,11 +174,13 @@ def cache_sizes(
     return sizes(pages)
 
 
-def _asked_bytes(config: EngineConfig, device: MemoryProfile) -> int:
-    """The pool that the user has asked for. Else that of one full context."""
+def _spare_bytes(config: EngineConfig, device: MemoryProfile) -> int:
+    """Of the caches' memory, beyond the pool that was asked for, or else one full context."""
+    free = _free_bytes(device)
     pages = pages_for(config.max_total_tokens or config.max_model_len or 0)
     by_bytes = (config.kv_cache_memory_bytes or 0) * config.tensor_parallel_size
-    return by_bytes or device.kv_bytes(CacheSizes(pages))
+    sizes = CacheSizes(pages, states=_states(config, [(device, free)]))
+    return free - (by_bytes or device.cache_bytes(sizes))
 
 
 def _states(config: EngineConfig, budgets: list[tuple[MemoryProfile, int]]) -> int:

@@ -141,9 +141,7 @@ class Drafting:
         chosen, available = {}, self.budget.seconds - self.owed_seconds
         for seq, backlog in backlogs.items() if saved > 0 else ():
             if backlog > _USUAL_BACKLOG:
-                length = len(seq.tokens)
-                work = Work(backlog, 0, backlog * (length - backlog / 2), length, 1)
-                cost = self._costs.seconds(work)
+                cost = self._costs.seconds(self._drafter.catch_up_work(backlog, len(seq.tokens)))
                 # An answer that has outlasted the usual one is taken to be half done.
                 left = min(seq.remaining, max(self._usual_length - seq.generated, seq.generated))
                 affordable = available > 0 or seq in self._catching_up

@@ -34,6 +34,9 @@ class ModelDrafter:
         # Of each node that was expanded in this step.
         self._shares: dict[tuple[Tree, tuple[int, ...]], dict[int, float]] = {}
 
+    def catch_up_work(self, backlog: int, length: int) -> Work:
+        return Work(backlog, 0, backlog * (length - backlog / 2), length, 1)
+
     def prepare(self, behind: list[Seq]) -> Work:
         self._scratch, self._shares = Scratch(self._scratch_slots), {}
         return Work.of([], outputs=0)
