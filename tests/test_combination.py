@@ -34,7 +34,7 @@ RELOADED = [
     {"lookup": "shared", "tree": "chain"} | case
     for case in [
         {"model": "int4", "drafter": "eagle3", "enable_lora": True},
-        {"model": "qwen3_5 with images", "drafter": "none"},
+        {"model": "qwen3_5 with images", "drafter": "self"},
     ]
 ]
 RELOADED += [pytest.param(case, marks=pytest.mark.thorough) for case in EVERY_PAIR]

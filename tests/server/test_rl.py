@@ -4,8 +4,10 @@ import base64
 import ctypes
 import os
 import pickle
+import signal
 import socket
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -105,11 +107,17 @@ def test_only_the_admin_key_changes_the_model(server):
     assert "sk-trainer" not in server.http.get("/server_info").text
 
 
-def test_every_protocol_names_the_weights_also_after_a_crash(server, tiny_llama):
+def test_every_protocol_names_the_weights_through_crashes_in_and_after_an_update(
+    server, tiny_llama
+):
     before = assert_serves(server, tiny_llama, "default")["system_fingerprint"]
     new = trained(tiny_llama)
+    os.kill(pid := server.engine_pid(), signal.SIGSTOP)
+    threading.Timer(
+        0.3, os.kill, [pid, signal.SIGKILL]
+    ).start()  # When it has been sent the update.
     call(server, "/update_weights_from_disk", model_path=str(new), weight_version="step-7")
-    os.kill(server.engine_pid(), 9)
+    os.kill(server.engine_pid(), signal.SIGKILL)
     assert assert_serves(server, new, "step-7")["system_fingerprint"] != before
     for path, body in SHORT.items():
         assert '"weight_version":"step-7"' in server.http.post(path, json=body).text, path

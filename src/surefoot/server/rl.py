@@ -133,7 +133,7 @@ async def world_size(service: Service) -> Response:
 
 
 async def reset_caches(service: Service) -> Response:
-    """Forget all that is cached, except what running requests hold."""
+    """Empty the prefix cache, but for what running requests hold. Encoded images stay valid."""
     await service.engine.reset_prefix_cache()
     return json_response({"success": True})
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -53,17 +54,18 @@ def test_open_requests_meet_updates_pauses_and_crashes(tiny_llama, llm):
         [output] = await stream.results()
         assert essence(output) == essence(whole) and stream.weights.version == "default"
 
-        stream = await begun()
+        stream = await begun(replace(LONG, n=200))
         await api.pause_generation()
-        assert (await stream.results())[0].outputs[0].finish_reason == "abort"
+        assert (await stream.results())[0].outputs[-1].finish_reason == "abort"
         await api.resume_generation()
 
         # A request that is kept goes on from its tokens alone, as if they were a prompt.
-        stream = await begun()
+        stream = await begun(replace(LONG, n=20))  # So many that some are sure to be under way.
         await api.pause_generation(mode="keep")
         await api.update_weights_from_disk(tiny_llama, "old")
         await api.resume_generation()
-        [sample] = (await stream.results())[0].outputs
+        [output] = await stream.results()
+        sample = max(output.outputs, key=lambda each: len(each.weight_versions))
         cut = sample.weight_versions[0].end
         spans = [WeightVersionSpan("new", 0, cut), WeightVersionSpan("old", cut, 400)]
         assert sample.weight_versions == spans

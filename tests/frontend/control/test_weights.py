@@ -11,7 +11,10 @@ from surefoot import LLM, EngineUnavailable, InvalidRequest, SamplingParams, Wei
 from tests import tiny
 from tests.frontend.control.helpers import PARAMS, PROMPT, answer, fresh, tensors_of, trained
 from tests.frontend.helpers import SMALL
+from tests.workers.ranks.conftest import faults
 from tests.workers.ranks.helpers import followers
+
+__all__ = ["faults"]
 
 NORM, EMBEDDING = "model.norm.weight", "model.embed_tokens.weight"
 
@@ -144,7 +147,7 @@ def test_sleep_gives_memory_back_and_updates_keep_none():
     wide = tiny.shared("llama", hidden_size=512, intermediate_size=4096, head_dim=512)
     weights = (wide / "model.safetensors").stat().st_size
     resident = lambda: psutil.Process().memory_info().rss  # noqa: E731
-    with LLM(wide, **SMALL, speculation=False) as llm:
+    with LLM(wide, **SMALL, self_draft=True, speculative_policy="fixed") as llm:
         before = answer(llm)
         llm.update_weights_from_disk(wide)
         awake = resident()
@@ -161,12 +164,16 @@ def test_sleep_gives_memory_back_and_updates_keep_none():
 
 
 @pytest.mark.slow
-def test_ranks_update_together_and_keep_the_update_when_one_is_lost(tiny_llama):
+def test_ranks_update_together_and_keep_the_update_when_one_is_lost(tiny_llama, faults):
     new = trained(tiny_llama)
     with LLM(tiny_llama, **SMALL, tensor_parallel_size=2, quantization="int8") as llm:
         old = answer(llm)
         with pytest.raises(InvalidRequest, match="has shape"):
             llm.update_weights_from_tensor({NORM: torch.ones(3)})
+        (faults / "damaged-shard").touch()  # Rank 0 succeeds.
+        with pytest.raises(InvalidRequest, match="Rank 1: Its shard is damaged"):
+            llm.update_weights_from_disk(new)
+        (faults / "damaged-shard").unlink()
         assert answer(llm) == old
         llm.sleep()
         llm.update_weights_from_tensor(tensors_of(new))
