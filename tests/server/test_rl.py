@@ -1,5 +1,6 @@
 """The routes for RL, called as SGLang's and vLLM's trainers call them. All is on loopback."""
 
+import asyncio
 import base64
 import ctypes
 import os
@@ -22,7 +23,8 @@ from surefoot.server.app import ROUTES
 from surefoot.server.openapi.replies import REPLIES
 from tests import servers
 from tests.frontend.control.helpers import PARAMS, PROMPT, fresh, tensors_of, trained
-from tests.server.helpers import SHORT, data_of
+from tests.frontend.helpers import until
+from tests.server.helpers import SHORT, data_of, in_process
 
 pytestmark = pytest.mark.slow
 
@@ -116,7 +118,13 @@ def test_every_protocol_names_the_weights_through_crashes_in_and_after_an_update
     threading.Timer(
         0.3, os.kill, [pid, signal.SIGKILL]
     ).start()  # When it has been sent the update.
-    call(server, "/update_weights_from_disk", model_path=str(new), weight_version="step-7")
+    sent = [base64.b64encode(save(tensors_of(new))).decode()]
+    call(
+        server,
+        "/update_weights_from_tensor",
+        serialized_named_tensors=sent,
+        weight_version="step-7",
+    )
     os.kill(server.engine_pid(), signal.SIGKILL)
     assert assert_serves(server, new, "step-7")["system_fingerprint"] != before
     for path, body in SHORT.items():
@@ -179,6 +187,19 @@ def test_requests_wait_through_a_sleep(server, tiny_llama):
         assert not waiting.done()
         call(server, "/resume_memory_occupation", tags=["kv_cache"])
         waiting.result()
+
+
+def test_requests_that_wait_for_a_pause_to_end_do_not_keep_its_end_out(engine):
+    async def main():
+        async with in_process(engine, max_requests=1) as client:
+            await client.post("/pause")
+            waiting = asyncio.create_task(client.post("/generate", json=SHORT["/generate"]))
+            await until(lambda: engine.num_requests)
+            paths = "/flush_cache", "/resume"
+            return [(await client.post(path)).status_code for path in paths], await waiting
+
+    statuses, reply = asyncio.run(main())
+    assert (statuses, reply.status_code) == ([503, 200], 200)
 
 
 def test_a_trainer_broadcasts_over_torch_distributed(server, tiny_llama, monkeypatch):

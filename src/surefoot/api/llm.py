@@ -312,8 +312,7 @@ class LLM(PoolingMethods):
                 on_failure.pop_all()
             return engine
 
-        restarts.follow(self._dispatcher.orders.loaded)
-        self._engine = restarts.restart(start, time.sleep)
+        self._engine = restarts.restart(start, time.sleep, self._dispatcher.orders)
 
     def _drop_engine(self) -> None:
         engine, self._engine = self._engine, None

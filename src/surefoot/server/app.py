@@ -126,7 +126,9 @@ class _Application:
         if not route:
             allowed = ", ".join(match.routes)
             raise ApiError(405, f"{path} takes only {allowed}.", headers={"Allow": allowed})
-        if self._max_requests and self._open_requests > self._max_requests and not route.polled:
+        # Requests that wait for a pause to end must not keep out the one that ends it.
+        is_urgent = route.polled or route.admin
+        if self._max_requests and self._open_requests > self._max_requests and not is_urgent:
             message = f"The server is at its limit of {self._max_requests} open requests."
             raise ApiError(503, f"{message} Try again later.", headers={"Connection": "close"})
         return await route.respond(self._service, request, upload)

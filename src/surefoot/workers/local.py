@@ -24,6 +24,7 @@ from surefoot.core.orders import (
     Source,
     UnloadAdapter,
     WorkerOrder,
+    with_source,
 )
 from surefoot.models import Model, context_length, foreign_code
 from surefoot.models.caches import group_bytes, longest_window
@@ -56,7 +57,7 @@ class LocalWorker:
         self, config: EngineConfig, taps: Sequence[int] = (), setup: RankSetup | None = None
     ) -> None:
         self._setup = setup = setup or RankSetup()
-        self._taps, self._mtp_asked = taps, config.mtp
+        self._taps = taps
         if config.gpu_memory_utilization and not uses_gpu(config) and setup.rank == 0:
             logger.warning(
                 "--gpu-memory-utilization has no effect on a CPU: the KV pool is sized from free "
@@ -159,13 +160,7 @@ class LocalWorker:
 
     def _load(self, source: Source | None) -> Callable[[], None]:
         """Loads as a start does, into a new backend, so that nothing of the old weights is left."""
-        config = self.info.config
-        if source:
-            config = replace(
-                config, model=source.model, revision=source.revision, load_format="auto"
-            )
-            # transformers saves a model without its MTP head, which then serves no longer.
-            config = replace(config, mtp=config.mtp and self._mtp_asked)
+        config = with_source(self.info.config, source) if source else self.info.config
         config, sources, backend = self._open(config)
         fingerprint = _fingerprint(config, sources.target)
         if not source and fingerprint != self.info.fingerprint:

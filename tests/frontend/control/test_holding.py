@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 from dataclasses import replace
 
@@ -32,7 +33,7 @@ def test_a_hold_lets_the_whole_of_an_open_group_finish_and_starts_no_other():
 
 
 @pytest.mark.slow
-def test_open_requests_meet_updates_pauses_and_crashes(tiny_llama, llm):
+def test_open_requests_meet_updates_pauses_and_crashes(tiny_llama, llm, tmp_path):
     new = trained(tiny_llama)
     [whole] = llm.generate(PROMPT, LONG, use_tqdm=False)
 
@@ -73,14 +74,17 @@ def test_open_requests_meet_updates_pauses_and_crashes(tiny_llama, llm):
         [scored] = llm.generate([whole.prompt_token_ids + sample.token_ids], scoring, False)
         assert scored.prompt_logprobs[cut - 400 :] == sample.logprobs[cut:]
 
-        # An engine that dies asleep is replaced when it is woken, and with the last weights.
-        await api.update_weights_from_tensor(tensors_of(new))
+        # An engine that dies asleep is replaced when it is woken, or given the weights
+        # that have overwritten its own.
+        await api.update_weights_from_disk(folder := shutil.copytree(tiny_llama, tmp_path / "run"))
         await api.sleep()
         waiting = asyncio.create_task(answer())
         os.kill(pid := engine.pid, signal.SIGKILL)
         await until(lambda: engine.stats().restarts == 1)
         await asyncio.sleep(0.2)
         assert engine.pid == pid and not waiting.done()
+        shutil.copytree(new, folder, dirs_exist_ok=True)
+        await api.update_weights_from_disk(folder)
         await api.wake_up()
         assert await waiting == fresh(new)
 

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar, get_args
 
+from surefoot.checkpoints import open_checkpoint
 from surefoot.core.errors import CheckpointError, InvalidRequest, RequestFailed
 from surefoot.core.messages import EngineInfo
 from surefoot.core.orders import Reload, Source
@@ -124,11 +125,9 @@ class Controller:
     ) -> None:
         """Takes a folder or a hub name. Its files are read again after a sleep or a crash."""
         _check_version(weight_version)
-        model = os.path.expanduser(model_path)
+        source = _fetched(os.path.expanduser(model_path), self._first.config.download_dir)
         with self._held("wait"):
-            self._replace(
-                os.path.abspath(model) if os.path.exists(model) else model, weight_version
-            )
+            self._replace(source, weight_version)
             self._discard_update()
 
     def start_weight_update(self) -> None:
@@ -149,6 +148,8 @@ class Controller:
                     raise InvalidRequest(f"A part of the update failed, so all is dropped. {cause}")
                 if update.files:
                     self._apply(update.files, weight_version or update.version)
+                elif weight_version:
+                    self.update_weight_version(weight_version)
             finally:
                 self._discard_update()
 
@@ -260,18 +261,18 @@ class Controller:
             with _file_errors():
                 note = self._store.assemble(self._served(), files, folder)
             with self._held("wait"):
-                self._replace(str(folder), version)
+                self._replace(Source(str(folder)), version)
         except InvalidRequest as error:
             raise InvalidRequest(f"{note}{error}") from None
         finally:
             if self._served().config.model != str(folder):
                 self._store.remove([folder])
 
-    def _replace(self, model: str, version: str | None) -> None:
+    def _replace(self, source: Source, version: str | None) -> None:
         before = self._served()
         memory = self._asleep - {_SCHEDULING}
         try:
-            self._reload(Reload(Source(model), _WEIGHTS not in memory, not memory))
+            self._reload(Reload(source, _WEIGHTS not in memory, not memory))
         finally:  # An interrupt may come after the engine has succeeded.
             if (served := self._served()) is not before:
                 self._updates += 1
@@ -334,6 +335,16 @@ async def in_own_thread(call: Callable[[], T]) -> T:
 
     threading.Thread(target=run, name="surefoot-control", daemon=True).start()
     return await asyncio.wrap_future(outcome)
+
+
+def _fetched(model: str, download_dir: str | None) -> Source:
+    """A download, or a name that is wrong, should hold up no request."""
+    try:
+        checkpoint = open_checkpoint(model, download_dir=download_dir)
+        checkpoint.weight_files()
+    except CheckpointError as error:
+        raise InvalidRequest(str(error), "model_path") from None
+    return Source(os.path.abspath(model) if os.path.exists(model) else model, checkpoint.revision)
 
 
 def _parts(tags: Sequence[str] | None) -> set[str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from surefoot.core.errors import InvalidRequest, RequestFailed, SurefootError
 from surefoot.core.messages import Done, EngineInfo
-from surefoot.core.orders import FlushCache, Order, Reload
+from surefoot.core.orders import FlushCache, Order, Reload, Source
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +58,11 @@ class OrderQueue:
             return None
         self.in_engine = True
         return self._pending[0].order
+
+    def next_source(self) -> Source | None:
+        """That of the first update that is pending. Any thread may call it."""
+        orders = [each.order for each in list(self._pending)]
+        return next((o.source for o in orders if isinstance(o, Reload) and o.source), None)
 
     def settle(self, done: Done) -> None:
         order = self._pending[0].order

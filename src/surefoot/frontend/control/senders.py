@@ -15,6 +15,7 @@ from surefoot.frontend.control.transfer import (
     NCCL_ID_BYTES,
     Join,
     TrainerGroup,
+    check_room,
     one_by_one,
     packed,
 )
@@ -111,7 +112,7 @@ class Trainers:
         with self._receiving(name) as group:
             if load_format not in (None, "flattened_bucket"):
                 raise InvalidRequest('`load_format` can only be "flattened_bucket".', "load_format")
-            specs = _specs(*listed)
+            check_room(specs := _specs(*listed), path)
             sizes = [spec.size for spec in specs.values()]
             group.receive(specs, one_by_one([sum(sizes)] if load_format else sizes), 0, path)
 
@@ -122,6 +123,7 @@ class Trainers:
                 raise _old_packing()
             specs = _specs(info.names, info.dtype_names, info.shapes)
             specs = self._last_specs[info.src] = specs or self._last_specs.get(info.src, {})
+            check_room(specs, path)
             sizes = [spec.size for spec in specs.values()]
             group.receive(
                 specs, packed(sizes, buffer) if buffer else one_by_one(sizes), info.src, path

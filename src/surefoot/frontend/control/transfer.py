@@ -99,7 +99,6 @@ class TrainerGroup:
         self, specs: Mapping[str, Spec], broadcasts: list[Broadcast], sender: int, path: Path
     ) -> None:
         """Writes the tensors to a safetensors file."""
-        _check_room(specs, path)
         with self._ending_on_failure("The tensors could not be received"):
             path.write_bytes(header(specs))
             for index, (_, channel) in enumerate(self._receivers):
@@ -133,7 +132,7 @@ class TrainerGroup:
             channel.socket.close()
 
 
-def _check_room(specs: Mapping[str, Spec], path: Path) -> None:
+def check_room(specs: Mapping[str, Spec], path: Path) -> None:
     size, free = sum(spec.size for spec in specs.values()), shutil.disk_usage(path.parent).free
     if size > free:
         raise InvalidRequest(

@@ -10,6 +10,8 @@ from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, SurefootError
 from surefoot.core.messages import EngineInfo
+from surefoot.core.orders import with_source
+from surefoot.frontend.control.queue import OrderQueue
 from surefoot.frontend.supervision.crashes import CRASHES_BEFORE_ISOLATION
 
 logger = logging.getLogger(__name__)
@@ -44,13 +46,6 @@ class RestartPolicy:
         self._first = first
         self._streak = 0
 
-    def follow(self, loaded: EngineInfo | None) -> None:
-        """The next engines get the weights of this one, which may have had a smaller pool."""
-        if loaded:
-            source = {name: getattr(loaded.config, name) for name in _SOURCE_FIELDS}
-            config = replace(self._first.config, **source)
-            self._first = replace(self._first, config=config, fingerprint=loaded.fingerprint)
-
     def record_crash(self, uptime: float, caused_by_request: bool = False) -> None:
         if caused_by_request:
             self._streak = 0
@@ -59,8 +54,40 @@ class RestartPolicy:
         else:
             self._streak += 1
 
-    def restart(self, start: Callable[[EngineConfig], E], sleep: Callable[[float], object]) -> E:
-        """Returns the engine that `start` makes, or raises `EngineUnavailable`."""
+    def restart(
+        self,
+        start: Callable[[EngineConfig], E],
+        sleep: Callable[[float], object],
+        orders: OrderQueue | None = None,
+    ) -> E:
+        """Returns the engine that `start` makes, or raises `EngineUnavailable`.
+
+        It has the last weights that `orders` brought. A trainer may have overwritten those with
+        the next, so if they are gone and an update is pending, it has that update's.
+        """
+        if orders is not None and orders.loaded:
+            self._follow(orders.loaded)
+        try:
+            return self._start_same(start, sleep)
+        except EngineUnavailable:
+            if orders is None or not (source := orders.next_source()):
+                raise
+            engine = start(with_source(self._first.config, source))
+            if engine.info.vocab_size != self._first.vocab_size:
+                engine.close()
+                raise
+            orders.loaded = engine.info
+            return engine
+
+    def _follow(self, loaded: EngineInfo) -> None:
+        """Takes over only its weights, since that engine may have had a smaller pool."""
+        source = {name: getattr(loaded.config, name) for name in _SOURCE_FIELDS}
+        config = replace(self._first.config, **source)
+        self._first = replace(self._first, config=config, fingerprint=loaded.fingerprint)
+
+    def _start_same(
+        self, start: Callable[[EngineConfig], E], sleep: Callable[[float], object]
+    ) -> E:
         for _ in range(START_ATTEMPTS):
             # The first crashes of a streak may yet turn out to be some request's.
             halvings = min(max(self._streak - CRASHES_BEFORE_ISOLATION, 0), 16)

@@ -159,9 +159,8 @@ class Supervisor:
                 caused_by_request = self.dispatcher.recover(note)
                 self._wake_readers()
             restarts.record_crash(time.monotonic() - began, caused_by_request)
-            restarts.follow(self.dispatcher.orders.loaded)
             self._await_waking()
-            process = restarts.restart(self._start, self._pause)
+            process = restarts.restart(self._start, self._pause, self.dispatcher.orders)
             self._restarting = False
 
     def _await_waking(self) -> None:

@@ -121,4 +121,4 @@ class BlockReply:
 
 def made_by(last: CompletionOutput) -> Json:
     """The weights that drew the reply's last token."""
-    return {"weight_version": span.version for span in last.weight_versions or ()}
+    return {"weight_version": last.weight_versions[-1].version} if last.weight_versions else {}
