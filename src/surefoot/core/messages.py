@@ -3,6 +3,7 @@
 from typing import Literal, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Report, Sampling, Score
@@ -14,7 +15,7 @@ from surefoot.core.errors import (
     SurefootError,
 )
 from surefoot.core.images import NO_ENCODER, Image, ImageInfo
-from surefoot.core.orders import Order
+from surefoot.core.orders import Order, Source
 from surefoot.core.pooling import Pooler, Pooling
 
 
@@ -135,6 +136,19 @@ class EngineInfo(Struct, tag=True, frozen=True):
     checkpoint: str = ""  # The target's `Checkpoint.identity`.
     images: ImageInfo | None = None  # None if it takes no images,
     no_images: str = NO_ENCODER  # and then why.
+
+    def config_for(self, source: Source) -> EngineConfig:
+        """For other weights. A trainer saves neither an MTP head nor the settings for images."""
+        config = self.config
+        return replace(
+            config,
+            model=source.model,
+            revision=source.revision,
+            load_format="auto",
+            mtp=None if config.mtp and not config.speculative_model else config.mtp,
+            language_model_only=not self.images,
+            mm_processor_kwargs=self.images.settings if self.images else {},
+        )
 
 
 class Refusal(Struct, frozen=True):

@@ -1,10 +1,8 @@
 """Rare changes to a running engine. Each is carried out between two steps, whole or not at all."""
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from surefoot.core.adapters import AdapterFiles
-from surefoot.core.config import EngineConfig
 
 
 class FlushCache(Struct, tag=True, frozen=True):
@@ -16,15 +14,6 @@ class Source(Struct, frozen=True):
 
     model: str
     revision: str | None = None
-
-
-def with_source(config: EngineConfig, source: Source) -> EngineConfig:
-    """An engine's own config, for other weights."""
-    # transformers saves a model without its MTP head, so the head is used only if it is there.
-    mtp = None if config.mtp and not config.speculative_model else config.mtp
-    return replace(
-        config, model=source.model, revision=source.revision, load_format="auto", mtp=mtp
-    )
 
 
 class Reload(Struct, tag=True, frozen=True):

@@ -24,7 +24,6 @@ from surefoot.core.orders import (
     Source,
     UnloadAdapter,
     WorkerOrder,
-    with_source,
 )
 from surefoot.models import Model, context_length, foreign_code
 from surefoot.models.caches import group_bytes, longest_window
@@ -160,7 +159,7 @@ class LocalWorker:
 
     def _load(self, source: Source | None) -> Callable[[], None]:
         """Loads as a start does, into a new backend, so that nothing of the old weights is left."""
-        config = with_source(self.info.config, source) if source else self.info.config
+        config = self.info.config_for(source) if source else self.info.config
         config, sources, backend = self._open(config)
         fingerprint = _fingerprint(config, sources.target)
         if not source and fingerprint != self.info.fingerprint:
@@ -169,11 +168,7 @@ class LocalWorker:
                 "others, as an update."
             )
         context = config.max_model_len or 0
-        # The front goes on preparing images as before, and a trainer saves no settings for them.
-        images = self.info.images
-        settings = images.settings if images else {}
-        pinned = replace(config, language_model_only=not images, mm_processor_kwargs=settings)
-        models = load_models(pinned, sources, context, backend, self._group, self._taps)
+        models = load_models(config, sources, context, backend, self._group, self._taps)
         if _shape(models) != self._shape:
             raise CheckpointError(
                 f"{config.model} has another architecture or other sizes than the model that is "

@@ -10,7 +10,7 @@ from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, SurefootError
 from surefoot.core.messages import EngineInfo
-from surefoot.core.orders import with_source
+from surefoot.core.orders import Source
 from surefoot.frontend.control.queue import OrderQueue
 from surefoot.frontend.supervision.crashes import CRASHES_BEFORE_ISOLATION
 
@@ -20,7 +20,6 @@ START_ATTEMPTS = 3
 STABLE_SECONDS = 60.0  # An engine that lasts this long ends a streak of crashes.
 MAX_PAUSE_SECONDS = 15.0
 MIN_STEP_TOKENS = 64
-_SOURCE_FIELDS = ("model", "revision", "load_format", "mtp")
 
 
 class _Started(Protocol):
@@ -72,7 +71,7 @@ class RestartPolicy:
         except EngineUnavailable:
             if orders is None or not (source := orders.next_source()):
                 raise
-            engine = start(with_source(self._first.config, source))
+            engine = start(self._first.config_for(source))
             if engine.info.vocab_size != self._first.vocab_size:
                 engine.close()
                 raise
@@ -81,8 +80,8 @@ class RestartPolicy:
 
     def _follow(self, loaded: EngineInfo) -> None:
         """Takes over only its weights, since that engine may have had a smaller pool."""
-        source = {name: getattr(loaded.config, name) for name in _SOURCE_FIELDS}
-        config = replace(self._first.config, **source)
+        source = Source(loaded.config.model, loaded.config.revision)
+        config = replace(self._first.config_for(source), mtp=loaded.config.mtp)
         self._first = replace(self._first, config=config, fingerprint=loaded.fingerprint)
 
     def _start_same(
