@@ -9,9 +9,11 @@ import pytest
 import torch
 
 from surefoot import LLM, InvalidRequest, SamplingParams
-from surefoot.backends.dequantize import dense
+from surefoot.backends.dequantize import dense, dequantize
 from surefoot.checkpoints import open_checkpoint
+from surefoot.checkpoints.fusing import fuse
 from surefoot.checkpoints.gguf import file as gguf_file
+from surefoot.checkpoints.gguf.blocks import TYPES
 from surefoot.checkpoints.gguf.header import Header
 from surefoot.checkpoints.region import Region
 from surefoot.checkpoints.weights import StoredWeights
@@ -76,10 +78,12 @@ def test_tensors_that_the_converter_has_fused_are_taken_apart(family):
 
 
 @pytest.mark.slow
-def test_each_matrix_may_have_another_type():
-    path, twin = gguf_writer.shared("mixtral", "mixed")
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_each_matrix_may_have_another_type(family, caplog):
+    path, twin = gguf_writer.shared(family, "mixed")
     expected = transformers_logprobs(twin)
     assert distance(logprobs(path), expected) < 2e-4
+    assert ("mix formats" in caplog.text) == (family == "mixtral"), "only experts are widened"
     assert divergence(logprobs(path, "cpu"), expected) < 0.02
 
 
@@ -111,6 +115,17 @@ def test_a_type_takes_its_size_in_the_file_or_says_how_much_more(kind, caplog):
         assert f"type {kind}, which are widened" in caplog.text
         assert f"take {model.weight_bytes / 2**20:.0f} MiB" in caplog.text
     assert divergence(model_logprobs(model), logprobs(path)) < 2e-3
+
+
+@pytest.mark.parametrize("kinds", [("Q4_K", "Q5_K"), ("IQ4_XS", "IQ4_NL"), ("Q5_0", "Q4_K")])
+def test_related_types_fuse_without_becoming_floats(kinds):
+    blocks = [gguf_writer.random_blocks(kind, (3, 512)) for kind in kinds]
+    sizes = [gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][1] for kind in kinds]
+    parts = [
+        TYPES[kind].unpack(torch.tensor(data).view(3, -1, size))
+        for kind, data, size in zip(kinds, blocks, sizes, strict=True)
+    ]
+    assert torch.equal(dequantize(fuse(parts, 512)), torch.cat(list(map(dequantize, parts))))
 
 
 def test_nvfp4_has_a_scale_for_each_matrix(tmp_path):

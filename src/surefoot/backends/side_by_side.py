@@ -12,7 +12,9 @@ class SideBySide(NamedTuple):
     """Every backend's `linear` takes it in place of a matrix."""
 
     parts: Sequence[Matrix]
+    gated: bool = False  # The first of two parts, with its activation, multiplies the second.
 
     def linear(self, ops: Backend, x: Tensor, residual: Tensor | None) -> Tensor:
-        joined = ops.concat([ops.linear(x, part) for part in self.parts])
+        results = [ops.linear(x, part) for part in self.parts]
+        joined = ops.multiply(*results) if self.gated else ops.concat(results)
         return joined if residual is None else ops.add(joined, residual)

@@ -116,24 +116,28 @@ class Loader:
         columns: Tensor | None = None,
         quantize: bool = True,
         adaptable: bool = True,
+        expert: bool = False,
     ) -> Matrix:
         """One matrix from the modules in `parts`, each given with its number of outputs.
 
         A rank may take only some `rows` of the result, or only some `columns`, for a partial sum.
         `quantize` is False for small matrices that rounding would hurt, such as routers.
         `adaptable` is False for a matrix that multiplies other rows than those of the batch.
+        Modules of different GGUF types stay apart, except in an `expert`, which is one matrix.
         """
         partial_sum, kind = columns is not None, self._quantization if quantize else None
         rows = _rows(rows, sum(parts.values()), gated)
-        runs = [list(run) for _, run in groupby(parts, self._weights.block_type)]
-        if len(runs) > 1 and not gated:  # One matrix has one format.
-            shared = partial(self.linear, inputs=inputs, bias=bias, activation=activation)
-            shared = partial(shared, columns=columns, quantize=quantize, adaptable=adaptable)
-            groups = [{name: parts[name] for name in run} for run in runs]
-            own_rows = _split(rows, [sum(group.values()) for group in groups])
-            return SideBySide(
-                [shared(group, rows=own) for group, own in zip(groups, own_rows, strict=True)]
-            )
+        by_type = groupby(parts, self._weights.block_type)
+        runs = [{name: parts[name] for name in names} for _, names in by_type]
+        if len(runs) > 1 and not expert:
+            load = partial(self.linear, bias=bias, quantize=quantize, adaptable=adaptable)
+            own_rows = _split(rows, [sum(run.values()) for run in runs])
+            thens = [activation, None] if gated else [activation] * len(runs)
+            matrices = [
+                load(run, inputs, activation=then, rows=own, columns=columns)
+                for run, own, then in zip(runs, own_rows, thens, strict=True)
+            ]
+            return SideBySide(matrices, gated)
         columns = torch.arange(inputs) if columns is None else columns
         rounded = []
         for (name, size), own in zip(parts.items(), _split(rows, parts.values()), strict=True):

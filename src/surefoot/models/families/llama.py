@@ -243,13 +243,16 @@ def load_gated_mlp(
     width: int,
     ups: Sequence[str] = ("gate_proj", "up_proj"),
     down: str = "down_proj",
+    expert: bool = False,
 ) -> Mlp:
     """`ups` names the gate and the up projection, or one module that holds both."""
     hidden, bias = config.hidden_size, config.mlp_bias
     parts = {f"{name}.{up}": 2 * width // len(ups) for up in ups}
     inner, then = load.mlp_indices(f"{name}.{down}", width), activation(config.hidden_act)
     return Mlp(
-        load.linear(parts, hidden, bias=bias, activation=then, gated=True, rows=inner),
+        load.linear(
+            parts, hidden, bias=bias, activation=then, gated=True, rows=inner, expert=expert
+        ),
         load.linear({f"{name}.{down}": hidden}, width, bias=bias, columns=inner),
         load.shard,
     )

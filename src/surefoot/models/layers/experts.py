@@ -35,7 +35,8 @@ def load_experts(load: Loader, config: LlamaConfig, name: str, count: int, width
         return load_stacked_experts(load, config, gate_up, f"{name}.down_proj", count, width)
     numbered = load.has(f"{name}.0.w1")
     *ups, down = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
-    mlps = [load_gated_mlp(load, config, f"{name}.{i}", width, ups, down) for i in range(count)]
+    names = [f"{name}.{i}" for i in range(count)]
+    mlps = [load_gated_mlp(load, config, each, width, ups, down, expert=True) for each in names]
     return Experts([mlp.up for mlp in mlps], [mlp.down for mlp in mlps])
 
 

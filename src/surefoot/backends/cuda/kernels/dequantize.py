@@ -98,16 +98,18 @@ def dequantized_two_level(
     if KIND == "iq4":
         pairs = _iq4_level(pairs) | _iq4_level(pairs >> 16) << 16 | 0x64006400
     ZERO: tl.constexpr = 1024 + (128 if KIND == "iq4" else 32 if KIND == "q6_k" else 0)
-    steps = _halves(pairs, tl.float16).to(tl.float32) - ZERO
+    steps = (_halves(pairs, tl.float16) - ZERO).to(tl.float32)
 
     group = tl.arange(0, GROUPS)[None, :]
     octets = (line + HIGH_WORDS).to(tl.pointer_type(tl.int8))
     supers = (octets + TERMS * GROUPS).to(tl.pointer_type(tl.float16)) + group * SUPERS // GROUPS
     scales = tl.load(octets + group).to(tl.float32) * tl.load(supers).to(tl.float32)
-    values = steps * _repeated(scales, BLOCK)
-    if TERMS == 2:
+    if TERMS == 1:
+        values = steps * _repeated(scales, BLOCK)
+    else:  # The product is exact, so it need not be fused under the interpreter.
         mins = tl.load(octets + GROUPS + group).to(tl.float32)
-        values -= _repeated(mins * tl.load(supers + SUPERS).to(tl.float32), BLOCK)
+        offsets = _repeated(mins * -tl.load(supers + SUPERS).to(tl.float32), BLOCK)
+        values = tl.fma(steps, _repeated(scales, BLOCK), offsets)
     return values.to(extras.dtype.element_ty)
 
 
