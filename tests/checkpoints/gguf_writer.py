@@ -17,7 +17,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file, save_file
 
-from tests import tiny
+from tests import tiny, tiny_heads
 
 _HEADS = {"head_dim": 64}
 _SHARED = _HEADS | {"shared_expert_intermediate_size": 256, "mlp_only_layers": []}
@@ -93,8 +93,6 @@ def _source(family, settings):
 @functools.cache
 def shared(family="llama", kind="Q4_K_M", mtp=False, **options):
     """The file and its twin, once per process. Do not change them."""
-    from tests import tiny_heads
-
     folder = tiny_heads.with_mtp(source(family)) if mtp else source(family)
     path = tiny.scratch_folder() / f"tiny-{family}-{kind}.gguf"
     return convert(folder, path, FAMILIES[family][0], kind, **options)

@@ -18,7 +18,7 @@ from surefoot.checkpoints.gguf.header import Header
 from surefoot.checkpoints.region import Region
 from surefoot.checkpoints.weights import StoredWeights
 from surefoot.core.errors import CheckpointError
-from tests import tiny, tiny_adapters
+from tests import tiny_adapters
 from tests.checkpoints import gguf_writer
 from tests.checkpoints.gguf_writer import AS_FLOATS, TUNED, WIDENED
 from tests.models.helpers import (
@@ -57,10 +57,6 @@ def refusal(name):
 def rewritten(tmp_path, family="llama", **metadata):
     source, architecture = gguf_writer.source(family), gguf_writer.FAMILIES[family][0]
     return gguf_writer.convert(source, tmp_path / "new.gguf", architecture, metadata=metadata)[0]
-
-
-def test_every_family_has_a_twin():
-    assert gguf_writer.FAMILIES.keys() == set(tiny.FAMILIES)
 
 
 @pytest.mark.parametrize("family", marked(gguf_writer.FAMILIES, ["llama"], LIKE_OTHERS))
@@ -223,6 +219,7 @@ def test_weights_that_are_not_numbers_are_named(tmp_path, name):
         ({"llama.block_count": 1}, "blk.1.attn_norm.weight has no place"),
         ({"general.architecture": "rwkv7"}, "architecture rwkv7, which cannot be read"),
         ({"general.architecture": "clip"}, "only a vision or audio encoder"),
+        ({"llama.pooling_type": 4}, "holds a reranker"),
         ({"general.type": "adapter"}, "holds an adapter"),
     ],
 )
@@ -287,3 +284,52 @@ def test_another_file_can_replace_the_weights_but_single_tensors_cannot():
         llm.sleep()
         llm.wake_up()
         assert scores(llm) == scores(fresh)
+
+
+@pytest.mark.slow
+def test_bert_embeds_with_the_pooling_that_its_file_names(tmp_path):
+    import transformers
+
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "the", "sky", "##s", "!"]
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        vocab_size=8, num_hidden_layers=1, initializer_range=0.2, **sizes
+    )
+    model = transformers.BertModel(config, add_pooling_layer=False).eval()
+    table = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, 1)
+    tensors = {
+        table.get_name(name, (".weight", ".bias")): (tensor.numpy(), "F32")
+        for name, tensor in model.state_dict().items()
+    }
+    own = {"block_count": 1, "context_length": 512, "embedding_length": 64, "pooling_type": 1}
+    own |= {"feed_forward_length": 32, "attention.head_count": 2}
+    own |= {"attention.layer_norm_epsilon": 1e-12}
+    vocabulary = {"model": "bert", "tokens": [*pieces[:4], "▁the", "▁sky", "s", "▁!"]}
+    vocabulary |= {"token_type": [3] * 4 + [1] * 4, "unknown_token_id": 1, "bos_token_id": 2}
+    vocabulary |= {"seperator_token_id": 3}
+    settings = {f"bert.{key}": value for key, value in own.items()}
+    settings |= {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+
+    with LLM(str(gguf_writer.write(tmp_path / "bert.gguf", "bert", settings, tensors))) as llm:
+        (ours,) = llm.embed("Thé SKYs, the!")
+
+    assert ours.prompt_token_ids == [2, 4, 5, 6, 1, 4, 7, 3]
+    mean = model(torch.tensor([ours.prompt_token_ids])).last_hidden_state[0].mean(0).detach()
+    assert distance(torch.tensor(ours.outputs.embedding), mean / mean.norm()) < 1e-4
+
+
+@pytest.mark.slow
+def test_a_decoder_that_names_a_pooling_type_embeds(tmp_path):
+    def embedding(name, **settings):
+        with LLM(str(name), max_model_len=64, **settings) as llm:
+            return torch.tensor(llm.embed("The sky is")[0].outputs.embedding)
+
+    ours = embedding(rewritten(tmp_path, **{"llama.pooling_type": 3}))
+    assert distance(ours, embedding(gguf_writer.source("llama"), convert="embed")) < 1e-5
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("family", "name"), [("qwen3", "qwen3vl"), ("qwen3_moe", "qwen3vlmoe")])
+def test_the_language_model_of_qwen3_vl(tmp_path, family, name):
+    path, twin = gguf_writer.convert(gguf_writer.source(family), tmp_path / "vl.gguf", name)
+    assert distance(logprobs(path), transformers_logprobs(twin)) < 2e-4

@@ -8,6 +8,7 @@ import sentencepiece
 import tokenizers
 from huggingface_hub import hf_hub_download
 
+from surefoot.checkpoints import open_tokenizer_folder
 from surefoot.checkpoints.gguf.header import Header
 from surefoot.checkpoints.gguf.pretokenizers import PRETOKENIZERS
 from surefoot.checkpoints.gguf.tokenizer import eos_token_ids
@@ -124,6 +125,20 @@ def test_the_file_names_the_first_token_the_last_ones_and_the_templates(tmp_path
     assert ours.encode("") == [1] and ours.encode("", add_special_tokens=False) == []
     assert eos_token_ids(Header(path)) == [0, tiny.EOS_ID]
     assert ours.hf.chat_template == {"default": "a", "tool_use": "b"}
+
+
+def test_the_end_of_a_turn_is_special_even_if_the_file_calls_it_plain_text(tmp_path):
+    original = tiny.tokenizer().backend_tokenizer
+    path = byte_level(tmp_path, original, token_type=[1] * (tiny.VOCAB_SIZE + 1))
+    assert load_tokenizer(path, "").encode(tiny.EOS) == [tiny.EOS_ID]
+    assert tiny.EOS_ID in eos_token_ids(Header(path))
+
+
+def test_a_folders_own_tokenizer_comes_before_that_of_its_gguf_file(tmp_path):
+    path = byte_level(tmp_path, tiny.tokenizer().backend_tokenizer)
+    assert open_tokenizer_folder(str(tmp_path)) == path
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert open_tokenizer_folder(str(tmp_path)) == tmp_path
 
 
 @pytest.mark.parametrize("change", [{"pre": "new"}, {"model": "t5"}])

@@ -22,7 +22,7 @@ from surefoot.checkpoints.overrides import apply_overrides
 from surefoot.checkpoints.pooler import read_pooler
 from surefoot.core.config import EngineConfig, ModelImpl, Precision
 from surefoot.core.errors import CheckpointError
-from surefoot.core.pooling import Pooler
+from surefoot.core.pooling import Method, Pooler
 
 _WEIGHTS = (
     "model.safetensors.index.json",
@@ -48,6 +48,7 @@ _PAGE_URL = re.compile(
 class Checkpoint:
     model_impl: ModelImpl = "auto"  # Whose code is to run it.
     pooler: Pooler | None = None  # If it is to embed or classify.
+    pooling_method: Method | None = None  # A GGUF file states its own.
 
     def __init__(self, files: Files, overrides: dict[str, Any]) -> None:
         self.files = files
@@ -199,7 +200,8 @@ def open_tokenizer_folder(
     name: str, revision: str | None = None, download_dir: str | None = None
 ) -> Path:
     """Like `open_checkpoint(...).tokenizer_folder()`, but there need be no model."""
-    if found := find_gguf(os.fspath(name), revision, download_dir):
+    has_own = any(os.path.isfile(Path(name, file).expanduser()) for file in _VOCABULARIES)
+    if not has_own and (found := find_gguf(os.fspath(name), revision, download_dir)):
         return found[1]
     return _fetch_tokenizer(open_files(name, revision, download_dir, required=_VOCABULARIES))
 

@@ -47,9 +47,10 @@ def read_pooler(checkpoint: "Checkpoint", config: EngineConfig) -> Pooler | None
     # Nothing but its name tells the first revisions of Qwen3-Reranker from a chat model.
     is_named = re.search(r"qwen3-(vl-)?reranker", checkpoint.name.lower())
     words = checkpoint.config.get("classifier_from_token")
+    is_bare = name.endswith("Model") and not _GENERATOR.search(name)
     if classifier or words or is_named or "LogitScore" in names:
         kind: Literal["embed", "classify"] = "classify"
-    elif encoder or "Pooling" in names or (name.endswith("Model") and not _GENERATOR.search(name)):
+    elif encoder or is_bare or "Pooling" in names or checkpoint.pooling_method:
         kind = "embed"
     elif config.runner == "auto" and config.convert == "auto":
         return None
@@ -61,7 +62,7 @@ def read_pooler(checkpoint: "Checkpoint", config: EngineConfig) -> Pooler | None
     _refuse_bidirectional_decoder(checkpoint)
     pooler = Pooler(
         kind=kind,
-        method="cls" if encoder else "last",
+        method=checkpoint.pooling_method or ("cls" if encoder else "last"),
         hidden_size=_count(checkpoint, "n_embd" if "n_embd" in settings else "hidden_size", 768),
         finish="normalize",
         encoder=encoder,

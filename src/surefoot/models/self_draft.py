@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from surefoot.backends.ops import Backend, Experts, Matrix, Rows
+from surefoot.backends.side_by_side import SideBySide
 from surefoot.core.batch import Span, pages_for
 from surefoot.models.model import Model
 
@@ -54,6 +55,8 @@ class _Int4Ops:
         return getattr(self._ops, name)
 
     def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        if isinstance(matrix, SideBySide):
+            return matrix.linear(cast(Backend, self), x, residual)
         return self._ops.linear(x, self._copy(matrix), residual)
 
     def experts(

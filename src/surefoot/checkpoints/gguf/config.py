@@ -3,17 +3,19 @@
 Where the converter leaves a setting out, it has the value that llama.cpp assumes.
 """
 
-from collections import Counter
+import math
 from collections.abc import Callable
 from typing import Any
 
 from surefoot.checkpoints.files import printable
 from surefoot.checkpoints.gguf.header import Header
 from surefoot.core.errors import CheckpointError
+from surefoot.core.pooling import Method
 
 Json = dict[str, Any]
 
 _SIGMOID = 2  # As an `expert_gating_func`.
+_POOLING_METHODS: dict[int, Method | None] = {0: None, 1: "mean", 2: "cls", 3: "last"}
 _NULLABLE = ("q_lora_rank", "sliding_window")
 _YARN_KEYS = {
     "yarn_truncate": "truncate",
@@ -60,6 +62,17 @@ def generation_config(header: Header) -> Json:
     )
 
 
+def pooling_method(header: Header) -> Method | None:
+    """A model that names one is meant to embed."""
+    kind = header.get(".pooling_type", int, 0)
+    if kind not in _POOLING_METHODS or any(name.startswith("cls.") for name in header.tensors):
+        raise CheckpointError(
+            f"{header.path} holds a reranker or a classifier, which cannot be read from GGUF. Use "
+            "the model's original repository."
+        )
+    return _POOLING_METHODS[kind]
+
+
 def _present(settings: Json) -> Json:
     return {key: value for key, value in settings.items() if value is not None}
 
@@ -86,10 +99,9 @@ def _has(header: Header, name: str, layer: int | None = None) -> bool:
 
 
 def _precision(header: Header) -> str:
-    sizes: Counter[str] = Counter()
-    for tensor in header.tensors.values():
-        sizes[tensor.type.name] += tensor.nbytes
-    return {"F32": "float32", "F16": "float16"}.get(sizes.most_common(1)[0][0], "bfloat16")
+    """A quantized file may keep its embedding in F16, although its model overflows that."""
+    types = {tensor.type.name for tensor in header.tensors.values()} - {"F32"}
+    return "float32" if not types else "float16" if types == {"F16"} else "bfloat16"
 
 
 def _head_size(header: Header) -> int:
@@ -120,6 +132,7 @@ def _decoder(header: Header) -> Json:
         "mlp_bias": _has(header, "ffn_down.bias"),
         "max_position_embeddings": header.get(".context_length", int),
         "rope_parameters": _rope(header),
+        "is_causal": header.find(".attention.causal"),
     }
 
 
@@ -315,6 +328,7 @@ def _gemma(header: Header, full_rope: Json) -> Json:
 
 
 def _gemma3(header: Header) -> Json:
+    header.get(".rope.freq_base", float)  # Ollama's own files lack it, and the rope's scaling too.
     is_27b = len(_layers(header)) == 62  # The only size whose scale is not that of its heads.
     size = header.get(".embedding_length", int) // _heads(header) if is_27b else _head_size(header)
     return _gemma(header, _rope(header)) | {"query_pre_attn_scalar": size}
@@ -383,6 +397,16 @@ def _gpt_neox(header: Header) -> Json:
     }
 
 
+def _bert(header: Header) -> Json:
+    types = header.tensors.get("token_types.weight")
+    return {
+        "max_position_embeddings": header.tensor("position_embd.weight").shape[0],
+        "type_vocab_size": math.prod(types.shape[:-1]) if types else 0,
+        "is_causal": None,  # That is for decoders to deny.
+        "layer_norm_eps": header.get(".attention.layer_norm_epsilon", float),
+    }
+
+
 # For each `general.architecture`: the class in transformers, its `model_type`, and its settings.
 _FAMILIES: dict[str, tuple[str, str, Callable[[Header], Json]]] = {
     "llama": ("LlamaForCausalLM", "llama", _llama),
@@ -409,4 +433,5 @@ _FAMILIES: dict[str, tuple[str, str, Callable[[Header], Json]]] = {
     "gpt-oss": ("GptOssForCausalLM", "gpt_oss", _gpt_oss),
     "gpt2": ("GPT2LMHeadModel", "gpt2", _gpt2),
     "gptneox": ("GPTNeoXForCausalLM", "gpt_neox", _gpt_neox),
+    "bert": ("BertModel", "bert", _bert),
 }

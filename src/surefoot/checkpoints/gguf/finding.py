@@ -58,12 +58,14 @@ def _on_hub(
     from surefoot.checkpoints import hub  # A folder need not wait for this import.
 
     wanted = quantization or _USUAL_QUANTIZATION
+    cached = _models(hub.cached_files(name, revision, cache))
     if file:
         candidates = part_names(file)[:1]
-    elif len(cached := _of_quantization(hub.cached_files(name, revision, cache), wanted)) == 1:
-        candidates = cached
+    elif len(fitting := _of_quantization(cached, wanted)) == 1:
+        candidates = fitting
     elif (listed := hub.listed_files(name, revision)) is None:
-        candidates = _likely_names(name, wanted)
+        is_only = len(cached) == 1 and not quantization
+        candidates = cached if is_only else _likely_names(name, wanted)
     elif quantization or _models(listed):
         candidates = [_choose(name, listed, quantization)]
     else:

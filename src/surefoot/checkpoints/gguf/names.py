@@ -91,6 +91,8 @@ _LFM2_LAYER = {"attn_norm": "operator_norm", "ffn_norm": "ffn_norm"}
 _LFM2_LAYER |= {f"shortconv.{part}": f"conv.{part}" for part in ("conv", "in_proj", "out_proj")}
 _LFM2_LAYER |= _within("feed_forward", {"ffn_gate": "w1", "ffn_down": "w2", "ffn_up": "w3"})
 _LFM2_LAYER |= _within("self_attn", {f"attn_{part}_norm": f"{part}_layernorm" for part in "qk"})
+_BERT_EMBEDDINGS = {"token_embd": "word_embeddings", "token_embd_norm": "LayerNorm"}
+_BERT_EMBEDDINGS |= {"position_embd": "position_embeddings", "token_types": "token_type_embeddings"}
 
 _NAMES = {
     "qwen3next": _QWEN3_5,
@@ -122,6 +124,14 @@ _NAMES = {
         | {"output": "lm_head"},
         {"attn_norm": "ln_1", "attn_qkv": "attn.c_attn", "attn_output": "attn.c_proj"}
         | {"ffn_norm": "ln_2", "ffn_up": "mlp.c_fc", "ffn_down": "mlp.c_proj"},
+    ),
+    "bert": Names(
+        "encoder.layer",
+        _within("embeddings", _BERT_EMBEDDINGS),
+        _within("attention.self", {"attn_q": "query", "attn_k": "key", "attn_v": "value"})
+        | _within("attention.output", {"attn_output": "dense", "attn_output_norm": "LayerNorm"})
+        | _within("output", {"ffn_down": "dense", "layer_output_norm": "LayerNorm"})
+        | {"ffn_up": "intermediate.dense"},
     ),
     "gptneox": Names(
         "gpt_neox.layers",

@@ -18,21 +18,24 @@ Json = dict[str, Any]
 
 _SPACE = "▁"
 _SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
+_ADDED_TYPES = (*_SPECIAL_TYPES, TokenType.USER_DEFINED)
+_ROLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
+_ROLES |= {"seperator": "sep_token"}  # As GGUF spells it.
+_USUAL_IDS = {
+    "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "bert": {"unknown": 100, "bos": 101, "seperator": 102},
+}
 # The file has room for few of generation_config.json's stop tokens. Like llama.cpp, go by names.
 _TURN_ENDINGS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|eot|>", "<|im_end|>", "<|endoftext|>"),
     *("<|end|>", "<|return|>", "<|call|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
-    *("<\uff5cend▁of▁sentence\uff5c>", "[e~[", "[EOS]", "[EOT]"),
+    *("<\uff5cend▁of▁sentence\uff5c>", "[e~[", "[EOS]", "[EOT]", "<end_of_utterance>"),
 }
 
 
 def eos_token_ids(header: Header) -> list[int]:
-    tokens, types = _vocabulary(header)
-    named = {
-        token: id
-        for id, token in enumerate(tokens)
-        if token in _TURN_ENDINGS and types[id] != TokenType.NORMAL
-    }
+    tokens, _ = _vocabulary(header)
+    named = {token: id for id, token in enumerate(tokens) if token in _TURN_ENDINGS}
     if "<|return|>" in named:  # In gpt-oss's format, a reply goes on after <|end|>.
         named.pop("<|end|>", None)
     stated = [_id(header, role, tokens) for role in ("eos", "eot", "eom")]
@@ -48,23 +51,21 @@ def load_gguf_tokenizer(path: Path) -> Any:
     tokens, types = _vocabulary(header)
     description, adds_bos = _description(header, tokens, types)
     backend = Tokenizer.from_str(json.dumps(description))
-    ids = {role: _id(header, role, tokens) for role in ("bos", "eos", "unknown", "padding")}
+    kind, ids = _model(header), {role: _id(header, role, tokens) for role in _ROLES}
     roles = {role: id for role, id in ids.items() if id is not None}
 
-    def added(role: str, by_default: bool) -> list[str]:
-        wanted = header.get(f"tokenizer.ggml.add_{role}_token", bool, by_default)
-        return [role] if wanted and role in roles else []
-
     # Gemma 4 needs its BOS, which its first files denied.
-    first = ["bos"] if _model(header) == "gemma4" and "bos" in roles else added("bos", adds_bos)
+    adds_bos = header.get("tokenizer.ggml.add_bos_token", bool, adds_bos) or kind == "gemma4"
+    adds_eos = header.get("tokenizer.ggml.add_eos_token", bool, False)
+    template = ["bos"] * adds_bos + ["$A"] + ["eos"] * adds_eos
+    template = ["bos", "$A", "seperator"] if kind == "bert" else template
     backend.post_processor = processors.TemplateProcessing(
-        single=[*first, "$A", *added("eos", False)],
+        single=[piece for piece in template if piece in (*roles, "$A")],
         special_tokens=[
             {"id": role, "ids": [id], "tokens": [tokens[id]]} for role, id in roles.items()
         ],
     )
-    names = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
-    named = {names[role]: tokens[id] for role, id in roles.items() if types[id] in _SPECIAL_TYPES}
+    named = {_ROLES[role]: tokens[id] for role, id in roles.items() if types[id] in _ADDED_TYPES}
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=_chat_template(header), **named
     )
@@ -77,16 +78,20 @@ def _model(header: Header) -> str:
 def _vocabulary(header: Header) -> tuple[list[str], list[int]]:
     """Without the made-up tokens that pad it to the size of the embedding."""
     tokens = header.get("tokenizer.ggml.tokens", list[str], [])
-    types = header.get("tokenizer.ggml.token_type", list[int], [TokenType.NORMAL] * len(tokens))
+    plain = [int(TokenType.NORMAL)] * len(tokens)
+    types = header.get("tokenizer.ggml.token_type", list[int], plain)
     if len(types) != len(tokens):
         raise CheckpointError(f"{header.path} is damaged: not every token has a type.")
     while tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]":
         tokens.pop()
+    for id, token in enumerate(tokens):  # Some published files have these as plain text.
+        if token in _TURN_ENDINGS and types[id] == TokenType.NORMAL:
+            types[id] = TokenType.CONTROL
     return tokens, types[: len(tokens)]
 
 
 def _id(header: Header, role: str, tokens: list[str]) -> int | None:
-    usual = {"unknown": 0, "bos": 1, "eos": 2} if _model(header) == "llama" else {}
+    usual = _USUAL_IDS.get(_model(header), {})
     id = header.get(f"tokenizer.ggml.{role}_token_id", int, usual.get(role, -1))
     return id if 0 <= id < len(tokens) else None
 
@@ -107,10 +112,13 @@ def _description(header: Header, tokens: list[str], types: list[int]) -> tuple[J
             description, adds_bos = _byte_level(header, model)
         case "llama" | "gemma4":
             description, adds_bos = _sentencepiece(header, model, tokens, types), True
+        case "bert":
+            tokens = [_as_word_piece(*each) for each in zip(tokens, types, strict=True)]
+            description, adds_bos = _word_pieces(header, tokens), True
         case other:
             raise CheckpointError(
-                f"its vocabulary is of the kind {printable(other)!r}, and not gpt2, llama or "
-                "gemma4. Name the model's original repository with --tokenizer."
+                f"its vocabulary is of the kind {printable(other)!r}, and not gpt2, llama, "
+                "gemma4 or bert. Name the model's original repository with --tokenizer."
             )
     # Phi-3's own tokenizer swallows the white space after most special tokens.
     name = header.get("general.name", str, "").lower()
@@ -119,8 +127,8 @@ def _description(header: Header, tokens: list[str], types: list[int]) -> tuple[J
         {"id": id, "content": token, "special": types[id] in _SPECIAL_TYPES}
         | {"single_word": False, "lstrip": False, "normalized": False}
         | {"rstrip": strips and token not in ("<unk>", "<s>", "<|endoftext|>")}
-        for token, id in vocabulary.items()
-        if token and types[id] in (*_SPECIAL_TYPES, TokenType.USER_DEFINED)
+        for id, token in enumerate(tokens)
+        if token and types[id] in _ADDED_TYPES
     ]
     return description, adds_bos
 
@@ -177,6 +185,29 @@ def _sentencepiece(header: Header, model: Json, tokens: list[str], types: list[i
         "model": model | {"unk_token": None if unknown is None else tokens[unknown]},
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+
+
+def _as_word_piece(token: str, kind: int) -> str:
+    """The converter marks the start of a word, where WordPiece marks the rest."""
+    if kind in _SPECIAL_TYPES:
+        return token
+    return token.removeprefix(_SPACE) if token.startswith(_SPACE) else f"##{token}"
+
+
+def _word_pieces(header: Header, tokens: list[str]) -> Json:
+    model = {"type": "WordPiece", "vocab": {token: id for id, token in enumerate(tokens)}}
+    unknown = {"unk_token": tokens[_id(header, "unknown", tokens) or 0]}
+    lowercase = header.get("tokenizer.ggml.normalizer.lowercase", bool, True)
+    strips = header.get("tokenizer.ggml.normalizer.strip_accents", bool, lowercase)
+    normalizer = {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True}
+    return {
+        "model": model
+        | unknown
+        | {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
+        "normalizer": normalizer | {"lowercase": lowercase, "strip_accents": strips},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
     }
 
 

@@ -231,6 +231,13 @@ def _gpt_neox(layer: Layer, config: Json) -> None:
     _take(layer, "attn_qkv", _swapped(3, config["num_attention_heads"], config["head_dim"]))
 
 
+def _bert(layer: Layer, config: Json) -> None:
+    """The quantizer drops a first axis of size 1."""
+    shape = config["type_vocab_size"], config["hidden_size"]
+    if shape[0] == 1:
+        _change(layer, "token_types.weight", shape=shape)
+
+
 _LLAMA = _split_qkv, _sort_rope_pairs
 _QWEN3_5 = _split_qkv, _centre_norms, _delta_net, _group_value_heads, _recurrent
 _STEPS: dict[str, Sequence[Callable[[Layer, Json], None]]] = {
@@ -249,4 +256,5 @@ _STEPS: dict[str, Sequence[Callable[[Layer, Json], None]]] = {
     "phi3": (),
     "gpt2": (_gpt2,),
     "gptneox": (_gpt_neox,),
+    "bert": (_split_qkv, _bert),
 }
