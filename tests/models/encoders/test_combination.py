@@ -142,6 +142,20 @@ def test_text_is_served_while_many_images_wait_to_be_decoded(monkeypatch):
         asyncio.run(main(engine))
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@pytest.mark.slow
+def test_an_image_s_embedding_has_the_same_bits_in_any_chunks(family):
+    prompts = [prompt_of(family, picture(seed)) for seed in (0, 1, 0)]
+
+    def vectors(**settings):
+        with LLM(tiny_vision.shared(family), convert="embed", **SMALL | settings) as llm:
+            return [output.outputs.embedding for output in llm.embed(prompts, use_tqdm=False)]
+
+    first, other, again = whole = vectors(enable_prefix_caching=False)
+    assert first == again != other
+    assert vectors(max_num_batched_tokens=5) == whole
+
+
 def test_new_weights_need_no_settings_and_forget_the_old_embeddings(tmp_path):
     source, prompt = tiny_vision.shared("qwen3_vl"), prompt_of("qwen3_vl", picture(0))
     trained = tiny.build_draft(tmp_path / "trained", source)

@@ -131,11 +131,13 @@ class CacheManager:
                 seq.tokens[seq.computed : seq.computed + count],
                 drafts.get(seq.id, ()),
                 seq.window_pages if windowed else None,
-                *(states.plan(seq, count) if states else (ZERO_STATE, ())),
+                state,
+                saves,
                 adapter=seq.submit.adapter,
                 rope_shift=seq.rope_shift,
             )
             for seq, count in chains
+            for state, saves in [states.plan(seq, count) if states else (ZERO_STATE, [])]
         ]
         return [
             _with_images(span, seq) if seq.computed < seq.plain_from else span
