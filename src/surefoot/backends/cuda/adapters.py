@@ -59,7 +59,8 @@ class Adapters:
         self._asked = False
 
     def pack(self, terms: Iterable[tuple[Matrix, LowRank]]) -> Adapter:
-        table, weights = array("q", [0]) * (3 * len(self._numbers)), []
+        table = array("q", [0]) * (3 * len(self._numbers))
+        weights: list[Tensor] = []
         for matrix, term in terms:
             a, b = (each.to(self._device.torch_device, self._dtype) for each in term)
             padding = -len(a) % kernels.RANKS.value
@@ -77,7 +78,8 @@ class Adapters:
             self._upload(runs)
 
     def _upload(self, runs: Sequence[tuple[Adapter | None, int]]) -> None:
-        start, by_row, by_adapter = self._selection.data_ptr(), array("q"), defaultdict(list[int])
+        start, by_row = self._selection.data_ptr(), array("q")
+        by_adapter: dict[int, list[int]] = defaultdict(list)
         for adapter, count in runs:
             offset = (adapter.table.data_ptr() - start) // by_row.itemsize if adapter else 0
             by_adapter[offset] += range(len(by_row), len(by_row) + count)
