@@ -1,6 +1,7 @@
 """Each kind of pooling model against transformers, with no flag that names its kind."""
 
 import math
+import shutil
 
 import pytest
 import torch
@@ -198,6 +199,20 @@ def test_a_text_whose_states_overflow_fails_alone(tmp_path):
         good, bad = llm.embed([TEXTS[0], "Z"])
     assert good.error is None and "not finite" in bad.error
     assert_close(torch.tensor(good.outputs.embedding), unit(expected(folder, TEXTS[0]).mean(0)))
+
+
+def test_an_old_checkpoint_with_only_a_vocabulary_and_tensorflows_names(tmp_path):
+    source, folder = twin("BertModel"), tmp_path / "model"
+    folder.mkdir()
+    shutil.copy(source / "config.json", folder)
+    (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\ngoat\n##s\n")
+    weights = {
+        "bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): each
+        for name, each in load_file(source / "model.safetensors").items()
+    }
+    torch.save(weights, folder / "pytorch_model.bin")
+    with opened(folder) as old, opened(source) as new:
+        assert torch.equal(encoded(old, "Goats")[0], encoded(new, [2, 5, 6, 3])[0])
 
 
 POOLED = {"modules.json": modules("Pooling")}

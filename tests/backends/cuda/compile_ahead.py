@@ -179,8 +179,8 @@ def run_adapters(backend, row_counts, by_head):
     backend.select_adapters(())
 
 
-def run_head(backend, head_dim, latent_dim=0):
-    layer = Attention(8, 4, head_dim, 1.0, sinks=absent(8), latent_dim=latent_dim)
+def run_head(backend, head_dim, latent_dim=0, **options):
+    layer = Attention(8, 4, head_dim, 1.0, sinks=absent(8), latent_dim=latent_dim, **options)
     cache, qkv = backend.kv_cache(9, 4, head_dim, latent_dim), absent(1, 16 * head_dim)
     run = backend.compile(lambda rows: backend.attention(qkv, rows, cache, layer), 1, eager=True)
     run([Span([0], 0, [0])])
@@ -235,6 +235,8 @@ def main(extent, *architectures):
             backend.convolve_blocks(absent(8, 4096), absent(2, 4096), absent(8, 512), 8)
             for head_dim in (64, 96, 256, 512) if extent == "all" else ():
                 run_head(backend, head_dim)
+            if extent == "all":
+                run_head(backend, 32, bidirectional=True, position_bias=absent(8, 1025))
             backend.linear_per_head(absent(1, 2 * 128), [backend.matrix(absent(512, 128))] * 2)
             for kv_format, *sizes in KV if extent == "all" else KV[:1]:
                 run_head(CudaBackend(precision, device, kv_format=kv_format), *sizes)
