@@ -215,6 +215,17 @@ def test_an_old_checkpoint_with_only_a_vocabulary_and_tensorflows_names(tmp_path
         assert torch.equal(encoded(old, "Goats")[0], encoded(new, [2, 5, 6, 3])[0])
 
 
+def test_a_model_that_is_partly_cached_is_not_pooled_by_a_guess(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--goat--bert", "0" * 40
+    shutil.copytree(twin("BertModel"), repository / "snapshots" / commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    where = {"download_dir": str(tmp_path), "revision": commit}
+    with pytest.raises(CheckpointError, match="--pooling-type"):
+        opened("goat/bert", **where)
+    with opened("goat/bert", pooling_type="mean", **where) as llm:
+        assert_close(encoded(llm, "a"), [unit(expected(twin("BertModel"), "a").mean(0))])
+
+
 POOLED = {"modules.json": modules("Pooling")}
 
 
@@ -225,6 +236,7 @@ POOLED = {"modules.json": modules("Pooling")}
         ({"modules.json": [{"type": "Transformer", "path": "../x"}]}, {}, "not a list of modules"),
         (POOLED, {}, "lacks 1_Pooling/config.json"),
         (POOLED | {"1_Pooling/config.json": {"pooling_mode": ["cls", "max"]}}, {}, r"cls\+max"),
+        ({}, {"hf_overrides": {"model_type": "llama", "auto_map": {"AutoModel": "x"}}}, "own"),
         ({}, {"runner": "generate"}, "cannot generate"),
         ({}, {"convert": "classify"}, "no classifier"),
         ({}, {"max_model_len": CONTEXT + 1}, f"only {CONTEXT} positions"),

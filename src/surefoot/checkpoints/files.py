@@ -13,6 +13,7 @@ class Files(Protocol):
     name: str  # For messages.
     folder: Path
     revision: str | None
+    unconfirmed: frozenset[str]  # Optional files that may exist, since the hub could not be asked.
 
     def first(self, *names: str) -> Path | None:
         """The first of these alternatives that exists. A cached file precedes a download."""
@@ -22,6 +23,8 @@ class Files(Protocol):
 
 
 class Folder:
+    unconfirmed: frozenset[str] = frozenset()
+
     def __init__(self, folder: Path) -> None:
         self.name = str(folder)
         self.folder = folder

@@ -31,6 +31,8 @@ _UNKNOWN = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
 
 
 class Repository:
+    unconfirmed: frozenset[str] = frozenset()
+
     def __init__(
         self, name: str, revision: str | None, cache: str | None, required: tuple[str, ...]
     ) -> None:
@@ -74,13 +76,17 @@ class Repository:
             return path
         # huggingface_hub caches a missing file in the same way, but only if the 404 names a commit.
         absent = self.folder.parents[1] / ".no_exist" / self.folder.name / name
-        if absent.exists() or not self._reachable:
+        if absent.exists():
+            return None
+        if not self._reachable:
+            self.unconfirmed |= {name}
             return None
         try:
             path = self._download(name) if self._may_exist(name) else None
         except _NoAnswer as error:
             logger.warning("Using the cached files of %s, since %s.", self.name, error)
             self._reachable = False
+            self.unconfirmed |= {name}
             return None
         if path is None:
             with contextlib.suppress(OSError):  # The cache may be read-only.

@@ -1,6 +1,7 @@
 """Finds out whether a model generates, embeds or classifies, and how it pools."""
 
 import re
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec.structs import replace
@@ -45,7 +46,7 @@ def read_pooler(checkpoint: "Checkpoint", config: EngineConfig) -> Pooler | None
     modules = read_modules(checkpoint.files)
     names = {module.name for module in modules}
     # Nothing but its name tells the first revisions of Qwen3-Reranker from a chat model.
-    is_named = re.search(r"qwen3-(vl-)?reranker", checkpoint.name.lower())
+    is_named = re.search(r"qwen3-(vl-)?reranker", PurePath(checkpoint.name.lower()).name)
     words = checkpoint.config.get("classifier_from_token")
     is_bare = name.endswith("Model") and not _GENERATOR.search(name)
     if classifier or words or is_named or "LogitScore" in names:
@@ -60,6 +61,8 @@ def read_pooler(checkpoint: "Checkpoint", config: EngineConfig) -> Pooler | None
         kind = config.convert
 
     _refuse_bidirectional_decoder(checkpoint)
+    if kind == "embed":
+        _refuse_guesses(checkpoint, config, encoder)
     pooler = Pooler(
         kind=kind,
         method=checkpoint.pooling_method or ("cls" if encoder else "last"),
@@ -74,6 +77,8 @@ def read_pooler(checkpoint: "Checkpoint", config: EngineConfig) -> Pooler | None
         pooler = with_modules(pooler, checkpoint.files, modules)
     if kind == "classify" and not pooler.dense:
         pooler = _with_label_tokens(pooler, checkpoint, words or ["no", "yes"])
+    elif is_named:  # It has been converted to a classifier.
+        pooler = replace(pooler, pair_template=_QWEN3_RERANKER)
     return _with_options(pooler, config)
 
 
@@ -146,8 +151,8 @@ def _token_ids(checkpoint: "Checkpoint", words: Any) -> tuple[int, ...]:
 
 
 def _with_options(pooler: Pooler, config: EngineConfig) -> Pooler:
-    if config.speculation and (config.speculative_model or config.mtp):
-        raise ConfigError("A pooling model draws no tokens, so it takes no draft model or MTP.")
+    if config.speculation and (config.speculative_model or config.mtp or config.self_draft):
+        raise ConfigError("A pooling model draws no tokens, so it takes no drafter.")
     given = {
         "method": config.pooling_type,
         "activate": config.use_activation,
@@ -163,6 +168,22 @@ def _refuse_bidirectional_decoder(checkpoint: "Checkpoint") -> None:
         raise CheckpointError(
             f"{checkpoint.config_path} describes a decoder that attends both ways, which is not "
             f"supported. These encoders are: {', '.join(ENCODER_TYPES)}."
+        )
+
+
+def _refuse_guesses(checkpoint: "Checkpoint", config: EngineConfig, encoder: bool) -> None:
+    """A wrong guess would give vectors that look right."""
+    if "modules.json" in checkpoint.files.unconfirmed and not config.pooling_type:
+        raise CheckpointError(
+            f"The hub cannot be asked whether {checkpoint.name} has a modules.json, which says how "
+            "it pools. Start it once while the hub can be reached, or give --pooling-type."
+        )
+    own_code = checkpoint.config.get("auto_map")
+    has_own_code = isinstance(own_code, dict) and "AutoModel" in own_code
+    if has_own_code and not encoder and "is_causal" not in checkpoint.text_config:
+        raise CheckpointError(
+            f"{checkpoint.name} has code of its own, which is never run, and which may attend both "
+            """ways. If it does not, add --hf-overrides '{"is_causal": true}'."""
         )
 
 

@@ -150,6 +150,7 @@ class LocalWorker:
             speculative_revision=drafter.revision if drafter else config.speculative_revision,
             dtype=precision,
             isa=backend.isa,
+            convert=pooler.kind if pooler else config.convert,  # New weights may have any name.
             speculation=config.speculation and not pooler,
             enable_prefix_caching=config.enable_prefix_caching and not (pooler and pooler.encoder),
             max_model_len=context,
