@@ -44,13 +44,13 @@ def test_others_are_served_meanwhile(engine, monkeypatch, owner, slow, path, fie
 
     async def main():
         async with in_process(engine) as http:
+            monkeypatch.setattr(owner, slow, held)  # Only now: the app's start tokenizes too.
             request = asyncio.create_task(http.post(path, json=SHORT[path] | fields))
             await asyncio.to_thread(begun.wait, 60)
             other = await http.post(COMPLETIONS, json=SHORT[COMPLETIONS] | {"stream": True})
             other_done.set()
             return other.status_code, (await request).status_code
 
-    monkeypatch.setattr(owner, slow, held)
     assert asyncio.run(main()) == (200, status)
     assert overtaken == [True]
 

@@ -184,7 +184,7 @@ def test_a_request_that_leaves_no_token_is_at_fault_itself(server):
 def test_what_does_not_exist_gets_an_error_body(server):
     unknown = server.http.post(COMPLETIONS, json={"model": "other", "prompt": "a"})
     assert (unknown.status_code, unknown.json()["error"]["type"]) == (404, "NotFoundError")
-    assert server.http.get("/v1/embeddings").json()["error"]["code"] == 404
+    assert server.http.get("/v1/audio/speech").json()["error"]["code"] == 404
     wrong_method = server.http.get(COMPLETIONS)
     assert (wrong_method.json()["error"]["code"], wrong_method.headers["allow"]) == (405, "POST")
 

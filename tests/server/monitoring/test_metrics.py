@@ -15,6 +15,7 @@ DASHBOARD_SERIES = """e2e_request_latency_seconds_bucket e2e_request_latency_sec
     request_time_per_output_token_seconds_sum time_to_first_token_seconds_bucket
     time_to_first_token_seconds_count time_to_first_token_seconds_sum"""
 IDLE = {"kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"}
+IDLE |= {"request_queue_time_seconds_sum"}  # An idle engine takes a request at once.
 
 
 def test_metrics_count_what_usage_reports(server):
