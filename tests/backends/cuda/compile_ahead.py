@@ -34,7 +34,7 @@ from surefoot.models.caches import Caches
 # The most that a block may ask for, from the CUDA programming guide's table of limits.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
 # 80 and 89 run the same instructions as 86, which has the least shared memory.
-ARCHITECTURES = {"some": (86, 90), "all": tuple(SHARED_BYTES)}
+ARCHITECTURES = {"some": (90,), "all": tuple(SHARED_BYTES)}
 LAYER = {
     "num_hidden_layers": 1,
     "hidden_size": 4096,

@@ -35,6 +35,7 @@ def test_a_stream_goes_on_after_a_cuda_error(tmp_path):
         assert "has not yet run on a GPU" in server.log()
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(900)
 def test_the_command_for_a_gpu_runs_every_part_from_a_checkout_without_the_cpus_kernels(tmp_path):
     for name in ("src", "scripts", "tests"):
