@@ -38,7 +38,7 @@ class Drafter(Protocol):
         """How many of the sequence's tokens it has yet to read. None if it cannot draft for it."""
 
     def catch_up_work(self, backlog: int, length: int) -> Work:
-        """Of reading the last `backlog` tokens of a sequence of this length."""
+        """Of working off a result of `backlog`, in a sequence of this length."""
 
     def prepare(self, behind: list[Seq]) -> Work:
         """Begin a step, and work off some of these sequences' backlog in at most one pass."""

@@ -43,13 +43,13 @@ class DraftBlock(DraftModel, Proposer):
         return 1 + math.ceil((tokens - 1) * self._head.context_share)
 
     def catch_up_work(self, backlog: int, length: int) -> Work:
-        """Context rows are only projected into the KV, which is a part of a row's work."""
-        return Work(math.ceil(backlog * self._head.context_share), 0, 0, 0, 1)
+        """Context rows are only projected into the KV, so nothing attends."""
+        return Work(backlog, 0, 0, 0, 1)
 
     def prepare(self, behind: list[Seq]) -> Work:
         self._shares, self._guesses = {}, {}
         work = Work.of(self._store_context(behind), outputs=0)
-        return self.catch_up_work(work.rows, 0)._replace(spans=work.spans)
+        return Work(math.ceil(work.rows * self._head.context_share), 0, 0, 0, work.spans)
 
     def can_expand(self, node: Node) -> bool:
         return not node.path
