@@ -169,3 +169,12 @@ def test_texts_in_flight_get_the_same_bits_after_the_engine_is_killed(embedder):
 
     assert asyncio.run(main()) == expected
     assert engine._engine.stats().restarts == 1
+
+
+def test_the_fingerprint_follows_new_weights():
+    for model in served(twin("BertModel")):
+        before = post(model, "/v1/embeddings", input=TEXTS[0])
+        model[0]._engine.controller.update_weights_from_disk(twin("BertModel", layer_norm_eps=0.1))
+        after = post(model, "/v1/embeddings", input=TEXTS[0])
+        assert vectors(after) != vectors(before)
+        assert after["system_fingerprint"] != before["system_fingerprint"]

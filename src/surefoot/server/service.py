@@ -87,6 +87,10 @@ class Service:
             raise InvalidRequest(f"The adapter `{lora_path}` is not loaded.", "lora_path")
         return adapter
 
+    def fingerprint(self, stream: OutputStream) -> str:
+        """An adapter's name may come to stand for other weights, so its hash is added."""
+        return stream.weights.fingerprint + (f"_{self.adapter.digest[:12]}" if self.adapter else "")
+
     def params(self, stream: bool, **given: Any) -> SamplingParams:
         """What a request gave (None is not given), over the model's defaults."""
         settings: dict[str, Any] = {"max_tokens": None} | self.engine.default_sampling_params

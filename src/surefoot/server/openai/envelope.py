@@ -46,18 +46,13 @@ class Envelope:
             outputs = await stream.results()
         return await write_whole(partial(self._reply, stream), outputs)
 
-    def _fingerprint(self, stream: OutputStream) -> str:
-        """An adapter's name may come to stand for other weights, so its hash is added."""
-        adapter = self._service.adapter
-        return stream.weights.fingerprint + (f"_{adapter.digest[:12]}" if adapter else "")
-
     def _head(self, kind: str, stream: OutputStream) -> Json:
         return {
             "id": self._id,
             "object": kind,
             "created": self._created,
             "model": self._service.name,
-            "system_fingerprint": self._fingerprint(stream),
+            "system_fingerprint": self._service.fingerprint(stream),
         }
 
     def _reply(self, stream: OutputStream, outputs: Sequence[RequestOutput]) -> Json:
@@ -74,7 +69,7 @@ class Envelope:
         samples: dict[tuple[int, int], CompletionOutput] = {}
 
         def chunks(output: RequestOutput, delta: CompletionOutput, first: bool) -> list[Json]:
-            head["system_fingerprint"] = self._fingerprint(stream)
+            head["system_fingerprint"] = self._service.fingerprint(stream)
             chunks = [head | chunk for chunk in self.chunks(output, delta, first)]
             if delta.finish_reason:
                 chunks[-1] |= _metadata(stream)

@@ -70,7 +70,7 @@ async def answer(
             "id": id,
             "created": int(time.time()),
             "model": service.name,
-            "system_fingerprint": engine.info.fingerprint,
+            "system_fingerprint": service.fingerprint(stream),
             "metadata": {"weight_version": stream.weights.version},
             **write(job.results(group.requests)),
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
