@@ -48,7 +48,7 @@ class Adapters:
 
     def applied_to(self, forward: Pass) -> Pass:
         def run(batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
-            self._runs = [(s.adapter, len(s.tokens) + len(s.branches)) for s in batch]
+            self._runs = [(span.adapter, span.rows) for span in batch]
             with self._selected(self._runs):
                 return forward(batch, last_tokens)
 

@@ -131,11 +131,12 @@ def load_models(
         states = StateStore(target, head.taps, head.hidden_size)
         return Models(target, context, states, adapters, head=head, draft_context=length)
 
-    models = Models(target, context, StateStore(target, taps) if taps else None, adapters)
+    tapped = StateStore(target, taps) if taps else None
+    models = Models(target, context, tapped, adapters, draft_context=length)
     if config.speculation and config.self_draft:
-        return models.with_self_draft()._replace(draft_context=length)
+        return models.with_self_draft()
     if not sources.draft:
-        return models._replace(draft_context=length)
+        return models
     length = min(length, context_length(sources.draft))
     draft = load(
         sources.draft,

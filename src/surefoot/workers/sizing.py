@@ -51,7 +51,7 @@ class MemoryProfile(Struct, frozen=True):
     window: int = 0  # In tokens: the target's longest.
     window_page: int = 0  # One KV page of the target's layers with a window.
     state: int = 0  # The state of all recurrent layers, of the target and the drafter.
-    overrun: int = 0  # As `ImageInfo.max_overrun`.
+    overrun: int = 0  # As `Model.max_overrun`.
     self_draft: int = 0  # The weights of one that was not asked for, but should pay.
 
     def kv_bytes(self, sizes: CacheSizes) -> int:
@@ -75,7 +75,7 @@ def profile_memory(
         "window": longest_window(models.target.keeps),
         "window_page": target.window_page,
         "state": target.state + draft.state,
-        "overrun": models.images.max_overrun if models.images else 0,
+        "overrun": models.target.max_overrun,
     }
     encoding = models.target.images.most_bytes() if models.target.images else 0
     if gpu := backend.profile(worst_step):

@@ -219,7 +219,7 @@ class Gemma4(Gemma3):
         if not self.config.hidden_size_per_layer_input:
             return super().compile_unfinished(caches, max_rows, eager)
         cut = self.layers - self.config.num_kv_shared_layers
-        overrun = self.images.info.max_overrun if self.images else 0
+        overrun = self.max_overrun
         if overrun:  # An image's rows could not run one by one.
             cut = self.layers
         inputs = torch.zeros(max_rows + overrun, self.hidden_size, device=self.ops.device)
