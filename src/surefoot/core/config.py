@@ -46,6 +46,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     enforce_eager: bool = False
     steps_in_flight: int | None = None  # 1, or 2 to launch a step before the last is collected.
     tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
     distributed_executor_backend: Literal["mp", "ray"] = "mp"
 
     max_model_len: int | None = None
@@ -93,6 +95,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     watchdog_timeout: float = 30.0  # Seconds that a busy engine may go without finishing an op.
     weight_version: str | None = None  # What replies call the first weights.
     disable_log_stats: bool = False
+
+    @property
+    def ranks(self) -> int:
+        """Of one replica."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
 
 def max_draft_rows(config: EngineConfig) -> int:

@@ -83,8 +83,7 @@ _NO_EFFECT = {
 # These ask for a missing feature, so they are refused unless their value turns it off: a value
 # that is false, zero or empty, or one that is written here in place of the X.
 _MISSING = {
-    "pipeline parallelism": "pipeline_parallel_size,pp_size,-pp=1",
-    "data parallelism": """data_parallel_size,dp_size,dp,-dp=1 data_parallel_size_local=1
+    "joining replicas without Ray, or sharing experts among them": """data_parallel_size_local=1
         data_parallel_address=X data_parallel_rpc_port=X data_parallel_start_rank=X
         data_parallel_rank=X data_parallel_hybrid_lb enable_dp_attention enable_dp_lm_head""",
     "joining machines without Ray": """nnodes=1 node_rank=X dist_init_addr=X master_addr=X
