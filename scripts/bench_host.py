@@ -72,9 +72,18 @@ def request(seed: int, tokens: int, chat: bool) -> bytes:
         body["messages"] = [{"role": "user", "content": text}]
     else:
         body["prompt"] = random.choices(range(3, tiny.VOCAB_SIZE), k=PROMPT_LENGTH)
-    path, content = "/v1/chat/completions" if chat else "/v1/completions", json.dumps(body)
+    return post("/v1/chat/completions" if chat else "/v1/completions", body)
+
+
+def post(path: str, body: dict[str, Any]) -> bytes:
+    content = json.dumps(body)
     head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}"
     return f"{head}\r\n\r\n{content}".encode()
+
+
+def allow_connections(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, count + 512), hard))
 
 
 def open_streams(port: int, requests: Sequence[bytes]) -> list[socket.socket]:
@@ -164,8 +173,7 @@ def main() -> None:
     args, flags = parser.parse_known_args()
 
     most = max(args.streams)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most + 512), hard))
+    allow_connections(most)
     flags = ["--threads", 1, "--max-num-seqs", most, "--max-total-tokens", most * 512, *flags]
     # A step has room for every stream, and for as many rows of drafts.
     flags = ["--max-num-batched-tokens", max(2 * most, 512), *flags]
@@ -173,7 +181,7 @@ def main() -> None:
         model = args.model or Path(scratch)
         if not (model / "config.json").exists():
             tiny.build(model, **MODEL)
-        with servers.launch(model, *flags, command=args.surefoot) as server:
+        with servers.launch(model, *flags, command=[args.surefoot]) as server:
             report(server, args)
 
 

@@ -96,7 +96,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def launch(model, *flags, env=None, port=None, wait=True, command=SUREFOOT):
+def launch(model, *flags, env=None, port=None, wait=True, command=(SUREFOOT,)):
     """Run a server on a free port until the block ends. `--api-key` reaches its clients too.
 
     If `model` is None, the flags name it.
@@ -107,7 +107,7 @@ def launch(model, *flags, env=None, port=None, wait=True, command=SUREFOOT):
     inherited = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
     with tempfile.NamedTemporaryFile(prefix="surefoot-", suffix=".log") as log:
         process = subprocess.Popen(
-            [command, "serve", *([str(model)] if model else []), "--port", str(port), *flags],
+            [*command, "serve", *([str(model)] if model else []), "--port", str(port), *flags],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -178,10 +178,8 @@ def test_a_bad_option_is_reported_before_the_model_is_read(option):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("hard", [400, 4000])
-def test_idle_connections_leave_the_descriptors_for_a_restart(tiny_llama, tmp_path, hard):
-    command = tmp_path / "limited"
-    command.write_text(f'#!/bin/sh\nulimit -Sn 400; ulimit -Hn {hard}; exec "{SUREFOOT}" "$@"\n')
-    command.chmod(0o700)
+def test_idle_connections_leave_the_descriptors_for_a_restart(tiny_llama, hard):
+    command = ["sh", "-c", f'ulimit -Sn 400; ulimit -Hn {hard}; exec "$0" "$@"', SUREFOOT]
     connection_limit()  # This process needs the descriptors too.
     with launch(tiny_llama, command=command) as server, ExitStack() as idle:
         expected = complete(server)["choices"]

@@ -49,11 +49,7 @@ def test_queueing_steps_waits_for_nothing_and_gives_the_tokens_of_waiting():
 
 
 def test_a_stream_over_http_goes_on_when_its_engine_is_killed():
-    command = tiny.scratch_folder() / "surefoot"  # The checkout need not be installed.
-    command.write_text(
-        f"#!{sys.executable}\nimport sys\nfrom surefoot.cli.main import main\nsys.exit(main())"
-    )
-    command.chmod(0o700)
+    command = [sys.executable, "-m", "surefoot"]  # The checkout need not be installed.
     folder = tiny.shared("llama", context=2048)
     asked = {"prompt": "The sky", "max_tokens": 2000, "ignore_eos": True, "seed": 3}
     flags = "--dtype", "bfloat16", "--max-num-seqs", 2
