@@ -5,12 +5,12 @@ from contextlib import contextmanager
 
 import torch
 
-from surefoot.core.errors import DeviceFault
+from surefoot.core.errors import DeviceFault, RankLost
 
 
 @contextmanager
 def device_errors() -> Iterator[None]:
-    """Surrounds or decorates work on tensors. Raises `MemoryError` or `DeviceFault`."""
+    """Surrounds or decorates work on tensors. Raises `MemoryError`, `RankLost` or `DeviceFault`."""
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -23,6 +23,9 @@ def device_errors() -> Iterator[None]:
         cause = message.partition("\n")[0]
         if "DefaultCPUAllocator" in message:
             raise MemoryError(cause) from error
-        if "CUDA" in message or "NCCL" in message:
+        # NCCL also blames CUDA when a peer dies. If this GPU has failed, the next start shows it.
+        if "NCCL" in message:
+            raise RankLost(cause) from error
+        if "CUDA" in message:
             raise DeviceFault(f"The GPU has failed, and needs a new process: {cause}") from error
         raise

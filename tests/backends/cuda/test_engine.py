@@ -16,7 +16,7 @@ from surefoot.backends.ops import Convolution
 from surefoot.core.batch import Span
 from surefoot.core.config import EngineConfig
 from surefoot.core.draws import Draw, Sampling
-from surefoot.core.errors import DeviceFault
+from surefoot.core.errors import DeviceFault, RankLost
 from surefoot.workers.head_states import StateStore
 from surefoot.workers.local import LocalWorker
 from tests import combination, tiny, tiny_heads
@@ -42,7 +42,7 @@ def gpu_is_full(*arguments):
     [
         (RuntimeError("CUDA error: an illegal memory access was encountered\nHints."), DeviceFault),
         (RuntimeError("Triton Error [CUDA]: unspecified launch failure"), DeviceFault),
-        (RuntimeError("NCCL communicator was aborted on rank 1."), DeviceFault),
+        (RuntimeError("NCCL communicator was aborted on rank 1."), RankLost),
         (torch.OutOfMemoryError("CUDA out of memory."), MemoryError),
         (RuntimeError("shapes do not match"), RuntimeError),
     ],
@@ -56,8 +56,8 @@ def test_only_a_fault_of_the_device_gets_past_the_guard_around_drafts(raised, se
         forward([])
     engine, worker = fake.fake_engine(**TREES)
     worker.draft.forward, submits = forward, requests(1)
-    if seen is DeviceFault:
-        with pytest.raises(DeviceFault):
+    if seen in (DeviceFault, RankLost):
+        with pytest.raises(seen):
             fake.run(engine, submits)
     else:
         assert fake.run(engine, submits) == list(map(fake.expected, submits))

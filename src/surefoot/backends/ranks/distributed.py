@@ -3,19 +3,18 @@
 Their `all_reduce` is of no use here: it changes its order of adding with the size of the message.
 """
 
-import os
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, distributed
 from torch.distributed import Store  # type: ignore[attr-defined]
 from torch.nn.functional import pad
 
+from surefoot.backends.ranks import nccl
 from surefoot.backends.ranks.group import RankSpec
 
 # Sending this many bytes takes about as long as one more exchange would.
@@ -23,6 +22,7 @@ _ROUND_TRIP_BYTES = 64 << 10
 # A rank may wait through another's whole download. Hangs are for the watchdog to find.
 _FOR_EVER = timedelta(days=7)
 _POLL = timedelta(seconds=0.1)
+_TRANSPORTS = {"cuda": "nccl", "cpu": "gloo"}
 
 
 class DistributedGroup:
@@ -30,8 +30,9 @@ class DistributedGroup:
         self, spec: RankSpec, store: Store, device: torch.device, timeout: timedelta
     ) -> None:
         self.rank, self.size = spec.rank, spec.size
-        self.transport = "nccl" if device.type == "cuda" else "gloo"
-        self._peers = (_nccl if device.type == "cuda" else _gloo)(spec, store, timeout)
+        self.transport = _TRANSPORTS[device.type]
+        make = nccl.process_group if self.transport == "nccl" else _gloo
+        self._peers = make(spec, store, timeout)
         # NCCL connects on first use, which needs the store and must not fall into a CUDA graph.
         self._exchange(torch.zeros(self.size, 1, device=device))
         self._peers._set_default_timeout(_FOR_EVER)
@@ -55,6 +56,10 @@ class DistributedGroup:
         self._send(received, part.view(-1), incoming, outgoing)
         pieces = zip(received.split(incoming), widths, strict=True)
         return torch.cat([piece.view(rows, width) for piece, width in pieces], dim=1)
+
+    def check(self) -> None:
+        if self.transport == "nccl" and (peers := self._peers) is not None:
+            nccl.check(peers)
 
     def close(self) -> None:
         last, self._peers = [self._peers], None
@@ -101,15 +106,3 @@ def _gloo(spec: RankSpec, store: Store, timeout: timedelta) -> Any:
     options._devices = [gloo.create_device(hostname=spec.host, lazy_init=False)]
     options._threads, options._timeout = 1, timeout
     return gloo(store, spec.rank, spec.size, options)
-
-
-def _nccl(spec: RankSpec, store: Store, timeout: timedelta) -> Any:
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(address.address == spec.host for address in addresses):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # A port for diagnostics, open to any user.
-    # Or else it would keep asking the store, which is gone once the ranks have met.
-    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
-    options = distributed.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    return distributed.ProcessGroupNCCL(store, spec.rank, spec.size, options)

@@ -37,5 +37,8 @@ class Group(Protocol):
     def gather(self, part: Tensor, widths: Sequence[int]) -> Tensor:
         """On rank 0, all ranks' parts side by side, until the next call. Elsewhere, no rows."""
 
+    def check(self) -> None:
+        """Raises `RankLost` if work that was only queued has failed. Any thread may call it."""
+
     def close(self) -> None:
         """Leave. Any thread may call it, which also ends this rank's present wait."""

@@ -3,6 +3,7 @@
 import logging
 import socket
 import tempfile
+from collections.abc import Callable
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _TIMEOUT = timedelta(seconds=60)
+# After an error of NCCL, torch writes to the store, which would wait for its file to come back.
+_GONE_TIMEOUT = timedelta(milliseconds=1)
 
 
 class Rendezvous:
@@ -43,8 +46,13 @@ class Rendezvous:
             place.cleanup()
 
 
-def open_group(spec: RankSpec, backend: "Backend") -> Group:
-    """Returns once all ranks have come."""
+def open_group(
+    spec: RankSpec, backend: "Backend", watch: Callable[[Group], None] = lambda group: None
+) -> Group:
+    """Returns once all ranks have come. If one has died, it may never return.
+
+    `watch` gets the group as soon as it exists, since a GPU may already be waiting in it.
+    """
     store = _connect(spec.rendezvous)
     group: Group | None = None
     if spec.shared_memory and SharedGroup.serves(backend):
@@ -54,12 +62,14 @@ def open_group(spec: RankSpec, backend: "Backend") -> Group:
             if spec.rank == 0:
                 logger.warning("The ranks use gloo, which is slower than shared memory: %s", reason)
     group = group or DistributedGroup(spec, store, backend.device, _TIMEOUT)
+    watch(group)
 
     # Rank 0 may close the rendezvous once it returns, so it is the last to need it.
     if spec.rank == 0:
         store.wait([f"done {rank}" for rank in range(1, spec.size)])
     else:
         store.set(f"done {spec.rank}", "")
+    store.set_timeout(_GONE_TIMEOUT)
     return group
 
 

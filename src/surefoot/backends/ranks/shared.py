@@ -59,6 +59,9 @@ class SharedGroup:
         self.exchange.gather(part.numpy(), widths, out)
         return torch.from_numpy(out)
 
+    def check(self) -> None:
+        pass  # Nothing is queued.
+
     def close(self) -> None:
         self.exchange.leave()
 

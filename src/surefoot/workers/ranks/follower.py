@@ -15,7 +15,7 @@ from surefoot.backends.cpu.threads import pinned
 from surefoot.backends.ops import Backend
 from surefoot.backends.ranks import Group, open_group
 from surefoot.core.config import EngineConfig
-from surefoot.core.errors import EngineUnavailable, SurefootError
+from surefoot.core.errors import EngineUnavailable, RankLost, SurefootError
 from surefoot.core.messages import Refusal
 from surefoot.core.orders import WorkerOrder
 from surefoot.system.channel import Channel, Failure, forward_log
@@ -40,6 +40,8 @@ from surefoot.workers.ranks.messages import (
 )
 from surefoot.workers.ranks.page_tables import ReceivedTables
 from surefoot.workers.sizing import CacheSizes, MemoryProfile
+
+_groups: list[Group] = []  # This process's, which each heartbeat checks.
 
 
 def follow(connection: socket.socket) -> NoReturn:
@@ -109,7 +111,7 @@ class _FollowerSetup(RankSetup):
     def join_group(self, config: EngineConfig, fingerprint: str, backend: Backend) -> Group:
         self._channel.send(BackendOpen(fingerprint))
         self._channel.receive()
-        return open_group(self._spec, backend)
+        return open_group(self._spec, backend, _groups.append)
 
     def cache_sizes(self, config: EngineConfig, profile: MemoryProfile, context: int) -> CacheSizes:
         self._channel.send(Loaded(profile))
@@ -120,4 +122,10 @@ class _FollowerSetup(RankSetup):
 def _send_heartbeats(channel: Channel) -> NoReturn:
     while channel.send(Heartbeat()):
         time.sleep(HEARTBEAT_SECONDS)
+        try:
+            for group in _groups:
+                group.check()
+        except RankLost as error:
+            channel.send(Failure.of(error))
+            os._exit(1)
     os._exit(0)  # Rank 0 is gone, and we may be loading, or waiting for it in a collective.

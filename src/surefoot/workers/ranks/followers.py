@@ -8,10 +8,12 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
+from surefoot.backends.ranks import Group
 from surefoot.core.errors import RankLost, SurefootError
 from surefoot.system.channel import Channel, Failure, Log, frame
 from surefoot.system.children import LOADING_PATIENCE
@@ -19,8 +21,10 @@ from surefoot.workers.ranks.executor import Executor
 from surefoot.workers.ranks.messages import HEARTBEAT_SECONDS, Heartbeat, ToLeader
 
 _CAUSE_SECONDS = 2.0  # A collective may notice a death this long before the watcher does.
+_CONNECT_POLL_SECONDS = 0.1
 
 M = TypeVar("M", bound=Struct)
+T = TypeVar("T")
 
 
 class Followers:
@@ -30,7 +34,7 @@ class Followers:
         self, executor: Executor, timeout: float, on_loss: Callable[[SurefootError], None]
     ) -> None:
         self.locations = executor.locations
-        self.interrupt: Callable[[], None] = lambda: None  # Ends rank 0's wait in a collective.
+        self._groups: list[Group] = []
         self._executor = executor
         self._timeout = max(timeout, 3 * HEARTBEAT_SECONDS)
         self._on_loss = on_loss
@@ -64,6 +68,35 @@ class Followers:
             rank, answers[rank] = item
             assert isinstance(answers[rank], kind)
         return [answers[rank] for rank in self._channels]
+
+    def connect(self, work: Callable[[], T]) -> T:
+        """Runs the work of joining groups, which may wait for ever if a rank is lost meanwhile.
+
+        Nothing can end NCCL's set-up, so it gets a thread of its own, which is then left behind.
+        """
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        thread = threading.Thread(target=run, name="surefoot-connect", daemon=True)
+        thread.start()
+        limit = self._timeout * LOADING_PATIENCE
+        for _ in range(round(limit / _CONNECT_POLL_SECONDS)):
+            thread.join(_CONNECT_POLL_SECONDS)
+            self._check()
+            if outcome.done():
+                return outcome.result()
+        raise RankLost(f"The ranks have not connected within {limit:g} s.")
+
+    def watch(self, group: Group) -> None:
+        """An error in the group is a fault, and any fault closes it, which ends rank 0's wait."""
+        self._groups.append(group)
+        if self._error:
+            group.close()
 
     def begin(self, progress: Callable[[], int]) -> None:
         """Loading is over. From now on, work that does not raise `progress` has hung."""
@@ -137,7 +170,8 @@ class Followers:
                 self._on_loss(error)
             self._end(error)
         finally:
-            self.interrupt()
+            for group in self._groups:
+                group.close()
             self._executor.close()
 
     def _watch(self) -> None:
@@ -154,6 +188,8 @@ class Followers:
                         self._receive(key.data)
                         silent[key.data] = 0.0
 
+                for group in self._groups:
+                    group.check()
                 patient = self._loading or not self._progress
                 limit = self._timeout * (LOADING_PATIENCE if patient else 1)
                 for rank in silent:

@@ -159,8 +159,7 @@ class _LeaderSetup(RankSetup):
                         "device or another version of Surefoot than rank 0."
                     )
             followers.broadcast(JoinGroup())
-            group = open_group(specs[0], backend)
-        followers.interrupt = group.close
+            group = followers.connect(lambda: open_group(specs[0], backend, followers.watch))
         logger.info(
             "%d ranks on %s exchange through %s.",
             len(locations),

@@ -39,6 +39,10 @@ def install(folder, follower):
         launch(self, step)
 
     local.load_models = faulty_load
+    if (folder / "nccl").exists():
+        import fake_nccl
+
+        fake_nccl.install(folder, setattr)
     if follower:
         LocalRunner.launch = faulty_launch
 
