@@ -33,6 +33,7 @@ struct IntegerInputs {
   size_t index(int step, int row) const { return size_t(step) * rows_per_step + row; }
   int8_t* at(int step, int row) const { return values + index(step, row) * kValueBytes; }
   InputScale& scale(int step, int row) const { return scales[index(step, row)]; }
+  IntegerInputs from(int step) const { return {at(step, 0), &scale(step, 0), rows_per_step}; }
 
   INLINE void set(int step, int row, const float* x) const {
     Words sums[2]{}, negatives{};  // Unsigned, since the levels of a NaN overflow them.
@@ -368,12 +369,13 @@ class IntegerKernel {
   IntegerKernel(const Panel& panel, int steps, PanelPrefetch& prefetch)
       : panel_(panel), steps_(steps), prefetch_(prefetch) {}
 
-  // Fills `sums`, [rows][32].
-  void multiply(IntegerInputs<F> inputs, float* sums) {
+  // Fills `sums`, [rows][32], from `steps` steps that begin at `first`.
+  INLINE void multiply(IntegerInputs<F> inputs, int first, int steps, float* sums) {
+    inputs = inputs.from(first);
 #ifdef SUREFOOT_AVX2
     auto kernel = is_plain<F>(panel_) ? multiply_integers_by_row<F, true>
                                       : multiply_integers_by_row<F, is_always_plain(F)>;
-    kernel(inputs, panel_, steps_, sums, prefetch_);
+    kernel(inputs, panel_.from<F>(first), steps, sums, prefetch_);
 #else
     int rows = inputs.rows_per_step;
 #ifdef SUREFOOT_AMX
@@ -385,14 +387,14 @@ class IntegerKernel {
       }
       auto kernel = is_plain<F>(panel_) ? multiply_integers_in_tiles<F, true>
                                         : multiply_integers_in_tiles<F, is_always_plain(F)>;
-      return kernel(inputs, rows, bytes_, steps_, sums, prefetch_);
+      return kernel(inputs, rows, bytes_.from<F>(first), steps, sums, prefetch_);
     }
     constexpr int kMostRows = std::min(kIntegerRows<F>, fewest_rows_for_tiles(F) - 1);
 #else
     constexpr int kMostRows = kIntegerRows<F>;
 #endif
     with_rows<kMostRows>(rows, [&]<int R>() {
-      multiply_integers_in_registers<F, R>(inputs, panel_, steps_, sums, prefetch_);
+      multiply_integers_in_registers<F, R>(inputs, panel_.from<F>(first), steps, sums, prefetch_);
     });
 #endif
   }

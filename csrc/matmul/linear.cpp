@@ -5,6 +5,7 @@
 
 #include "matmul/float_kernel.h"
 #include "matmul/integer_kernel.h"
+#include "matmul/tree.h"
 
 namespace surefoot {
 namespace {
@@ -70,10 +71,6 @@ struct Part : Product {
         UNROLL for (int i = 0; i < kWidth; i += kLanes) store(row + i, change(row + i, i));
       }
     };
-    if (!matrix.output_scales.empty()) {
-      const float* scales = &matrix.output_scales[panel * kBlock];
-      update.operator()<kBlock>([=](float* sum, int i) { return load(sum) * load(scales + i); });
-    }
     for (int row = 0; addend && row < count; ++row) {
       const float* own = addend[first_row + row] + panel * kBlock;
       float* sum = sums + row * kBlock;
@@ -114,7 +111,8 @@ struct Batch {
 
   bool accepts(const Matrix& matrix) const {
     const Matrix& own = shape();
-    return matrix.format == own.format && matrix.steps == own.steps && matrix.panels == own.panels;
+    return matrix.format == own.format && matrix.steps == own.steps && matrix.panels == own.panels &&
+           matrix.leaf_ends == own.leaf_ends;
   }
 
   // Calls visit(part, row) for each row of each part.
@@ -180,7 +178,8 @@ void multiply_by_floats(Machine& machine, const Batch& batch) {
   size_t most_rows = std::ranges::max_element(batch.parts, {}, &Part::rows)->rows;
   int stretch = even_part(steps, input_budget() / (most_rows * kBlock * sizeof *data), 1);
   int run = stretch < steps ? even_part(batch.panels(), 512, 1) : batch.panels();
-  size_t panel_sums = round_up(most_rows, kFloatRows<F>) * kBlock;
+  int row_sums = SumTree::levels(batch.shape()) * kBlock;
+  size_t panel_sums = round_up(most_rows, kFloatRows<F>) * row_sums;
   float* partial = stretch < steps ? machine.partial_sums.get<float>(run * panel_sums) : nullptr;
 
   auto multiply = [&](int first_panel, int task, int first) {
@@ -189,23 +188,28 @@ void multiply_by_floats(Machine& machine, const Batch& batch) {
     int index = (first_panel + task) % panels, end = std::min(first + stretch, steps);
     int piece = even_part(end - first, kPieceSteps<F>, 1);
     shape_tiles<F>();
-    alignas(64) float own[(kPieceSteps<F> < kWhole ? kFloatPartRows<F> : kFloatRows<F>)*kBlock];
+    constexpr int kOwnRows = kPieceSteps<F> < kWhole ? kFloatPartRows<F> : kFloatRows<F>;
+    alignas(64) float own[kOwnRows * SumTree::kMostLevels * kBlock];
     for (int step = first; step < end; step += piece) {
       int count = std::min(piece, end - step);
       bool is_last = step + count == steps;
-      Panel panel = part.matrix.panel(index).from(step);
-      const std::byte* ahead = step + count < end ? panel(count) : nullptr;
+      Panel panel = part.matrix.panel(index);
+      const std::byte* ahead = step + count < end ? panel(step + count) : nullptr;
       if (int next = first_panel + Pool::upcoming(); !ahead && next >= first_panel) {
         ahead = batch.part_of(next).matrix.panel(next % panels)(first);
       }
-      PanelPrefetch prefetch = plan_prefetch<F>(panel, ahead, count, rows);
+      PanelPrefetch prefetch = plan_prefetch<F>(panel.from<F>(step), ahead, count, rows);
       for (int row = 0; row < rows; row += group) {
-        Inputs<F> inputs = group_at(part, row, group).from(step, 0);
-        float* sums = partial         ? partial + task * panel_sums + row * kBlock
-                      : piece < steps ? own + row * kBlock
+        Inputs<F> inputs = group_at(part, row, group);
+        float* sums = partial         ? partial + task * panel_sums + row * row_sums
+                      : piece < steps ? own + row * row_sums
                                       : own;
         if (is_last) part.prefetch_results(index, row, inputs.rows_per_step);
-        multiply_floats<F>(inputs, inputs.rows_per_step, panel, count, sums, step > 0, prefetch);
+        SumTree tree{part.matrix, index, inputs.rows_per_step, sums, group * kBlock};
+        tree.add(step, step + count, [&](int from, int length, float* to, bool resume) {
+          multiply_floats<F>(inputs.from(from, 0), tree.rows, panel.from<F>(from), length, to,
+                             resume, prefetch);
+        });
         if (is_last) part.write(index, row, inputs.rows_per_step, sums);
       }
     }
@@ -247,11 +251,14 @@ void multiply_by_integers(Machine& machine, const Batch& batch) {
                                 blocks * integer_ticks(F), 2);
     }
     IntegerKernel<F> kernel(part.matrix.panel(index), steps, prefetch);
-    alignas(64) float sums[kIntegerRows<F> * kBlock];
+    alignas(64) float sums[kIntegerRows<F> * SumTree::kMostLevels * kBlock];
     for (int row = 0; row < rows; row += group) {
       IntegerInputs<F> inputs = group_at(part, row, group);
       part.prefetch_results(index, row, inputs.rows_per_step);
-      kernel.multiply(inputs, sums);
+      SumTree tree{part.matrix, index, inputs.rows_per_step, sums, group * kBlock};
+      tree.add(0, steps, [&](int from, int length, float* to, bool) {
+        kernel.multiply(inputs, from, length, to);
+      });
       part.write(index, row, inputs.rows_per_step, sums);
     }
   });

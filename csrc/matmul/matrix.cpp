@@ -1,5 +1,7 @@
 #include "matmul/matrix.h"
 
+#include <bit>
+
 namespace surefoot {
 namespace {
 
@@ -87,6 +89,7 @@ Matrix::Matrix(Machine& machine, const Unpacked& source)
     require(source.groups == ceil_div(columns, size), "the scales do not match the groups");
     for (int step = 0; step < steps; ++step) group_starts_[step] = step * kBlock / size * kBlock;
   }
+  lay_out_leaves(source.leaves);
   size_t scales = round_up(source.groups, parts_of(format)) * kBlock;
   zeros_offset_ = scales * bits_of(scale_format_) / 8;
   blocks_offset_ = round_up(zeros_offset_ + (has_zeros_ ? scales : 0), kCacheLine);
@@ -96,6 +99,19 @@ Matrix::Matrix(Machine& machine, const Unpacked& source)
   with_format(format, [&]<Format F>() {
     machine.pool.for_each(panels, [&](int panel) { pack<F>(source, panel); });
   });
+}
+
+void Matrix::lay_out_leaves(std::span<const int> leaves) {
+  if (leaves.empty()) return leaf_ends.push_back(steps);
+  require(std::has_single_bit(leaves.size()) && leaves.size() <= kMostLeaves,
+          "a sum has 1, 2, 4 or 8 leaves");
+  int end = 0;
+  for (int size : leaves) {
+    require(size > 0 && size % kBlock == 0 && size <= columns - end,
+            "leaves must be whole blocks of the matrix");
+    leaf_ends.push_back((end += size) / kBlock);
+  }
+  require(end == columns, "the leaves must cover the columns");
 }
 
 void Matrix::lay_out_two_levels(const Unpacked& source) {

@@ -9,6 +9,8 @@
 
 namespace surefoot {
 
+constexpr int kMostLeaves = 8;
+
 // A matrix as Python hands it over: [outputs][columns], with a whole byte for each quantized value.
 struct Unpacked {
   Format format;
@@ -17,6 +19,7 @@ struct Unpacked {
   const float* bias = nullptr;
   Activation activation = Activation::none;
   bool gated = false;  // The first half of the outputs gates the second.
+  std::span<const int> leaves;  // The columns of each leaf of a sum (tree.h). None stands for one.
 
   Format scale_format = Format::f32;  // Under fp4 it is fp8: e8m0 for mxfp4, e4m3 for nvfp4.
   int groups = 0, group_size = 0;
@@ -86,8 +89,10 @@ struct Panel {
     return zeros ? to_floats(widen(load<Bytes>(zeros + group_starts[step] + output))) : Floats{};
   }
 
+  template <Format F>
   Panel from(int step) const {
-    return {scales, zeros, (*this)(step), bytes_per_block, scale_format, group_starts + step};
+    const std::byte* own = is_two_level(F) ? scales + size_t(step) * byte_rows(F) * kBlock : scales;
+    return {own, zeros, (*this)(step), bytes_per_block, scale_format, group_starts + step};
   }
 };
 
@@ -107,6 +112,7 @@ class Matrix {
   const int panel_width, panels;
   const std::vector<int32_t> order;
   std::vector<float> output_scales, bias;  // [panels][32], or empty.
+  std::vector<int> leaf_ends;  // In steps.
 
   bool accepts(int inputs) const {
     return order.empty() ? inputs == columns : inputs > last_input_;
@@ -120,6 +126,7 @@ class Matrix {
  private:
   template <Format F>
   void pack(const Unpacked& source, int panel);
+  void lay_out_leaves(std::span<const int> leaves);
   void lay_out_two_levels(const Unpacked& source);
   void pack_two_levels(const Unpacked& source, size_t output, std::byte* start, int lane) const;
 

@@ -94,7 +94,7 @@ Matrix Matrix::to_int4(Machine& machine) const {
   blank.activation = activation, blank.gated = gated;
   blank.scale_format = Format::f16, blank.groups = steps, blank.group_size = kBlock;
   Matrix rounded(machine, blank);
-  rounded.bias = bias;
+  rounded.bias = bias, rounded.leaf_ends = leaf_ends;
   with_float_format(format, [&]<Format F>() {
     machine.pool.for_each(panels, [&](int index) {
       std::byte* start = rounded.memory_.get() + index * rounded.panel_bytes();

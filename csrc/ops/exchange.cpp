@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <bit>
 #include <climits>
 #include <system_error>
 
@@ -15,7 +16,7 @@
 namespace surefoot {
 namespace {
 
-constexpr size_t kSlotFloats = 1 << 18, kTaskFloats = 1 << 14;
+constexpr size_t kSlotFloats = 1 << 18, kTaskFloats = 1 << 14, kTreeFloats = 1 << 10;
 
 using Counter = std::atomic<uint32_t>;
 
@@ -95,30 +96,46 @@ void Exchange::sum(Pool& pool, const float* part, size_t count, float* out) {
     });
     meet(count);
     for_each_piece(pool, length, [&](size_t begin, size_t end) {
-      float* to = out + done;
-      std::copy(slot(0).data + begin, slot(0).data + end, to + begin);
-      for (int owner = 1; owner < size; ++owner) {
-        const float* from = slot(owner).data;
-        for (size_t i = begin; i < end; ++i) to[i] += from[i];
+      for (size_t i = begin; i < end; i += kTreeFloats) {
+        add_slots(0, size, i, std::min(kTreeFloats, end - i), out + done + i);
       }
     });
   }
 }
 
-void Exchange::gather(const float* part, int rows, std::span<const int> widths, Out out) {
-  size_t longest = size_t(rows) * *std::ranges::max_element(widths);
+// The left subtree has the largest power of two of the owners that leaves some for the right.
+void Exchange::add_slots(int first, int owners, size_t begin, size_t count, float* to) const {
+  const float* left = slot(first).data + begin;
+  if (owners == 1) return void(std::copy_n(left, count, to));
+  int half = std::bit_floor(unsigned(owners - 1));
+  float subtree[kTreeFloats];
+  const float* right = slot(first + half).data + begin;
+  if (half > 1) add_slots(first, half, begin, count, to), left = to;
+  if (owners - half > 1) {
+    add_slots(first + half, owners - half, begin, count, subtree), right = subtree;
+  }
+  for (size_t i = 0; i < count; ++i) to[i] = left[i] + right[i];
+}
+
+void Exchange::gather(Pool& pool, const float* part, size_t rows, std::span<const int> widths,
+                      Out out) {
+  size_t longest = rows * *std::ranges::max_element(widths);
   for (size_t done = 0; done < longest; done += kSlotFloats, ++round_) {
-    auto end_of = [&](int owner) {
-      return std::clamp(size_t(rows) * widths[owner], done, done + kSlotFloats);
+    auto length_of = [&](int owner) {
+      return std::clamp(rows * widths[owner], done, done + kSlotFloats) - done;
     };
-    if (rank > 0) std::copy_n(part + done, end_of(rank) - done, slot(rank).data);
+    for_each_piece(pool, length_of(rank), [&](size_t begin, size_t end) {
+      std::copy(part + done + begin, part + done + end, slot(rank).data + begin);
+    });
     meet(longest);
-    for (int owner = 0, first = 0; rank == 0 && owner < size; first += widths[owner++]) {
-      const float* from = owner == 0 ? part + done : slot(owner).data;
-      for (size_t i = done, width = widths[owner], run; i < end_of(owner); i += run) {
-        run = std::min(width - i % width, end_of(owner) - i);
-        std::copy_n(from + (i - done), run, out[int(i / width)] + first + i % width);
-      }
+    for (int owner = 0, first = 0; out && owner < size; first += widths[owner++]) {
+      const float* from = slot(owner).data;
+      for_each_piece(pool, length_of(owner), [&](size_t begin, size_t end) {
+        for (size_t i = done + begin, width = widths[owner], run; i < done + end; i += run) {
+          run = std::min(width - i % width, done + end - i);
+          std::copy_n(from + (i - done), run, out[int(i / width)] + first + i % width);
+        }
+      });
     }
   }
 }

@@ -22,11 +22,11 @@ class Exchange {
 
   const int rank, size;
 
-  // Every rank gets the sum of all ranks' parts, added in the order of the ranks.
+  // Every rank gets the sum of all ranks' parts, added in pairs as a matrix's leaves are.
   void sum(Pool& pool, const float* part, size_t count, float* out);
 
-  // Rank 0 gets all ranks' columns side by side. The others' `out` is not used.
-  void gather(const float* part, int rows, std::span<const int> widths, Out out);
+  // Each rank that has an `out` gets all ranks' columns side by side.
+  void gather(Pool& pool, const float* part, size_t rows, std::span<const int> widths, Out out);
 
   // Makes every rank's present or next wait fail. Any thread may call it.
   void leave();
@@ -36,6 +36,7 @@ class Exchange {
   struct Slot;
 
   Slot& slot(int owner) const;
+  void add_slots(int first, int owners, size_t begin, size_t count, float* to) const;
   void meet(size_t count);
   int first_absent() const;  // Or `size`.
   [[noreturn]] void fail(const std::string& reason);

@@ -9,7 +9,7 @@ namespace surefoot {
 namespace {
 
 struct Routed {
-  int row;
+  int row, place;  // The place is the expert's, in the row's route.
   float weight;
 };
 
@@ -58,45 +58,57 @@ std::vector<std::vector<Routed>> rows_by_expert(size_t experts, In routes, int r
       require(id >= 0 && id < experts, "a route names an expert that does not exist");
       auto& list = routed[size_t(id)];
       require(list.empty() || list.back().row != row, "a route names an expert twice");
-      list.push_back({row, routes[row][top_k + i]});
+      list.push_back({row, i, routes[row][top_k + i]});
     }
   }
   return routed;
 }
 
-// Adds the results of the experts from `first` up to `end`.
-void add_experts(Machine& machine, const Experts& experts,
-                 const std::vector<std::vector<Routed>>& by_expert, size_t first, size_t end, In x,
-                 Out out, AdapterRows* adapters) {
+// Runs the experts from `first` up to `end`. Without ups, `x` holds their results.
+void run_experts(Machine& machine, const Experts& experts,
+                 const std::vector<std::vector<Routed>>& by_expert, size_t first, size_t end,
+                 int top_k, In x, Out out, AdapterRows* adapters) {
+  bool has_ups = !experts.ups.empty(), has_downs = !experts.downs.empty();
   std::vector<Routed> routed;
   size_t hidden_floats = 0;
   for (size_t id = first; id < end; ++id) {
     routed.insert(routed.end(), by_expert[id].begin(), by_expert[id].end());
-    hidden_floats += by_expert[id].size() * experts.ups[id]->width;
+    if (has_ups && has_downs) hidden_floats += by_expert[id].size() * experts.ups[id]->width;
   }
   int count = int(routed.size());
   if (count == 0) return;
-  size_t floats = routed.size() * (x.width + out.width) + hidden_floats;
-  Out gathered{machine.expert_rows.get<float>(floats), x.width};
-  Out results{gathered[count], out.width}, hidden{results[count]};
+  int inputs = has_ups ? x.width : x.width / top_k;
+  int outputs = has_downs ? out.width : out.width / top_k;
+  size_t floats = routed.size() * (inputs + outputs) + hidden_floats;
+  Out gathered{machine.expert_rows.get<float>(floats), inputs};
+  Out results{gathered[count], outputs}, hidden{results[count]};
 
   std::vector<Product> ups, downs;
+  std::vector<int> first_rows;
   for (size_t id = first, row = 0; id < end; row += by_expert[id++].size()) {
     int rows = int(by_expert[id].size());
     if (rows == 0) continue;
-    hidden.width = experts.ups[id]->width;
-    ups.push_back({*experts.ups[id], gathered.from(row), rows, hidden});
-    downs.push_back({*experts.downs[id], hidden, rows, results.from(row)});
-    hidden = hidden.from(rows);
+    first_rows.push_back(int(row));
+    Out from = gathered.from(row), to = results.from(row), between = has_ups ? to : from;
+    if (has_ups && has_downs) {
+      between = {hidden.data, experts.ups[id]->width};
+      hidden = between.from(rows);
+    }
+    if (has_ups) ups.push_back({*experts.ups[id], from, rows, between});
+    if (has_downs) downs.push_back({*experts.downs[id], between, rows, to});
   }
-  machine.for_each_row(count, x.width,
-                       [&](int i) { std::copy_n(x[routed[i].row], x.width, gathered[i]); });
-  auto origin = [&](size_t product, int row) {
-    return routed[(ups[product].x.data - gathered.data) / x.width + row].row;
-  };
+  machine.for_each_row(count, inputs, [&](int i) {
+    std::copy_n(x[routed[i].row] + (has_ups ? 0 : routed[i].place * inputs), inputs, gathered[i]);
+  });
+  auto origin = [&](size_t product, int row) { return routed[first_rows[product] + row].row; };
   for (std::span<Product> products : {std::span(ups), std::span(downs)}) {
     if (adapters) adapters->apply(machine, products, origin);
     linear(machine, products);
+  }
+  if (!has_downs) {
+    return machine.for_each_row(count, outputs, [&](int i) {
+      std::copy_n(results[i], outputs, out[routed[i].row] + routed[i].place * outputs);
+    });
   }
 
   // Several experts may add to one row, so the threads split the columns.
@@ -135,13 +147,13 @@ void mix_experts(Machine& machine, const Experts& experts, In x, In routes, int 
     if (residual) std::copy_n(residual[row], out.width, out[row]);
     else std::fill_n(out[row], out.width, 0.0f);
   });
-  auto by_expert = rows_by_expert(experts.ups.size(), routes, rows);
+  auto by_expert = rows_by_expert(std::max(experts.ups.size(), experts.downs.size()), routes, rows);
   // Experts with few rows run together, so that the threads meet less often.
   constexpr size_t kRowsTogether = 64;
   for (size_t first = 0, end = 0; first < by_expert.size(); first = end) {
     size_t count = 0;
     while (end < by_expert.size() && count < kRowsTogether) count += by_expert[end++].size();
-    add_experts(machine, experts, by_expert, first, end, x, out, adapters);
+    run_experts(machine, experts, by_expert, first, end, routes.width / 2, x, out, adapters);
   }
 }
 

@@ -14,6 +14,8 @@ struct Routing {
   const float* expert_scales = nullptr;
 };
 
+// Ranks run the two halves apart, and leave the other list empty. What passes between the halves
+// holds the results of a row's experts side by side, in the order of its route.
 struct Experts {
   std::vector<std::shared_ptr<Matrix>> ups, downs;
 };

@@ -102,6 +102,10 @@ inline void require_below(const std::vector<int>& indices, size_t limit, const c
   for (int index : indices) require(index >= 0 && size_t(index) < limit, what);
 }
 
+class Exchange;
+// Checks the widths of the ranks' parts, and adds them up.
+int joined_width(const Exchange& exchange, const std::vector<int>& widths);
+
 void bind_storage(nb::module_& module);
 void bind_adapters(nb::module_& module);
 void bind_exchange(nb::module_& module);

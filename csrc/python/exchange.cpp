@@ -22,25 +22,33 @@ void sum(Exchange& exchange, Activations part, Activations out) {
   exchange.sum(alone, part.data(), part.size(), out.data());
 }
 
-void gather(Exchange& exchange, Activations part, std::vector<int> widths, Activations out) {
-  require(int(widths.size()) == exchange.size, "each rank needs a width");
-  require_below(widths, INT32_MAX / widths.size(), "a width is out of range");
-  require_apart(part, out);
+void gather(Exchange& exchange, Activations part, std::vector<int> widths,
+            std::optional<Activations> out) {
+  int width = joined_width(exchange, widths);
   require(view(part).width == widths[exchange.rank], "the part has the wrong width");
-  int width = std::accumulate(widths.begin(), widths.end(), 0);
-  require(exchange.rank > 0 || (height(out) == height(part) && view(out).width == width),
-          "the result does not fit the parts");
+  if (out) {
+    require_apart(part, *out);
+    require(height(*out) == height(part) && view(out).width == width,
+            "the result does not fit the parts");
+  }
   nb::gil_scoped_release unlocked;
-  exchange.gather(part.data(), height(part), widths, view(out));
+  Pool alone(1);
+  exchange.gather(alone, part.data(), height(part), widths, view(out));
 }
 
 }  // namespace
+
+int joined_width(const Exchange& exchange, const std::vector<int>& widths) {
+  require(int(widths.size()) == exchange.size, "each rank needs a width");
+  require_below(widths, INT32_MAX / widths.size(), "a width is out of range");
+  return std::accumulate(widths.begin(), widths.end(), 0);
+}
 
 void bind_exchange(nb::module_& module) {
   nb::class_<Exchange>(module, "Exchange")
       .def("__init__", open_exchange)
       .def("sum", sum, "part"_a, "out"_a.noconvert())
-      .def("gather", gather, "part"_a, "widths"_a, "out"_a.noconvert())
+      .def("gather", gather, "part"_a, "widths"_a, "out"_a.noconvert().none())
       .def("leave", &Exchange::leave);
 }
 

@@ -89,6 +89,15 @@ class Program {
     });
   }
 
+  void columns(Activations x, int first, Activations out) {
+    require(first >= 0 && first <= view(x).width - view(out).width, "the columns lie outside");
+    append({x}, out, [=](Machine& machine, int rows) {
+      int width = view(out).width;
+      machine.for_each_row(
+          rows, width, [&](int row) { std::copy_n(view(x)[row] + first, width, view(out)[row]); });
+    });
+  }
+
   void add(Activations x, Activations y, Activations out) {
     require_width(y, x.shape(1));
     for_each_row(x, {y}, out, [=](int row, const float* from, int width, float* to) {
@@ -230,10 +239,17 @@ class Program {
   void experts(Activations x, Activations routes, std::vector<MatrixRef> ups,
                std::vector<MatrixRef> downs, Residual residual, Activations out) {
     require(view(routes).width % 2 == 0, "each of a route's experts needs a weight");
-    require(downs.size() == ups.size(), "each expert needs both of its matrices");
+    require(ups.empty() || downs.empty() || downs.size() == ups.size(),
+            "each expert needs both of its matrices");
+    int top_k = view(routes).width / 2;
+    require(top_k > 0 && (!ups.empty() || view(x).width % top_k == 0),
+            "the input does not fit the routes");
+    for (const MatrixRef& up : ups) {
+      require(up && up->accepts(view(x).width), "the input does not fit an expert");
+      if (downs.empty()) require_width(out, size_t(top_k) * up->width);
+    }
     for (size_t id = 0; id < downs.size(); ++id) {
-      require(ups[id] && downs[id] && ups[id]->accepts(view(x).width) &&
-                  downs[id]->accepts(ups[id]->width),
+      require(downs[id] && downs[id]->accepts(ups.empty() ? view(x).width / top_k : ups[id]->width),
               "the input does not fit an expert");
       require_width(out, downs[id]->width);
     }
@@ -252,9 +268,19 @@ class Program {
     });
   }
 
+  void join_ranks(Activations x, std::shared_ptr<Exchange> exchange, std::vector<int> widths,
+                  int runs, Activations out) {
+    int width = joined_width(*exchange, widths);
+    require(runs > 0, "a row needs a run");
+    require_width(x, size_t(runs) * widths[exchange->rank]);
+    require_width(out, size_t(runs) * width);
+    append({x}, out, [=](Machine& machine, int rows) {
+      exchange->gather(machine.pool, x.data(), size_t(rows) * runs, widths, {out.data(), width});
+    });
+  }
+
   // Returns to Python, for function(x[:rows], out[:rows]).
   void call(Activations x, nb::callable function, Activations out) {
-    require_width(out, view(x).width);
     append({x}, out, [=](Machine&, int rows) {
       nb::gil_scoped_acquire locked;
       auto start_of = [&](const Activations& array) {
@@ -379,6 +405,7 @@ void bind_ops(nb::module_& module) {
       .def("embed", &Program::embed, "table"_a, "rows"_a, "scale"_a, "first"_a.none(), out)
       .def("add_positions", &Program::add_positions, x, "table"_a, "rows"_a, out)
       .def("concat", &Program::concat, "parts"_a.noconvert(), out)
+      .def("columns", &Program::columns, x, "first"_a, out)
       .def("activate", &Program::activate, x, "bias"_a, "activation"_a, out)
       .def("add", &Program::add, x, "y"_a.noconvert(), out)
       .def("multiply", &Program::multiply, x, "y"_a.noconvert(), out)
@@ -396,6 +423,7 @@ void bind_ops(nb::module_& module) {
       .def("experts", &Program::experts, x, "routes"_a.noconvert(), "ups"_a, "downs"_a, residual,
            out)
       .def("sum_ranks", &Program::sum_ranks, x, "exchange"_a, out)
+      .def("join_ranks", &Program::join_ranks, x, "exchange"_a, "widths"_a, "runs"_a, out)
       .def("call", &Program::call, x, "function"_a, out)
       .def("attention", &Program::attention, "qkv"_a.noconvert(), "rows"_a, "cache"_a, "heads"_a,
            "scale"_a, "window"_a.none(), "skip"_a, "rope"_a.none(), "q_norm"_a.none(),

@@ -22,11 +22,13 @@ void make_matrix(Matrix* self, Machine& machine, Format format, Raw values,
                  std::optional<Vector> bias, Activation activation, bool gated, Format scale_format,
                  std::optional<Raw> scales, int group_size, std::optional<Raw> zeros,
                  std::optional<Array<const int32_t, 1>> order, std::optional<Vector> output_scales,
-                 int super_size, std::optional<Raw> super_scales, std::optional<Raw> super_mins) {
+                 int super_size, std::optional<Raw> super_scales, std::optional<Raw> super_mins,
+                 const std::vector<int>& leaves) {
   size_t outputs = values.shape(0);
   Unpacked source{format, extent(outputs), raw_columns(values, format), values.data()};
   source.activation = activation;
   source.gated = gated;
+  source.leaves = leaves;
   if (bias) {
     require(bias->size() == outputs, "the bias needs one value per output");
     require_aligned(*bias);
@@ -243,7 +245,8 @@ void bind_storage(nb::module_& module) {
            "scales"_a.noconvert() = nb::none(), "group_size"_a = 0,
            "zeros"_a.noconvert() = nb::none(), "order"_a.noconvert() = nb::none(),
            "output_scales"_a = nb::none(), "super_size"_a = 0,
-           "super_scales"_a.noconvert() = nb::none(), "super_mins"_a.noconvert() = nb::none())
+           "super_scales"_a.noconvert() = nb::none(), "super_mins"_a.noconvert() = nb::none(),
+           "leaves"_a = std::vector<int>{})
       .def("to_int4", &Matrix::to_int4, nb::call_guard<nb::gil_scoped_release>())
       .def_ro("columns", &Matrix::columns)
       .def_ro("width", &Matrix::width);

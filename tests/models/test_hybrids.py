@@ -26,7 +26,7 @@ from tests.models.helpers import (
     model_logprobs,
     transformers_logprobs,
 )
-from tests.models.test_shards import assert_like_whole, assert_like_whole_in_integers
+from tests.models.test_shards import assert_like_whole
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_latent_experts_on_several_ranks():
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
 def test_quantizing_at_load_rounds_as_in_the_whole(family):
-    assert_like_whole_in_integers(tiny.shared(family), quantization="int4")
+    assert_like_whole(tiny.shared(family), quantization="int4")
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])

@@ -1,10 +1,9 @@
-"""A model cut into shards computes what the whole one does. The ranks are threads here."""
+"""A model cut into shards gives the bits of the whole one. The ranks are threads here."""
 
 import random
 from collections import Counter
 from contextlib import closing
 from functools import partial
-from statistics import median
 from types import SimpleNamespace
 
 import pytest
@@ -25,8 +24,6 @@ from tests.models.helpers import (
     TOKENS,
     copy,
     dense,
-    distance,
-    divergence,
     edit_tensors,
     load,
     load_on,
@@ -39,28 +36,18 @@ SHORT = TOKENS[:6]  # For the reference backend.
 NINE_HEADS = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
 
 
-def sharded(folder, size, device="cpu", tokens=TOKENS, **options):
+def sharded(folder, size, device="cpu", tokens=TOKENS, precision="float32", **options):
     def work(backend, group):
         return model_logprobs(load_on(backend, folder, group=group, **options), tokens)
 
-    return on_ranks(size, work, device)[0]
+    return on_ranks(size, work, device, precision)[0]
 
 
-def assert_like_whole(folder, device="cpu", sizes=SIZES, **options):
+def assert_like_whole(folder, device="cpu", sizes=SIZES, precision="float32", **options):
     tokens = SHORT if device == "reference" else TOKENS
-    whole = model_logprobs(load(folder, device, **options)[1], tokens)
+    whole = model_logprobs(load(folder, device, precision, **options)[1], tokens)
     for size in sizes:
-        assert distance(sharded(folder, size, device, tokens, **options), whole) < 1e-4, size
-
-
-def assert_like_whole_in_integers(folder, **options):
-    """The integer kernels round their inputs. A sum's last bit can tip such a rounding, and that
-    a router's choice, so on the CPU only the typical token is close."""
-    assert_like_whole(folder, "reference", **options)
-    whole = model_logprobs(load(folder, "cpu", **options)[1], SHORT)
-    for size in SIZES:
-        ours = sharded(folder, size, "cpu", SHORT, **options)
-        assert median(map(divergence, ours, whole)) < 2e-3, size
+        assert torch.equal(sharded(folder, size, device, tokens, precision, **options), whole), size
 
 
 def alone(rank, size):
@@ -88,7 +75,7 @@ def test_sizes_that_do_not_divide(options, sizes):
 @pytest.mark.parametrize(("family", "format"), tiny.FAMILIES_IN_FORMATS)
 @pytest.mark.slow
 def test_every_format(family, format):
-    assert_like_whole_in_integers(tiny.shared_quantized(format, family))
+    assert_like_whole(tiny.shared_quantized(format, family))
 
 
 @pytest.mark.parametrize(
@@ -97,14 +84,14 @@ def test_every_format(family, format):
 )
 @pytest.mark.slow
 def test_formats_in_fused_tensors_and_experts(family, format):
-    assert_like_whole_in_integers(tiny.shared_quantized(format, family))
+    assert_like_whole(tiny.shared_quantized(format, family))
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
 @pytest.mark.slow
 def test_quantizing_at_load_rounds_as_in_the_whole(family):
     """Their heads and experts are narrower than a group, so the cuts fall within groups."""
-    assert_like_whole_in_integers(tiny.shared(family), quantization="int4")
+    assert_like_whole(tiny.shared(family), quantization="int4")
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -190,7 +177,7 @@ def test_heads_are_dealt_once_each_with_their_own_keys_and_evenly():
         heads = kv_heads * per_kv
         for size in range(1, heads + 1):
             shares = [Shard(alone(rank, size)).heads(heads, kv_heads, 1) for rank in range(size)]
-            assert torch.cat([s.out_columns for s in shares]).tolist() == list(range(heads))
+            assert torch.cat([s.results.indices for s in shares]).tolist() == list(range(heads))
             for share in shares:
                 q, k, v = share.qkv_rows.split([share.queries, share.kv, share.kv])
                 assert torch.equal((k - heads).repeat_interleave(len(q) // len(k)), q // per_kv)

@@ -1,7 +1,8 @@
 """The ops that models are written against, and that every backend provides.
 
 Activations are float32 `[rows, width]`. Every op computes a row from that row alone, and attention
-from its path alone, with the same bits for any batch and any number of threads.
+from its path alone, with the same bits for any batch and any number of threads. Ranks divide
+outputs and heads, so the bits of one do not depend on how many others a matrix or a layer has.
 """
 
 import math
@@ -28,6 +29,9 @@ Adapter = Any
 KVCache = Any  # Of one layer.
 RecurrentCache = Any  # Of one `Recurrent` op.
 Rows = Any  # A batch, in the backend's form.
+
+MOST_LEAVES, LEAF_UNIT = 8, 128  # See `Backend.matrix`.
+Join = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -175,10 +179,17 @@ class Backend(Protocol):
         *,
         activation: Activation | None = None,
         gated: bool = False,
+        leaves: Sequence[int] = (),
     ) -> Matrix:
         """Prepare `activation(x @ weight.T + bias)`.
 
         If gated, the first half of the outputs is the gate: `activation(gate) * rest`.
+
+        `leaves` cuts a sum that ranks may share into 1, 2, 4 or 8 runs of these many columns, each
+        a multiple of `LEAF_UNIT`. A leaf is summed from zero, and takes any `output_scales`. Leaves
+        are added in pairs, as `Group.sum` adds ranks, and then come an adapter's term, the bias and
+        the residual, each rounded to float32. So ranks that hold equal numbers of leaves get the
+        bits of the whole matrix. Such a weight has no `order`, and is not an expert's.
         """
 
     def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:
@@ -246,6 +257,9 @@ class Backend(Protocol):
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         """Join activations side by side."""
 
+    def columns(self, x: Tensor, own: slice) -> Tensor:
+        """A copy of some neighbouring columns."""
+
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
@@ -254,7 +268,7 @@ class Backend(Protocol):
     def scale(self, x: Tensor, weight: Tensor) -> Tensor:
         """`x * weight`, where `weight` is a vector like a norm's."""
 
-    def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+    def activate(self, x: Tensor, bias: Tensor, activation: Activation | None) -> Tensor:
         """`activation(x + bias)`, where `bias` is a vector like a norm's weights."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
@@ -274,12 +288,27 @@ class Backend(Protocol):
         """
 
     def experts(
-        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        routes: Tensor,
+        experts: Experts,
+        residual: Tensor | None = None,
+        join: Join | None = None,
     ) -> Tensor:
-        """The weighted sum of the experts that `route` has chosen."""
+        """The weighted sum of the experts that `route` has chosen.
+
+        `join` turns the results of the ups into the inputs of the downs, and changes no bits by
+        being there. In both, a row has those of its experts side by side, in its route's order.
+        """
 
     def sum_ranks(self, x: Tensor, group: Group) -> Tensor:
-        """Add up all ranks' `x`, in the order of the ranks. Waiting for them is not progress."""
+        """Add up all ranks' `x`, as `Group.sum` does. Waiting for them is not progress."""
+
+    def join_ranks(self, x: Tensor, group: Group, widths: Sequence[int], runs: int = 1) -> Tensor:
+        """All ranks' `x` side by side (all-gather). Each of a row's equal `runs` is joined apart.
+
+        `widths` has each rank's width of one run.
+        """
 
     def attention(self, qkv: Tensor, rows: Rows, cache: KVCache, layer: Attention) -> Tensor:
         """Store each row's keys and values, and attend to its path.

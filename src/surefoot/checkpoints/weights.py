@@ -10,7 +10,7 @@ from torch import Tensor
 from surefoot.backends.weights import Weight
 from surefoot.checkpoints.checkpoint import Checkpoint
 from surefoot.checkpoints.formats import declared_format, undeclared_format
-from surefoot.checkpoints.formats.module import INDICES, Module, StackedModule
+from surefoot.checkpoints.formats.module import Module, StackedModule
 from surefoot.checkpoints.region import Region, tiles
 from surefoot.checkpoints.tensors import Tensors
 
@@ -74,9 +74,6 @@ class Weights(Protocol):
     ) -> Weight:
         """A module's matrix. If `transposed`, a float one is stored as `[inputs, outputs]`."""
 
-    def inputs_by_group(self, module: str, inputs: int) -> Tensor:
-        """A module's input indices, sorted by quantization group. Only act-order reorders them."""
-
     def block_type(self, module: str) -> str | None:
         """In a GGUF file, where each matrix has a type of its own, the name of that."""
 
@@ -126,12 +123,6 @@ class StoredWeights:
     ) -> Weight:
         region = region or Region.whole(outputs, inputs)
         return self._read(Module(self._tensors, module, outputs, inputs, region), transposed)
-
-    def inputs_by_group(self, module: str, inputs: int) -> Tensor:
-        for name in (f"{module}.g_idx", f"{module}.weight_g_idx"):
-            if name in self._tensors:
-                return self._tensors.read(name, [inputs], INDICES).argsort(stable=True)
-        return torch.arange(inputs)
 
     def block_type(self, module: str) -> str | None:
         return self._tensors.block_type(f"{module}.weight")
@@ -221,9 +212,6 @@ class RandomWeights:
         for start, strip in zip(starts, drawn.split(widths, dim=1), strict=True):
             strip[:] = _uniform(f"{module}.{start}", (outputs, strip.shape[1]), inputs**-0.5)[rows]
         return drawn[:, own].contiguous()
-
-    def inputs_by_group(self, module: str, inputs: int) -> Tensor:
-        return torch.arange(inputs)
 
     def block_type(self, module: str) -> str | None:
         return None

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, groupby, pairwise
 
@@ -14,19 +14,19 @@ from surefoot.backends.ops import Activation, Backend, Matrix
 from surefoot.backends.ranks import Group
 from surefoot.backends.side_by_side import SideBySide
 from surefoot.backends.weights import Quantized, Weight
-from surefoot.checkpoints.formats.module import assemble
 from surefoot.checkpoints.fusing import fuse
-from surefoot.checkpoints.region import Region, Selection, compact, tiles
+from surefoot.checkpoints.region import Region, compact
 from surefoot.checkpoints.weights import Weights
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError
-from surefoot.models.shard import Shard
+from surefoot.models.layers.projections import JoinedProjection, Projection, SummedProjection
+from surefoot.models.shard import Cut, Shard, leaves_of
 from surefoot.models.sites import Sites
 
 logger = logging.getLogger(__name__)
 
-_GROUP_SIZE = 32  # Of `Backend.quantize`.
-_SMALLEST_SCALE = 2.0**-20  # Its scales are float16, which below this has fewer than 5 bits.
+# `Backend.quantize` gives float16 scales, which below this have fewer than 5 bits.
+_SMALLEST_SCALE = 2.0**-20
 
 
 class Loader:
@@ -49,6 +49,7 @@ class Loader:
         self._weights = weights
         self._quantization = quantization
         self._others: list[Loader] = []
+        self._announced: set[str] = set()
 
     def for_encoder(self, heads: int) -> "Loader":
         """An image encoder is not quantized at load, and takes no adapters. Ranks share it, if it
@@ -94,15 +95,6 @@ class Loader:
     def integers(self, name: str, size: int) -> Tensor:
         return self._weights.integers(name, size)
 
-    def mlp_indices(self, down: str, width: int) -> Tensor:
-        """This rank's indices in an MLP's intermediate dimension. `down` names its down projection.
-
-        Any partition is correct, so in act-order a rank takes whole quantization groups.
-        """
-        if self.shard.size == 1:
-            return torch.arange(width)
-        return self._weights.inputs_by_group(down, width)[self.shard.own_slice(width)]
-
     def linear(
         self,
         parts: Mapping[str, int],
@@ -113,19 +105,21 @@ class Loader:
         gated: bool = False,
         transposed: bool = False,
         rows: Tensor | None = None,
-        columns: Tensor | None = None,
+        columns: slice | None = None,
+        leaves: Sequence[int] = (),
         quantize: bool = True,
         adaptable: bool = True,
         expert: bool = False,
     ) -> Matrix:
         """One matrix from the modules in `parts`, each given with its number of outputs.
 
-        A rank may take only some `rows` of the result, or only some `columns`, for a partial sum.
+        A rank may take only some `rows` of the result, or only some `columns`. Those, and the
+        `leaves` of the sum, are for `projection`.
         `quantize` is False for small matrices that rounding would hurt, such as routers.
         `adaptable` is False for a matrix that multiplies other rows than those of the batch.
         Modules of different GGUF types stay apart, except in an `expert`, which is one matrix.
         """
-        partial_sum, kind = columns is not None, self._quantization if quantize else None
+        kind = self._quantization if quantize else None
         rows = _rows(rows, sum(parts.values()), gated)
         by_type = groupby(parts, self._weights.block_type)
         runs = [{name: parts[name] for name in names} for _, names in by_type]
@@ -134,18 +128,19 @@ class Loader:
             own_rows = _split(rows, [sum(run.values()) for run in runs])
             thens = [activation, None] if gated else [activation] * len(runs)
             matrices = [
-                load(run, inputs, activation=then, rows=own, columns=columns)
+                load(run, inputs, activation=then, rows=own)
                 for run, own, then in zip(runs, own_rows, thens, strict=True)
             ]
             return SideBySide(matrices, gated)
-        columns = torch.arange(inputs) if columns is None else columns
+        columns = columns or slice(0, inputs)
         rounded = []
         for (name, size), own in zip(parts.items(), _split(rows, parts.values()), strict=True):
             # Quantized part by part, so that no float copy of the fused matrix is ever made.
             read = partial(self._weights.matrix, name, size, inputs, transposed)
-            region = Region(compact(own), compact(columns))
-            rounded.append(self._read(name, read, region, kind))
-        weight = fuse(rounded, len(columns))
+            rounded.append(
+                self._read(name, read, (size, inputs), Region(compact(own), columns), kind)
+            )
+        weight = fuse(rounded, columns.stop - columns.start)
         if isinstance(weight, Tensor) and any(isinstance(part, Quantized) for part in rounded):
             logger.warning(
                 "%s run as one matrix but mix formats, so it is kept in %s.",
@@ -155,11 +150,31 @@ class Loader:
         del rounded
         biases = [self.vector(f"{name}.bias", size) for name, size in parts.items() if bias]
         added = torch.cat(biases)[rows] if bias else None
-        added = self.shard.on_rank_0(added) if partial_sum else added
-        matrix = self._pack(weight, added, activation, gated, listed=quantize)
+        leaves = () if _is_reordered(weight) else leaves
+        matrix = self._pack(weight, added, activation, gated, listed=quantize, leaves=leaves)
         if self.sites and adaptable:
-            self.sites.add(matrix, parts, inputs, Region(compact(rows), compact(columns)))
+            self.sites.add(matrix, parts, inputs, Region(compact(rows), columns))
         return matrix
+
+    def projection(
+        self,
+        name: str,
+        outputs: int,
+        inputs: Cut,
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+        expert: bool = False,
+    ) -> Projection:
+        """A matrix whose inputs lie on several ranks. An `expert`'s is for `JoinedExperts`."""
+        load = partial(self.linear, {name: outputs}, inputs.width, transposed=transposed)
+        group = None if expert else self.shard.group
+        if group and self._can_share_sum(name, outputs, inputs, transposed):
+            matrix = load(columns=inputs.own, leaves=self.shard.own_leaves(inputs))
+            added = self.vector(f"{name}.bias", outputs) if bias else None
+            return SummedProjection(matrix, added, group)
+        cut, leaves = self.shard.cut(outputs), () if expert else leaves_of(inputs.width)
+        return JoinedProjection(load(bias=bias, rows=cut.indices, leaves=leaves), inputs, cut)
 
     def stacked_linears(
         self,
@@ -172,7 +187,6 @@ class Loader:
         interleaved: bool = False,
         transposed: bool = False,
         rows: Tensor | None = None,
-        columns: Tensor | None = None,
     ) -> list[Matrix]:
         """The matrices of one tensor `[count, outputs, inputs]`, which is read one at a time.
 
@@ -183,14 +197,10 @@ class Loader:
         if interleaved:
             rows = rows % (outputs // 2) * 2 + rows // (outputs // 2)
         biases = self.vector(f"{name}_bias", count, outputs)[:, rows] if bias else None
-        if columns is None:
-            columns = torch.arange(inputs)
-        else:
-            biases = self.shard.on_rank_0(biases)
-        region, matrices = Region(compact(rows), compact(columns)), []
+        region, matrices = Region(compact(rows), slice(0, inputs)), []
         for index in range(count):
             read = partial(self._weights.stacked, name, shape, index, transposed)
-            weight = self._read(name, read, region, self._quantization)
+            weight = self._read(name, read, (outputs, inputs), region, self._quantization)
             added = None if biases is None else biases[index]
             matrices.append(self._pack(weight, added, activation, gated))
         if self.sites:
@@ -208,7 +218,8 @@ class Loader:
         They are floats whatever the format, since groups of inputs would not survive a transpose.
         """
         read = partial(self._weights.matrix, name, outputs, inputs, False)
-        weight = self._read(name, read, Region(compact(rows.flatten()), slice(0, inputs)), None)
+        region = Region(compact(rows.flatten()), slice(0, inputs))
+        weight = self._read(name, read, (outputs, inputs), region, None)
         heads = dense(weight, inputs).view(*rows.shape, inputs)
         heads = heads.mT if transpose else heads
         matrices = [self._pack(head.contiguous(), listed=False) for head in heads]
@@ -217,10 +228,6 @@ class Loader:
                 region = Region(compact(own), slice(0, inputs))
                 self.sites.add(matrix, {name: outputs}, inputs, region, transpose)
         return matrices
-
-    def selection(self, indices: Tensor, inputs: int) -> Matrix:
-        """A matrix that picks these of its inputs."""
-        return self._pack((indices[:, None] == torch.arange(inputs)).float(), listed=False)
 
     def embedding_and_head(
         self, embedding: str, head: str, shape: tuple[int, int], tied: bool
@@ -242,7 +249,7 @@ class Loader:
         table = self.table(embedding, shape, multiplied=tied)
         output = table if tied else self.table(head, shape, looked_up=False, multiplied=True)
         if self.sites:
-            region = Region(self.shard.own_slice(shape[0]), slice(0, shape[1]))
+            region = Region(self.shard.cut(shape[0]).own, slice(0, shape[1]))
             self.sites.add(output, {head: shape[0]}, shape[1], region)
         return table, output
 
@@ -257,12 +264,34 @@ class Loader:
         """This rank's tokens of an embedding or the LM head. Even in int4 mode, these are int8."""
         kind: Quantization | None = "int8" if self._quantization else None
         weight = self._tokens(module, shape, kind, columns)
-        if looked_up and isinstance(weight, Quantized) and weight.order is not None:
+        if looked_up and _is_reordered(weight):
             raise CheckpointError(
                 f"config.json quantizes the embedding {module} in act-order, or in groups that "
                 "are not multiples of 32. Use a checkpoint that leaves it in floats."
             )
         return self._pack(weight, listed=multiplied)
+
+    def _can_share_sum(self, name: str, outputs: int, inputs: Cut, transposed: bool) -> bool:
+        """Whether an all-reduce would give the bits of one rank. All ranks decide alike."""
+        first_row = Region(slice(0, 1), slice(0, inputs.width))
+        if not self.shard.own_leaves(inputs):
+            reason = "their inputs do not divide as the parts of their sums do"
+        elif self.sites:
+            reason = "an adapter's sums span all their inputs"
+        elif _is_reordered(
+            self._weights.matrix(name, outputs, inputs.width, transposed, first_row)
+        ):
+            reason = "their quantization groups mix the inputs of several ranks"
+        else:
+            return True
+        if self.shard.rank == 0 and reason not in self._announced:
+            self._announced.add(reason)
+            logger.info(
+                "%d ranks divide matrices such as %s by outputs, since %s. That keeps the bits "
+                "of one rank, and costs one more exchange for each.",
+                *(self.shard.size, name, reason),
+            )
+        return False
 
     def _equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
         a, b = self._tokens(first, shape, None), self._tokens(second, shape, None)
@@ -276,13 +305,14 @@ class Loader:
         columns: slice | None = None,
     ) -> Weight:
         read = partial(self._weights.matrix, module, *shape, False)
-        region = Region(self.shard.own_slice(shape[0]), columns or slice(0, shape[1]))
-        return self._read(module, read, region, kind)
+        region = Region(self.shard.cut(shape[0]).own, columns or slice(0, shape[1]))
+        return self._read(module, read, shape, region, kind)
 
     def _read(
         self,
         name: str,
         read: Callable[[Region], Weight],
+        shape: tuple[int, int],
         region: Region,
         kind: Quantization | None,
     ) -> Weight:
@@ -297,28 +327,26 @@ class Loader:
                 f"{name} has weights of up to {largest:g}, which float16 cannot hold. "
                 "Use --dtype bfloat16."
             )
-        if kind:
-            quantized = self._quantize(weight, read, region, kind)
-            if _scales_are_usable(quantized, weight):
-                return quantized
-            logger.warning(
-                "%s stays in %s: its weights, of up to %g, are beyond the range of %s scales.",
-                *(name, self.backend.precision, _largest(weight), kind),
+        if not kind:
+            return weight
+        quantized = self.backend.quantize(weight, kind)
+        scale = _largest(quantized.scales)
+        if scale < _SMALLEST_SCALE:  # The whole matrix decides, so that all ranks do alike.
+            whole = weight if weight.shape == shape else read(Region.whole(*shape))
+            assert isinstance(whole, Tensor)
+            scale = _largest(self.backend.quantize(whole, kind).scales) if whole.any() else 1.0
+        if _SMALLEST_SCALE <= scale < math.inf:
+            return quantized
+        problem = (
+            f"its weights, of up to {_largest(weight):g}, are beyond the range of {kind} scales"
+        )
+        if self.shard.group and not math.isfinite(scale):  # The other ranks do not see them.
+            raise CheckpointError(
+                f"{name} cannot be quantized on several ranks: {problem}. Leave out "
+                "--quantization, or use one rank."
             )
+        logger.warning("%s stays in %s: %s.", name, self.backend.precision, problem)
         return weight
-
-    def _quantize(
-        self, weight: Tensor, read: Callable[[Region], Weight], region: Region, kind: Quantization
-    ) -> Quantized:
-        """A rank's `weight` gets the values and scales that it would have in the whole matrix."""
-        if self.shard.size == 1 or _in_whole_groups(region.columns):
-            return self.backend.quantize(weight, kind)
-        groups, own = tiles(region.columns, _GROUP_SIZE, stored_size=_GROUP_SIZE)
-        wider = read(Region(region.rows, groups))
-        assert isinstance(wider, Tensor)
-        rounded = self.backend.quantize(wider, kind)
-        group = torch.arange(rounded.shape[1]) // _GROUP_SIZE
-        return assemble(kind, rounded.values[:, own], rounded.scales, None, group[own])
 
     def _pack(
         self,
@@ -327,12 +355,15 @@ class Loader:
         activation: Activation | None = None,
         gated: bool = False,
         listed: bool = True,
+        leaves: Sequence[int] = (),
     ) -> Matrix:
         if isinstance(weight, Quantized):
             self.bytes_loaded += weight.packed_bytes
         else:
             self.bytes_loaded += weight.numel() * getattr(torch, self.backend.precision).itemsize
-        matrix = self.backend.matrix(weight, bias, activation=activation, gated=gated)
+        matrix = self.backend.matrix(
+            weight, bias, activation=activation, gated=gated, leaves=leaves
+        )
         if listed and isinstance(weight, Tensor):
             self.float_matrices.append((matrix, weight.numel()))
         return matrix
@@ -357,13 +388,6 @@ def _largest(values: Tensor) -> float:
     return float(torch.maximum(-low, high))
 
 
-def _scales_are_usable(quantized: Quantized, weight: Tensor) -> bool:
-    """False if a scale has overflowed, or if all of them have underflowed."""
-    scale = _largest(quantized.scales)
-    return math.isfinite(scale) and (scale >= _SMALLEST_SCALE or not weight.any())
-
-
-def _in_whole_groups(columns: Selection) -> bool:
-    return isinstance(columns, slice) and not (
-        columns.start % _GROUP_SIZE or columns.stop % _GROUP_SIZE
-    )
+def _is_reordered(weight: Weight) -> bool:
+    """In act-order, or in groups that had to be filled up, columns are not the inputs in order."""
+    return isinstance(weight, Quantized) and weight.order is not None

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from surefoot.backends.ops import Backend, Experts, Matrix, Rows
+from surefoot.backends.ops import Backend, Experts, Join, Matrix, Rows
 from surefoot.backends.side_by_side import SideBySide
 from surefoot.core.batch import Span, pages_for
 from surefoot.models.model import Model
@@ -60,12 +60,17 @@ class _Int4Ops:
         return self._ops.linear(x, self._copy(matrix), residual)
 
     def experts(
-        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        routes: Tensor,
+        experts: Experts,
+        residual: Tensor | None = None,
+        join: Join | None = None,
     ) -> Tensor:
         if id(experts) not in self._experts:
             ups, downs = map(self._copy, experts.ups), map(self._copy, experts.downs)
             self._experts[id(experts)] = Experts(list(ups), list(downs))
-        return self._ops.experts(x, routes, self._experts[id(experts)], residual)
+        return self._ops.experts(x, routes, self._experts[id(experts)], residual, join)
 
     def logits(
         self, states: Tensor, rows: Sequence[int], head: Matrix, cap: float | None = None

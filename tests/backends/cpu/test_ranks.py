@@ -33,19 +33,25 @@ def summed(group, part):
 
 
 @transports
-@pytest.mark.parametrize("size", [1, 2, 3, 8])
-def test_sums_run_in_rank_order_and_gathers_reach_rank_0(size, shared):
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 8])
+def test_sums_run_in_pairs_and_parts_are_gathered(size, shared):
     shapes = [(1, 1), (3, 577), (1, 64), (67, 4099), (2, 5)]  # One exceeds a slot.
 
     def work(backend, group):
         assert group.transport == ("shared memory" if shared else "gloo")
         for rows, width in shapes:
             parts = [part_of(rank, rows, width) for rank in range(size)]
-            assert torch.equal(summed(group, parts[group.rank]), sum(parts[1:], parts[0]))
+            a, b, c, d, e, f, g, h = parts + [0] * (8 - size)
+            expected = ((a + b) + (c + d)) + ((e + f) + (g + h))
+            assert torch.equal(summed(group, parts[group.rank]), expected)
 
             parts = [part[:, : 1 + width // (1 + rank % 2)] for rank, part in enumerate(parts)]
-            gathered = group.gather(parts[group.rank].contiguous(), [p.shape[1] for p in parts])
-            assert torch.equal(gathered, torch.cat(parts, dim=1)[: 0 if group.rank else rows])
+            own, widths = parts[group.rank].contiguous(), [part.shape[1] for part in parts]
+            whole = torch.cat(parts, dim=1)
+            assert torch.equal(group.gather(own, widths), whole[: 0 if group.rank else rows])
+            assert torch.equal(backend.join_ranks(own, group, widths), whole)
+            as_runs = backend.join_ranks(own.view(1, -1), group, widths, runs=rows)
+            assert torch.equal(as_runs, whole.view(1, -1))
 
     on_ranks(size, work, shared_memory=shared)
 

@@ -15,6 +15,7 @@ from surefoot.backends.ops import (
     Attention,
     Convolution,
     Experts,
+    Join,
     KVCache,
     Matrix,
     Pass,
@@ -23,7 +24,7 @@ from surefoot.backends.ops import (
     Routing,
     Rows,
 )
-from surefoot.backends.ranks.group import Group
+from surefoot.backends.ranks.group import Group, join_runs
 from surefoot.backends.ranks.shared import SharedGroup
 from surefoot.backends.side_by_side import SideBySide
 from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
@@ -64,6 +65,7 @@ class CpuBackend:
         *,
         activation: Activation | None = None,
         gated: bool = False,
+        leaves: Sequence[int] = (),
     ) -> Matrix:
         formats = self._native.Format
         if isinstance(weight, Quantized):
@@ -89,6 +91,7 @@ class CpuBackend:
             bias=None if bias is None else _array(bias.float()),
             activation=self._native.Activation[activation or "none"],
             gated=gated,
+            leaves=leaves,
             **parts,
         )
 
@@ -156,6 +159,9 @@ class CpuBackend:
         shape = len(parts[0]), sum(part.shape[1] for part in parts)
         return self._issue("concat", shape, [_array(part) for part in parts])
 
+    def columns(self, x: Tensor, own: slice) -> Tensor:
+        return self._issue("columns", (len(x), own.stop - own.start), x, own.start)
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._issue("add", x.shape, x, y)
 
@@ -165,8 +171,10 @@ class CpuBackend:
     def scale(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._issue("scale", x.shape, x, weight)
 
-    def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
-        return self._issue("activate", x.shape, x, bias, self._native.Activation[activation])
+    def activate(self, x: Tensor, bias: Tensor, activation: Activation | None) -> Tensor:
+        return self._issue(
+            "activate", x.shape, x, bias, self._native.Activation[activation or "none"]
+        )
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
         return self._issue("rms_norm", x.shape, x, weight, eps, groups)
@@ -191,10 +199,18 @@ class CpuBackend:
         return self._issue("route", shape, router_logits, *choice, *groups, *scales)
 
     def experts(
-        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        routes: Tensor,
+        experts: Experts,
+        residual: Tensor | None = None,
+        join: Join | None = None,
     ) -> Tensor:
-        shape = len(x), experts.downs[0].width
-        return self._issue("experts", shape, x, routes, experts.ups, experts.downs, residual)
+        ups, downs = experts.ups, experts.downs
+        if join:
+            inner = len(x), routes.shape[1] // 2 * ups[0].width
+            x, ups = join(self._issue("experts", inner, x, routes, ups, (), None)), ()
+        return self._issue("experts", (len(x), downs[0].width), x, routes, ups, downs, residual)
 
     def sum_ranks(self, x: Tensor, group: Group) -> Tensor:
         if isinstance(group, SharedGroup):
@@ -204,6 +220,16 @@ class CpuBackend:
             group.sum(torch.from_numpy(part), torch.from_numpy(out))
 
         return self._issue("call", x.shape, x, through_torch)
+
+    def join_ranks(self, x: Tensor, group: Group, widths: Sequence[int], runs: int = 1) -> Tensor:
+        shape = len(x), runs * sum(widths)
+        if isinstance(group, SharedGroup):
+            return self._issue("join_ranks", shape, x, group.exchange, widths, runs)
+
+        def through_torch(part: Any, out: Any) -> None:
+            join_runs(group, torch.from_numpy(part), widths, torch.from_numpy(out))
+
+        return self._issue("call", shape, x, through_torch)
 
     def attention(self, qkv: Tensor, rows: Rows, cache: KVCache, layer: Attention) -> Tensor:
         rope = None if layer.rope is None else layer.rope.flatten(1)

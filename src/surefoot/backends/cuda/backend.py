@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -30,18 +29,17 @@ from surefoot.backends.ops import (
     Attention,
     DeviceMemory,
     Experts,
+    Join,
     Pass,
     Recurrent,
     Routing,
 )
+from surefoot.backends.ranks.group import Group, join_runs
 from surefoot.backends.side_by_side import SideBySide
 from surefoot.backends.weights import LowRank, Quantized, Weight
 from surefoot.core.batch import Replay, Span
 from surefoot.core.config import KVFormat, Precision, Quantization
 from surefoot.core.draws import Draw, Ranking, Report, Score
-
-if TYPE_CHECKING:
-    from surefoot.backends.ranks import Group
 
 DEFAULT_UTILIZATION = 0.9
 
@@ -89,6 +87,7 @@ class CudaBackend:
         *,
         activation: Activation | None = None,
         gated: bool = False,
+        leaves: Sequence[int] = (),
     ) -> Matrix:
         with self._device.guard():
             return pack(weight, bias, activation, gated, self._dtype, self._device)
@@ -164,6 +163,11 @@ class CudaBackend:
         self._device.enqueue(partial(torch.cat, out=out), list(parts), 1)
         return out
 
+    def columns(self, x: Tensor, own: slice) -> Tensor:
+        out = self._device.empty(len(x), own.stop - own.start)
+        self._device.enqueue(out.copy_, x[:, own])
+        return out
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._add(x, y, y.shape[1], None)
 
@@ -173,12 +177,17 @@ class CudaBackend:
     def scale(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._multiply(x, weight, 0)
 
-    def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+    def activate(self, x: Tensor, bias: Tensor, activation: Activation | None) -> Tensor:
         return self._add(x, bias, 0, activation)
 
-    def sum_ranks(self, x: Tensor, group: "Group") -> Tensor:
+    def sum_ranks(self, x: Tensor, group: Group) -> Tensor:
         out = torch.empty_like(x)
         self._device.enqueue(group.sum, x, out)
+        return out
+
+    def join_ranks(self, x: Tensor, group: Group, widths: Sequence[int], runs: int = 1) -> Tensor:
+        out = self._device.empty(len(x), runs * sum(widths))
+        self._device.enqueue(join_runs, group, x, widths, out)
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
@@ -201,11 +210,16 @@ class CudaBackend:
         return route(self._device, router_logits, routing)
 
     def experts(
-        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        routes: Tensor,
+        experts: Experts,
+        residual: Tensor | None = None,
+        join: Join | None = None,
     ) -> Tensor:
         if id(experts) not in self._fused_experts:  # In the pass that precedes any capture.
             self._fused_experts[id(experts)] = FusedExperts(self._device, experts, self._dtype)
-        return self._fused_experts[id(experts)](x, routes, residual, self._adapters)
+        return self._fused_experts[id(experts)](x, routes, residual, self._adapters, join)
 
     def attention(self, qkv: Tensor, rows: Rows, cache: KVCache, layer: Attention) -> Tensor:
         return attention.attend(self._device, self._dtype, qkv, rows, cache, layer)

@@ -15,7 +15,7 @@ from surefoot.backends.cuda.device import Device, pointer_offset
 from surefoot.backends.cuda.kernels import experts as kernels
 from surefoot.backends.cuda.matrix import Matrix
 from surefoot.backends.cuda.rowwise import launch_tiles, rounded
-from surefoot.backends.ops import Experts, Routing
+from surefoot.backends.ops import Experts, Join, Routing
 
 
 class _ExpertGroup(NamedTuple):
@@ -52,7 +52,12 @@ class FusedExperts:
         self._downs = _group_by_layout(device, experts.downs)
 
     def __call__(
-        self, x: Tensor, routes: Tensor, residual: Tensor | None, adapters: Adapters
+        self,
+        x: Tensor,
+        routes: Tensor,
+        residual: Tensor | None,
+        adapters: Adapters,
+        join: Join | None,
     ) -> Tensor:
         device, count = self._device, len(self._experts.ups)
         rows, top_k = len(routes), routes.shape[1] // 2
@@ -84,7 +89,11 @@ class FusedExperts:
                 matmul.grouped(device, inputs, first, queues, out, addend)
             return out
 
-        hidden = layer(x, self._experts.ups, self._ups, top_k, self._dtype)
+        hidden = layer(
+            x, self._experts.ups, self._ups, top_k, torch.float32 if join else self._dtype
+        )
+        if join:
+            hidden = join(hidden.view(rows, -1)).view(rows * top_k, -1)
         results = layer(hidden, self._experts.downs, self._downs, 1, torch.float32)
         out = device.empty(rows, results.shape[1])
         launch_tiles(device, kernels.combine, out.shape, results, routes, residual, out, top_k)

@@ -15,7 +15,7 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 from torch.nn.functional import pad
 
 from surefoot.backends.ranks import nccl
-from surefoot.backends.ranks.group import RankSpec
+from surefoot.backends.ranks.group import RankSpec, add_in_pairs
 
 # Sending this many bytes takes about as long as one more exchange would.
 _ROUND_TRIP_BYTES = 64 << 10
@@ -40,22 +40,19 @@ class DistributedGroup:
     def sum(self, part: Tensor, out: Tensor) -> None:
         values, total = part.view(-1), out.view(-1)
         if (self.size - 2) * part.nbytes <= _ROUND_TRIP_BYTES:
-            _add_in_order(self._exchange(values.expand(self.size, -1)), total)
+            total.copy_(add_in_pairs(self._exchange(values.expand(self.size, -1)).unbind()))
             return
         # Each rank adds up one slice for all (reduce-scatter, then all-gather).
         # The additions are the same, and the traffic less.
         slices = self._exchange(pad(values, (0, -len(values) % self.size)).view(self.size, -1))
-        _add_in_order(slices, slices[0])
-        total.copy_(self._exchange(slices[0].expand(self.size, -1)).view(-1)[: len(total)])
+        own = add_in_pairs(slices.unbind())
+        total.copy_(self._exchange(own.expand(self.size, -1)).view(-1)[: len(total)])
+
+    def join(self, part: Tensor, widths: Sequence[int], out: Tensor) -> None:
+        torch.cat(self._collect(part, widths, self.size), dim=1, out=out)
 
     def gather(self, part: Tensor, widths: Sequence[int]) -> Tensor:
-        rows = len(part) if self.rank == 0 else 0
-        incoming = [rows * width for width in widths]
-        outgoing = [part.numel()] + [0] * (self.size - 1)
-        received = part.new_empty(sum(incoming))
-        self._send(received, part.view(-1), incoming, outgoing)
-        pieces = zip(received.split(incoming), widths, strict=True)
-        return torch.cat([piece.view(rows, width) for piece, width in pieces], dim=1)
+        return torch.cat(self._collect(part, widths, 1), dim=1)
 
     def check(self) -> None:
         if self.transport == "nccl" and (peers := self._peers) is not None:
@@ -69,6 +66,17 @@ class DistributedGroup:
             ending = threading.Thread(target=lambda: last.pop().abort(), name="leave", daemon=True)
             ending.start()
             ending.join(1)
+
+    def _collect(self, part: Tensor, widths: Sequence[int], receivers: int) -> list[Tensor]:
+        """All ranks' parts. Only the first `receivers` ranks get their rows."""
+        rows = len(part) if self.rank < receivers else 0
+        incoming = [rows * width for width in widths]
+        outgoing = [part.numel()] * receivers + [0] * (self.size - receivers)
+        received = part.new_empty(sum(incoming))
+        copies = part.view(-1).expand(receivers, -1).contiguous()
+        self._send(received, copies.view(-1), incoming, outgoing)
+        pieces = zip(received.split(incoming), widths, strict=True)
+        return [piece.view(rows, width) for piece, width in pieces]
 
     def _exchange(self, parts: Tensor) -> Tensor:
         """Send row `i` to rank `i`. Row `i` of the result is what rank `i` has sent."""
@@ -91,12 +99,6 @@ class DistributedGroup:
         if (peers := self._peers) is None:
             raise RuntimeError("This rank has left its group.")
         return peers
-
-
-def _add_in_order(parts: Tensor, out: Tensor) -> None:
-    out.copy_(parts[0])
-    for part in parts[1:]:
-        out += part
 
 
 def _gloo(spec: RankSpec, store: Store, timeout: timedelta) -> Any:

@@ -51,12 +51,15 @@ class SharedGroup:
     def sum(self, part: Tensor, out: Tensor) -> None:
         self.exchange.sum(part.numpy(), out.numpy())
 
+    def join(self, part: Tensor, widths: Sequence[int], out: Tensor) -> None:
+        self.exchange.gather(part.numpy(), widths, out.numpy())
+
     def gather(self, part: Tensor, widths: Sequence[int]) -> Tensor:
         rows, width = len(part) if self.rank == 0 else 0, sum(widths)
         if rows * width > len(self._gathered):  # Fresh memory would cost a fault per page.
             self._gathered = torch.empty(rows * width, dtype=torch.float32)
         out = self._gathered.numpy()[: rows * width].reshape(rows, width)
-        self.exchange.gather(part.numpy(), widths, out)
+        self.exchange.gather(part.numpy(), widths, None if self.rank else out)
         return torch.from_numpy(out)
 
     def check(self) -> None:

@@ -17,11 +17,12 @@ from surefoot.backends.ops import (
     Attention,
     Convolution,
     Experts,
+    Join,
     Pass,
     Recurrent,
     Routing,
 )
-from surefoot.backends.ranks.group import Group
+from surefoot.backends.ranks.group import Group, add_in_pairs, join_runs
 from surefoot.backends.reference.recurrent import States
 from surefoot.backends.reference.sampler import best_first, draw_token, rank_tokens, score_token
 from surefoot.backends.side_by_side import SideBySide
@@ -54,6 +55,7 @@ class _Matrix:
     bias: Tensor | None
     activation: Activation | None
     gated: bool
+    leaves: Sequence[int]
 
 
 _Adapter = dict[_Matrix, LowRank]
@@ -96,6 +98,7 @@ class ReferenceBackend:
         *,
         activation: Activation | None = None,
         gated: bool = False,
+        leaves: Sequence[int] = (),
     ) -> _Matrix:
         self._progress += 1
         if isinstance(weight, Quantized):
@@ -104,7 +107,7 @@ class ReferenceBackend:
         else:
             order, dense = None, weight.to(self._dtype, copy=True)
         bias = None if bias is None else bias.to(torch.float32, copy=True)
-        return _Matrix(dense, order, bias, activation, gated)
+        return _Matrix(dense, order, bias, activation, gated, leaves)
 
     def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:
         middle = 8 if kind == "int4" else 128
@@ -126,7 +129,13 @@ class ReferenceBackend:
 
     def to_int4(self, matrix: _Matrix) -> _Matrix:
         weight = self.quantize(matrix.weight, "int4")
-        return self.matrix(weight, matrix.bias, activation=matrix.activation, gated=matrix.gated)
+        return self.matrix(
+            weight,
+            matrix.bias,
+            activation=matrix.activation,
+            gated=matrix.gated,
+            leaves=matrix.leaves,
+        )
 
     def kv_cache(
         self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0, quantized: bool = True
@@ -162,6 +171,9 @@ class ReferenceBackend:
     def concat(self, parts: Sequence[Tensor]) -> Tensor:
         return self._result(torch.cat(list(parts), dim=1))
 
+    def columns(self, x: Tensor, own: slice) -> Tensor:
+        return self._result(x[:, own].contiguous())
+
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._result(x + y)
 
@@ -171,7 +183,7 @@ class ReferenceBackend:
     def scale(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._result(x * weight)
 
-    def activate(self, x: Tensor, bias: Tensor, activation: Activation) -> Tensor:
+    def activate(self, x: Tensor, bias: Tensor, activation: Activation | None) -> Tensor:
         return self._result(_ACTIVATIONS[activation](x.double() + bias))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, groups: int = 1) -> Tensor:
@@ -192,8 +204,9 @@ class ReferenceBackend:
     ) -> Tensor:
         inputs = x if matrix.order is None else x[:, matrix.order]
         inputs = inputs.to(matrix.weight.dtype).double()
-        # In slices, so that a large matrix is never widened whole.
-        y = torch.cat([inputs @ part.double().T for part in matrix.weight.split(1024)], dim=1)
+        leaves = matrix.leaves or [inputs.shape[1]]
+        sums = list(map(_multiply, inputs.split(leaves, 1), matrix.weight.split(leaves, 1)))
+        y = add_in_pairs([each.float() for each in sums]).double() if matrix.leaves else sums[0]
         for row, adapter in enumerate(adapters):
             if term := adapter.get(matrix):
                 y[row] += term.b.double() @ (term.a.double() @ x[row].double())
@@ -206,7 +219,7 @@ class ReferenceBackend:
             y = _ACTIVATIONS[matrix.activation](gate) * rest
         else:
             y = _ACTIVATIONS[matrix.activation](y)
-        return self._result(y if residual is None else y + residual)
+        return self._result(y if residual is None else y.float() + residual)
 
     def linear_per_head(self, x: Tensor, matrices: Sequence[_Matrix]) -> Tensor:
         return self.concat(list(map(self.linear, x.chunk(len(matrices), dim=1), matrices)))
@@ -229,21 +242,40 @@ class ReferenceBackend:
         return self._result(torch.cat([chosen, weights * routing.scale], dim=1))
 
     def experts(
-        self, x: Tensor, routes: Tensor, experts: Experts, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        routes: Tensor,
+        experts: Experts,
+        residual: Tensor | None = None,
+        join: Join | None = None,
     ) -> Tensor:
         chosen, shares = routes.double().chunk(2, dim=1)
+        pairs = {e: torch.where(chosen == e) for e in chosen.unique().long().tolist()}
+
+        def run(matrices: Sequence[_Matrix], expert: int, inputs: Tensor) -> Tensor:
+            own = [self._adapters[row] for row in pairs[expert][0]] if self._adapters else []
+            return self._linear(inputs, matrices[expert], own)
+
+        inner = {e: run(experts.ups, e, x[rows]) for e, (rows, _) in pairs.items()}
+        if join:
+            by_route = x.new_empty(*chosen.shape, inner[min(inner)].shape[1])
+            for expert, places in pairs.items():
+                by_route[places] = inner[expert]
+            joined = join(by_route.flatten(1)).view(*chosen.shape, -1)
+            inner = {expert: joined[places] for expert, places in pairs.items()}
         y = torch.zeros(len(x), len(experts.downs[0].weight), dtype=torch.float64)
-        for expert, (up, down) in enumerate(zip(experts.ups, experts.downs, strict=True)):
-            rows, ranks = torch.where(chosen == expert)
-            if len(rows):
-                own = [self._adapters[row] for row in rows] if self._adapters else []
-                output = self._linear(self._linear(x[rows], up, own), down, own)
-                y[rows] += shares[rows, ranks, None] * output
+        for expert, (rows, ranks) in pairs.items():
+            y[rows] += shares[rows, ranks, None] * run(experts.downs, expert, inner[expert])
         return self._result(y if residual is None else y + residual)
 
     def sum_ranks(self, x: Tensor, group: Group) -> Tensor:
         out = torch.empty_like(x)
         group.sum(x, out)
+        return self._result(out)
+
+    def join_ranks(self, x: Tensor, group: Group, widths: Sequence[int], runs: int = 1) -> Tensor:
+        out = x.new_empty(len(x), runs * sum(widths))
+        join_runs(group, x, widths, out)
         return self._result(out)
 
     def attention(self, qkv: Tensor, rows: _Rows, cache: Tensor, layer: Attention) -> Tensor:
@@ -349,6 +381,11 @@ class ReferenceBackend:
     def _result(self, value: Tensor) -> Tensor:
         self._progress += 1
         return value.float()
+
+
+def _multiply(x: Tensor, weight: Tensor) -> Tensor:
+    # In slices, so that a large matrix is never widened whole.
+    return torch.cat([x @ part.double().T for part in weight.split(1024)], dim=1)
 
 
 def _rows(batch: Batch) -> _Rows:

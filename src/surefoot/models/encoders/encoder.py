@@ -19,6 +19,7 @@ from surefoot.checkpoints import Checkpoint
 from surefoot.core.batch import Span, pages_for
 from surefoot.core.images import Image, ImageInfo
 from surefoot.models.layers.blocks import Mlp, Norm
+from surefoot.models.layers.projections import Projection
 from surefoot.models.loader import Loader
 from surefoot.models.model import Model, activation
 
@@ -108,13 +109,12 @@ class VisionBlock:
 
     attention_norm: Norm
     qkv: Matrix
-    out: Matrix
+    out: Projection
     mlp_norm: Norm
     mlp: Mlp
 
     def __call__(self, ops: Backend, x: Tensor, attend: Attend) -> Tensor:
-        shard, attended = self.mlp.shard, attend(ops.linear(self.attention_norm(ops, x), self.qkv))
-        x = shard.all_reduce(ops, ops.linear(attended, self.out, shard.on_rank_0(x)))
+        x = self.out(ops, attend(ops.linear(self.attention_norm(ops, x), self.qkv)), x)
         return self.mlp(ops, self.mlp_norm(ops, x), residual=x)
 
 
@@ -125,11 +125,12 @@ def load_layer_norm(load: Loader, name: str, size: int, eps: float) -> Norm:
 def load_mlp(load: Loader, up: str, down: str, sizes: tuple[int, int, int], then: str) -> Mlp:
     """`sizes` are those of its input, its inner layer and its output."""
     inputs, width, outputs = sizes
-    inner = load.mlp_indices(down, width)
+    inner = load.shard.cut_inner(width)
     return Mlp(
-        load.linear({up: width}, inputs, bias=True, activation=activation(then), rows=inner),
-        load.linear({down: outputs}, width, bias=True, columns=inner),
-        load.shard,
+        load.linear(
+            {up: width}, inputs, bias=True, activation=activation(then), rows=inner.indices
+        ),
+        load.projection(down, outputs, inner, bias=True),
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from surefoot.backends.ops import Activation, Attention, Backend, Matrix
+from surefoot.backends.ops import Activation, Attention, Backend
 from surefoot.checkpoints import Checkpoint
 from surefoot.core.images import ImageInfo
 from surefoot.models.encoders.encoder import (
@@ -20,9 +20,10 @@ from surefoot.models.encoders.encoder import (
     load_layer_norm,
 )
 from surefoot.models.layers.blocks import Norm
+from surefoot.models.layers.projections import JoinedProjection, Projection
 from surefoot.models.loader import Loader
 from surefoot.models.model import Count, Model, Positive, Size, activation, parse_config
-from surefoot.models.shard import WHOLE, Shard
+from surefoot.models.shard import Cut
 
 
 class _Rope(Struct):
@@ -57,13 +58,12 @@ class _Settings(Struct):
 class _Linear:
     """The E models clip each matrix's input and output, as they were trained to be quantized."""
 
-    matrix: Matrix
+    projection: Projection
     limits: Sequence[Tensor]  # Empty, or the least and the greatest input, and then output.
-    shard: Shard  # Of a partial sum.
 
     def __call__(self, ops: Backend, x: Tensor) -> Tensor:
         x = x.clamp(*self.limits[:2]) if self.limits else x
-        y = self.shard.all_reduce(ops, ops.linear(x, self.matrix))
+        y = self.projection(ops, x)
         return y.clamp(*self.limits[2:]) if self.limits else y
 
 
@@ -165,11 +165,16 @@ class Gemma4Encoder(_Gemma4):
         def indices(heads: range, order: Tensor) -> Tensor:
             return (torch.tensor(heads)[:, None] * size + order).flatten()
 
-        def linear(part: str, outputs: int, inputs: int, **cut: Any) -> _Linear:
+        def limits(part: str) -> list[Tensor]:
             ends = ("input_min", "input_max", "output_min", "output_max")
-            limits = [load.vector(f"{name}.{part}.{e}") for e in ends if tower.use_clipped_linears]
-            matrix = load.linear({f"{name}.{part}.linear": outputs}, inputs, **cut)
-            return _Linear(matrix, limits, load.shard if "columns" in cut else WHOLE)
+            return [load.vector(f"{name}.{part}.{e}") for e in ends if tower.use_clipped_linears]
+
+        def linear(part: str, outputs: int, rows: Tensor) -> _Linear:
+            matrix = load.linear({f"{name}.{part}.linear": outputs}, hidden, rows=rows)
+            return _Linear(JoinedProjection(matrix), limits(part))
+
+        def projection(part: str, inputs: Cut) -> _Linear:
+            return _Linear(load.projection(f"{name}.{part}.linear", hidden, inputs), limits(part))
 
         def weight(part: str, width: int = hidden) -> Tensor:
             return load.vector(f"{name}.{part}.weight", width)
@@ -178,20 +183,20 @@ class Gemma4Encoder(_Gemma4):
         q_norm, k_norm = (weight(f"self_attn.{part}_norm", size)[swapped] for part in "qk")
         k_norms, width = k_norm.repeat(len(own_kv)), tower.intermediate_size
         head_norms = torch.cat([q_norm.repeat(len(own)), k_norms, torch.ones_like(k_norms)])
-        inner = load.mlp_indices(f"{name}.mlp.down_proj.linear", width)
+        inner = load.shard.cut_inner(width)
         return _Block(
             [Norm(weight(f"{place}_layernorm"), tower.rms_norm_eps) for place in places],
             [
-                linear("self_attn.q_proj", count * size, hidden, rows=indices(own, swapped)),
-                linear("self_attn.k_proj", kv_count * size, hidden, rows=indices(own_kv, swapped)),
-                linear("self_attn.v_proj", kv_count * size, hidden, rows=indices(own_kv, plain)),
+                linear("self_attn.q_proj", count * size, indices(own, swapped)),
+                linear("self_attn.k_proj", kv_count * size, indices(own_kv, swapped)),
+                linear("self_attn.v_proj", kv_count * size, indices(own_kv, plain)),
             ],
             Norm(head_norms, tower.rms_norm_eps),
             len(own) + 2 * len(own_kv),
-            linear("self_attn.o_proj", hidden, count * size, columns=indices(own, plain)),
-            linear("mlp.gate_proj", width, hidden, rows=inner),
-            linear("mlp.up_proj", width, hidden, rows=inner),
-            linear("mlp.down_proj", hidden, width, columns=inner),
+            projection("self_attn.o_proj", load.shard.cut_heads(count, kv_count, size)),
+            linear("mlp.gate_proj", width, inner.indices),
+            linear("mlp.up_proj", width, inner.indices),
+            projection("mlp.down_proj", inner),
             activation(tower.hidden_activation),
         )
 

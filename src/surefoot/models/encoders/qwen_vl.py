@@ -94,11 +94,11 @@ class QwenEncoder(Encoder):
             return load_mlp(load, f"{name}.linear_fc1", f"{name}.linear_fc2", sizes, then)
 
         def block(name: str) -> VisionBlock:
-            qkv, out = {f"{name}.attn.qkv": 3 * hidden}, {f"{name}.attn.proj": hidden}
+            qkv = {f"{name}.attn.qkv": 3 * hidden}
             return VisionBlock(
                 load_layer_norm(load, f"{name}.norm1", hidden, _EPS),
                 load.linear(qkv, hidden, bias=True, rows=heads.qkv_rows),
-                load.linear(out, hidden, bias=True, columns=heads.out_columns),
+                load.projection(f"{name}.attn.proj", hidden, heads.results, bias=True),
                 load_layer_norm(load, f"{name}.norm2", hidden, _EPS),
                 mlp(f"{name}.mlp", (hidden, tower.intermediate_size, hidden), tower.hidden_act),
             )

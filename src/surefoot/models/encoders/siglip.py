@@ -81,12 +81,11 @@ class _Siglip(Encoder):
 
         def block(name: str) -> VisionBlock:
             qkv = {f"{name}.self_attn.{part}_proj": hidden for part in "qkv"}
-            out = {f"{name}.self_attn.out_proj": hidden}
             sizes = hidden, tower.intermediate_size, hidden
             return VisionBlock(
                 norm(f"{name}.layer_norm1"),
                 load.linear(qkv, hidden, bias=True, rows=heads.qkv_rows),
-                load.linear(out, hidden, bias=True, columns=heads.out_columns),
+                load.projection(f"{name}.self_attn.out_proj", hidden, heads.results, bias=True),
                 norm(f"{name}.layer_norm2"),
                 load_mlp(load, f"{name}.mlp.fc1", f"{name}.mlp.fc2", sizes, tower.hidden_act),
             )

@@ -88,7 +88,7 @@ class DeepseekV3(Glm4Moe):
         kv_b = f"{name}.kv_b_proj", heads * (plain + value), rank
         kv_rows = head_indices(own, plain + value).view(len(own), -1)
         whole = config.attention(layer, self.rotations, None, None)
-        out, columns = {f"{name}.o_proj": hidden}, head_indices(own, value)
+        results = load.shard.cut_heads(heads, heads, value)
         return LatentAttention(
             query_input,
             rope_queries=load.linear(q, q_rank or hidden, rows=q_rows[:, plain + pairs].flatten()),
@@ -98,6 +98,5 @@ class DeepseekV3(Glm4Moe):
             latent=compression(kv_a, "kv_a_layernorm", rank),
             attention=replace(whole, heads=len(own), kv_heads=1, latent_dim=rank),
             from_latent=load.per_head(*kv_b, kv_rows[:, plain:]),
-            out=load.linear(out, heads * value, bias=bias, columns=columns),
-            shard=load.shard,
+            out=load.projection(f"{name}.o_proj", hidden, results, bias=bias),
         )

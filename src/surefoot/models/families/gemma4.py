@@ -14,17 +14,17 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from surefoot.backends.ops import Attention, Backend, Experts, Matrix, Pass, Routing, Rows
+from surefoot.backends.ops import Attention, Backend, Matrix, Pass, Routing, Rows
 from surefoot.core.batch import Batch, single_rows
 from surefoot.models.caches import Borrowed, Kept, LayerCaches, Paged
 from surefoot.models.families.gemma3 import Gemma3, Gemma3Config, rounded_root
 from surefoot.models.families.llama import LlamaConfig, load_gated_mlp
 from surefoot.models.layers.blocks import Block, Mixer, Mlp, Norm, SandwichBlock
 from surefoot.models.layers.experts import load_experts
+from surefoot.models.layers.projections import JoinedExperts, Projection
 from surefoot.models.layers.rope import Rope
 from surefoot.models.loader import Loader
 from surefoot.models.model import MAX_COUNT, MAX_SIZE, Count, Length, Size, activation
-from surefoot.models.shard import Shard
 
 _CountOrZero = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 
@@ -130,8 +130,7 @@ class NormedAttention(Mixer):
     norms: Norm  # Of all those heads side by side, since values are normed too.
     attention: Attention
     kept: Paged | Borrowed
-    out: Matrix
-    shard: Shard
+    out: Projection
 
     @property
     def keeps(self) -> tuple[Kept, ...]:
@@ -151,15 +150,13 @@ class _SideExperts:
     router: Matrix
     routing: Routing
     input_norm: Norm
-    experts: Experts
+    experts: JoinedExperts
     output_norm: Norm
     dense_norm: Norm
-    shard: Shard
 
     def __call__(self, ops: Backend, x: Tensor, dense: Tensor) -> Tensor:
         routes = ops.route(ops.linear(self.router_norm(ops, x), self.router), self.routing)
-        part = ops.experts(self.input_norm(ops, x), routes, self.experts)
-        routed = self.output_norm(ops, self.shard.all_reduce(ops, part))
+        routed = self.output_norm(ops, self.experts(ops, self.input_norm(ops, x), routes))
         return ops.add(self.dense_norm(ops, dense), routed)
 
 
@@ -277,7 +274,7 @@ class Gemma4(Gemma3):
         own = load.shard.heads(config.num_attention_heads, kv_heads, size)
         queries, keys = config.num_attention_heads * size, kv_heads * size
 
-        parts, rows = {f"{name}.q_proj": queries}, own.out_columns
+        parts, rows = {f"{name}.q_proj": queries}, own.results.indices
         norms = [load.vector(f"{name}.q_norm.weight", size).repeat(own.queries)]
         if not borrows:
             parts, rows = parts | {f"{name}.k_proj": keys}, own.qkv_rows
@@ -290,7 +287,7 @@ class Gemma4(Gemma3):
         else:  # A checkpoint may store these, though nothing reads them.
             load.ignore(*(f"{name}.{part}" for part in ("k_proj", "v_proj", "k_norm")))
 
-        rope, out = self.rotations[config.rope(layer)].table, {f"{name}.o_proj": self.hidden_size}
+        rope = self.rotations[config.rope(layer)].table
         # An image's rows see each other only in the layers with a window.
         attention = Attention(
             own.queries,
@@ -307,8 +304,7 @@ class Gemma4(Gemma3):
             Norm(torch.cat(norms), config.rms_norm_eps),
             attention,
             Borrowed(config.kv_owner(layer)) if borrows else Paged(own.kv, size, window),
-            load.linear(out, queries, bias=bias, columns=own.out_columns),
-            load.shard,
+            load.projection(f"{name}.o_proj", self.hidden_size, own.results, bias=bias),
         )
 
     def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp:
@@ -330,7 +326,6 @@ class Gemma4(Gemma3):
             load_experts(load, config, f"{block}.experts", count, width),
             config.load_norm(load, f"{block}.post_feedforward_layernorm_2"),
             config.load_norm(load, f"{block}.post_feedforward_layernorm_1"),
-            load.shard,
         )
 
     def _load_input(self, load: Loader, block: str, layer: int) -> _LayerInput | None:

@@ -1,6 +1,6 @@
 """GPT-2: learned positions, layer norms, biases everywhere, and matrices stored transposed."""
 
-from typing import Any
+from functools import partial
 
 from torch import Tensor
 
@@ -70,29 +70,25 @@ class Gpt2(Model):
         return self.ops.add_positions(tokens, self.positions, rows)
 
     def _load_block(self, load: Loader, name: str, layer: int) -> Block:
-        def linear(part: str, outputs: int, inputs: int, **options: Any) -> Matrix:
-            parts = {f"{name}.{part}": outputs}
-            return load.linear(parts, inputs, bias=True, transposed=True, **options)
-
+        linear = partial(load.linear, bias=True, transposed=True)
+        projection = partial(load.projection, bias=True, transposed=True)
         config, hidden, heads = self.config, self.hidden_size, self._heads
         width, then = config.n_inner or 4 * hidden, activation(config.activation_function)
-        inner = load.mlp_indices(f"{name}.mlp.c_proj", width)
+        inner = load.shard.cut_inner(width)
         scale = self.head_dim**-0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             scale /= layer + 1
         return Block(
             self._load_norm(load, f"{name}.ln_1"),
             SelfAttention(
-                linear("attn.c_attn", 3 * hidden, hidden, rows=heads.qkv_rows),
+                linear({f"{name}.attn.c_attn": 3 * hidden}, hidden, rows=heads.qkv_rows),
                 Attention(heads.queries, heads.kv, self.head_dim, scale),
-                linear("attn.c_proj", hidden, hidden, columns=heads.out_columns),
-                load.shard,
+                projection(f"{name}.attn.c_proj", hidden, heads.results),
             ),
             self._load_norm(load, f"{name}.ln_2"),
             Mlp(
-                linear("mlp.c_fc", width, hidden, activation=then, rows=inner),
-                linear("mlp.c_proj", hidden, width, columns=inner),
-                load.shard,
+                linear({f"{name}.mlp.c_fc": width}, hidden, activation=then, rows=inner.indices),
+                projection(f"{name}.mlp.c_proj", hidden, inner),
             ),
         )
 

@@ -66,9 +66,8 @@ class GptNeox(Llama):
     def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp:
         hidden, width = self.hidden_size, self.config.intermediate_size
         up, down = f"{block}.mlp.dense_h_to_4h", f"{block}.mlp.dense_4h_to_h"
-        inner, then = load.mlp_indices(down, width), activation(self.config.hidden_act)
+        inner, then = load.shard.cut_inner(width), activation(self.config.hidden_act)
         return Mlp(
-            load.linear({up: width}, hidden, bias=True, activation=then, rows=inner),
-            load.linear({down: hidden}, width, bias=True, columns=inner),
-            load.shard,
+            load.linear({up: width}, hidden, bias=True, activation=then, rows=inner.indices),
+            load.projection(down, hidden, inner, bias=True),
         )

@@ -9,6 +9,7 @@ from surefoot.backends.ops import Experts, Routing
 from surefoot.models.families.llama import Llama, WindowedConfig
 from surefoot.models.layers.blocks import Mixture, SelfAttention
 from surefoot.models.layers.experts import check_routing, load_experts
+from surefoot.models.layers.projections import JoinedExperts
 from surefoot.models.loader import Loader
 from surefoot.models.model import Count, Length, Positive, Size
 
@@ -70,9 +71,9 @@ class GptOss(Llama):
         parts = {f"{block}.mlp.router": self.config.num_local_experts}
         router = load.linear(parts, self.hidden_size, bias=True, quantize=False)
         experts = self.load_experts(load, f"{block}.mlp.experts")
-        return Mixture(router, self.config.routing(), experts, load.shard)
+        return Mixture(router, self.config.routing(), experts)
 
-    def load_experts(self, load: Loader, name: str) -> Experts:
+    def load_experts(self, load: Loader, name: str) -> JoinedExperts:
         config, hidden = self.config, self.hidden_size
         count, width = config.num_local_experts, config.intermediate_size
         if load.sites:
@@ -80,7 +81,7 @@ class GptOss(Llama):
         if load.has(f"{name}.0.gate_proj"):  # llm-compressor takes the experts apart.
             mlp = msgspec.structs.replace(config, hidden_act="swigluoai", mlp_bias=True)
             return load_experts(load, mlp, name, count, width)
-        inner = load.mlp_indices(f"{name}.down_proj", width)
+        inner, outputs = load.shard.cut(width), load.shard.cut(hidden)
         ups = load.stacked_linears(
             f"{name}.gate_up_proj",
             (count, 2 * width, hidden),
@@ -89,9 +90,13 @@ class GptOss(Llama):
             gated=True,
             interleaved=True,
             transposed=True,
-            rows=inner,
+            rows=inner.indices,
         )
         downs = load.stacked_linears(
-            f"{name}.down_proj", (count, hidden, width), bias=True, transposed=True, columns=inner
+            f"{name}.down_proj",
+            (count, hidden, width),
+            bias=True,
+            transposed=True,
+            rows=outputs.indices,
         )
-        return Experts(ups, downs)
+        return JoinedExperts(Experts(ups, downs), inner, outputs)

@@ -67,4 +67,4 @@ class GraniteMoe(Llama):
             router = f"{name}.router"
             experts = load_experts(load, config, f"{name}.experts", count, width)
         matrix = load.linear({router: count}, self.hidden_size, quantize=False)
-        return Mixture(matrix, config.routing(), experts, load.shard)
+        return Mixture(matrix, config.routing(), experts)

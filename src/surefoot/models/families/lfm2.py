@@ -81,11 +81,12 @@ class Lfm2(Llama):
             return super().load_mixer(load, block, layer)
         name = f"{block}.conv"
         hidden, taps, bias = self.hidden_size, self.config.conv_L_cache, self.config.conv_bias
-        own = load.mlp_indices(f"{name}.out_proj", hidden)
+        channels = load.shard.cut_inner(hidden)
+        own = channels.indices
         b, c, x = (
             load.linear({f"{name}.in_proj": 3 * hidden}, hidden, bias=bias, rows=own + i * hidden)
             for i in range(3)
         )
         convolution = load_convolution(load, f"{name}.conv", hidden, taps, own, bias=bias)
-        out = load.linear({f"{name}.out_proj": hidden}, hidden, bias=bias, columns=own)
-        return ShortConvolution(b, c, x, convolution, out, load.shard)
+        out = load.projection(f"{name}.out_proj", hidden, channels, bias=bias)
+        return ShortConvolution(b, c, x, convolution, out)

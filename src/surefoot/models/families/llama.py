@@ -65,7 +65,8 @@ class LlamaConfig(Config, kw_only=True):
         return self.rope(0).context_length()
 
     def max_ranks(self) -> int:
-        return min(self.num_attention_heads, self.intermediate_size, self.vocab_size)
+        widths = self.hidden_size, self.intermediate_size, self.vocab_size
+        return min(self.num_attention_heads, *widths)
 
     def attention(
         self,
@@ -214,9 +215,9 @@ class Llama(Model):
         whole = config.attention(layer, self.rotations, q_norm, k_norm)
         attention = replace(whole, heads=heads.queries, kv_heads=heads.kv)
         qkv = self.load_qkv(load, name, queries, keys)
-        parts = {f"{name}.{self.out_name}": self.hidden_size}
-        out = load.linear(parts, queries, bias=self.has_out_bias(), columns=heads.out_columns)
-        return SelfAttention(qkv, attention, out, load.shard)
+        out_name, bias = f"{name}.{self.out_name}", self.has_out_bias()
+        out = load.projection(out_name, self.hidden_size, heads.results, bias=bias)
+        return SelfAttention(qkv, attention, out)
 
     def load_qkv(self, load: Loader, name: str, queries: int, keys: int) -> Matrix:
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
@@ -248,11 +249,11 @@ def load_gated_mlp(
     """`ups` names the gate and the up projection, or one module that holds both."""
     hidden, bias = config.hidden_size, config.mlp_bias
     parts = {f"{name}.{up}": 2 * width // len(ups) for up in ups}
-    inner, then = load.mlp_indices(f"{name}.{down}", width), activation(config.hidden_act)
+    inner = load.shard.cut(width) if expert else load.shard.cut_inner(width)
+    then, rows = activation(config.hidden_act), inner.indices
     return Mlp(
         load.linear(
-            parts, hidden, bias=bias, activation=then, gated=True, rows=inner, expert=expert
+            parts, hidden, bias=bias, activation=then, gated=True, rows=rows, expert=expert
         ),
-        load.linear({f"{name}.{down}": hidden}, width, bias=bias, columns=inner),
-        load.shard,
+        load.projection(f"{name}.{down}", hidden, inner, bias=bias, expert=expert),
     )

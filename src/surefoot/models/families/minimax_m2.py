@@ -44,11 +44,11 @@ class NormedProjection:
 
     matrix: Matrix
     norm: Norm
-    pick: Matrix | None
+    own: slice | None
 
     def __call__(self, ops: Backend, x: Tensor) -> Tensor:
         normed = self.norm(ops, ops.linear(x, self.matrix))
-        return normed if self.pick is None else ops.linear(normed, self.pick)
+        return ops.columns(normed, self.own) if self.own else normed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,23 +73,22 @@ class MiniMaxM2(Llama):
         config, hidden, size = self.config, self.hidden_size, self.head_dim
         queries, keys = config.num_attention_heads * size, config.kv_heads * size
         own, own_kv = load.shard.own_heads(config.num_attention_heads, config.kv_heads)
-        own_queries, own_keys = head_indices(own, size), head_indices(own_kv, size)
+        results = load.shard.cut_heads(config.num_attention_heads, config.kv_heads, size)
 
-        def normed(part: str, width: int, indices: Tensor) -> NormedProjection:
+        def normed(part: str, width: int, heads: range) -> NormedProjection:
             return NormedProjection(
                 load.linear({f"{name}.{part}_proj": width}, hidden),
                 config.load_norm(load, f"{name}.{part}_norm", width),
-                load.selection(indices, width) if len(indices) < width else None,
+                slice(heads.start * size, heads.stop * size) if load.shard.group else None,
             )
 
         whole = config.attention(layer, self.rotations, None, None)
         return NormedAttention(
-            load.linear({f"{name}.v_proj": keys}, hidden, rows=own_keys),
+            load.linear({f"{name}.v_proj": keys}, hidden, rows=head_indices(own_kv, size)),
             replace(whole, heads=len(own), kv_heads=len(own_kv)),
-            load.linear({f"{name}.o_proj": hidden}, queries, columns=own_queries),
-            load.shard,
-            q=normed("q", queries, own_queries),
-            k=normed("k", keys, own_keys),
+            load.projection(f"{name}.o_proj", hidden, results),
+            q=normed("q", queries, own),
+            k=normed("k", keys, own_kv),
         )
 
     def load_mlp(self, load: Loader, block: str, layer: int) -> Mixture:

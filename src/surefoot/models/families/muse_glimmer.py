@@ -87,7 +87,7 @@ class MuseGlimmer(Llama):
     def load_attention(self, load: Loader, name: str, layer: int) -> SelfAttention:
         plain, ones = super().load_attention(load, name, layer), self._ones(self.head_dim)
         gate = {f"{name}.gate_proj": self.config.num_attention_heads * self.head_dim}
-        rows = self.own_heads(load).out_columns
+        rows = self.own_heads(load).results.indices
         return replace(
             plain,
             attention=replace(plain.attention, q_norm=ones, k_norm=ones),

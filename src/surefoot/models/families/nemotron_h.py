@@ -13,7 +13,8 @@ from msgspec import Meta
 from surefoot.backends.ops import Experts, LinearAttention, Routing
 from surefoot.models.families.llama import Llama, LlamaConfig
 from surefoot.models.layers.blocks import AnyBlock, FeedForwardBlock, MixerBlock, Mixture, Mlp, Norm
-from surefoot.models.layers.experts import check_routing, load_router
+from surefoot.models.layers.experts import as_experts, check_routing, load_router
+from surefoot.models.layers.projections import JoinedExperts
 from surefoot.models.layers.recurrent import GatedLinearAttention, load_convolution, load_decay
 from surefoot.models.layers.rope import Rope
 from surefoot.models.loader import Loader
@@ -78,7 +79,9 @@ class NemotronHConfig(LlamaConfig, kw_only=True):
 
     def max_ranks(self) -> int:
         widths = self.moe_intermediate_size, self.moe_shared_expert_intermediate_size
-        return min(super().max_ranks(), self.mamba_num_heads, *widths)
+        return min(
+            super().max_ranks(), self.mamba_num_heads, self.moe_latent_size or MAX_COUNT, *widths
+        )
 
     def ropes(self) -> list[Rope]:
         return []
@@ -123,13 +126,14 @@ class NemotronH(Llama):
     def _load_mamba(self, load: Loader, name: str) -> GatedLinearAttention:
         config, count, size = self.config, self.config.mamba_num_heads, self.config.mamba_head_dim
         width, states = count * size, config.n_groups * config.ssm_state_size
-        # The norm spans a group, so ranks that share one each compute all of it. Each then keeps
-        # its own heads' results, by norm weights that are zero for the others.
+        # The norm spans a group, so ranks that share one each compute all of it.
         own, groups = load.shard.own_heads(count, config.n_groups)
         heads = head_indices(groups, count // config.n_groups)
         values = head_indices(groups, width // config.n_groups)
         norm = load.vector(f"{name}.norm.weight", width)
-        norm[: own.start * size] = norm[own.stop * size :] = 0
+        results = load.shard.cut_heads(count, config.n_groups, size)
+        first = results.own.start - int(values[0])
+        kept = slice(first, first + len(own) * size) if len(own) < len(heads) else None
 
         # in_proj holds the output gate, x, B, C and dt. As q, k and v, the op takes C, B and x.
         b = width + head_indices(groups, config.ssm_state_size)
@@ -143,7 +147,6 @@ class NemotronH(Llama):
         shape, then = (all_channels, config.conv_kernel), activation(config.mamba_hidden_act)
         sizes = len(heads), len(groups), config.ssm_state_size, size
         decay, d = load_decay(load, name, count, heads), load.vector(f"{name}.D", count)[heads]
-        out = {f"{name}.out_proj": self.hidden_size}
         return GatedLinearAttention(
             in_proj(rows=width + channels),
             in_proj(rows=width + all_channels + heads, quantize=False),
@@ -153,45 +156,40 @@ class NemotronH(Llama):
             ),
             LinearAttention("mamba2", *sizes, *decay, d, config.time_step_limit),
             Norm(norm[values], config.rms_norm_eps),
-            load.linear(out, width, bias=config.use_bias, columns=values),
-            load.shard,
+            load.projection(f"{name}.out_proj", self.hidden_size, results, bias=config.use_bias),
+            kept,
         )
 
-    def _load_mlp(self, load: Loader, name: str, outer: int, width: int, bias: bool) -> Mlp:
-        inner = load.mlp_indices(f"{name}.down_proj", width)
-        then = activation(self.config.hidden_act)
+    def _load_mlp(
+        self, load: Loader, name: str, outer: int, width: int, bias: bool, expert: bool = False
+    ) -> Mlp:
+        inner = load.shard.cut(width) if expert else load.shard.cut_inner(width)
+        then, rows = activation(self.config.hidden_act), inner.indices
         return Mlp(
-            load.linear({f"{name}.up_proj": width}, outer, bias=bias, activation=then, rows=inner),
-            load.linear({f"{name}.down_proj": outer}, width, bias=bias, columns=inner),
-            load.shard,
+            load.linear({f"{name}.up_proj": width}, outer, bias=bias, activation=then, rows=rows),
+            load.projection(f"{name}.down_proj", outer, inner, bias=bias, expert=expert),
         )
 
     def _load_mixture(self, load: Loader, name: str) -> Mixture:
         config, hidden, bias = self.config, self.hidden_size, self.config.mlp_bias
         latent, width = None, config.moe_shared_expert_intermediate_size
         if size := config.moe_latent_size:
-            # Each rank projects its partial sum back, by all columns.
             into, back = {f"{name}.fc1_latent_proj": size}, {f"{name}.fc2_latent_proj": hidden}
-            latent = (
-                load.linear(into, hidden, bias=bias),
-                load.linear(back, size, bias=bias, columns=torch.arange(size)),
-            )
+            latent = load.linear(into, hidden, bias=bias), load.linear(back, size, bias=bias)
         return Mixture(
             *load_router(load, name, config.n_routed_experts, hidden, config.routing()),
             self._load_experts(load, f"{name}.experts", size or hidden),
-            load.shard,
             shared=self._load_mlp(load, f"{name}.shared_experts", hidden, width, bias),
             latent=latent,
         )
 
-    def _load_experts(self, load: Loader, name: str, outer: int) -> Experts:
+    def _load_experts(self, load: Loader, name: str, outer: int) -> JoinedExperts:
         count, width = self.config.n_routed_experts, self.config.moe_intermediate_size
         if not load.has(up := f"{name}.up_proj"):
-            mlps = [self._load_mlp(load, f"{name}.{i}", outer, width, False) for i in range(count)]
-            return Experts([mlp.up for mlp in mlps], [mlp.down for mlp in mlps])
-        inner = load.mlp_indices(down := f"{name}.down_proj", width)
-        then = activation(self.config.hidden_act)
-        return Experts(
-            load.stacked_linears(up, (count, width, outer), activation=then, rows=inner),
-            load.stacked_linears(down, (count, outer, width), columns=inner),
-        )
+            mlp = partial(self._load_mlp, load, outer=outer, width=width, bias=False, expert=True)
+            return as_experts([mlp(f"{name}.{i}") for i in range(count)])
+        inner, outputs = load.shard.cut(width), load.shard.cut(outer)
+        then, down = activation(self.config.hidden_act), f"{name}.down_proj"
+        ups = load.stacked_linears(up, (count, width, outer), activation=then, rows=inner.indices)
+        downs = load.stacked_linears(down, (count, outer, width), rows=outputs.indices)
+        return JoinedExperts(Experts(ups, downs), inner, outputs)

@@ -93,7 +93,7 @@ class Qwen35(Llama):
 
     def _query_rows(self, load: Loader) -> Tensor:
         """This rank's queries in q_proj, where each head's query is followed by its output gate."""
-        own = self.own_heads(load).out_columns
+        own = self.own_heads(load).results.indices
         return own + own // self.head_dim * self.head_dim
 
     def load_delta_inputs(
@@ -121,12 +121,11 @@ class Qwen35(Llama):
         then, decay = activation(config.hidden_act), load_decay(load, name, count, heads)
         # Unlike the model's other norms, this one multiplies by w and not by 1 + w.
         norm = load.vector(f"{name}.norm.weight", value_dim).repeat(len(own))
-        out = {f"{name}.out_proj": self.hidden_size}
+        results = load.shard.cut_heads(count, config.linear_num_key_heads, value_dim)
         return GatedLinearAttention(
             *self.load_delta_inputs(load, name, channels, values, heads),
             load_convolution(load, f"{name}.conv1d", *shape, channels, activation=then),
             LinearAttention("delta", len(own), len(own_keys), key_dim, value_dim, *decay),
             Norm(norm, config.rms_norm_eps),
-            load.linear(out, config.linear_values, columns=values),
-            load.shard,
+            load.projection(f"{name}.out_proj", self.hidden_size, results),
         )

@@ -15,9 +15,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode, handle_torch_function
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from surefoot.backends.ops import Attention, Backend, Experts, KVCache, Matrix, Rows
+from surefoot.backends.ops import Attention, Backend, KVCache, Matrix, Rows
 from surefoot.models.generic.attention import Mask
-from surefoot.models.shard import WHOLE, Shard
+from surefoot.models.layers.projections import JoinedExperts
+from surefoot.models.shard import UNCUT, WHOLE, Cut, Shard
 
 _NAME = "surefoot"
 # On a CPU, torch computes these with vector code, but the end of a tensor with scalar code, whose
@@ -33,7 +34,7 @@ _TRANSPOSE = vars(torch._C.TensorBase)["T"].__get__
 class Linear(NamedTuple):
     matrix: Matrix
     outputs: int
-    split: bool = False  # Whether each rank holds only its own slice of the outputs.
+    cut: Cut = UNCUT  # Of the outputs.
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Parts:
     table: Tensor  # The weight of the token embedding.
     shard: Shard = WHOLE
     linears: dict[Tensor, Linear] = field(default_factory=dict)  # By their weights.
-    experts: dict[nn.Module, Experts] = field(default_factory=dict)
+    experts: dict[nn.Module, JoinedExperts] = field(default_factory=dict)
     attentions: list[Attention] = field(default_factory=list)  # In the order of their calls.
 
 
@@ -97,10 +98,9 @@ class Substitutes(TorchFunctionMode):
         """None if the weight is not one of ours."""
         if (linear := self.parts.linears.get(weight)) is None:
             return None
-        y = self.ops.linear(x, linear.matrix) if len(x) else x.new_empty(0, linear.outputs)
-        if linear.split and len(x):
-            return self._joined(y, self.shard.own_slice(linear.outputs).start, linear.outputs)
-        return y
+        if not len(x):
+            return x.new_empty(0, linear.outputs)
+        return linear.cut.join(self.ops, self.ops.linear(x, linear.matrix))
 
     def embedding(self, ids: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if weight is self.parts.table:
@@ -121,15 +121,15 @@ class Substitutes(TorchFunctionMode):
         sinks = None if options.get("s_aux") is None else options["s_aux"][own].contiguous()
         layer = replace(whole, heads=heads[0].shape[1], kv_heads=heads[1].shape[1], sinks=sinks)
         y = self.ops.attention(torch.cat(heads, 1).flatten(1).float(), self.rows, cache, layer)
-        y = self._joined(y, own.start * size, whole.heads * size)
+        y = self.shard.cut_heads(whole.heads, whole.kv_heads, size).join(self.ops, y)
         return y.view(len(y), 1, whole.heads, size)[..., :value_size].contiguous(), None
 
     def experts(
         self, module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
     ) -> Tensor:
         routes = torch.cat([top_k_index.float(), top_k_weights.float()], 1)
-        part = self.ops.experts(_rows(hidden_states), routes, self.parts.experts[module])
-        return self.shard.all_reduce(self.ops, part).view(hidden_states.shape)
+        y = self.parts.experts[module](self.ops, _rows(hidden_states), routes)
+        return y.view(hidden_states.shape)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if (y := self.multiply(_rows(input), weight, False)) is None:
@@ -141,13 +141,6 @@ class Substitutes(TorchFunctionMode):
         """The linear layer of GPT-2 and its kin."""
         y = None if factors else self.multiply(_rows(x), weight, True)
         return torch.addmm(bias, x, weight, **factors) if y is None else y + bias
-
-    def _joined(self, part: Tensor, start: int, width: int) -> Tensor:
-        """All ranks' columns side by side. The sum adds only zeros to each, so it is exact."""
-        if self.shard.group is None:
-            return part
-        padded = functional.pad(part, (start, width - start - part.shape[1]))
-        return self.shard.all_reduce(self.ops, padded)
 
 
 class _Transposed(NamedTuple):

@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
@@ -13,7 +12,9 @@ from surefoot.backends.ops import Activation, Experts, Matrix
 from surefoot.models.generic.check import Findings
 from surefoot.models.generic.network import Unservable, fill, spoil, text_modules
 from surefoot.models.generic.substitutes import Linear, Parts
+from surefoot.models.layers.projections import JoinedExperts
 from surefoot.models.loader import Loader
+from surefoot.models.shard import WHOLE
 
 _PACKED = re.compile(r"\.(qweight|weight_packed|B)$")  # A quantized module's `.weight`.
 _STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
@@ -116,17 +117,17 @@ def _load_linear(weight: Tensor, found: Findings, name: str, load: Loader) -> Li
     if not name.endswith(".weight"):
         raise Unservable(f"it multiplies by {name}, which is not the weight of a module")
     is_router = any(outputs == len(module.down_proj) for module in found.experts)
-    large = outputs >= max(_LEAST_OUTPUTS, load.shard.size) and not is_router
-    rows = torch.arange(outputs)[load.shard.own_slice(outputs)] if large else None
+    large = outputs >= _LEAST_OUTPUTS and not is_router
+    cut = (load.shard if large and outputs >= load.shard.size else WHOLE).cut(outputs)
     parts = {name.removesuffix(".weight"): outputs}
-    how: Any = {"rows": rows, "quantize": large, "adaptable": found.by_token.get(weight, False)}
-    matrix = load.linear(parts, inputs, transposed=transposed, **how)
-    return Linear(matrix, outputs, split=large)
+    how: Any = {"quantize": large, "adaptable": found.by_token.get(weight, False)}
+    matrix = load.linear(parts, inputs, transposed=transposed, rows=cut.indices, **how)
+    return Linear(matrix, outputs, cut)
 
 
 def _load_experts(
     module: Any, path: str, activation: Activation, names: StoredNames, load: Loader
-) -> Experts:
+) -> JoinedExperts:
     def shape(name: str) -> tuple[int, int, int]:
         count, *sides = getattr(module, name).shape
         outputs, inputs = sides[::-1] if module.is_transposed else sides
@@ -140,10 +141,7 @@ def _load_experts(
             raise Unservable(f"{len(experts)} experts are stored for {path}, which has {count}")
         return [load.linear(dict.fromkeys(e, outputs // len(e)), inputs, **how) for e in experts]
 
-    gated, width = module.has_gate, shape("down_proj")[2]
-    inner = torch.arange(width)[load.shard.own_slice(width)]
-    up = "gate_up_proj" if gated else "up_proj"
-    return Experts(
-        matrices(up, activation=activation, gated=gated, rows=inner),
-        matrices("down_proj", columns=inner),
-    )
+    outputs, inner = map(load.shard.cut, shape("down_proj")[1:])
+    up = "gate_up_proj" if module.has_gate else "up_proj"
+    ups = matrices(up, activation=activation, gated=module.has_gate, rows=inner.indices)
+    return JoinedExperts(Experts(ups, matrices("down_proj", rows=outputs.indices)), inner, outputs)

@@ -60,10 +60,11 @@ class Decoder(Head):
         queries, keys = config.num_attention_heads * self.head_dim, self.kv_heads * self.head_dim
         parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         qkv = load.linear(parts, inputs, bias=load.has(f"{name}.q_proj.bias"))
-        out = load.linear(
-            {f"{name}.o_proj": self.hidden_size}, queries, bias=load.has(f"{name}.o_proj.bias")
+        out, results = f"{name}.o_proj", load.shard.cut(queries)
+        bias = load.has(f"{out}.bias")
+        return SelfAttention(
+            qkv, attention, load.projection(out, self.hidden_size, results, bias=bias)
         )
-        return SelfAttention(qkv, attention, out, load.shard)
 
     def load_mlp(self, load: Loader, block: str) -> tuple[Norm, Mlp]:
         norm = self.config.load_norm(load, f"{block}.post_attention_layernorm")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from surefoot.backends.ops import Attention, Backend, Experts, Matrix, Routing, Rows
+from surefoot.backends.ops import Attention, Backend, Matrix, Routing, Rows
 from surefoot.models.caches import Kept, LayerCaches, Paged
-from surefoot.models.shard import WHOLE, Shard
+from surefoot.models.layers.projections import JoinedExperts, Projection
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,7 @@ class Norm:
 class Mixer(ABC):
     """The part of a block in which a row reads earlier rows."""
 
-    out: Matrix
-    shard: Shard
+    out: Projection
 
     @property
     @abstractmethod
@@ -43,8 +42,7 @@ class Mixer(ABC):
         """Everything before the output projection. `caches` matches `keeps`."""
 
     def project(self, ops: Backend, mixed: Tensor, residual: Tensor | None = None) -> Tensor:
-        part = ops.linear(mixed, self.out, self.shard.on_rank_0(residual))
-        return self.shard.all_reduce(ops, part)
+        return self.out(ops, mixed, residual)
 
     def __call__(
         self,
@@ -61,8 +59,7 @@ class Mixer(ABC):
 class SelfAttention(Mixer):
     qkv: Matrix
     attention: Attention
-    out: Matrix
-    shard: Shard = WHOLE
+    out: Projection
     output_gate: Matrix | None = None  # With its activation.
 
     @property
@@ -79,38 +76,32 @@ class SelfAttention(Mixer):
 @dataclass(frozen=True)
 class Mlp:
     up: Matrix  # With its activation, and its gate if it has one.
-    down: Matrix
-    shard: Shard = WHOLE
+    down: Projection
 
     def __call__(self, ops: Backend, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        part = ops.linear(ops.linear(x, self.up), self.down, self.shard.on_rank_0(residual))
-        return self.shard.all_reduce(ops, part)
+        return self.down(ops, ops.linear(x, self.up), residual)
 
 
 @dataclass(frozen=True)
 class Mixture:
     router: Matrix
     routing: Routing
-    experts: Experts
-    shard: Shard = WHOLE
+    experts: JoinedExperts
     shared: Mlp | None = None  # An expert that every row takes.
     shared_gate: Matrix | None = None  # Its one output weighs the shared expert, which has no bias.
     latent: tuple[Matrix, Matrix] | None = None  # Into the routed experts' own width, and back.
 
     def __call__(self, ops: Backend, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        part = self.shard.on_rank_0(residual)
         if self.shared is not None:
             inner = ops.linear(x, self.shared.up)
             if self.shared_gate is not None:
                 inner = ops.multiply(inner, ops.linear(x, self.shared_gate))
-            part = ops.linear(inner, self.shared.down, part)
+            residual = self.shared.down(ops, inner, residual)
         routes = ops.route(ops.linear(x, self.router), self.routing)
         if self.latent is None:
-            part = ops.experts(x, routes, self.experts, part)
-        else:
-            into, back = self.latent
-            part = ops.linear(ops.experts(ops.linear(x, into), routes, self.experts), back, part)
-        return self.shard.all_reduce(ops, part)
+            return self.experts(ops, x, routes, residual)
+        into, back = self.latent
+        return ops.linear(self.experts(ops, ops.linear(x, into), routes), back, residual)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from surefoot.backends.ops import Attention, Backend, Matrix, Rows
 from surefoot.models.caches import Kept, LayerCaches, Paged
 from surefoot.models.layers.blocks import Mixer, Norm
-from surefoot.models.shard import Shard
+from surefoot.models.layers.projections import Projection
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,7 @@ class LatentAttention(Mixer):
     latent: Compression
     attention: Attention
     from_latent: Sequence[Matrix]  # For each head, its value's matrix.
-    out: Matrix
-    shard: Shard
+    out: Projection
 
     @property
     def keeps(self) -> tuple[Kept, ...]:

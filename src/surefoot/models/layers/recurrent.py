@@ -7,8 +7,8 @@ from torch import Tensor
 from surefoot.backends.ops import Activation, Backend, Convolution, LinearAttention, Matrix, Rows
 from surefoot.models.caches import Kept, LayerCaches
 from surefoot.models.layers.blocks import Mixer, Norm
+from surefoot.models.layers.projections import Projection
 from surefoot.models.loader import Loader
-from surefoot.models.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,9 @@ class GatedLinearAttention(Mixer):
     convolution: Convolution
     attention: LinearAttention
     norm: Norm
-    out: Matrix
-    shard: Shard
+    out: Projection
+    # Of ranks that share a group of Mamba2's heads, each computes all and keeps these results.
+    kept: slice | None = None
 
     @property
     def keeps(self) -> tuple[Kept, ...]:
@@ -34,7 +35,8 @@ class GatedLinearAttention(Mixer):
         y = ops.linear_attention(ops.convolve(qkv, rows, caches[0]), gates, rows, caches[1])
         weight, eps = self.norm.weight, self.norm.eps
         if self.attention.rule == "mamba2":  # It gates first, and then norms each group of heads.
-            return ops.rms_norm(ops.multiply(y, output_gate), weight, eps, self.attention.key_heads)
+            y = ops.rms_norm(ops.multiply(y, output_gate), weight, eps, self.attention.key_heads)
+            return ops.columns(y, self.kept) if self.kept else y
         return ops.multiply(ops.rms_norm(y, weight, eps, self.attention.heads), output_gate)
 
 
@@ -46,8 +48,7 @@ class ShortConvolution(Mixer):
     c: Matrix
     x: Matrix
     convolution: Convolution
-    out: Matrix
-    shard: Shard
+    out: Projection
 
     @property
     def keeps(self) -> tuple[Kept, ...]:

@@ -182,22 +182,20 @@ class Bert(Model):
         count = config.num_attention_heads
         heads = load.shard.heads(count, count, attention.head_dim)
         qkv = {f"{name}.attention.{part}": hidden for part in self.qkv_names}
-        out = {f"{name}.attention.{self.out_name}": hidden}
+        out = f"{name}.attention.{self.out_name}"
         up, down = f"{name}.intermediate.dense", f"{name}.output.dense"
-        inner, then = load.mlp_indices(down, width), activation(config.hidden_act)
+        inner, then = load.shard.cut_inner(width), activation(config.hidden_act)
         return _Block(
             self._load_norm(load, f"{name}.attention.{self.attention_norm_name}"),
             SelfAttention(
                 load.linear(qkv, hidden, bias=True, rows=heads.qkv_rows),
                 attention,
-                load.linear(out, hidden, bias=True, columns=heads.out_columns),
-                load.shard,
+                load.projection(out, hidden, heads.results, bias=True),
             ),
             self._load_norm(load, f"{name}.output.LayerNorm"),
             Mlp(
-                load.linear({up: width}, hidden, bias=True, activation=then, rows=inner),
-                load.linear({down: hidden}, width, bias=True, columns=inner),
-                load.shard,
+                load.linear({up: width}, hidden, bias=True, activation=then, rows=inner.indices),
+                load.projection(down, hidden, inner, bias=True),
             ),
         )
 
