@@ -39,6 +39,10 @@ RELOADED = [
 ]
 RELOADED += [pytest.param(case, marks=pytest.mark.thorough) for case in EVERY_PAIR]
 
+REPLICATED = [{"model": "qwen3_5 with images", "drafter": "mtp", "enable_lora": True}]
+REPLICATED = [{"lookup": "shared", "tree": "chain"} | case for case in REPLICATED]
+REPLICATED += [pytest.param(case, marks=pytest.mark.thorough) for case in EVERY_PAIR]
+
 PREEMPTED = [{"model": model, "drafter": "draft", "lookup": "shared"} for model in MODELS]
 PREEMPTED += [{"model": "llama", "drafter": kind, "lookup": "none"} for kind in tiny_heads.KINDS]
 PREEMPTED += [{"model": "qwen3_5", "drafter": "dspark", "lookup": "own"}]
@@ -70,6 +74,12 @@ def test_features_combine(case, caplog):
 @pytest.mark.parametrize("case", RELOADED, ids=case_id)
 def test_new_weights_and_sleep_leave_nothing_of_the_old(case, caplog):
     check(case, caplog, reload=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", REPLICATED, ids=case_id)
+def test_replicas_combine(case, caplog):
+    check(case | {"data_parallel_size": 2}, caplog, reload=True)
 
 
 @pytest.mark.slow

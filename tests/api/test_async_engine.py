@@ -23,7 +23,7 @@ from surefoot import (
 from surefoot.api import async_engine
 from surefoot.frontend.requests import size_limit, stats
 from surefoot.frontend.requests.inputs import Request
-from surefoot.frontend.supervision import supervisor
+from surefoot.frontend.supervision import replica_thread
 from surefoot.frontend.supervision.supervised import SupervisedEngine
 from surefoot.options.args import engine_config
 from tests.frontend.helpers import DELTA, SMALL, complete, essence, until
@@ -132,7 +132,7 @@ def test_a_slow_reader_gets_what_it_missed_as_one_output(engine):
 
 
 def test_quick_steps_are_read_together_until_a_new_request_comes(engine, monkeypatch, llm):
-    monkeypatch.setattr(supervisor, "BATCHING_SECONDS", 3600)
+    monkeypatch.setattr(replica_thread, "BATCHING_SECONDS", 3600)
     params = SamplingParams(max_tokens=200, seed=1, ignore_eos=True, output_kind=DELTA)
 
     async def main():

@@ -1,11 +1,13 @@
 import asyncio
 import functools
 import time
+from collections import Counter
 from types import SimpleNamespace
 
 from surefoot import RequestOutputKind, SamplingParams
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import EngineInfo
+from surefoot.frontend.requests.dispatcher import Dispatcher
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.processor import InputProcessor
 from surefoot.frontend.supervision.supervised import SupervisedEngine
@@ -59,6 +61,14 @@ def engine_info(vocab_size=tiny.VOCAB_SIZE, context=512, **config):
     return EngineInfo(config, context, vocab_size=vocab_size, pages=64, fingerprint="")
 
 
+def running(replicas=1, **keywords):
+    """A dispatcher whose replicas all have an engine, and then those."""
+    dispatcher = Dispatcher(replicas, **keywords)
+    for replica in dispatcher.replicas:
+        dispatcher.join(replica, engine_info())
+    return dispatcher, *dispatcher.replicas
+
+
 def processor(tokenizer=None, **config):
     """The front's checks, without an engine."""
     tokenizer = tokenizer or byte_level()
@@ -82,8 +92,10 @@ def essence(output):
 
 def totals(llm):
     """An `LLM`'s counters and gauges as attributes, named as in /metrics but without the prefix."""
-    metrics = [metric for metric in llm.get_metrics() if hasattr(metric, "value")]
-    return SimpleNamespace(**{metric.name.split(":")[1]: metric.value for metric in metrics})
+    sums = Counter()
+    for metric in llm.get_metrics():
+        sums[metric.name.split(":")[1]] += getattr(metric, "value", 0)
+    return SimpleNamespace(**sums)
 
 
 def supervised(model, **keywords):

@@ -45,7 +45,7 @@ def test_a_keyword_without_meaning_here_gets_one_log_line(caplog):
     [
         ({"max_model_length": 5}, "Did you mean max_model_len?"),
         ({"speculative_config": {"modle": "d"}}, "Did you mean 'model'?"),
-        ({"pipeline_parallel_size": 2}, "pipeline parallelism"),
+        ({"nnodes": 2}, "joining machines without Ray"),
         ({"enable_lora": False, "lora_modules": "a=b"}, "needs enable_lora"),
         ({"use_ray": True, "distributed_executor_backend": "mp"}, "one setting"),
         ({"tp": 4, "speculative_draft_tensor_parallel_size": 2}, "which is 4"),

@@ -211,7 +211,7 @@ def test_a_command_names_the_servers_options_that_it_does_not_use(caplog):
         ("serve m -sc.modle d", "Did you mean 'model'?"),
         ("serve m --num-gpu-blocks-override 0", "must be from 1"),
         ("serve m -q bitsandbytes", "one of int8, int4"),
-        ("serve m -pp 2", "pipeline parallelism"),
+        ("serve m --nnodes 2", "joining machines without Ray"),
         ("serve m --lora-modules m=b", "the model's own name"),
         ("serve m --log-level loud", "--log-level must be"),
         ("serve m '--bad\nflag\x1b'", "--bad flag\\x1b"),

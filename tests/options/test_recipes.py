@@ -99,8 +99,8 @@ def test_a_recipe_starts(line, fields):
 @pytest.mark.parametrize(
     ("line", "feature"),
     [
-        ("m -dp 4 --enable-expert-parallel", "data parallelism"),
-        ("--model-path m --tp 4 --dp 4 --enable-dp-attention", "data parallelism"),
+        ("m -dp 4 --data-parallel-address 10.0.0.1", "joining machines without Ray"),
+        ("--model-path m --tp 4 --dp 4 --enable-dp-attention", "replicas that share their experts"),
         ("m --nnodes 2 --master-addr head --headless", "joining machines"),
         ("m -sc.method medusa -sc.model d", "the speculative method 'medusa'"),
         ("m --speculative-algorithm EAGLE --enable-multi-layer-eagle", "another MTP layer"),

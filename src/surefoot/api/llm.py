@@ -1,17 +1,14 @@
-"""The engine for scripts. The model runs in the caller's process."""
+"""The engine for scripts. A single replica runs in the caller's process."""
 
 import contextlib
-import gc
 import logging
 import os
-import signal
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from surefoot.api.beam_search_types import (
     BeamSearchOutput,
@@ -22,14 +19,12 @@ from surefoot.api.beam_search_types import (
 from surefoot.api.control_methods import blocking
 from surefoot.api.metric_types import Metric, snapshot
 from surefoot.api.pooling import LoRARequests, PoolingMethods
-from surefoot.core.config import EngineConfig
-from surefoot.core.errors import EngineUnavailable, RankLost
-from surefoot.core.messages import StepResult
+from surefoot.core.errors import EngineUnavailable
 from surefoot.core.orders import FlushCache, Order
 from surefoot.frontend.control.adapters import Adapters
 from surefoot.frontend.control.controller import Controller
 from surefoot.frontend.pooling.job import Job, Jobs, Result
-from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
+from surefoot.frontend.requests.group import RequestGroup
 from surefoot.frontend.requests.inputs import (
     Adapter,
     PromptType,
@@ -42,17 +37,15 @@ from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.requests.processor import InputProcessor
 from surefoot.frontend.requests.state import RequestState
-from surefoot.frontend.requests.stats import Stats
-from surefoot.frontend.supervision.crashes import CrashNote
-from surefoot.frontend.supervision.restarts import RestartPolicy
+from surefoot.frontend.supervision.inline import InlineEngine
+from surefoot.frontend.supervision.supervisor import Supervisor
 from surefoot.frontend.text.model_text import load_texts
 from surefoot.frontend.text.template import Chat
 from surefoot.options.args import engine_config
 
-if TYPE_CHECKING:
-    from surefoot.engine.engine import Engine
-
 logger = logging.getLogger(__name__)
+
+_BAR_SECONDS = 0.25  # An update of the progress bar reads every request.
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Messages = Sequence[Mapping[str, Any]]
@@ -64,20 +57,24 @@ class LLM(PoolingMethods):
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
         config = engine_config({"model": model, **keywords})
         self._texts = load_texts(config)
-        self._engine: Engine | None = _start(config)
-        self._info = self._engine.info
-        self._processor = InputProcessor(self._texts, self._info)
-        self._engine.handle(self._processor.vocabulary())
-        self._dispatcher = Dispatcher()
+        self._engine: InlineEngine | Supervisor
+        if config.data_parallel_size == 1:
+            self._engine = InlineEngine(config)
+        else:
+            self._engine = Supervisor(config)
+            weakref.finalize(self, self._engine.close)
         self._arrivals = 0
         self._closed = False
         self._lock = threading.RLock()
-        self._controller = Controller(_Host(self), self._info)
-        self._adapters = Adapters(config)
         try:
+            self._info = self._engine.info
+            self._processor = InputProcessor(self._texts, self._info)
+            self._engine.finish_start(self._processor.vocabulary())
+            self._controller = Controller(self._engine, self._info)
+            self._adapters = Adapters(config)
             self._adapters.start(self._control)
         except BaseException:
-            self.close()
+            self._engine.close()
             raise
 
     def generate(
@@ -147,7 +144,8 @@ class LLM(PoolingMethods):
     def get_metrics(self) -> list[Metric]:
         """The totals since the start, under the names that the server's /metrics gives them."""
         with self._lock:
-            return list(snapshot(self._dispatcher.stats, self._info))
+            replicas = enumerate(self._engine.stats())
+            return [metric for i, stats in replicas for metric in snapshot(stats, self._info, i)]
 
     def get_tokenizer(self) -> Any:
         return self._texts.tokenizer.hf
@@ -183,7 +181,7 @@ class LLM(PoolingMethods):
         with self._lock:
             self._closed = True
             self._controller.close()
-            self._drop_engine()
+            self._engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -228,7 +226,8 @@ class LLM(PoolingMethods):
             ]
             group = RequestGroup(self._processor.process(requests, self._arrivals), self._info)
             self._arrivals += len(requests)
-            self._run(group, use_tqdm)
+            with _progress_bar(group, use_tqdm) as show:
+                self._engine.run(group, show)
         for request in group.requests:
             if request.error:
                 logger.warning("Prompt %d failed: %s", request.index, request.error)
@@ -245,138 +244,31 @@ class LLM(PoolingMethods):
         """As `SupervisedEngine.control`."""
         with self._lock:
             self._require_open()
-            _Host(self).wait(self._dispatcher.orders.add(order, keep, forget))
+            with self._engine.changing() as dispatcher:
+                outcome = dispatcher.orders.add(order, keep, forget)
+            self._engine.wait(outcome)
 
     def _require_open(self) -> None:
         if self._closed:
             raise EngineUnavailable("This LLM has been closed.")
 
-    def _run(self, group: RequestGroup, use_tqdm: bool) -> None:
-        """Runs the orders, then the group. If a rank is lost, it recovers as the server would."""
-        dispatcher, restarts = self._dispatcher, RestartPolicy(self._info)
-        with _progress_bar(group, dispatcher.stats, use_tqdm) as show, _held_interrupt() as held:
-            try:
-                if not self._engine:  # The last call was cut short.
-                    self._restart(restarts)
-                dispatcher.admit(group)
-                while True:
-                    began, note = time.monotonic(), CrashNote()
-                    try:
-                        self._drive(group, note, held, show)
-                        break
-                    except RankLost as error:
-                        # Nothing may keep the error: its traceback holds the old weights and KV.
-                        logger.error("%s Starting the ranks again.", str(error))
-                    self._drop_engine()
-                    gc.collect()
-                    caused_by_request = dispatcher.recover(note)
-                    restarts.record_crash(time.monotonic() - began, caused_by_request)
-                    self._restart(restarts)
-            except BaseException:
-                # It may have been cut short anywhere, so the next call starts afresh.
-                self._drop_engine()
-                dispatcher.orders.fail_all(EngineUnavailable("The call was cut short."))
-                dispatcher.orders.replay()
-                self._dispatcher = Dispatcher()
-                self._dispatcher.stats = dispatcher.stats
-                self._dispatcher.orders = dispatcher.orders
-                self._dispatcher.weights = dispatcher.weights
-                raise
-
-    def _drive(
-        self, group: RequestGroup, note: CrashNote, interrupts: list[int], show: Callable[[], None]
-    ) -> None:
-        engine, dispatcher = self._engine, self._dispatcher
-        assert engine
-        while True:
-            if interrupts:
-                dispatcher.abort(group.requests)
-            done = None
-            for command in dispatcher.take_commands():
-                done = engine.handle(command)
-            if done:  # An order comes last.
-                dispatcher.orders.settle(done)
-                continue
-            if not group.unfinished:
-                break
-            dispatcher.apply(engine.step(note.record))
-            show()
-        dispatcher.apply(StepResult([], engine.load()))
-        dispatcher.take_groups_with_output()
-
-    def _restart(self, restarts: RestartPolicy) -> None:
-        def start(config: EngineConfig) -> "Engine":
-            with contextlib.ExitStack() as on_failure:
-                engine = on_failure.enter_context(contextlib.closing(_start(config)))
-                engine.handle(self._processor.vocabulary())
-                on_failure.pop_all()
-            return engine
-
-        self._engine = restarts.restart(start, time.sleep, self._dispatcher.orders)
-
-    def _drop_engine(self) -> None:
-        engine, self._engine = self._engine, None
-        if engine:
-            engine.close()
-
-
-class _Host:
-    """Lets the controller drive an `LLM`, whose lock its caller holds, without keeping it alive."""
-
-    def __init__(self, llm: LLM) -> None:
-        self._llm: LLM = weakref.proxy(llm)
-
-    def changing(self) -> contextlib.nullcontext[Dispatcher]:
-        return contextlib.nullcontext(self._llm._dispatcher)
-
-    def wait(self, outcome: Future[None]) -> None:
-        if not outcome.done():
-            self._llm._run(RequestGroup([], self._llm._info), use_tqdm=False)
-        outcome.result()
-
-
-def _start(config: EngineConfig) -> "Engine":
-    from surefoot.engine.engine import Engine
-
-    return Engine(config)
-
 
 @contextlib.contextmanager
-def _held_interrupt() -> Iterator[list[int]]:
-    """Defers a first Ctrl-C until the block ends. The yielded list has it in the meantime."""
-    held: list[int] = []
-
-    def hold(number: int, frame: object) -> None:
-        held.append(number)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield held
-        return
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield held
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    if held:
-        raise KeyboardInterrupt
-
-
-@contextlib.contextmanager
-def _progress_bar(group: RequestGroup, stats: Stats, shown: bool) -> Iterator[Callable[[], None]]:
+def _progress_bar(group: RequestGroup, shown: bool) -> Iterator[Callable[[], None]]:
     if not shown or not group.requests:
         yield lambda: None
         return
     from tqdm.auto import tqdm
 
-    tokens_before = stats.generation_tokens
+    began = due = time.monotonic()
     with tqdm(total=len(group.requests), desc="Prompts", unit="prompt", miniters=0) as bar:
 
         def show() -> None:
-            rate = (stats.generation_tokens - tokens_before) / (time.monotonic() - began)
-            bar.set_postfix_str(f"{rate:.1f} tokens/s", refresh=False)
-            bar.update(len(group.requests) - group.unfinished - bar.n)
+            nonlocal due
+            if (now := time.monotonic()) >= due or not group.unfinished:
+                tokens = sum(request.generated_tokens for request in group.requests)
+                bar.set_postfix_str(f"{tokens / (now - began):.1f} tokens/s", refresh=False)
+                bar.update(len(group.requests) - group.unfinished - bar.n)
+                due = now + _BAR_SECONDS
 
-        began = time.monotonic()
         yield show

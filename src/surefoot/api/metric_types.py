@@ -39,8 +39,8 @@ class Histogram(Metric):
     buckets: dict[str, int]  # Cumulative counts by upper bound. The last is "+Inf".
 
 
-def snapshot(stats: totals.Stats, info: EngineInfo) -> Iterator[Metric]:
-    common = {"model_name": info.config.model, "engine": "0"}
+def snapshot(stats: totals.Stats, info: EngineInfo, replica: int) -> Iterator[Metric]:
+    common = {"model_name": info.config.model, "engine": str(replica)}
     for name, kind, _, series in families(stats, info):
         if "position" in series[0][0]:
             counts = [count for _, count in series if isinstance(count, int)]

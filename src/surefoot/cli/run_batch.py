@@ -76,7 +76,7 @@ def _run(settings: Settings, results: Results, total: int) -> None:
         client = AsyncClient(transport=transport, base_url="http://localhost")
         with tqdm(total=total, initial=total - len(results.pending), unit="request") as progress:
             # Twice what can run, so that the engine never waits for the next request.
-            senders = 2 * engine.info.config.max_num_seqs
+            senders = 2 * engine.info.config.max_running
             asyncio.run(_send_all(client, engine, results, senders, progress.update))
 
 

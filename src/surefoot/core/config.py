@@ -101,6 +101,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         """Of one replica."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
+    @property
+    def max_running(self) -> int:
+        """The most sequences that run at once, on all replicas."""
+        return self.max_num_seqs * self.data_parallel_size
+
 
 def max_draft_rows(config: EngineConfig) -> int:
     """The most draft rows in a step. They come on top of `max_num_batched_tokens`."""

@@ -37,6 +37,7 @@ _NO_EFFECT = {
         cuda_graph_bs=... max_cudagraph_capture_size=X cudagraph_capture_sizes=...""",
     "ranks always share a model by tensor parallelism": """enable_expert_parallel,-ep
         ep_size,ep,expert_parallel_size=X decode_context_parallel_size,-dcp=X dcp_comm_backend=X""",
+    "a request goes to the replica that has its prefix, or the least load": "load_balance_method=X",
     "ranks choose their own links": """disable_custom_all_reduce enable_p2p_check enable_symm_mem
         enable_flashinfer_allreduce_fusion all2all_backend=X""",
     "there is one loader, which reads a checkpoint as its files say": """config_format=X
@@ -83,11 +84,11 @@ _NO_EFFECT = {
 # These ask for a missing feature, so they are refused unless their value turns it off: a value
 # that is false, zero or empty, or one that is written here in place of the X.
 _MISSING = {
-    "joining replicas without Ray, or sharing experts among them": """data_parallel_size_local=1
-        data_parallel_address=X data_parallel_rpc_port=X data_parallel_start_rank=X
-        data_parallel_rank=X data_parallel_hybrid_lb enable_dp_attention enable_dp_lm_head""",
+    "replicas that share their experts": "enable_dp_attention enable_dp_lm_head",
     "joining machines without Ray": """nnodes=1 node_rank=X dist_init_addr=X master_addr=X
-        master_port=X headless""",
+        master_port=X headless data_parallel_size_local=1 data_parallel_address=X
+        data_parallel_rpc_port=X data_parallel_start_rank=X data_parallel_rank=X
+        data_parallel_hybrid_lb""",
     "moving the KV cache elsewhere": "kv_transfer_config=X",
     "offloading weights": "cpu_offload_gb=X",
     "embeddings as prompts": "enable_prompt_embeds",

@@ -129,7 +129,8 @@ async def weight_info(service: Service) -> Response:
 
 async def world_size(service: Service) -> Response:
     """The number of ranks with which this server joins a trainer's group."""
-    return json_response({"world_size": service.engine.info.config.tensor_parallel_size})
+    config = service.engine.info.config
+    return json_response({"world_size": config.ranks * config.data_parallel_size})
 
 
 async def reset_caches(service: Service) -> Response:
@@ -162,7 +163,8 @@ def vllm_config(service: Service) -> Json:
         "model_config": model,
         "parallel_config": {
             "tensor_parallel_size": config.tensor_parallel_size,
-            "data_parallel_size": 1,
+            "pipeline_parallel_size": config.pipeline_parallel_size,
+            "data_parallel_size": config.data_parallel_size,
         },
         "weight_transfer_config": {"backend": "nccl"},
         "lora_config": lora if config.enable_lora else None,

@@ -54,10 +54,15 @@ def serve(engine_config: EngineConfig, server_config: ServerConfig) -> int:
 
 
 def _log_engine(info: EngineInfo, seconds: float) -> None:
-    config, ranks = info.config, info.config.tensor_parallel_size
+    config = info.config
     facts = [config.dtype, config.quantization, config.device, config.isa]
     facts += [config.kv_cache_dtype and f"{config.kv_cache_dtype} KV"]
-    facts += [f"{ranks} ranks" if ranks > 1 else None]
+    sizes = {
+        "replicas": config.data_parallel_size,
+        "stages": config.pipeline_parallel_size,
+        "ranks": config.tensor_parallel_size,
+    }
+    facts += [" of ".join(f"{size} {name}" for name, size in sizes.items() if size > 1)]
     logger.info("Loaded %s in %.1f s (%s).", config.model, seconds, ", ".join(filter(None, facts)))
 
     drafter = "the MTP head" if config.mtp else config.speculative_model
@@ -71,12 +76,13 @@ def _log_engine(info: EngineInfo, seconds: float) -> None:
         logger.info("Speculation: %s.", speculation or "off")
 
     parts = ", ".join(f"{part} {_in_units(size)}" for part, size in info.memory.items())
-    logger.info("Memory%s: %s.", " of rank 0" if ranks > 1 else "", parts)
+    logger.info("Memory%s: %s.", " of rank 0" if config.ranks > 1 else "", parts)
 
     tokens, context = info.pages * PAGE_SIZE, info.context_limit
     logger.info(
         f"The KV cache holds {tokens:,} tokens: {tokens / context:,.1f} full contexts of "
-        f"{context:,}. Up to {config.max_num_seqs} sequences run at once."
+        f"{context:,}. Up to {config.max_num_seqs} sequences run at once"
+        f"{', in each replica' if config.data_parallel_size > 1 else ''}."
     )
 
 

@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from surefoot.core.errors import InvalidRequest
 from surefoot.frontend.parsers import ReplyFormat, ReplyPlan
-from surefoot.frontend.requests.dispatcher import RequestGroup
+from surefoot.frontend.requests.group import RequestGroup
 from surefoot.frontend.requests.inputs import Adapter, Request
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
 from surefoot.frontend.requests.processor import require_generator
@@ -52,7 +52,7 @@ class Service:
         self.adapter: Adapter | None = None  # See `for_model`.
         self.takes_images = engine.image_list().placeholder is not None
         self.started = int(time.time())
-        self.throughput = Rate()
+        self.throughputs = [Rate() for _ in range(engine.info.config.data_parallel_size)]
         self.responses = ResponseStore()
         self.client_ids = ClientIds(engine.tokenizer, config.tiktoken_file)
         self._reply_format = ReplyFormat(

@@ -15,6 +15,7 @@ _CGROUP_FILES = (
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
     ("memory.max", "memory.current", ""),
 )
+_left_to_others = 0  # In bytes.
 
 
 class Memory(NamedTuple):
@@ -25,7 +26,14 @@ class Memory(NamedTuple):
 def memory(root: Path = Path("/")) -> Memory:
     machine = psutil.virtual_memory()
     limits = [Memory(machine.total, machine.available), *_cgroup_limits(root)]
-    return Memory(min(limit.total for limit in limits), min(limit.free for limit in limits))
+    free = min(limit.free for limit in limits) - _left_to_others
+    return Memory(min(limit.total for limit in limits), max(free, 0))
+
+
+def keep_to_share(shares: int) -> None:
+    """From now on, `memory` counts only one of so many equal parts of what is free now."""
+    global _left_to_others
+    _left_to_others += memory().free * (shares - 1) // shares
 
 
 def machine_id() -> str:

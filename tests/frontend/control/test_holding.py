@@ -9,27 +9,27 @@ from dataclasses import replace
 import pytest
 
 from surefoot import AsyncEngineArgs, AsyncLLMEngine, SamplingParams, WeightVersionSpan
-from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
+from surefoot.frontend.requests.group import RequestGroup
 from surefoot.frontend.requests.inputs import Request
 from tests.frontend.control.helpers import PARAMS, PROMPT, fresh, tensors_of, trained
-from tests.frontend.helpers import SMALL, complete, engine_info, essence, state_of, until
+from tests.frontend.helpers import SMALL, complete, engine_info, essence, running, state_of, until
 
 LONG = SamplingParams(seed=0, max_tokens=400, ignore_eos=True, logprobs=0)
 
 
 def test_a_hold_lets_the_whole_of_an_open_group_finish_and_starts_no_other():
-    dispatcher, info = Dispatcher(), engine_info(max_num_seqs=1)
+    (dispatcher, replica), info = running(), engine_info(max_num_seqs=1)
     first, second = state_of(), state_of(n=3)
     dispatcher.admit(RequestGroup([first, second], info))
-    assert len(dispatcher.take_commands()) == 2  # The rest wait for room.
+    assert len(dispatcher.take_commands(replica)) == 2  # The rest wait for room.
     emptied = dispatcher.hold(lets_finish=True)
     dispatcher.admit(late := RequestGroup([state_of()], info))
     dispatcher.abort([first])
-    assert len(dispatcher.take_commands()) == 2 and not emptied.done()  # An abort, and the next.
+    assert len(dispatcher.take_commands(replica)) == 2 and not emptied.done()  # Abort, Submit.
     dispatcher.abort([second])
-    assert len(dispatcher.take_commands()) == 1 and emptied.done()
+    assert len(dispatcher.take_commands(replica)) == 1 and emptied.done()
     dispatcher.release()
-    assert [each.request for each in dispatcher.take_commands()] == [late.id]
+    assert [each.request for each in dispatcher.take_commands(replica)] == [late.id]
 
 
 @pytest.mark.slow

@@ -24,6 +24,8 @@ def install(folder):
         if (folder / "load-forever").exists():
             (folder / "loading").touch()
             time.sleep(600)
+        while (folder / "hold-loading").exists():
+            time.sleep(0.01)
         start(self, *arguments)
         launch = self._worker.target.launch
 

@@ -1,4 +1,4 @@
-"""The dispatcher and its recovery, against a simulated engine that crashes."""
+"""The dispatcher and its recovery, against simulated engines that crash."""
 
 import itertools
 from random import Random
@@ -9,12 +9,15 @@ import pytest
 from surefoot import SamplingParams, StructuredOutputsParams
 from surefoot.core.draws import Score
 from surefoot.core.messages import Abort, Constraints, Load, StepResult, Submit, Update
+from surefoot.frontend.replicas.replica import State
 from surefoot.frontend.requests import dispatcher as dispatching
+from surefoot.frontend.requests import group as grouping
 from surefoot.frontend.requests import size_limit
-from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
+from surefoot.frontend.requests.group import RequestGroup
 from surefoot.frontend.requests.inputs import Request
+from surefoot.frontend.requests.stats import total
 from surefoot.frontend.supervision.crashes import CrashNote
-from tests.frontend.helpers import DELTA, engine_info, essence, processor
+from tests.frontend.helpers import DELTA, engine_info, essence, processor, running
 
 
 class Crash(Exception):
@@ -70,33 +73,44 @@ class FakeEngine:
         return update
 
 
-def simulate(groups, random, crashes_at=(), poisoned=lambda path: False):
-    dispatcher = Dispatcher(defers_slow_stops=bool(crashes_at))
-    groups = [
-        RequestGroup(processor().process(requests, 0), engine_info(max_num_seqs=2))
-        for requests in groups
-    ]
+def simulate(groups, random, crashes_at=(), poisoned=lambda path: False, replicas=1):
+    """With several replicas, some stall too, and a replacement takes a few steps to start."""
+    dispatcher, *all_replicas = running(replicas, defers_slow_stops=bool(crashes_at))
+    info = engine_info(max_num_seqs=2, data_parallel_size=replicas)
+    groups = [RequestGroup(processor().process(requests, 0), info) for requests in groups]
     for group in groups:
         dispatcher.admit(group)
-    engine = FakeEngine(random, poisoned)
-    for step in range(10_000):
+    engines = {replica: FakeEngine(random, poisoned) for replica in all_replicas}
+    step = 0
+    for _ in range(10_000):
         while random.random() < 0.6 and (sequence := dispatcher.next_unmatched()):
             sequence[1].find_stop(sequence[1].unmatched[0])
             dispatcher.apply_matched(*sequence)
-        for command in dispatcher.take_commands():
-            engine.handle(command)
-        if not dispatcher.groups:
+        replica = random.choice(all_replicas)
+        if replica.state is State.STARTING and (replicas == 1 or random.random() < 0.3):
+            dispatcher.join(replica, info)
+        elif replica.state is State.STALLED and random.random() < 0.3:
+            replica.state = State.SERVING
+        if replica.state is not State.SERVING:
+            continue
+        if replicas > 1 and crashes_at and random.random() < 0.05 and dispatcher.evacuate(replica):
+            continue
+        for command in dispatcher.take_commands(replica):
+            engines[replica].handle(command)
+        if not (dispatcher.groups or any(each.sequences for each in engines.values())):
             break
         try:
-            dispatcher.apply(engine.step(crash=step in crashes_at))
+            step += 1
+            dispatcher.apply(replica, engines[replica].step(crash=step - 1 in crashes_at))
         except Crash:
-            dispatcher.recover(engine.note if random.random() < 0.8 else None)
-            engine = FakeEngine(random, poisoned)
-    assert not (engine.sequences or dispatcher.sequences or dispatcher.unfinished_requests())
+            dispatcher.recover(replica, engines[replica].note if random.random() < 0.8 else None)
+            engines[replica] = FakeEngine(random, poisoned)
+    assert not (dispatcher.sequences or dispatcher.unfinished_requests())
+    assert not any(engines[replica].sequences or replica.load for replica in all_replicas)
     return (
         [request.whole() for group in groups for request in group.requests],
-        dispatcher.stats,
-        engine,
+        total(list(map(dispatcher.stats, all_replicas))),
+        engines[all_replicas[0]],
     )
 
 
@@ -126,12 +140,15 @@ def test_crashes_change_nothing_and_a_poisoned_request_fails_alone(case):
     groups = random_groups(random)
     calm, calm_stats, _ = simulate(groups, random)
 
-    crashed, stats, _ = simulate(groups, random, crashes_at=random.sample(range(10), 3))
+    replicas = 1 + case % 3
+    crashed, stats, _ = simulate(groups, random, random.sample(range(10), 3), replicas=replicas)
     assert list(map(essence, crashed)) == list(map(essence, calm))
     assert (stats.restarts, stats.generation_tokens) == (3, calm_stats.generation_tokens)
 
     poison = Request([50] * 12 + [7] + [50] * 12, SamplingParams(n=random.randint(1, 3)))
-    (*others, failed), _, _ = simulate([*groups, [poison]], random, poisoned=lambda path: 7 in path)
+    (*others, failed), _, _ = simulate(
+        [*groups, [poison]], random, poisoned=lambda path: 7 in path, replicas=replicas
+    )
     assert list(map(essence, others)) == list(map(essence, calm))
     assert "crashed the engine" in failed.error
 
@@ -146,21 +163,21 @@ def test_the_engine_holds_a_bounded_part_of_a_huge_request():
 
 @pytest.mark.parametrize(("characters", "most"), [(2**18, 8), (1, 1)])
 def test_the_engine_keeps_few_of_a_requests_many_grammars(monkeypatch, characters, most):
-    monkeypatch.setattr(dispatching, "MAX_GRAMMAR_CHARACTERS", characters)
+    monkeypatch.setattr(grouping, "MAX_GRAMMAR_CHARACTERS", characters)
     choices = [StructuredOutputsParams(choice=[f"goat{i}."]) for i in range(30)]
     params = [SamplingParams(n=2, structured_outputs=choice) for choice in choices]
     drawn = Random(0).choices(range(30), k=100)
     requests = processor().process([Request([i], params[i]) for i in drawn], 0)
-    dispatcher, kept = Dispatcher(), {}
+    (dispatcher, replica), kept = running(), {}
     dispatcher.admit(RequestGroup(requests, engine_info(max_num_seqs=4)))
     while dispatcher.groups:
-        submits = dispatcher.take_commands()
+        submits = dispatcher.take_commands(replica)
         for submit in submits:
             if isinstance(id := submit.constraints, Constraints):
                 id, kept[id] = submit.constraints.id, submit.constraints
             assert f"goat{submit.tokens[0]}." in kept[id].grammar
         updates = [Update(submit.id, [9], finish="length") for submit in submits]
-        dispatcher.apply(StepResult(updates, Load()))
+        dispatcher.apply(replica, StepResult(updates, Load()))
     assert len(kept) == most
 
 
@@ -168,13 +185,13 @@ def test_the_engine_keeps_few_of_a_requests_many_grammars(monkeypatch, character
 def test_many_streams_get_fewer_deltas_but_first_and_last_tokens_at_once(streams, tokens_per_delta):
     params = SamplingParams(n=streams, max_tokens=24, output_kind=DELTA)
     [request] = processor().process([Request([50], params)], 0)
-    dispatcher = Dispatcher()
+    dispatcher, replica = running()
     dispatcher.admit(RequestGroup([request], engine_info(max_num_seqs=streams)))
-    ids = [submit.id for submit in dispatcher.take_commands()]
+    ids = [submit.id for submit in dispatcher.take_commands(replica)]
     sizes = []
     for step in range(24):
         updates = [Update(id, [60], finish="length" if step == 23 else None) for id in ids]
-        dispatcher.apply(StepResult(updates, Load()), ended=1000 + step / 64)
+        dispatcher.apply(replica, StepResult(updates, Load()), ended=1000 + step / 64)
         if dispatcher.take_groups_with_output():
             sizes.append({len(delta.token_ids) for delta in request.take_output().outputs})
 
@@ -201,9 +218,9 @@ def test_tokens_that_are_held_back_count_towards_the_size_limit(monkeypatch):
     monkeypatch.setattr(size_limit, "MAX_SIZE", 50_000)
     info = engine_info(max_num_seqs=1000, context=100)
     requests = processor().process([Request([50], SamplingParams(n=1000, max_tokens=99))], 0)
-    dispatcher = Dispatcher()
+    dispatcher, replica = running()
     dispatcher.admit(RequestGroup(requests, info, size_limit.SizeLimit(requests, info, 0)))
-    updates = [Update(submit.id, [60]) for submit in dispatcher.take_commands()]
+    updates = [Update(submit.id, [60]) for submit in dispatcher.take_commands(replica)]
     for step in range(60):
-        dispatcher.apply(StepResult(updates, Load()), ended=1000 + step / 64)
+        dispatcher.apply(replica, StepResult(updates, Load()), ended=1000 + step / 64)
     assert "size limit" in str(requests[0].error)

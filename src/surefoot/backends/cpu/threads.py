@@ -32,11 +32,11 @@ def pinned(index: int, ranks: int, root: Path = Path("/")) -> Iterator[int]:
 def confined(cpus: set[int]) -> Iterator[None]:
     """Keep this thread on these CPUs for a while, if there are any and that is allowed."""
     before = os.sched_getaffinity(0) if cpus else set()
-    _set_affinity(cpus)
+    set_affinity(cpus)
     try:
         yield
     finally:
-        _set_affinity(before)
+        set_affinity(before)
 
 
 def rank_cpus(index: int, ranks: int, root: Path = Path("/")) -> set[int]:
@@ -61,7 +61,7 @@ def thread_cpus(threads: int, root: Path = Path("/")) -> list[list[int]]:
     return [sorted(nodes[cores[i * len(cores) // threads][0]]) for i in range(threads)]
 
 
-def _set_affinity(cpus: set[int]) -> None:
+def set_affinity(cpus: set[int]) -> None:
     if cpus:
         with suppress(OSError):
             os.sched_setaffinity(0, cpus)

@@ -22,7 +22,8 @@ from surefoot.core.orders import Reload, Source
 from surefoot.frontend.control.senders import NamedTensors, Trainers, write_tensors
 from surefoot.frontend.control.store import Store
 from surefoot.frontend.control.tensor_files import TensorFile
-from surefoot.frontend.requests.dispatcher import Dispatcher, WeightsId
+from surefoot.frontend.requests.dispatcher import Dispatcher
+from surefoot.frontend.requests.group import WeightsId
 
 # What becomes of open requests: they end, they finish first, or they go on afterwards.
 Mode = Literal["abort", "wait", "keep"]
@@ -66,7 +67,7 @@ class Controller:
         self._paused = False
         self._asleep: frozenset[str] = frozenset()
         self._store = Store()
-        self._trainers = Trainers(info.config.tensor_parallel_size)
+        self._trainers = Trainers(info.config.ranks * info.config.data_parallel_size)
         self._update: _Update | None = None
         self._updates = 0
         version = info.config.weight_version or info.config.revision or "default"

@@ -44,6 +44,7 @@ def _counter(name: str, description: str, value: float) -> Family:
 
 
 def families(stats: Stats, info: EngineInfo) -> Iterator[Family]:
+    yield gauge("surefoot:engine_up", "1 while the engine takes requests.", stats.serving)
     yield gauge("vllm:num_requests_running", "Sequences that hold KV pages.", stats.running)
     yield gauge("vllm:num_requests_waiting", "Sequences that wait to be run.", stats.waiting)
     yield gauge("vllm:kv_cache_usage_perc", "The share of the KV cache in use.", stats.pool_usage)

@@ -35,6 +35,7 @@ class Sample:
     ) -> None:
         self.index = index
         self.id: int | None = None  # What the engine calls it, while the engine has it.
+        self.replica = 0  # The last that has had it.
         self.tokens: list[int] = []
         self.cumulative_logprob = 0.0
         self.finish_reason: FinishReason | None = None

@@ -4,8 +4,11 @@ import logging
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from functools import reduce
+from itertools import zip_longest
+from typing import Any
 
 from surefoot.frontend.requests.sample import Sample
 from surefoot.frontend.requests.state import RequestState
@@ -36,6 +39,11 @@ class Histogram:
         self.counts[bisect_left(self.bounds, value)] += times
         self.sum += value * times
 
+    def __add__(self, other: "Histogram") -> "Histogram":
+        both = Histogram(self.bounds, self.sum + other.sum)
+        both.counts = _added(self.counts, other.counts)
+        return both
+
 
 def _token_histogram() -> Histogram:
     return Histogram(TOKENS)
@@ -45,6 +53,7 @@ def _token_histogram() -> Histogram:
 class Stats:
     """As in vLLM's metrics, each of a request's `n` samples counts as a request."""
 
+    serving: int = 0  # Replicas.
     running: int = 0
     waiting: int = 0
     pool_usage: float = 0.0
@@ -105,11 +114,24 @@ class Stats:
             self.accepted_per_position[position] += 1
 
 
+def total(replicas: Sequence[Stats]) -> Stats:
+    sums = {
+        each.name: reduce(_added, (getattr(stats, each.name) for stats in replicas))
+        for each in fields(Stats)
+    }
+    return Stats(**sums | {"pool_usage": sums["pool_usage"] / len(replicas)})
+
+
+def _added(a: Any, b: Any) -> Any:
+    return list(map(sum, zip_longest(a, b, fillvalue=0))) if isinstance(a, list) else a + b
+
+
 class StatsLog:
     """Logs a line for every `LOG_SECONDS` in which the engine had work."""
 
-    def __init__(self, snapshot: Callable[[], Stats], enabled: bool) -> None:
+    def __init__(self, snapshot: Callable[[], Stats], enabled: bool, prefix: str = "") -> None:
         self._snapshot = snapshot
+        self._prefix = prefix
         self._enabled = enabled
         self._began = 0.0
         self._before: Stats | None = None  # At the start of the current period, if one is open.
@@ -118,7 +140,8 @@ class StatsLog:
         """Writes the line if it is due. Returns the seconds until the next one is, if any."""
         now = time.monotonic()
         if self._before and now >= self._began + LOG_SECONDS:
-            logger.info("%s", _summary(self._before, self._snapshot(), now - self._began))
+            line = _summary(self._before, self._snapshot(), now - self._began)
+            logger.info("%s%s", self._prefix, line)
             self._before = None
         if busy and self._enabled and not self._before:
             self._began, self._before = now, self._snapshot()

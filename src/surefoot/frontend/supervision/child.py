@@ -18,6 +18,7 @@ from surefoot.core.messages import StepResult
 from surefoot.core.orders import Order
 from surefoot.frontend.supervision.crashes import CrashNote, Positions
 from surefoot.frontend.supervision.protocol import Pong, Ready, Start, ToEngine
+from surefoot.frontend.supervision.share import take_share
 from surefoot.system.channel import Channel, Failure, forward_log, frame
 from surefoot.system.children import live_as_long_as
 
@@ -65,10 +66,11 @@ def main(front_pid: int, socket_fd: int, ping_fd: int, note_fd: int) -> NoReturn
 
     gc.disable()  # Imports and loading create many objects to scan, and hardly any garbage.
     try:
+        config = take_share(start.config, start.share)
         from surefoot.engine.engine import Engine
         from surefoot.workers.start import open_worker
 
-        engine = Engine(start.config, open_worker(start.config, on_loss=front.fail))
+        engine = Engine(config, open_worker(config, on_loss=front.fail))
     except Exception as error:
         if not isinstance(error, SurefootError | MemoryError):
             traceback.print_exc()

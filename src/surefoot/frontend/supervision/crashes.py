@@ -40,11 +40,12 @@ class CrashTracker(Generic[S]):
         self.suspects: dict[S, _Suspect] = {}
 
     def isolated(self) -> S | None:
-        """The suspect that must now have the engine to itself, if any."""
-        for sequence, suspect in self.suspects.items():
-            if suspect.crashes >= CRASHES_BEFORE_ISOLATION:
-                return sequence
-        return None
+        """The suspect that must now have an engine to itself, if any."""
+        return next(filter(self.must_run_alone, self.suspects), None)
+
+    def must_run_alone(self, sequence: S) -> bool:
+        suspect = self.suspects.get(sequence)
+        return suspect is not None and suspect.crashes >= CRASHES_BEFORE_ISOLATION
 
     def clear(self, sequence: S) -> None:
         """The sequence has generated a token or has ended, so it is no longer a suspect."""

@@ -16,6 +16,7 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.messages import EngineInfo, StepResult
 from surefoot.frontend.supervision.crashes import CrashNote
 from surefoot.frontend.supervision.protocol import Start, ToEngine, ToFront
+from surefoot.frontend.supervision.share import Share
 from surefoot.system.channel import Frames, Log, frame
 from surefoot.system.children import cause_of_death, spawn
 from surefoot.workers.ranks.ray.executor import joined_cluster
@@ -33,13 +34,15 @@ class EngineProcess:
 
     info: EngineInfo  # Set by the supervisor, once the child has loaded the model.
 
-    def __init__(self, config: EngineConfig, cwd: str, wakeup: socket.socket) -> None:
+    def __init__(self, config: EngineConfig, cwd: str, wakeup: socket.socket, replica: int) -> None:
         """A byte on `wakeup` ends a wait in `receive`."""
         self._frames = Frames(ToFront)
         self._results_received = 0
         self.bytes_last_read = 0
         self._unsent = bytearray()
         self._wakeup = wakeup
+        share = Share(config.data_parallel_size, replica)
+        self._log_prefix = f"Replica {replica}: " if share.replicas > 1 else ""
         env = {"RAY_ADDRESS": cluster} if (cluster := joined_cluster()) else {}
         with contextlib.ExitStack() as resources:
             self._note_file = resources.enter_context(_anonymous_file())
@@ -52,7 +55,7 @@ class EngineProcess:
             self._selector = resources.enter_context(selectors.DefaultSelector())
             self._selector.register(wakeup, selectors.EVENT_READ)
             self._selector.register(self._socket, selectors.EVENT_READ)
-            self.send([Start(config, logging.getLogger("surefoot").getEffectiveLevel())])
+            self.send([Start(config, logging.getLogger("surefoot").getEffectiveLevel(), share)])
             with theirs, their_pings:
                 fds = theirs.fileno(), their_pings.fileno(), self._note_file.fileno()
                 self._child = spawn("surefoot.frontend.supervision.child", fds, cwd, **env)
@@ -98,7 +101,7 @@ class EngineProcess:
         for message in self._frames.feed(data):
             self._results_received += isinstance(message, StepResult)
             if isinstance(message, Log):
-                message.write()
+                message.write(self._log_prefix)
             else:
                 messages.append(message)
         return messages

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import Command, Done, EngineInfo, StepResult
+from surefoot.frontend.supervision.share import Share
 from surefoot.system.channel import Failure, Log
 
 
@@ -12,6 +13,7 @@ class Start(Struct, tag=True):
 
     config: EngineConfig
     log_level: int
+    share: Share
 
 
 class Pong(Struct, tag=True):

@@ -53,6 +53,9 @@ class RestartPolicy:
         else:
             self._streak += 1
 
+    def reset(self) -> None:
+        self._streak = 0
+
     def restart(
         self,
         start: Callable[[EngineConfig], E],
@@ -99,7 +102,6 @@ class RestartPolicy:
                 self.record_crash(uptime=0)
                 continue
             if engine.info.fingerprint == self._first.fingerprint:
-                logger.info("The engine is ready again.")
                 return engine
             engine.close()  # It would continue the open streams with other tokens.
             cause = "The model or its kernels have changed since they were loaded."

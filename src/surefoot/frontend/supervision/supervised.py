@@ -1,4 +1,4 @@
-"""The engine behind the server and `AsyncLLMEngine`. The model runs in a child process."""
+"""The engine behind the server and `AsyncLLMEngine`. Each replica runs in a child process."""
 
 import asyncio
 import copy
@@ -14,13 +14,13 @@ from surefoot.core.orders import FlushCache, Order
 from surefoot.frontend.control.adapters import Adapters
 from surefoot.frontend.control.controller import Controller
 from surefoot.frontend.requests.cancellation import run_cancellable
-from surefoot.frontend.requests.dispatcher import RequestGroup, WeightsId
+from surefoot.frontend.requests.group import RequestGroup, WeightsId
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.outputs import RequestOutput
 from surefoot.frontend.requests.params import RequestOutputKind, SamplingParams
 from surefoot.frontend.requests.processor import InputProcessor
 from surefoot.frontend.requests.size_limit import InputLimit, OpenAnswers, SizeLimit
-from surefoot.frontend.requests.stats import Stats
+from surefoot.frontend.requests.stats import Stats, total
 from surefoot.frontend.supervision.supervisor import Supervisor
 from surefoot.frontend.text.model_text import load_texts
 from surefoot.frontend.text.template import Chat
@@ -42,7 +42,7 @@ class SupervisedEngine:
         self._finalizer = weakref.finalize(self, self._supervisor.close)
         try:
             texts = load_texts(config)
-            self.info = self._supervisor.loaded.result()
+            self.info = self._supervisor.info
             self._processor = InputProcessor(texts, self.info)
             self._supervisor.finish_start(self._processor.vocabulary())
             self.adapters = Adapters(config)
@@ -76,7 +76,7 @@ class SupervisedEngine:
         return self._process(requests, interval, self._arrive(requests))
 
     def admit(self, group: RequestGroup) -> "OutputStream":
-        """Admits all of a group or none. While the engine is being replaced, requests wait.
+        """Admits all of a group or none. While no engine runs, requests wait.
 
         Like `process`, it raises `InvalidRequest`, `Overloaded` or `EngineUnavailable`.
         """
@@ -118,7 +118,7 @@ class SupervisedEngine:
                 f"The queue is full: it holds {dispatcher.sequences} of at most "
                 f"{config.max_queued_sequences} sequences. Try again later."
             )
-        queued = len(dispatcher.groups) - config.max_num_seqs
+        queued = len(dispatcher.groups) - config.max_running
         if config.max_queued_requests is not None and queued >= config.max_queued_requests:
             raise Overloaded(f"The queue is full: {queued} requests are waiting. Try again later.")
 
@@ -186,14 +186,21 @@ class SupervisedEngine:
 
     @property
     def pid(self) -> int | None:
-        """The id of the engine's process. It changes with each restart."""
-        return self._supervisor.pid
+        """The id of the first replica's process. It changes with each restart."""
+        return self.pids[0]
+
+    @property
+    def pids(self) -> list[int | None]:
+        return self._supervisor.pids
 
     def stats(self) -> Stats:
+        return total(self.replica_stats())
+
+    def replica_stats(self) -> list[Stats]:
         return self._supervisor.stats()
 
     def shutdown(self) -> None:
-        """Ends the engine's process. Unfinished requests raise `EngineUnavailable`."""
+        """Ends the engines' processes. Unfinished requests raise `EngineUnavailable`."""
         self._finalizer()
         self._close_controller()
 

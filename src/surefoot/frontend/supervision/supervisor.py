@@ -1,292 +1,177 @@
-"""The thread that runs the engine's process, watches it, and replaces it when it fails.
+"""Runs a thread for each replica, and passes changes between those and the requests' readers.
 
-It is a thread and not a task, so that it works the same under any number of event loops, or none.
+They are threads and not tasks, so that they work the same under any number of event loops, or none.
 """
 
 import asyncio
 import contextlib
 import copy
-import logging
 import os
-import socket
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import NoReturn
 
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, SurefootError
-from surefoot.core.messages import Done, EngineInfo, StepResult, Vocabulary
-from surefoot.frontend.requests.dispatcher import Dispatcher, RequestGroup
+from surefoot.core.messages import EngineInfo, Vocabulary
+from surefoot.frontend.replicas.replica import State
+from surefoot.frontend.requests.dispatcher import Dispatcher
+from surefoot.frontend.requests.group import RequestGroup
 from surefoot.frontend.requests.state import RequestState
-from surefoot.frontend.requests.stats import Stats, StatsLog
-from surefoot.frontend.supervision.process import EngineDied, EngineProcess
-from surefoot.frontend.supervision.protocol import Pong, Ready
-from surefoot.frontend.supervision.restarts import RestartPolicy
+from surefoot.frontend.requests.stats import Stats
+from surefoot.frontend.supervision.replica_thread import ReplicaThread
 from surefoot.frontend.supervision.stop_matcher import StopMatcher
-from surefoot.frontend.supervision.watchdog import Watchdog
-from surefoot.system.channel import Failure
-from surefoot.system.children import LOADING_PATIENCE
+from surefoot.system.interrupts import held_interrupt
 
-logger = logging.getLogger(__name__)
-
-# To wake up costs the front far more than a token does, and on a CPU it takes a core from the
-# engine. So the results of steps that are quicker than this are left to collect for this long.
-BATCHING_SECONDS = 1 / 60
-# But not if they are large: they might fill the socket's buffer, which would block the engine.
-BATCHING_BYTES = 4096
-
-
-class _Closed(Exception):
-    """Unwinds the thread after `close`."""
+_CLOSE_SECONDS = 30
+_SHOW_SECONDS = 0.1
 
 
 class Supervisor:
-    """Other threads change the dispatcher under `lock`. Only this thread talks to the child."""
+    """Any thread changes the dispatcher under `lock`. Only a replica's own talks to its engine."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.lock = threading.Lock()  # Guards the next three, and the dispatcher's requests.
-        self.dispatcher = Dispatcher(defers_slow_stops=True)
+        self.dispatcher = Dispatcher(config.data_parallel_size, defers_slow_stops=True)
         self.readers: dict[RequestGroup, asyncio.Future[None]] = {}  # Those that await output.
-        self.error: EngineUnavailable | None = None  # Set once the thread has ended.
-        self.pid: int | None = None
+        self.error: EngineUnavailable | None = None  # Once it is set, all threads end.
+        self.config = config
+        self.cwd = os.getcwd()  # A restart must find a relative path where the first start did.
+        self.vocabulary: Vocabulary | None = None
         # The two stages of the first start. If that fails, they raise its error.
-        self.loaded: Future[EngineInfo] = Future()
-        self._started: Future[None] = Future()
+        self.loaded: Future[EngineInfo] = Future()  # The first replica has loaded the model.
+        self._started: Future[None] = Future()  # All are ready.
 
-        self._config = config
-        self._cwd = os.getcwd()  # A restart must find a relative path where the first start did.
-        self._vocabulary: Vocabulary | None = None
-        self._restarting = self._closing = False
-        self._stats_log = StatsLog(self.stats, enabled=not config.disable_log_stats)
-        self._waker, self._wakeup = socket.socketpair()
-        self._waker.setblocking(False)
-        self._stop_matcher = StopMatcher(self.dispatcher, self.lock, self._notify)
-        self._thread = threading.Thread(target=self._run, name="surefoot-supervisor", daemon=True)
-        self._thread.start()
+        self._has_output = threading.Condition(self.lock)
+        self._stop_matcher = StopMatcher(self.dispatcher, self.lock, self.notify)
+        self._threads = [ReplicaThread(self, replica) for replica in self.dispatcher.replicas]
+        self._starting = len(self._threads)
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def info(self) -> EngineInfo:
+        """Waits until the first replica has loaded the model."""
+        return self.loaded.result()
 
     @property
     def ready(self) -> bool:
-        return not (self._restarting or self.error)
+        states = {replica.state for replica in self.dispatcher.replicas}
+        return not self.error and bool(states & {State.SERVING, State.DORMANT})
+
+    @property
+    def pids(self) -> list[int | None]:
+        return [thread.pid for thread in self._threads]
 
     def finish_start(self, vocabulary: Vocabulary) -> None:
-        """Gives the first engine the vocabulary, and returns when it is ready."""
-        self._vocabulary = vocabulary
-        self._wake()
+        """Gives the first engines the vocabulary, and returns when all are ready."""
+        self.vocabulary = vocabulary
+        self._wake_all()
         self._started.result()
 
     def close(self) -> None:
-        self._closing = True
-        self._wake()
-        if threading.current_thread() is not self._thread:
-            # Bounded, since a finalizer may call this in a thread that holds the lock.
-            self._thread.join(30)
+        # Takes no lock, and is bounded, since a finalizer may call it in a thread that holds it.
+        self.error = self.error or EngineUnavailable("The engine has been shut down.")
+        self._wake_all()
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for thread in self._threads if threading.current_thread() not in self._threads else ():
+            thread.join(max(deadline - time.monotonic(), 0))
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[Dispatcher]:
-        """For other threads: holds the lock, and then wakes this thread to send the changes."""
+        """Holds the lock, and then passes the changes on."""
         with self.lock:
             yield self.dispatcher
-        self._wake()
+            self.notify()
 
     def wait(self, outcome: Future[None]) -> None:
         outcome.result()
 
+    def run(self, group: RequestGroup, show: Callable[[], None]) -> None:
+        """As `InlineEngine.run`."""
+        with held_interrupt() as interrupts:
+            try:
+                with self.changing() as dispatcher:
+                    self._require_running()
+                    dispatcher.admit(group)
+                while group.unfinished and not interrupts:
+                    with self._has_output:
+                        self._has_output.wait_for(lambda: not group.unfinished, _SHOW_SECONDS)
+                    show()
+            finally:
+                with self.lock:
+                    self.abort(group.requests)
+        self._require_running()
+
     def abort(self, requests: Iterable[RequestState]) -> None:
         """The caller holds the lock."""
         self.dispatcher.abort(requests)
-        self._notify()
+        self.notify()
 
-    def stats(self) -> Stats:
+    def stats(self) -> list[Stats]:
         with self.lock:
-            stats = copy.deepcopy(self.dispatcher.stats)
-            stats.running = min(stats.running, self.dispatcher.sequences)
-            stats.waiting = self.dispatcher.sequences - stats.running
-        return stats
+            return list(map(self.dispatcher.stats, self.dispatcher.replicas))
 
-    def _notify(self) -> None:
-        """Passes on what another thread has changed, to the readers and to the engine."""
+    # The rest is for the replicas' threads.
+
+    def notify(self) -> None:
+        """Wakes whoever has work after a change. The caller holds the lock."""
+        dispatcher, caller = self.dispatcher, threading.current_thread()
         self._wake_readers()
-        if self.dispatcher.has_commands:
-            self._wake()
+        self._stop_matcher.wake()
+        dispatcher.dispatch()
+        for thread, replica in zip(self._threads, dispatcher.replicas, strict=True):
+            if thread is not caller and (
+                dispatcher.has_commands(replica) or replica.state is State.DORMANT
+            ):
+                thread.wake()
 
-    def _wake(self) -> None:
-        with contextlib.suppress(OSError):  # A wake-up is pending already, or the thread has ended.
-            self._waker.send(b"!")
+    def report_loaded(self, info: EngineInfo) -> None:
+        with self.lock:
+            if not self.loaded.done():
+                self.loaded.set_result(info)
 
-    def _run(self) -> None:
-        """The thread. However it ends, every open request fails with the reason."""
-        error: SurefootError = EngineUnavailable("The engine has been shut down.")
-        try:
-            self._supervise()
-        except _Closed:
-            pass
-        except SurefootError as failure:
-            error = failure
-        except Exception as failure:
-            logger.exception("The engine's supervisor failed.")
-            error = EngineUnavailable(f"The engine's supervisor failed: {failure!r}")
-        finally:
-            with self.lock:
-                self.error = EngineUnavailable(str(error))
-                self.dispatcher.abort(self.dispatcher.unfinished_requests(), self.error)
-                self.dispatcher.orders.close(self.error)
-                self._wake_readers()
-                self._stop_matcher.close()
-            self._waker.close()
-            self._wakeup.close()
+    def report_started(self) -> None:
+        with self.lock:
+            self._starting -= 1
+            if not (self._starting or self._started.done()):
+                self._started.set_result(None)
+
+    def end(self, error: SurefootError) -> None:
+        """Ends all replicas. Every open request fails with the first reason that was given."""
+        with self.lock:
+            self.error = self.error or EngineUnavailable(str(error))
+            self.dispatcher.abort(self.dispatcher.unfinished_requests(), self.error)
+            self.dispatcher.orders.close(self.error)
+            self._wake_readers()
+            self._stop_matcher.close()
             for stage in (self.loaded, self._started):
                 if not stage.done():
                     stage.set_exception(error)
+        self._wake_all()
 
-    def _supervise(self) -> None:
-        """Runs one engine after another, until `close` or until none can be started."""
-        process = self._start(self._config)
-        self._started.set_result(None)
-        restarts = RestartPolicy(process.info)
-        while True:
-            began = time.monotonic()
-            with contextlib.closing(process):
-                try:
-                    self._serve(process)
-                except EngineDied as cause:
-                    self._restarting = True
-                    logger.error("The engine %s. Starting another.", cause)
-                    note = process.crash_note()
-            with self.lock:
-                caused_by_request = self.dispatcher.recover(note)
-                self._wake_readers()
-            restarts.record_crash(time.monotonic() - began, caused_by_request)
-            self._await_waking()
-            process = restarts.restart(self._start, self._pause, self.dispatcher.orders)
-            self._restarting = False
+    def _require_running(self) -> None:
+        if self.error:
+            raise copy.copy(self.error)
 
-    def _await_waking(self) -> None:
-        """An engine that died asleep is not replaced yet, since a trainer may have its memory."""
-        while not self._closing:
-            with self.lock:
-                orders = self.dispatcher.orders
-                self._restarting = not orders.asleep or bool(orders)
-                self._wake_readers()
-            if self._restarting:
-                return
-            self._sleep(60)
-
-    def _start(self, config: EngineConfig) -> EngineProcess:
-        try:
-            process = EngineProcess(config, self._cwd, self._wakeup)
-        except OSError as error:
-            raise EngineUnavailable(f"The engine's process cannot be started: {error}") from None
-        self.pid = process.pid
-        try:
-            self._await_ready(process)
-        except BaseException:
-            process.close()
-            raise
-        return process
-
-    def _await_ready(self, process: EngineProcess) -> None:
-        """The child sends `EngineInfo` once it has loaded, gets the vocabulary, and is `Ready`."""
-        watchdog = Watchdog(self._config.watchdog_timeout * LOADING_PATIENCE)
-        sent_vocabulary = False
-        try:
-            while not self._closing:
-                if self._vocabulary and not sent_vocabulary:
-                    process.send([self._vocabulary])
-                    sent_vocabulary = True
-                for message in process.receive(watchdog.check(process)):
-                    match message:
-                        case Pong():
-                            watchdog.record(message)
-                        case Failure():
-                            raise message.error("", "The engine failed to start: ")
-                        case EngineInfo():
-                            process.info = message
-                            if not self.loaded.done():
-                                self.loaded.set_result(message)
-                        case Ready():
-                            return
-        except EngineDied as cause:
-            raise EngineUnavailable(f"While it was starting, the engine {cause}.") from None
-        raise _Closed
-
-    def _serve(self, process: EngineProcess) -> NoReturn:
-        """Sends the dispatcher's commands and gives it the results. Raises `EngineDied`."""
-        watchdog = Watchdog(self._config.watchdog_timeout)
-        steps_are_quick = False
-        while not self._closing:
-            with self.lock:
-                commands = self.dispatcher.take_commands()
-                busy = self.dispatcher.expects_results
-                patience = LOADING_PATIENCE if self.dispatcher.orders.in_engine else 1
-                may_wait = steps_are_quick and not commands and self.dispatcher.all_in_mid_answer()
-            process.send(commands)
-            next_log, began = self._stats_log.update(busy), time.time()
-            if may_wait and self._sleep(BATCHING_SECONDS):
-                steps_are_quick = False  # Read next time, however often the sleep is cut short.
-                continue
-
-            # An idle engine is not watched, so that neither process has to wake up.
-            timeout = watchdog.check(process, patience) if busy else next_log
-            results = _receive(process, watchdog, timeout)
-            if results or not busy:
-                watchdog.reset()
-            seconds_per_step = (time.time() - began) / max(len(results), 1)
-            steps_are_quick = bool(results) and seconds_per_step < BATCHING_SECONDS
-            steps_are_quick &= process.bytes_last_read < BATCHING_BYTES
-            with self.lock:
-                for count, result in enumerate(results, 1):
-                    if isinstance(result, Done):
-                        self.dispatcher.orders.settle(result)
-                    else:
-                        self.dispatcher.apply(result, began + count * seconds_per_step)
-                self._wake_readers()
-                self._stop_matcher.wake()
-        raise _Closed
-
-    def _sleep(self, seconds: float) -> bool:
-        """Returns whether `_wake` has cut it short."""
-        self._wakeup.settimeout(seconds)
-        try:
-            self._wakeup.recv(4096)
-        except TimeoutError:
-            return False
-        return True
-
-    def _pause(self, seconds: float) -> None:
-        """A sleep that only `close` cuts short."""
-        deadline = time.monotonic() + seconds
-        while not self._closing and (left := deadline - time.monotonic()) > 0:
-            self._sleep(left)
-        if self._closing:
-            raise _Closed
+    def _wake_all(self) -> None:
+        for thread in self._threads:
+            thread.wake()
 
     def _wake_readers(self) -> None:
         """Wakes the streams that have output, with one call into each event loop."""
+        if not (groups := self.dispatcher.take_groups_with_output()):
+            return
+        self._has_output.notify_all()
         by_loop = defaultdict(list)
-        for group in self.dispatcher.take_groups_with_output():
+        for group in groups:
             if waiter := self.readers.pop(group, None):
                 by_loop[waiter.get_loop()].append(waiter)
         for loop, waiters in by_loop.items():
             with contextlib.suppress(RuntimeError):  # The loop has been closed.
                 loop.call_soon_threadsafe(_resolve, waiters)
-
-
-def _receive(
-    process: EngineProcess, watchdog: Watchdog, timeout: float | None
-) -> list[StepResult | Done]:
-    results: list[StepResult | Done] = []
-    for message in process.receive(timeout):
-        match message:
-            case StepResult() | Done():
-                results.append(message)
-            case Pong():
-                watchdog.record(message)
-            case Failure():  # The child exits next, which raises `EngineDied`.
-                logger.error("%s", message.message)
-    return results
 
 
 def _resolve(waiters: list[asyncio.Future[None]]) -> None:

@@ -16,12 +16,12 @@ class Watchdog:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._interval = min(timeout / 4, 1.0)
+        self._interval = min(timeout / 4, 0.5)
         self._progress: int | None = None
         self.reset()
 
     def reset(self) -> None:
-        self._stalled_seconds = 0.0
+        self.stalled_seconds = 0.0
         self._next_check = time.monotonic() + self._interval
 
     def record(self, pong: Pong) -> None:
@@ -33,8 +33,8 @@ class Watchdog:
         """Raises `EngineDied` if the engine has hung. Returns the seconds until the next check."""
         now = time.monotonic()
         if now >= self._next_check:
-            self._stalled_seconds += self._interval
-            if self._stalled_seconds > (timeout := patience * self._timeout):
+            self.stalled_seconds += self._interval
+            if self.stalled_seconds > (timeout := patience * self._timeout):
                 raise EngineDied(f"made no progress for {timeout:g} s")
             self._next_check = now + self._interval
             process.ping()

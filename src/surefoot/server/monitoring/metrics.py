@@ -60,17 +60,20 @@ class _EngineCollector:
         self._service = service
 
     def collect(self) -> Iterator[prometheus.Metric]:
-        service, stats = self._service, self._service.engine.stats()
-        common = {"model_name": service.name, "engine": "0"}
-        for family in (*families(stats, service.engine.info), *_derived(service, stats)):
-            for name in (family.name, *_ALIASES.get(family.name, ())):
-                metric = prometheus.Metric(name, family.description, family.kind)
-                for suffix, labels, value in _samples(family):
-                    metric.add_sample(name + suffix, common | labels, value)
-                yield metric
+        service, metrics = self._service, dict[str, prometheus.Metric]()
+        for replica, stats in enumerate(service.engine.replica_stats()):
+            common = {"model_name": service.name, "engine": str(replica)}
+            rate = service.throughputs[replica].at(stats.generation_tokens)
+            for family in (*families(stats, service.engine.info), *_derived(stats, rate)):
+                for name in (family.name, *_ALIASES.get(family.name, ())):
+                    if name not in metrics:
+                        metrics[name] = prometheus.Metric(name, family.description, family.kind)
+                    for suffix, labels, value in _samples(family):
+                        metrics[name].add_sample(name + suffix, common | labels, value)
+        return iter(metrics.values())
 
 
-def _derived(service: Service, stats: Stats) -> Iterator[Family]:
+def _derived(stats: Stats, rate: float) -> Iterator[Family]:
     """Gauges that only the dashboards of older vLLM and of SGLang ask for."""
     yield gauge("vllm:num_requests_swapped", "Always 0: nothing is swapped.", 0)
     yield gauge("vllm:cpu_cache_usage_perc", "Always 0: nothing is swapped.", 0)
@@ -92,7 +95,6 @@ def _derived(service: Service, stats: Stats) -> Iterator[Family]:
     }
     for name, (description, value) in ratios.items():
         yield gauge(name, f"{description}, since the start.", value)
-    rate = service.throughput.at(stats.generation_tokens)
     yield gauge("sglang:gen_throughput", "Tokens per second between recent scrapes.", rate)
 
 

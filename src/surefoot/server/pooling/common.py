@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from surefoot.frontend.pooling.job import Job, Jobs, Result
 from surefoot.frontend.pooling.types import PoolingParams
-from surefoot.frontend.requests.dispatcher import RequestGroup
+from surefoot.frontend.requests.group import RequestGroup
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.size_limit import InputLimit
 from surefoot.server.http.bodies import Body

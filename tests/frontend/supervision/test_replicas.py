@@ -1,0 +1,126 @@
+"""Real replicas: killed, frozen, given orders, and dividing one machine."""
+
+import asyncio
+import os
+import signal
+
+import psutil
+import pytest
+
+from surefoot import EngineUnavailable, RequestFailed, SamplingParams
+from surefoot.core.config import EngineConfig
+from surefoot.frontend.requests.inputs import Request
+from surefoot.frontend.supervision import replica_thread, share
+from surefoot.system import memory
+from tests.frontend.faults.sitecustomize import HANG, POISON
+from tests.frontend.helpers import complete, essence, until
+from tests.frontend.supervision.conftest import REQUESTS
+from tests.server.helpers import in_process
+
+
+def serving(engine):
+    return [stats.serving for stats in engine.replica_stats()]
+
+
+@pytest.mark.slow
+def test_streams_go_on_in_the_other_replica_after_a_kill_a_freeze_and_a_hang(
+    faults, start, undisturbed, monkeypatch
+):
+    monkeypatch.setattr(replica_thread, "STALL_SECONDS", 1.0)
+    engine = start(data_parallel_size=2, watchdog_timeout=600)
+
+    async def survive(number):
+        """No replacement can start, so only the other replica can finish these."""
+        (faults / "pause").touch()
+        streams = [await engine.submit([request]) for request in REQUESTS]
+        assert all(stats.running + stats.waiting for stats in engine.replica_stats())
+        os.kill(engine.pids[1], number)
+        (faults / "pause").unlink()
+        outputs = [essence(output) for stream in streams for output in await stream.results()]
+        assert outputs == undisturbed
+        assert serving(engine) == [1, 0]
+
+    async def main():
+        await survive(signal.SIGSTOP)
+        os.kill(engine.pids[1], signal.SIGCONT)
+        await until(lambda: serving(engine) == [1, 1])
+
+        (faults / "hold-loading").touch()
+        await survive(signal.SIGKILL)
+        async with in_process(engine) as http:
+            assert (await http.get("/health")).status_code == 200
+            lines = (await http.get("/metrics")).text.splitlines()
+        for name, values in (("engine_up", "10"), ("engine_restarts_total", "01")):
+            own = [line for line in lines if line.startswith(f"surefoot:{name}{{")]
+            assert [(f'engine="{i}"' in line, line[-3]) for i, line in enumerate(own)] == [
+                (True, value) for value in values
+            ]
+        (faults / "hold-loading").unlink()
+        await until(lambda: serving(engine) == [1, 1])
+
+        [output] = await complete(engine, [Request(HANG, SamplingParams(max_tokens=1))])
+        assert output.outputs[0].token_ids and sorted(serving(engine)) == [0, 1]
+
+    asyncio.run(main())
+    children = [psutil.Process(pid) for pid in engine.pids]
+    engine.shutdown()
+    assert not any(child.is_running() for child in children)
+
+
+@pytest.mark.thorough
+def test_a_request_that_crashes_replicas_fails_alone_and_leaves_one_serving(
+    faults, start, undisturbed
+):
+    engine = start(data_parallel_size=3)
+
+    async def main():
+        poison = asyncio.create_task(complete(engine, [Request(POISON)]))
+        others = asyncio.create_task(complete(engine, REQUESTS))
+        await until(lambda: poison.done() or not engine.ready)
+        assert engine.ready
+        with pytest.raises(RequestFailed, match="crashed the engine"):
+            await poison
+        return list(map(essence, await others))
+
+    assert asyncio.run(main()) == undisturbed
+
+
+@pytest.mark.thorough
+def test_a_replica_that_cannot_start_is_tried_again_until_none_is_left(
+    faults, start, monkeypatch, caplog
+):
+    monkeypatch.setattr(replica_thread, "MAX_PAUSE_SECONDS", 0.1)
+    engine = start(data_parallel_size=2)
+
+    async def main():
+        (faults / "die-loading").touch()
+        os.kill(engine.pids[0], signal.SIGKILL)
+        await until(lambda: "It will be tried again" in caplog.text)
+        assert await complete(engine, REQUESTS[:1])
+        (faults / "die-loading").unlink()
+        await until(lambda: serving(engine) == [1, 1])
+
+        (faults / "die-loading").touch()
+        for pid in engine.pids:
+            os.kill(pid, signal.SIGKILL)
+        with pytest.raises(EngineUnavailable, match="could not be started again"):
+            await complete(engine, REQUESTS[:1])
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(("visible", "own"), [(None, "2,3"), ("7,5,3,1", "3,1")])
+def test_a_replica_takes_its_share_of_the_machine(monkeypatch, visible, own):
+    pinned, machine = [], psutil.virtual_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
+    monkeypatch.setattr(memory, "_cgroup_limits", lambda root: [])
+    monkeypatch.setattr(memory, "_left_to_others", 0)
+    monkeypatch.setattr(os, "environ", {"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    monkeypatch.setattr(share, "default_threads", lambda: 12)
+    monkeypatch.setattr(share, "rank_cpus", lambda *share: share)
+    monkeypatch.setattr(share, "set_affinity", pinned.append)
+    config = EngineConfig(model="none", device="cpu", tensor_parallel_size=2)
+
+    assert share.take_share(config, share.Share(replicas=2, index=1)).threads == 3
+    assert (pinned, os.environ["CUDA_VISIBLE_DEVICES"]) == ([(1, 2)], own)
+    assert memory.memory().free == pytest.approx(machine.available / 2, abs=1)
