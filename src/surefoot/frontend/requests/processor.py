@@ -25,6 +25,7 @@ from surefoot.frontend.text.special_tokens import without_separators
 from surefoot.frontend.text.stop_patterns import compile_pattern, pattern_size
 from surefoot.frontend.text.stops import Stops
 from surefoot.frontend.text.template import Chat
+from surefoot.frontend.text.turn_cache import TurnCache
 
 GREEDY_BELOW = 1e-5
 MAX_SALT_LENGTH = 1024
@@ -56,7 +57,7 @@ class _Shared(NamedTuple):
 
 
 class InputProcessor:
-    """Has no state that changes, so any thread may use it."""
+    """Any thread may use it."""
 
     def __init__(self, texts: ModelTexts, info: EngineInfo) -> None:
         self._tokenizer = texts.tokenizer
@@ -68,6 +69,7 @@ class InputProcessor:
         allowed = max(MAX_CHARACTERS, self._context * MAX_CHARACTERS_PER_TOKEN)
         self._max_characters = min(longest, allowed)
         self._images = ImagePrompts(info, self._tokenizer)
+        self._turns = TurnCache(self._tokenizer)
 
     def image_list(self) -> ImageList:
         return self._images.new_list()
@@ -187,10 +189,12 @@ class InputProcessor:
             tail = self._tail(text, min(keep or room, room), self._max_characters)
             if len(tail) < len(text) and (not keep or keep > room):
                 raise self._too_long(f"{len(text)} characters", param)
-            special = request.add_special_tokens
-            ids = self._tokenizer.encode(
-                tail, isinstance(given, str) if special is None else special
-            )
+            if (special := request.add_special_tokens) is None:
+                special = isinstance(given, str)
+            if self._config.enable_prefix_caching and not special:
+                ids = self._turns.encode(tail, _salt(request.cache_salt))
+            else:
+                ids = self._tokenizer.encode(tail, special)
             if keep and len(tail) < len(text) and len(ids) <= keep:
                 raise self._too_long(f"{len(text)} characters", param)
         else:

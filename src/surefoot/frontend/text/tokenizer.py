@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -40,8 +41,9 @@ class Tokenizer:
         self.byte_level = "ByteLevel" in decoders
         self._byte_fallback = "ByteFallback" in decoders
         self._plain: PlainSpecialTokens | None = None
-        self._bytes: dict[int, bytes] = {}
-        self._texts: dict[int, str] = {}
+        # What a token decodes to in the middle of a text. Padding ids decode to nothing.
+        self.token_bytes = functools.cache(self._token_bytes)
+        self.token_text = functools.cache(self._token_text)
 
     @property
     def chat_template(self) -> str | None:
@@ -59,16 +61,36 @@ class Tokenizer:
 
     def keep_special_tokens_plain(self) -> None:
         """Tokenize chats' own text as plain text. Turn markers count as special tokens too."""
-        turns = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
-        text = ""
-        with contextlib.suppress(InvalidRequest):  # There is no template, or it needs more.
-            text = self.render(Chat(turns, add_generation_prompt=False))
+        text = self._sample_chat()
         tokens = [
             token
             for token, id in self.added_tokens.items()
             if id in self.special_ids or (len(token.strip()) > 1 and token in text)
         ]
         self._plain = PlainSpecialTokens(self.to_json(), tokens)
+
+    @functools.cached_property
+    def turn_marker(self) -> str | None:
+        """The chat template's commonest special token, of those that always begin a new token."""
+        added = self._backend.get_added_tokens_decoder().values()
+        text, later_characters = self._sample_chat(), "".join(each.content[1:] for each in added)
+        markers = [
+            token.content
+            for token in added
+            if token.special
+            and token.content in text
+            and not (token.normalized or token.lstrip or token.single_word)
+            and not re.match(r"[\s\w]", token.content)
+            and token.content[0] not in later_characters
+            and sum(other.content.startswith(token.content) for other in added) == 1
+        ]
+        return max(markers, key=text.count, default=None)
+
+    def _sample_chat(self) -> str:
+        turns = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
+        with contextlib.suppress(InvalidRequest):  # There is no template, or it needs more.
+            return self.render(Chat(turns, add_generation_prompt=False))
+        return ""
 
     def render(self, chat: Chat, images: ImageList | None = None) -> str:
         """The text for `encode`. It may hold separators: see `special_tokens.py`."""
@@ -87,17 +109,6 @@ class Tokenizer:
         require_ids("tokens", ids, self.size)
         return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
 
-    def token_text(self, id: int) -> str:
-        if (text := self._texts.get(id)) is None:  # One copy, however many logprobs name it.
-            text = self._texts[id] = self.token_bytes(id).decode(errors="replace")
-        return text
-
-    def token_bytes(self, id: int) -> bytes:
-        """What a token decodes to in the middle of a text. Padding ids decode to nothing."""
-        if (data := self._bytes.get(id)) is None:
-            data = self._bytes[id] = self._decode_token(id)
-        return data
-
     def is_raw_byte(self, id: int) -> bool:
         """Whether this is one of SentencePiece's tokens for characters that it does not know."""
         return id in self._raw_bytes
@@ -108,7 +119,10 @@ class Tokenizer:
         ids = {self._backend.token_to_id(name): bytes([byte]) for name, byte in names.items()}
         return {id: byte for id, byte in ids.items() if id is not None}
 
-    def _decode_token(self, id: int) -> bytes:
+    def _token_text(self, id: int) -> str:
+        return self.token_bytes(id).decode(errors="replace")
+
+    def _token_bytes(self, id: int) -> bytes:
         token: str | None = self._backend.id_to_token(id)
         if token is None:
             return b""
