@@ -3,19 +3,18 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from msgspec import Struct
 
-@dataclass(frozen=True)
-class Reasoning:
+
+class Reasoning(Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True)
-class Content:
+class Content(Struct, frozen=True):
     text: str
 
 
-@dataclass(frozen=True)
-class CallStart:
+class CallStart(Struct, frozen=True):
     """Opens a tool call. Its `Arguments` follow, with no other event between them."""
 
     index: int
@@ -24,8 +23,7 @@ class CallStart:
     free_text: bool = False  # Whether the arguments are a free-text tool's input, and not JSON.
 
 
-@dataclass(frozen=True)
-class Arguments:
+class Arguments(Struct, frozen=True):
     """A piece of the text of the latest call's arguments."""
 
     index: int

@@ -77,7 +77,10 @@ class Scanner:
     def run(self, characters: re.Pattern[str], sink: Sink | None = None) -> Reading[str]:
         """Read a run of characters of one class."""
         pieces = []
-        while (yield from self.peek()):
+        while self._at < len(self._text) or not self._ended:
+            if self._at == len(self._text):  # As in `peek`, which would cost a generator per piece.
+                yield
+                continue
             match = characters.match(self._text, self._at)
             assert match, "the pattern must allow an empty run"
             pieces.append(self._advance(len(match[0]), sink))

@@ -3,7 +3,8 @@
 import secrets
 import string
 from collections.abc import Callable, Container
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from surefoot.frontend.parsers.events import Arguments, CallStart, Content, Event, Reasoning
 from surefoot.frontend.parsers.literals import read_only_string, to_json

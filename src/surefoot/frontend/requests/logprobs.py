@@ -40,6 +40,10 @@ class FlatLogprobs(Sequence[Any]):
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
 
+    def scores(self) -> Iterator[Score]:
+        """Those of the positions that have any, for a reader that needs no dicts."""
+        return map(_decode, filter(None, self._rows))
+
     def _read(self, row: bytes | None) -> Logprobs | None:
         return None if row is None else self._expand(_decode(row))
 

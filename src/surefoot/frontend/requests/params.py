@@ -81,9 +81,9 @@ class SamplingParams:
         self._check_sampling()
         self._check_stopping()
         self._check_reporting()
-        for field in dataclasses.fields(self):
-            if field.type is bool and getattr(self, field.name) not in (True, False):
-                raise _invalid(field.name, "true or false", getattr(self, field.name))
+        for name in _FLAGS:
+            if getattr(self, name) not in (True, False):
+                raise _invalid(name, "true or false", getattr(self, name))
 
     def clone(self) -> "SamplingParams":
         """A copy that shares no list, validated again since the fields may have been assigned."""
@@ -141,9 +141,12 @@ class SamplingParams:
             raise _invalid("output_kind", "a RequestOutputKind", self.output_kind)
 
 
+_FLAGS = [field.name for field in dataclasses.fields(SamplingParams) if field.type is bool]
+
+
 def integer(param: str, value: Any, low: int | None = None, high: int | None = None) -> int:
     if (
-        isinstance(value, numbers.Integral)
+        isinstance(value, (int, numbers.Integral))  # The first is far quicker to check.
         and not isinstance(value, bool)
         and (low is None or int(value) >= low)
         and (high is None or int(value) <= high)
@@ -166,7 +169,7 @@ def _number(param: str, value: Any, low: float, high: float) -> float:
 
 
 def _list(param: str, values: Any, limit: int) -> list[Any]:
-    if values is None:
+    if values is None or (type(values) in (list, tuple) and not values):
         return []
     if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
         raise _invalid(param, "a list", values)
@@ -178,7 +181,7 @@ def _list(param: str, values: Any, limit: int) -> list[Any]:
 
 def _ids(param: str, values: Any, limit: int) -> list[int]:
     ids = _list(param, values, limit)
-    if set(map(type, ids)) <= {int} and min(ids, default=0) >= 0:  # Twenty times as fast.
+    if not ids or (set(map(type, ids)) == {int} and min(ids) >= 0):  # Twenty times as fast.
         return ids
     return [integer(param, value, 0) for value in ids]
 

@@ -44,6 +44,7 @@ class Sample:
         self.scheduled_at: float | None = None
         self.first_token_at = self.last_token_at = 0.0
         self.streamed = 0  # Tokens that `delta` has returned.
+        self.finder: StopFinder | None = None  # Only while the sample runs, to save memory.
         self.unmatched: list[Update] = []  # Received, but not yet searched for a stop.
         self.versions: dict[int, str] = {}  # Of the weights, by the first token that each drew.
 
@@ -54,7 +55,6 @@ class Sample:
         self._detokenized = 0  # Tokens that `_text` has been given.
         self._text_ended = False
         self._new_finder = new_finder
-        self._finder: StopFinder | None = None  # Only while the sample runs, to save memory.
         self._wants_logprobs = params.logprobs is not None or bool(params.token_ids_logprob)
         ranked = params.use_beam_search or (params.best_of or 0) > params.n
         self._has_scores = self._wants_logprobs or ranked
@@ -75,13 +75,13 @@ class Sample:
     def find_stop(self, update: Update) -> None:
         """Precedes `extend` if the request has stops. It needs no lock: no reader sees its work."""
         assert self._new_finder
-        finder = self._finder = self._finder or self._new_finder()
+        finder = self.finder = self.finder or self._new_finder()
         tokens = update.tokens[:-1] if self._omits_last_token(update) else update.tokens
         finder.read(tokens, ends=update.finish is not None)
 
     def extend(self, update: Update) -> int:
         """Takes an update's tokens up to the first stop, and returns how many those are."""
-        before, finder = len(self.tokens), self._finder
+        before, finder = len(self.tokens), self.finder
         if finder and (match := finder.match):
             self._add(update.tokens[: finder.tokens - before], update.scores)
             self._detokenize()
@@ -89,16 +89,14 @@ class Sample:
             self.finish_reason, self.stop_reason, self._text_ended = "stop", match.text, True
         elif update.finish == "stop" and update.tokens:
             self._add_with_stop_token(update)
-        elif update.scores:
-            self._add(update.tokens, update.scores)
         else:
-            self.tokens += update.tokens
+            self._add(update.tokens, update.scores)
             if before - self._detokenized >= DETOKENIZE_BATCH:
                 self._detokenize()
         if update.finish and update.finish != "error":
             self.finish_reason = self.finish_reason or update.finish
         if finder and self.finish_reason:
-            self._finder = None
+            self.finder = None
         kept = len(self.tokens) - before
         self.steps += kept > 0
         if update.drafted:
@@ -119,14 +117,11 @@ class Sample:
         return self._output(self.index, token, self._text.read(start, end))
 
     def _add(self, tokens: Sequence[int], scores: Sequence[Score]) -> None:
-        for i, token in enumerate(tokens):
-            if scores:
-                self.cumulative_logprob += scores[i].logprob
+        self.tokens += tokens
+        for score in scores[: len(tokens)]:
+            self.cumulative_logprob += score.logprob
             if self._wants_logprobs:
-                self._logprobs.append(self._logprob_format.row(scores[i]))
-                self._detokenize()
-                self._offsets.append(self._text.length)
-            self.tokens.append(token)
+                self._logprobs.append(self._logprob_format.row(score))
 
     def _add_with_stop_token(self, update: Update) -> None:
         """A grammar's end also stops a sequence, and its last token is then ordinary text."""
@@ -136,6 +131,7 @@ class Sample:
         self._add([last], update.scores[-1:])
         if self._omits_last_token(update):
             self._detokenized = len(self.tokens)
+            self._offsets.append(self._text.length)
         if last not in self._eos_token_ids and last in (self._params.stop_token_ids or ()):
             self.stop_reason = last
 
@@ -149,7 +145,11 @@ class Sample:
     def _detokenize(self) -> None:
         """Brings the text up to date."""
         tokens, self._detokenized = self.tokens[self._detokenized :], len(self.tokens)
-        if tokens and self._params.detokenize:
+        if not self._params.detokenize:
+            self._offsets += [0] * len(tokens) * self._wants_logprobs
+        elif self._wants_logprobs:
+            self._offsets += self._text.extend_with_offsets(tokens)
+        elif tokens:
             self._text.extend(tokens)
 
     def _safe_length(self) -> int:
@@ -158,8 +158,8 @@ class Sample:
         if self.finish_reason and not self._text_ended:
             self._text.finish()
             self._text_ended = True
-        if self._finder and not self.finish_reason:
-            return min(self._finder.safe, self._text.settled)
+        if self.finder and not self.finish_reason:
+            return min(self.finder.safe, self._text.settled)
         return self._text.settled
 
     def _output(self, index: int, first_token: int, text: str) -> CompletionOutput:

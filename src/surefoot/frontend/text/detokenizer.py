@@ -3,11 +3,12 @@
 import codecs
 import io
 from collections.abc import Sequence, Set
+from itertools import accumulate
 
 from surefoot.frontend.text.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-_REPLACEMENT = "\ufffd"
+REPLACEMENT = "\ufffd"
 
 
 class Detokenizer:
@@ -42,6 +43,17 @@ class Detokenizer:
             return self._append(self._utf8.decode(data))
         return min(map(self._add_piece, tokens), default=self.length)
 
+    def extend_with_offsets(self, tokens: Sequence[int]) -> list[int]:
+        """Returns where in the text each token starts."""
+        if self._tokenizer.byte_level and self._skipped.isdisjoint(tokens):
+            pieces = list(map(self._utf8.decode, map(self._tokenizer.token_bytes, tokens)))
+            return list(accumulate(map(len, pieces), initial=self._append("".join(pieces))))[:-1]
+        offsets = []
+        for token in tokens:
+            offsets.append(self.length)
+            self.extend([token])
+        return offsets
+
     def finish(self) -> int:
         """Ends an open character or run. Returns the position from which the text is new."""
         if self._tokenizer.byte_level:
@@ -67,7 +79,7 @@ class Detokenizer:
 
     def _extend_run(self, byte: bytes) -> int:
         if self._invalid:
-            return self._append(_REPLACEMENT)
+            return self._append(REPLACEMENT)
         self._run += 1
         try:
             return self._append(self._utf8.decode(byte), settle=False)
@@ -78,7 +90,7 @@ class Detokenizer:
         self._invalid = True
         self._utf8.reset()
         self.length = self.settled
-        return self._append(_REPLACEMENT * self._run)
+        return self._append(REPLACEMENT * self._run)
 
     def _append(self, piece: str, settle: bool = True) -> int:
         start = self.length
@@ -91,9 +103,7 @@ class Detokenizer:
 
 def decode_with_offsets(tokenizer: Tokenizer, tokens: Sequence[int]) -> tuple[str, list[int]]:
     """The text of `tokens`, special ones included, and where in it each token starts."""
-    text, offsets = Detokenizer(tokenizer, frozenset()), []
-    for token in tokens:
-        offsets.append(text.length)
-        text.extend([token])
+    text = Detokenizer(tokenizer, frozenset())
+    offsets = text.extend_with_offsets(tokens)
     text.finish()
     return text.read(0, text.length), offsets

@@ -1,16 +1,18 @@
 """Finds stop strings and stop patterns in a growing text, and says how much of it is safe to send.
 
-The text is examined after every token, so nothing depends on how tokens were grouped into steps.
+The text is examined after every token that could complete a stop, so nothing depends on how tokens
+were grouped into steps. The tokens between are read together, when their text is asked for.
 """
 
 import re
 import time
 from bisect import bisect_left
 from collections.abc import Sequence, Set
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from surefoot.core.errors import InvalidRequest
-from surefoot.frontend.text.detokenizer import Detokenizer
+from surefoot.frontend.text.detokenizer import REPLACEMENT, Detokenizer
 from surefoot.frontend.text.tokenizer import Tokenizer
 
 FEW_STRINGS = 16  # Searching for this many costs about as much as detokenizing.
@@ -56,6 +58,13 @@ class Stops:
         self.special_ids: Set[int] = set()
         for text in (*self.strings, *(each.pattern.replace("\\", "") for each in patterns)):
             self.special_ids |= tokenizer.special_ids.intersection(tokenizer.encode(text, False))
+        self.longest = max(map(len, self.strings), default=0)
+        # Only a token with one of these can complete a stop. None if any token might.
+        self.last_characters: Set[str] | None = None
+        if not self.is_slow and REPLACEMENT not in "".join(self.strings):
+            texts = *self.strings, *map(tokenizer.token_text, self.special_ids)
+            # A token that has part of a character reads as the replacement character.
+            self.last_characters = {REPLACEMENT, *(text[-1] for text in texts)}
 
     def begin_with(self, text: str) -> bool:
         """Whether some string starts with `text`."""
@@ -78,11 +87,17 @@ class StopFinder:
         min_tokens: int,
         reasoning: ReasoningMarkers | None,
     ) -> None:
-        self.safe = 0  # The text before this is no part of any stop to come.
         self.match: Match | None = None
         self.tokens = 0  # How many have been read. None is read after a match.
 
         self._stops = stops
+        self._safe = 0
+        self._token_text = tokenizer.token_text
+        self._passed: list[int] = []  # The last of those tokens, which the text still lacks.
+        self._last_characters = stops.last_characters
+        if reasoning and stops.last_characters:
+            markers = reasoning.opening, reasoning.closing
+            self._last_characters = {*stops.last_characters, *(each[-1] for each in markers)}
         self._min_tokens = min_tokens
         self._extra_ids = stops.special_ids & skipped  # In this text, but not in the sample's.
         # For each of them: where it ends in this text, and where it would be in the sample's.
@@ -98,10 +113,34 @@ class StopFinder:
         self._ignored_end = 0  # Matches that end by here came within `min_tokens`.
         self._seconds_left = PATTERN_SECONDS
 
+    @property
+    def safe(self) -> int:
+        """The text before this is no part of any stop to come."""
+        if self._passed:
+            self._read_passed()
+            self._find_safe()
+        return self._safe
+
+    def passes(self, token: int) -> bool:
+        """Takes the sample's next token, but only if it is plain that it completes no stop."""
+        if (
+            not self._last_characters
+            or not self._last_characters.isdisjoint(self._token_text(token))
+            or self.tokens < self._min_tokens
+            # Between the reasoning and the answer, any token may release text that has a stop.
+            or (self._reasoning and self._reasoning.state != "reasoning")
+        ):
+            return False
+        self._passed.append(token)
+        self.tokens += 1
+        return True
+
     def read(self, tokens: Sequence[int], ends: bool) -> None:
         """Takes the sample's next tokens, and whether they are its last."""
         text = self._text
-        for token in tokens:
+        for token in filterfalse(self.passes, tokens):
+            if self._passed:
+                self._read_passed()
             before, changed = text.length, text.extend([token])
             if token in self._extra_ids:
                 self._extras.append((text.length, self._in_sample(before)))
@@ -114,11 +153,19 @@ class StopFinder:
             self._reasoning.state = "answer"
             if self._look(0):
                 return
+        if not self._passed:
+            self._find_safe()
+
+    def _read_passed(self) -> None:
+        tokens, self._passed = self._passed, []
+        self._look(self._text.extend(tokens))
+
+    def _find_safe(self) -> None:
         if self._reasoning:
-            safe = min(text.settled, self._reasoning.at)
+            safe = min(self._text.settled, self._reasoning.at)
         else:
-            safe = min(text.settled, self._string_from, *self._pattern_from)
-        self.safe = self._in_sample(safe) if self._extra_ids else safe
+            safe = min(self._text.settled, self._string_from, *self._pattern_from)
+        self._safe = self._in_sample(safe) if self._extra_ids else safe
 
     def _look(self, changed: int) -> bool:
         """Whether the text from `changed` on completes a stop."""
@@ -159,6 +206,7 @@ class StopFinder:
             if string in tail and (at := tail.find(string, max(old - len(string) + 1, 0))) >= 0:
                 matches.append(Match(start + at + len(string), start + at, string))
 
+        tail = tail[max(len(tail) - self._stops.longest, 0) :]
         while tail and not self._stops.begin_with(tail):
             tail = tail[1:]
         self._string_from = text.length - len(tail)
@@ -269,6 +317,7 @@ class _ReasoningReader:
             index, marker = min(found)
             self.at += index + len(marker)
             return Match(self.at, self.at - len(marker), marker)
+        tail = tail[-max(map(len, markers)) :]
         while not any(marker.startswith(tail) for marker in markers):
             tail = tail[1:]
         self.at = self._text.length - len(tail)

@@ -208,8 +208,7 @@ class _ChatCompletion(Envelope):
         if parser.calls and not parser.has_cut_call and sample.finish_reason == "stop":
             details["finish_reason"] = "tool_calls"
         if self._body.logprobs:
-            entries = self._writer.for_chat(sample.token_ids, sample.logprobs or [])
-            details["logprobs"] = {"content": entries}
+            details["logprobs"] = {"content": self._writer.for_chat(sample.logprobs)}
         if self._body.return_token_ids:
             details["token_ids"] = sample.token_ids
         return details

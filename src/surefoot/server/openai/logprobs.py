@@ -3,20 +3,36 @@
 They come as iterators, so that a large reply holds one position at a time as objects.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, repeat
 from typing import Any
 
+from msgspec import Struct
+
+from surefoot.core.draws import Score
+from surefoot.frontend.requests.logprobs import FlatLogprobs
 from surefoot.frontend.requests.outputs import Logprob, Logprobs, best
 from surefoot.frontend.text.tokenizer import Tokenizer
 from surefoot.server.http.encoding import LOWEST_LOGPROB, packed
 
 
+class _Candidate(Struct, gc=False):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class _Chosen(_Candidate, gc=False):
+    top_logprobs: list[_Candidate]
+
+
 class LogprobWriter:
     def __init__(self, tokenizer: Tokenizer, top: int, tokens_as_ids: bool) -> None:
-        self._tokenizer = tokenizer
+        self._bytes = tokenizer.token_bytes
         self._top = top
-        self._tokens_as_ids = tokens_as_ids
+        self._name: Callable[[int], str] = (
+            "token_id:{}".format if tokens_as_ids else tokenizer.token_text
+        )
 
     def for_completion(
         self, ids: Sequence[int], parts: Sequence[Iterable[Logprobs | None]], offsets: Sequence[int]
@@ -35,15 +51,17 @@ class LogprobWriter:
             "text_offset": offsets,
         }
 
-    def for_chat(self, ids: Sequence[int], positions: Sequence[Logprobs]) -> Iterator[Any]:
-        def with_top(id: int, position: Logprobs) -> dict[str, Any]:
-            top = [self._entry(*each) for each in best(position, self._top)]
-            return self._entry(id, position[id]) | {"top_logprobs": top}
+    def for_chat(self, positions: Sequence[Logprobs] | None) -> Iterator[_Chosen]:
+        assert isinstance(positions, FlatLogprobs)
+        return map(self._chosen, positions.scores())
 
-        return (packed(with_top(*scored)) for scored in zip(ids, positions, strict=True))
-
-    def _name(self, id: int) -> str:
-        return f"token_id:{id}" if self._tokens_as_ids else self._tokenizer.token_text(id)
+    def _chosen(self, score: Score) -> _Chosen:
+        """Written with `map`, so that no Python runs for each candidate."""
+        ids = score.top_tokens if self._top == -1 else score.top_tokens[: self._top]
+        values = map(max, score.top_logprobs, repeat(LOWEST_LOGPROB))
+        top = map(_Candidate, map(self._name, ids), values, map(list, map(self._bytes, ids)))
+        own, value = score.token, max(score.logprob, LOWEST_LOGPROB)
+        return _Chosen(self._name(own), value, list(self._bytes(own)), list(top))
 
     def _by_name(self, own: int, position: Logprobs) -> dict[str, float]:
         named: dict[str, float] = {}
@@ -51,10 +69,6 @@ class LogprobWriter:
             # Tokens that hold part of a character all read as U+FFFD. The likeliest is kept.
             named.setdefault(self._name(id), _value(logprob))
         return named
-
-    def _entry(self, id: int, logprob: Logprob) -> dict[str, Any]:
-        spelling = list(self._tokenizer.token_bytes(id))
-        return {"token": self._name(id), "logprob": _value(logprob), "bytes": spelling}
 
 
 def prompt_logprobs(positions: Sequence[Logprobs | None] | None, top: int) -> Iterator[Any]:
