@@ -138,10 +138,14 @@ def test_nvfp4_has_a_scale_for_each_matrix(tmp_path):
 @pytest.mark.parametrize(
     ("family", "size"),
     [
-        ("llama", 2),
+        ("llama", 2),  # The cut halves a block of 256.
         pytest.param("phi3", 3, marks=pytest.mark.slow),  # Its heads are half a group.
         pytest.param("qwen3_5", 3, marks=pytest.mark.slow),
         pytest.param("gpt_oss", 3, marks=pytest.mark.thorough),
+        *(
+            pytest.param(each, 2, marks=pytest.mark.thorough)
+            for each in [*gguf_writer.FAMILIES][1:]
+        ),
     ],
 )
 def test_ranks_agree_with_one(family, size):
@@ -150,7 +154,7 @@ def test_ranks_agree_with_one(family, size):
     def work(backend, group):
         return model_logprobs(load_on(backend, path, group=group))
 
-    assert distance(on_ranks(size, work, "reference")[0], logprobs(path)) < 2e-4
+    assert torch.equal(on_ranks(size, work)[0], logprobs(path, "cpu"))
 
 
 def test_a_split_model_is_found_by_any_part_or_by_its_folder(tmp_path):

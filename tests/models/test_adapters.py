@@ -65,12 +65,13 @@ def family_cases(typical):
 def test_an_adapter_of_all_linear_layers_agrees_with_peft(family, tmp_path):
     folder = tiny.shared(family)
     expected = peft_logprobs(folder, tmp_path, **all_linear(family))
-    assert distance(adapted_logprobs(on("cpu"), folder, tmp_path), expected) < TOLERANCE
+    whole = adapted_logprobs(on("cpu"), folder, tmp_path)
+    assert distance(whole, expected) < TOLERANCE
 
     def rank(backend, group):
         return adapted_logprobs(backend, folder, tmp_path, group=group)
 
-    assert distance(helpers.on_ranks(2, rank)[0], expected) < TOLERANCE
+    assert torch.equal(helpers.on_ranks(2, rank)[0], whole)
 
 
 @pytest.mark.slow

@@ -61,9 +61,9 @@ def test_ranks_cut_mxfp4_experts_between_groups_or_within_them(width):
     def work(backend, group):
         return model_logprobs(load_on(backend, folder, group=group), TOKENS[:30])
 
-    whole = model_logprobs(load(folder)[1], TOKENS[:30])
-    assert distance(on_ranks(3, work, "reference")[0], whole) < 1e-3
-    assert divergence(on_ranks(3, work, "cpu")[0], whole) < 0.01
+    for device in ("reference", "cpu"):
+        whole = model_logprobs(load(folder, device)[1], TOKENS[:30])
+        assert torch.equal(on_ranks(3, work, device)[0], whole)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,5 +1,6 @@
 """A model cut into shards gives the bits of the whole one. The ranks are threads here."""
 
+import logging
 import random
 from collections import Counter
 from contextlib import closing
@@ -17,6 +18,7 @@ from surefoot.checkpoints.weights import StoredWeights
 from surefoot.core.errors import ConfigError
 from surefoot.models import check_ranks
 from surefoot.models.shard import Shard
+from surefoot.models.sites import Sites
 from tests import tiny
 from tests.checkpoints import packers
 from tests.checkpoints.test_formats import VARIANTS, stack_experts
@@ -34,6 +36,28 @@ from tests.models.helpers import (
 SIZES = (2, 3, 4)
 SHORT = TOKENS[:6]  # For the reference backend.
 NINE_HEADS = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
+# The tiny models are too narrow to share a sum. These sums have eight leaves, the MLP's uneven.
+EIGHT_LEAVES = {"num_attention_heads": 8, "head_dim": 128, "intermediate_size": 11 * 128}
+BY_OUTPUTS = "by outputs, since"
+
+
+def widened(family):
+    """Settings with which all of a family's mixers and MLPs have eight leaves."""
+    settings = tiny.settings(family)
+    if family == "gpt2":
+        return {"n_embd": 1024, "n_head": 8, "n_inner": 1024, "n_layer": 1}
+    if family in ("gpt_neox", "phi3", "lfm2"):  # Their heads or channels follow the hidden size.
+        sizes = {"hidden_size": 1024, "num_attention_heads": 64, "intermediate_size": 1024}
+        return sizes | ({"block_auto_adjust_ff_dim": False} if family == "lfm2" else {})
+    if family == "deepseek_v3":
+        sizes = {"num_attention_heads": 8, "num_key_value_heads": 8, "v_head_dim": 128}
+        return sizes | {"intermediate_size": 1024, "moe_intermediate_size": 1024}
+    sizes = {"global_head_dim": 256, "shared_expert_intermediate_size": 1024}
+    sizes |= {"linear_num_value_heads": 8, "linear_value_head_dim": 128}
+    sizes |= {"mamba_num_heads": 16, "mamba_head_dim": 64}
+    sizes |= {"moe_shared_expert_intermediate_size": 1024}
+    sizes = {name: size for name, size in sizes.items() if name in settings}
+    return EIGHT_LEAVES | sizes | ({"moe_intermediate_size": 1024} if family == "glm4_moe" else {})
 
 
 def sharded(folder, size, device="cpu", tokens=TOKENS, precision="float32", **options):
@@ -58,6 +82,62 @@ def alone(rank, size):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_every_family(family):
     assert_like_whole(tiny.shared(family))
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "quantization"),
+    [
+        ("cpu", "bfloat16", None),
+        pytest.param("cpu", "float32", "int4", marks=pytest.mark.slow),
+        pytest.param("reference", "bfloat16", None, marks=pytest.mark.slow),
+    ],
+)
+def test_two_four_and_eight_ranks_share_sums(caplog, device, precision, quantization):
+    caplog.set_level(logging.INFO, "surefoot.models")
+    folder = tiny.shared("llama", **EIGHT_LEAVES, attention_bias=True, mlp_bias=True)
+    assert_like_whole(folder, device, (2, 4, 8), precision, quantization=quantization)
+    assert BY_OUTPUTS not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(each, marks=pytest.mark.slow if is_typical else pytest.mark.thorough)
+        for each in tiny.FAMILIES
+        for is_typical in [each in ("nemotron_h", "qwen3_5_moe", "minimax_m2")]
+    ],
+)
+def test_every_family_shares_sums(caplog, family):
+    caplog.set_level(logging.INFO, "surefoot.models")
+    folder = tiny.shared(family, **widened(family))
+    assert_like_whole(folder, sizes=(2, 8), precision="bfloat16")
+    assert_like_whole(folder, sizes=[4], quantization="int4")
+    assert BY_OUTPUTS not in caplog.text
+
+
+@pytest.mark.parametrize("format", tiny.FORMATS)
+@pytest.mark.slow
+def test_every_format_shares_sums_unless_its_groups_mix_the_inputs(caplog, format):
+    caplog.set_level(logging.INFO, "surefoot.models")
+    folder = tiny.shared_quantized(format, **EIGHT_LEAVES, num_hidden_layers=1)
+    assert_like_whole(folder, sizes=[4])
+    assert (BY_OUTPUTS in caplog.text) == ("act-order" in format)
+    assert ("groups mix the inputs" in caplog.text) == ("act-order" in format)
+
+
+@pytest.mark.parametrize(("size", "lora", "why"), [(3, False, "divide"), (2, True, "adapter")])
+def test_ranks_that_cannot_share_a_sum_say_why_and_keep_its_tree(caplog, size, lora, why):
+    caplog.set_level(logging.INFO, "surefoot.models")
+    folder = tiny.shared("llama", **EIGHT_LEAVES, attention_bias=True, mlp_bias=True)
+
+    def work(backend, group):
+        return model_logprobs(
+            load_on(backend, folder, group=group, sites=Sites() if lora else None)
+        )
+
+    assert torch.equal(on_ranks(size, work)[0], model_logprobs(load(folder, "cpu")[1]))
+    [message] = [each for each in caplog.messages if BY_OUTPUTS in each]
+    assert why in message.partition(BY_OUTPUTS)[2]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +170,7 @@ def test_formats_in_fused_tensors_and_experts(family, format):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe"])
 @pytest.mark.slow
 def test_quantizing_at_load_rounds_as_in_the_whole(family):
-    """Their heads and experts are narrower than a group, so the cuts fall within groups."""
+    """Their heads and experts are narrower than a group."""
     assert_like_whole(tiny.shared(family), quantization="int4")
 
 

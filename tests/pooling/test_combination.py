@@ -106,7 +106,7 @@ def test_other_backends_and_ranks(model, base):
     with opened(model, **CROWDED | base | {"max_num_batched_tokens": 16}) as llm:
         together = results(llm, texts)
         assert all(map(torch.equal, together[1::3], results(llm, texts[1:2])))
-    tolerance = 0.05 if model.startswith("qwen3") else 1e-4
+    tolerance = 0 if "device" not in base else 0.05 if model.startswith("qwen3") else 1e-4
     torch.testing.assert_close(together, alone(model, texts), atol=tolerance, rtol=0)
 
 

@@ -32,9 +32,32 @@ void print(const std::string& name, const Numbers& numbers) {
   std::printf("\n");
 }
 
-void exercise_linear(Format format, Machine& one, Machine& many) {
+// A leaf's sum is that of the plain matrix, over inputs that are zero outside the leaf.
+void exercise_leaves(Unpacked source, const Numbers& x, Machine& machine) {
+  constexpr int kLeaves[] = {64, 32, 160, 64};
+  source.activation = Activation::none, source.gated = false;
+  Matrix plain(machine, source);
+  source.leaves = kLeaves;
+  Matrix cut(machine, source);
+  for (int rows : {1, 18}) {
+    auto product = [&](const Matrix& matrix, int first, int end) {
+      Numbers own = x, out(rows * matrix.width);
+      for (int i = 0; i < int(x.size()); ++i) {
+        if (i % matrix.columns < first || i % matrix.columns >= end) own[i] = 0;
+      }
+      linear(machine, matrix, In{own.data(), matrix.columns}, rows, Out{out.data(), matrix.width});
+      return out;
+    };
+    Numbers a = product(plain, 0, 64), b = product(plain, 64, 96);
+    Numbers c = product(plain, 96, 256), d = product(plain, 256, 320);
+    for (size_t i = 0; i < a.size(); ++i) a[i] = (a[i] + b[i]) + (c[i] + d[i]);
+    require(product(cut, 0, 320) == a, "a matmul does not add its leaves in pairs");
+  }
+}
+
+void exercise_linear(Format format, bool leaves, Machine& one, Machine& many) {
   constexpr int kRows = 35, kOutputs = 70;
-  const int inputs = is_two_level(format) ? 320 : 300, groups = ceil_div(inputs, kBlock);
+  const int inputs = leaves || is_two_level(format) ? 320 : 300, groups = ceil_div(inputs, kBlock);
   Numbers weights = random_numbers(kOutputs * inputs, 0.1f), x = random_numbers(kRows * inputs);
   std::vector<uint16_t> halves, scales(kOutputs * groups);
   for (float w : weights) halves.push_back(format == Format::f16 ? to_f16(w) : to_bf16(w));
@@ -67,6 +90,7 @@ void exercise_linear(Format format, Machine& one, Machine& many) {
     source.zeros = has_mins(format) ? byte_scales.data() + scales.size() : nullptr;
     source.super_mins = has_mins(format) ? scales.data() + kOutputs : nullptr;
   }
+  if (leaves) return exercise_leaves(source, x, many);
   Matrix matrix(many, source);
   Numbers whole(kRows * matrix.width), parts = whole;
   In in{x.data(), inputs};
@@ -193,7 +217,7 @@ void exercise_sampler() {
 int main() {
   Machine one(1), many(3);
   for (int i = 0; i <= int(Format::q6_k); ++i) {
-    exercise_linear(Format(i), one, many);
+    for (bool leaves : {false, true}) exercise_linear(Format(i), leaves, one, many);
     if (!has_nibbles(Format(i))) exercise_attention(Format(i), one, many);
   }
   for (Format each : {Format::f32, Format::f16, Format::bf16}) exercise_adapter(each, one, many);

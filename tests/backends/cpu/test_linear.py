@@ -89,6 +89,29 @@ def test_a_row_has_the_same_bits_for_any_rows_and_threads(isa, kind, inputs):
         assert torch.equal(three.linear(x[-rows:], matrix), alone[-rows:]), rows
 
 
+@pytest.mark.parametrize("kind", [*FLOATS, *QUANTIZED[:4], *QUANTIZED[5:], *TWO_LEVEL_GROUP_SIZES])
+def test_leaves_are_added_in_pairs_before_the_bias_and_the_residual(isa, kind):
+    leaves = [128, 256, 128, 384, 1152, 128, 256, 128]  # Stretches end within them, and between.
+    inputs, backend = sum(leaves), CpuBackend(precision_of(kind), isa, 2)
+    draw = random_two_level if kind in TWO_LEVEL_GROUP_SIZES else random_weight
+    weight, bias = draw(kind, 40, inputs), torch.randn(40)
+    x, residual = torch.randn(50, inputs), torch.randn(50, 40)
+    leaf_of = torch.repeat_interleave(torch.tensor(leaves))
+    plain, cut = backend.matrix(weight), backend.matrix(weight, bias, leaves=leaves)
+
+    a, b, c, d, e, f, g, h = (backend.linear(x * (leaf_of == i), plain) for i in range(8))
+    expected = ((a + b) + (c + d)) + ((e + f) + (g + h)) + bias + residual
+
+    for rows in (1, 7, 50):
+        assert torch.equal(backend.linear(x[:rows], cut, residual[:rows]), expected[:rows]), rows
+
+
+@pytest.mark.parametrize("leaves", [[128] * 3, [128, 128], [256, 256], [200, 184], [-128, 512]])
+def test_leaves_that_do_not_fit_are_refused(isa, leaves):
+    with pytest.raises(ValueError, match="leaves"):
+        CpuBackend("float32", isa, 1).matrix(torch.ones(8, 384), leaves=leaves)
+
+
 def test_a_wide_output_layer_has_the_same_bits_for_many_long_rows(isa):
     backend, x = CpuBackend("bfloat16", isa, 2), torch.randn(200, 3000)
     head = backend.matrix(torch.randn(170, 3000, dtype=torch.bfloat16).repeat(100, 1))

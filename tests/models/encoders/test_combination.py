@@ -57,7 +57,7 @@ def test_preemption_changes_nothing(family, caplog):
 @pytest.mark.thorough
 @pytest.mark.parametrize(("family", "size"), [("qwen3_vl", 2), ("gemma3", 3), ("gemma4", 2)])
 def test_images_combine_on_several_ranks(family, size, caplog):
-    combination.check(case_of(family, "draft"), caplog, tensor_parallel_size=size)
+    combination.check(case_of(family, "draft", tensor_parallel_size=size), caplog)
 
 
 def prompt_of(family, *images, before="The sky is blue", **fields):

@@ -116,7 +116,7 @@ def test_ranks_share_the_matrices_and_the_heads(model_type, size):
         return model_logprobs(model), model.weight_bytes
 
     results, sizes = zip(*on_ranks(size, rank), strict=True)
-    assert distance(results[0], model_logprobs(whole)) < 1e-4
+    assert torch.equal(results[0], model_logprobs(whole))
     assert max(sizes) < 0.7 * whole.weight_bytes
 
 

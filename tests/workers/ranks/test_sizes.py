@@ -1,18 +1,16 @@
-"""Each size is close to size 1, and gives one set of bits, whatever the executor or transport."""
+"""Every size gives the bits of size 1, whatever the executor or transport."""
 
 import logging
-from contextlib import closing
 
 import pytest
 
 from surefoot import LLM, SamplingParams
-from surefoot.core.config import EngineConfig
-from surefoot.engine.engine import Engine
 from tests import combination, tiny
+from tests.models.test_shards import EIGHT_LEAVES
 
 SIZES = (2, 3, 4)
 FEATURES = combination.ENGINE_FEATURES | {
-    "model": ["llama", "gpt2", "mixtral", "gptq-int4-act-order", "bfloat16"],
+    "model": ["llama", "gpt2", "mixtral", "awq", "gptq-int4-act-order", "bfloat16"],
     "size": SIZES,
     "distributed_executor_backend": ["mp", "ray"],
     "transport": ["shared memory", "gloo"],
@@ -28,29 +26,39 @@ def logprobs(output):
 
 
 def run(check, case, monkeypatch, caplog):
-    """The plain engine that it is compared with always has `mp` and shared memory."""
+    """The plain engine that it is compared with has one rank."""
     case = dict(case)
     size, transport = case.pop("size"), case.pop("transport")
     if case.pop("sharded_draft") and case["drafter"] == "draft":
         case["speculative_draft_tensor_parallel_size"] = size
-    combination.served_alone(case["model"], tensor_parallel_size=size)
 
     monkeypatch.setenv("SUREFOOT_SHARED_MEMORY", str(int(transport == "shared memory")))
     caplog.clear()
     caplog.set_level(logging.INFO, "surefoot.workers")
-    check(case, caplog, tensor_parallel_size=size)
+    check(case | {"tensor_parallel_size": size}, caplog)
     assert f"{size} ranks on 127.0.0.1 exchange through {transport}." in caplog.text
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [2, 3, pytest.param(4, marks=pytest.mark.thorough)])
-def test_logprobs_are_close_to_those_of_one_rank(size):
-    *_, sharded = combination.served_alone("llama", tensor_parallel_size=size)
-    *_, whole = combination.served_alone("llama")
-    for ours, theirs in zip(sharded, whole, strict=True):
-        assert ours.outputs[0].token_ids == theirs.outputs[0].token_ids
-        assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=1e-3)
+@pytest.mark.parametrize(
+    ("size", "shared_memory"),
+    [
+        (2, "0"),
+        *(pytest.param(n, "1", marks=pytest.mark.thorough) for n in (3, 4, 8)),
+        pytest.param(8, "0", marks=pytest.mark.thorough),
+    ],
+)
+def test_the_bits_and_the_fingerprint_are_those_of_one_rank(size, shared_memory, monkeypatch):
+    monkeypatch.setenv("SUREFOOT_SHARED_MEMORY", shared_memory)
+    params = SamplingParams(seed=0, max_tokens=16, ignore_eos=True, logprobs=5, prompt_logprobs=0)
+
+    def serve(**settings):
+        with LLM(tiny.shared("llama", **EIGHT_LEAVES), device="cpu", **settings) as llm:
+            [output] = llm.generate(tiny.CORPUS, params, use_tqdm=False)
+            return combination.bits(output), llm._info.fingerprint
+
+    assert serve(tensor_parallel_size=size) == serve()
 
 
 @pytest.mark.slow
@@ -93,17 +101,6 @@ def test_every_pair_of_features_combines(case, monkeypatch, caplog):
     run(combination.check, case, monkeypatch, caplog)
 
 
-@pytest.mark.slow
-def test_the_size_is_part_of_the_fingerprint(tiny_llama):
-    def fingerprint(size):
-        with closing(
-            Engine(EngineConfig(model=str(tiny_llama), tensor_parallel_size=size))
-        ) as engine:
-            return engine.info.fingerprint
-
-    assert fingerprint(1) != fingerprint(2)
-
-
 @pytest.mark.thorough
 @pytest.mark.parametrize("size", SIZES)
 def test_a_real_model_with_three_kv_heads(size):
@@ -114,6 +111,5 @@ def test_a_real_model_with_three_kv_heads(size):
             return logprobs(output)
 
     whole, sharded = serve(), serve(tensor_parallel_size=size)
-    print("largest difference:", max(abs(sharded[key] - whole[key]) for key in whole))
-    assert sharded == pytest.approx(whole, abs=1e-3)
+    assert sharded == whole
     assert serve(tensor_parallel_size=size, distributed_executor_backend="ray") == sharded
