@@ -332,7 +332,7 @@ class Loader:
         quantized = self.backend.quantize(weight, kind)
         scale = _largest(quantized.scales)
         if scale < _SMALLEST_SCALE:  # The whole matrix decides, so that all ranks do alike.
-            whole = weight if weight.shape == shape else read(Region.whole(*shape))
+            whole = read(Region.whole(*shape))
             assert isinstance(whole, Tensor)
             scale = _largest(self.backend.quantize(whole, kind).scales) if whole.any() else 1.0
         if _SMALLEST_SCALE <= scale < math.inf:

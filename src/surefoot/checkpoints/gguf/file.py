@@ -84,7 +84,7 @@ class GgufFile:
         if (own := with_columns(weight, columns)) is None:
             _warn_once(
                 f"{self.path} has {kind} matrices whose groups of 32 inputs cannot be kept whole, "
-                "by this number of ranks or size of heads. Those are kept as floats."
+                "at this size of heads. Those are kept as floats."
             )
         return own
 
