@@ -61,6 +61,7 @@ class Replica:
         self.state = State.STARTING
         self.stats = Stats()
         self.prefixes = Prefixes()
+        self.max_num_seqs = 0
         # By sequence id. A sample has no link to its request, since a cycle would keep whole
         # answers alive until a full garbage collection.
         self.sequences: dict[int, tuple[RequestState, Sample]] = {}
@@ -84,7 +85,7 @@ class Replica:
 
     def start(self, info: EngineInfo) -> None:
         """A new engine is ready, and holds nothing."""
-        self.state, self.commands = State.SERVING, []
+        self.state, self.commands, self.max_num_seqs = State.SERVING, [], info.config.max_num_seqs
         self.prefixes = Prefixes(info.pages if info.config.enable_prefix_caching else 0)
         self._shared.clear()
 

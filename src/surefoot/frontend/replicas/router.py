@@ -9,8 +9,11 @@ from surefoot.frontend.replicas.replica import Replica
 from surefoot.frontend.requests.sample import Sample
 from surefoot.frontend.requests.state import RequestState
 
-# To run beside one more sequence costs about as much as to read this many tokens again.
-TOKENS_PER_SEQUENCE = 32
+# A replica may run one sequence more than the least busy for each so many tokens that it saves.
+TOKENS_PER_SEQUENCE = 12
+# But never this many more, once that is half as many again. Or long chats would stay where they
+# are, and a replica that has been replaced would get only new ones.
+MUCH_BUSIER = 16
 # A prefix that this many prompts have shared, such as a system prompt, attracts no more. Otherwise
 # a light load would stay on one replica, and leave the others' caches empty.
 COMMON_USES = 8
@@ -30,7 +33,9 @@ class Router:
             # A copy of the prefix would serve later prompts too: about as many as have come so far.
             uses = 1 + best.prefixes.uses(keys[pages[best] - 1])
             busier = best.load - chosen.load
-            if saved > uses * busier * TOKENS_PER_SEQUENCE if busier else uses <= COMMON_USES:
+            much_busier = busier >= max(min(MUCH_BUSIER, best.max_num_seqs), chosen.load // 2)
+            pays = saved > uses * busier * TOKENS_PER_SEQUENCE
+            if pays and uses <= COMMON_USES and not much_busier:
                 chosen = best
         if pages[chosen]:
             chosen.prefixes.count_use(keys[pages[chosen] - 1])

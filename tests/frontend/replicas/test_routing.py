@@ -48,12 +48,15 @@ def test_new_chats_spread_and_each_comes_back_to_its_prompt_and_its_answer():
         assert answered(dispatcher, [*prompt, *answer, 60]) == home
 
 
-@pytest.mark.parametrize(("length", "stays"), [(64, False), (400, True)])
-def test_a_busier_replica_keeps_a_chat_only_if_its_prefix_is_long(length, stays):
+@pytest.mark.parametrize(
+    ("length", "busier", "stays"),
+    [(40, 4, False), (100, 4, True), (480, 15, True), (480, 16, False)],
+)
+def test_a_chat_stays_unless_its_replica_is_too_busy_for_its_prefix(length, busier, stays):
     dispatcher, *replicas = running(2)
     home = answered(dispatcher, tokens(0, length))
     replicas[1 - home].state = State.STALLED
-    send(dispatcher, [50], n=4)
+    send(dispatcher, [50], n=busier)
     replicas[1 - home].state = State.SERVING
     assert (answered(dispatcher, tokens(0, length + 9)) == home) == stays
 
