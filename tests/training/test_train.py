@@ -144,6 +144,11 @@ def test_a_model_of_any_size_can_write_its_own_prompts(family, sizes, tmp_path):
     assert record(tmp_path / "head")["curve"][-1]["steps"] >= 1
 
 
+def test_replicas_are_refused_and_not_left_idle(tiny_llama, tmp_path, capsys):
+    assert main(command(tiny_llama, tmp_path / "head", 0.01, "--dp", 2)) != 0
+    assert "no use for replicas" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_tables_and_logits_of_each_family_are_found(family):
     target = read_target(open_checkpoint(str(tiny.shared(family))))

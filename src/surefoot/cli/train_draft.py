@@ -34,6 +34,11 @@ def main(arguments: list[str]) -> int:
     given = defaults(_OPTIONS) | settings.own
     if not given["out"]:
         raise ConfigError("train-draft needs --out DIR, a new folder for the head.")
+    if settings.engine.data_parallel_size > 1:
+        raise ConfigError(
+            "train-draft reads hidden states in its own process, so it has no use for replicas. "
+            "Give their devices to --tensor-parallel-size or --pipeline-parallel-size."
+        )
     out = Path(given["out"]).expanduser()
     prompts = read_prompts(Path(given["prompts"]).expanduser()) if given["prompts"] else []
 
