@@ -111,8 +111,8 @@ struct Batch {
 
   bool accepts(const Matrix& matrix) const {
     const Matrix& own = shape();
-    return matrix.format == own.format && matrix.steps == own.steps && matrix.panels == own.panels &&
-           matrix.leaf_ends == own.leaf_ends;
+    return matrix.format == own.format && matrix.steps == own.steps &&
+           matrix.panels == own.panels && matrix.leaf_ends == own.leaf_ends;
   }
 
   // Calls visit(part, row) for each row of each part.

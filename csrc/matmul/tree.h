@@ -18,7 +18,7 @@ struct SumTree {
   float* sums;  // [level][stride]. After the last step, level 0 holds the result.
   int stride;
 
-  // Adds the steps from `step` up to `end`, by multiply(step, count, sums, resume) within each leaf.
+  // Adds the steps from `step` up to `end`, by multiply(step, count, sums, resume) in each leaf.
   template <class Multiply>
   INLINE void add(int step, int end, const Multiply& multiply) const {
     const int* ends = matrix.leaf_ends.data();

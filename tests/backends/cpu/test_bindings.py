@@ -130,6 +130,7 @@ def good_calls(native, folder):
         "embed a shard": op("embed", table=table, rows=rows, scale=2.0, first=4),
         "add_positions": op("add_positions", x=x, table=table, rows=rows),
         "concat": op("concat", 11, parts=[x, floats(4, 3)]),
+        "columns": op("columns", 5, x=x, first=3),
         "add": op("add", x=x, y=floats(5, 8)),
         "activate": op("activate", x=x, bias=vector, activation=silu),
         "multiply": op("multiply", x=x, y=floats(4, 1)),
@@ -152,8 +153,20 @@ def good_calls(native, folder):
             **dict(x=x, routes=routes(1, 0), ups=[matrix(12, 8, True)] * 2),
             **dict(downs=[matrix(8, 6)] * 2, residual=x),
         ),
+        "the experts' ups": op(
+            "experts",
+            12,
+            **dict(
+                x=x, routes=routes(1, 0), ups=[matrix(12, 8, True)] * 2, downs=[], residual=None
+            ),
+        ),
+        "the experts' downs": op(
+            "experts",
+            **dict(x=x, routes=routes(1, 0), ups=[], downs=[matrix(8, 4)] * 2, residual=x),
+        ),
         "linear_per_head": op("linear_per_head", x=x, matrices=[matrix(4, 4)] * 2),
         "sum_ranks": op("sum_ranks", x=x, exchange=alone),
+        "join_ranks": op("join_ranks", x=x, exchange=alone, widths=[4], runs=2),
         "call": op("call", x=x, function=lambda part, out: np.copyto(out, part)),
         "attention": op(
             "attention",

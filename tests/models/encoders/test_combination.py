@@ -169,7 +169,7 @@ def test_new_weights_need_no_settings_and_forget_the_old_embeddings(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_ranks_are_close_to_one_and_go_on_unchanged_after_a_crash():
+def test_two_ranks_agree_with_one_and_go_on_unchanged_after_a_crash():
     folder, prompt = tiny_vision.shared("qwen3_vl"), prompt_of("qwen3_vl", picture(0), picture(1))
     params = SamplingParams(seed=0, n=2, max_tokens=300, ignore_eos=True, logprobs=0)
     request = Request(prompt["prompt"], params, images=prompt["multi_modal_data"]["image"])
@@ -187,7 +187,4 @@ def test_two_ranks_are_close_to_one_and_go_on_unchanged_after_a_crash():
         sharded = asyncio.run(main(engine))
     with LLM(folder, **SMALL) as llm:
         whole = llm.generate(prompt, params, False)[0].outputs[0]
-    for ours, theirs, id in zip(
-        sharded.logprobs, whole.logprobs, whole.token_ids[:9], strict=False
-    ):
-        assert ours[id].logprob == pytest.approx(theirs[id].logprob, abs=1e-3)
+    assert (sharded.token_ids, sharded.logprobs) == (whole.token_ids, whole.logprobs)
