@@ -180,6 +180,7 @@ class Backend(Protocol):
         activation: Activation | None = None,
         gated: bool = False,
         leaves: Sequence[int] = (),
+        whole_outputs: int = 0,
     ) -> Matrix:
         """Prepare `activation(x @ weight.T + bias)`.
 
@@ -190,6 +191,9 @@ class Backend(Protocol):
         are added in pairs, as `Group.sum` adds ranks, and then come an adapter's term, the bias and
         the residual, each rounded to float32. So ranks that hold equal numbers of leaves get the
         bits of the whole matrix. Such a weight has no `order`, and is not an expert's.
+
+        A rank that has only some outputs gives the number of all as `whole_outputs`. A backend may
+        choose its order of adding by that, and never by the rank's own number.
         """
 
     def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:

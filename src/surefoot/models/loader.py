@@ -151,7 +151,9 @@ class Loader:
         biases = [self.vector(f"{name}.bias", size) for name, size in parts.items() if bias]
         added = torch.cat(biases)[rows] if bias else None
         leaves = () if _is_reordered(weight) else leaves
-        matrix = self._pack(weight, added, activation, gated, listed=quantize, leaves=leaves)
+        matrix = self._pack(
+            weight, sum(parts.values()), added, activation, gated, listed=quantize, leaves=leaves
+        )
         if self.sites and adaptable:
             self.sites.add(matrix, parts, inputs, Region(compact(rows), columns))
         return matrix
@@ -202,7 +204,7 @@ class Loader:
             read = partial(self._weights.stacked, name, shape, index, transposed)
             weight = self._read(name, read, (outputs, inputs), region, self._quantization)
             added = None if biases is None else biases[index]
-            matrices.append(self._pack(weight, added, activation, gated))
+            matrices.append(self._pack(weight, outputs, added, activation, gated))
         if self.sites:
             parts = (
                 ["gate_proj", "up_proj"] if gated else ["up_proj" if activation else "down_proj"]
@@ -222,7 +224,7 @@ class Loader:
         weight = self._read(name, read, (outputs, inputs), region, None)
         heads = dense(weight, inputs).view(*rows.shape, inputs)
         heads = heads.mT if transpose else heads
-        matrices = [self._pack(head.contiguous(), listed=False) for head in heads]
+        matrices = [self._pack(head.contiguous(), len(head), listed=False) for head in heads]
         if self.sites:
             for matrix, own in zip(matrices, rows, strict=True):
                 region = Region(compact(own), slice(0, inputs))
@@ -269,7 +271,7 @@ class Loader:
                 f"config.json quantizes the embedding {module} in act-order, or in groups that "
                 "are not multiples of 32. Use a checkpoint that leaves it in floats."
             )
-        return self._pack(weight, listed=multiplied)
+        return self._pack(weight, shape[0], listed=multiplied)
 
     def _can_share_sum(self, name: str, outputs: int, inputs: Cut, transposed: bool) -> bool:
         """Whether an all-reduce would give the bits of one rank. All ranks decide alike."""
@@ -351,6 +353,7 @@ class Loader:
     def _pack(
         self,
         weight: Weight,
+        whole_outputs: int,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         gated: bool = False,
@@ -362,7 +365,12 @@ class Loader:
         else:
             self.bytes_loaded += weight.numel() * getattr(torch, self.backend.precision).itemsize
         matrix = self.backend.matrix(
-            weight, bias, activation=activation, gated=gated, leaves=leaves
+            weight,
+            bias,
+            activation=activation,
+            gated=gated,
+            leaves=leaves,
+            whole_outputs=whole_outputs,
         )
         if listed and isinstance(weight, Tensor):
             self.float_matrices.append((matrix, weight.numel()))

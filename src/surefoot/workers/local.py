@@ -292,6 +292,5 @@ def _fingerprint(config: EngineConfig, checkpoint: Checkpoint) -> str:
         release = None
     formats = (config.load_format, config.dtype, config.quantization, config.kv_cache_dtype)
     settings = (*formats, config.max_model_len, *filter(None, [checkpoint.pooler]))
-    ranks = config.tensor_parallel_size if uses_gpu(config) else 1  # Its sums follow the shard.
-    facts = (release, checkpoint.identity, *settings, config.isa, ranks)
+    facts = (release, checkpoint.identity, *settings, config.isa)
     return "fp_" + sha256(ascii(facts + foreign_code(checkpoint)).encode()).hexdigest()[:12]

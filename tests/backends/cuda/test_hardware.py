@@ -18,6 +18,8 @@ from surefoot.core.draws import Draw, Report, Sampling
 from surefoot.workers.local import LocalWorker
 from tests import combination, servers, tiny
 from tests.backends.cuda.support import ON_GPU, needs_gpu, opened, randn
+from tests.frontend.helpers import essence
+from tests.models.test_shards import EIGHT_LEAVES
 
 FEATURES = {name: v for name, v in combination.ENGINE_FEATURES.items() if name != "threads"}
 CASES = combination.pairwise(FEATURES) if ON_GPU else []
@@ -105,6 +107,18 @@ def exhaustive_unless(first, value):
 def test_two_gpus_combine(model, caplog):
     case = {"model": model, "drafter": "draft", "lookup": "own", "tree": "64 nodes"}
     combination.check(case, caplog, device="cuda", tensor_parallel_size=2)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_several_gpus_give_the_bits_of_one():
+    folder, params = tiny.shared("llama", **EIGHT_LEAVES), SamplingParams(seed=1, logprobs=5)
+    settings = {"device": "cuda", "dtype": "bfloat16", "max_total_tokens": 4096, "max_num_seqs": 2}
+
+    def served(size):
+        with LLM(folder, tensor_parallel_size=size, **settings) as llm:
+            return essence(llm.generate("The sky is", params, use_tqdm=False)[0])
+
+    assert served(min(torch.cuda.device_count(), 8)) == served(1)
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,7 @@ class CpuBackend:
         activation: Activation | None = None,
         gated: bool = False,
         leaves: Sequence[int] = (),
+        whole_outputs: int = 0,
     ) -> Matrix:
         formats = self._native.Format
         if isinstance(weight, Quantized):

@@ -12,7 +12,6 @@ from triton import cdiv
 
 from surefoot.backends.cuda.device import Device, pointer_offset
 from surefoot.backends.cuda.kernels import adapters as kernels
-from surefoot.backends.cuda.kernels.matmul import MAX_SPLITS
 from surefoot.backends.cuda.matrix import Matrix, arranged
 from surefoot.backends.ops import Pass
 from surefoot.backends.weights import LowRank
@@ -21,6 +20,7 @@ from surefoot.core.batch import Batch
 # Graphs have room for this rank, summed over a matrix's fused modules. Beyond it, steps are eager.
 GRAPH_RANK = 3 * 128
 _SPLIT_COLUMNS = 512
+_MOST_SPLITS = 8
 _RANK_PROGRAMS = 4
 _SPARE_TILES = 32  # Programs for the tiles that are not full, of which each adapter has one.
 
@@ -126,7 +126,7 @@ class Adapters:
             numbers, splits = self._listed[id(matrices)], 1
         else:
             items = min(rows, cdiv(rows, kernels.ROWS.value) + _SPARE_TILES)
-            splits = max(1, min(columns // _SPLIT_COLUMNS, MAX_SPLITS.value))
+            splits = max(1, min(columns // _SPLIT_COLUMNS, _MOST_SPLITS))
         panels = cdiv(matrix.layout.outputs, kernels.COLUMNS.value)
         inner = device.empty(rows, splits, self._rank)
         addend = device.empty(rows, panels * kernels.COLUMNS.value)

@@ -14,7 +14,7 @@ from surefoot.backends.cuda.device import Device
 from surefoot.backends.cuda.experts import FusedExperts, PerHead, route
 from surefoot.backends.cuda.graphs import GraphRunner
 from surefoot.backends.cuda.kernels import rowwise as kernels
-from surefoot.backends.cuda.matrix import Layout, Matrix, pack, unpack_floats
+from surefoot.backends.cuda.matrix import Layout, Matrix, Sums, pack, unpack_floats
 from surefoot.backends.cuda.metadata import Field, Rows
 from surefoot.backends.cuda.quantize import quantize
 from surefoot.backends.cuda.rowwise import launch_tiles, rounded, with_rounded_copy
@@ -88,9 +88,11 @@ class CudaBackend:
         activation: Activation | None = None,
         gated: bool = False,
         leaves: Sequence[int] = (),
+        whole_outputs: int = 0,
     ) -> Matrix:
         with self._device.guard():
-            return pack(weight, bias, activation, gated, self._dtype, self._device)
+            sums = Sums(tuple(leaves), whole_outputs or weight.shape[0])
+            return pack(weight, bias, activation, gated, sums, self._dtype, self._device)
 
     def quantize(self, weight: Tensor, kind: Quantization) -> Quantized:
         with self._device.guard():
@@ -111,7 +113,9 @@ class CudaBackend:
     def to_int4(self, matrix: Matrix) -> Matrix:
         (weight, bias), layout = unpack_floats(matrix), matrix.layout
         rounded = self.quantize(weight, "int4")
-        return self.matrix(rounded, bias, activation=layout.activation, gated=layout.gated)
+        options = layout.activation, layout.gated, matrix.sums
+        with self._device.guard():
+            return pack(rounded, bias, *options, self._dtype, self._device)
 
     def kv_cache(
         self, pages: int, kv_heads: int, head_dim: int, latent_dim: int = 0, quantized: bool = True

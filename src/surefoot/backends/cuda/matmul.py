@@ -1,6 +1,7 @@
 """Launches matmuls. The tile depends on the rows, but the order of sums only on the weight."""
 
 import math
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from surefoot.backends.cuda.kernels import matmul as kernels
 from surefoot.backends.cuda.matrix import Layout, Matrix
 from surefoot.backends.cuda.metadata import Field, Rows
 from surefoot.backends.cuda.rowwise import with_rounded_copy
+from surefoot.backends.ops import MOST_LEAVES
 
 _PROGRAMS = 256  # About what it takes to use all of a large GPU's memory bandwidth.
 _SPLIT_COLUMNS = 512  # At least, or a split would end before its loads are under way.
@@ -36,36 +38,45 @@ class Queues(NamedTuple):
     repeats: int
 
 
-def splits_of(layout: Layout) -> int:
-    """Split-K: a matrix with few outputs is split by columns, so that one row fills the GPU."""
-    wanted = _PROGRAMS // cdiv(layout.outputs, TILES[0].outputs)
-    return int(max(1, min(wanted, layout.columns // _SPLIT_COLUMNS, kernels.MAX_SPLITS.value)))
+def split_edges(matrix: Matrix) -> tuple[int, ...]:
+    """Split-K: the blocks at which a sum is cut, so that one row of few outputs fills the GPU.
+
+    Each rank's part of a matrix is cut as the whole would be.
+    """
+    layout, (leaves, whole_outputs) = matrix.layout, matrix.sums
+    if leaves:
+        return 0, *(end // layout.block for end in accumulate(leaves))
+    wanted = _PROGRAMS // cdiv(whole_outputs, TILES[0].outputs)
+    most = max(1, min(wanted, layout.columns // _SPLIT_COLUMNS, MOST_LEAVES))
+    splits = 1 << most.bit_length() - 1
+    return tuple(split * layout.blocks // splits for split in range(splits + 1))
 
 
 def linear(
     device: Device, x: Tensor, matrix: Matrix, residual: Tensor | None, addend: Tensor | None = None
 ) -> Tensor:
     """`x` is in the matmul's precision, with its columns in the matrix's order."""
-    layout, rows, splits = matrix.layout, len(x), splits_of(matrix.layout)
-    out = device.empty(rows, layout.width)
+    layout, rows, edges = matrix.layout, len(x), split_edges(matrix)
+    out, splits = device.empty(rows, layout.width), len(edges) - 1
     copy = with_rounded_copy(out, x.dtype) if layout.activation else None  # A matmul will follow.
-    epilogue = matrix.output_scales, addend, matrix.bias, residual, out, copy
-    tile = _tile(rows, x.dtype)
+    epilogue = addend, matrix.bias, residual, out, copy
+    tile, outputs = _tile(rows, x.dtype), TILES[0].outputs
     grid = cdiv(rows, tile.rows), cdiv(layout.outputs, tile.outputs)
-    # With enough rows, the tiles fill the GPU by themselves.
-    filled = rows > TILES[-1].rows and grid[0] * grid[1] >= 0.9 * device.multiprocessors
+    # With enough outputs or rows, the tiles fill the GPU by themselves.
+    filled = 2 * cdiv(layout.outputs, outputs) > _PROGRAMS
+    filled |= rows > TILES[-1].rows and grid[0] * grid[1] >= 0.9 * device.multiprocessors
     if splits == 1 or filled:
-        _launch(device, grid, tile, x, matrix, epilogue, rows, splits)
+        _launch(device, grid, tile, x, matrix, epilogue, rows, edges)
         return out
 
     stride = grid[1] * tile.outputs
     partials = device.empty(splits, rows, stride)
-    _launch(device, (*grid, splits), tile, x, matrix, (None,) * 6, rows, splits, partials=partials)
-    outputs = TILES[0].outputs
+    _launch(device, (*grid, splits), tile, x, matrix, (None,) * 5, rows, edges, partials=partials)
     device.launch(
         kernels.sum_splits,
         (cdiv(rows, _SMALL_TILE_ROWS), cdiv(layout.outputs, outputs)),
-        *(partials, *epilogue, rows, stride, layout.width, splits),
+        *(partials, *epilogue, rows, stride, layout.width),
+        SPLITS=splits,
         ACTIVATION=layout.activation,
         GATED=layout.gated,
         ROWS=_SMALL_TILE_ROWS,
@@ -86,8 +97,18 @@ def grouped(
         cdiv(first.layout.outputs, tile.outputs),
         len(queues.expert_table),
     )
-    epilogue = first.output_scales, addend, first.bias, None, out, None
-    _launch(device, grid, tile, x, first, epilogue, capacity - 1, 1, queues=queues)
+    epilogue = addend, first.bias, None, out, None
+    _launch(
+        device,
+        grid,
+        tile,
+        x,
+        first,
+        epilogue,
+        capacity - 1,
+        (0, first.layout.blocks),
+        queues=queues,
+    )
 
 
 def embedding(
@@ -138,7 +159,7 @@ def _launch(
     matrix: Matrix,
     epilogue: tuple[Tensor | None, ...],
     rows: int,
-    splits: int,
+    edges: tuple[int, ...],
     partials: Tensor | None = None,
     queues: Queues | None = None,
 ) -> None:
@@ -153,12 +174,13 @@ def _launch(
     device.launch(
         kernels.matmul,
         grid,
-        *(x, matrix.packed, matrix.scales, *epilogue, partials, *(queues or (None, None, 1))),
-        *(rows, layout.columns, layout.width, layout.blocks, splits, prefetch_blocks),
+        *(x, matrix.packed, matrix.scales, matrix.output_scales, *epilogue, partials),
+        *(queues or (None, None, 1)),
+        *(rows, layout.columns, layout.width, layout.blocks, prefetch_blocks),
         **_format(layout),
         ACTIVATION=layout.activation if finishes else None,
         GATED=layout.gated and finishes,
-        SUM_SPLITS=splits > 1 and finishes,
+        EDGES=edges,
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
         num_warps=tile.warps,

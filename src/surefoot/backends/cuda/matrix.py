@@ -37,6 +37,13 @@ class Layout(NamedTuple):
         return int(cdiv(self.columns, self.block))
 
 
+class Sums(NamedTuple):
+    """What decides where a matrix's sums are split. `Backend.matrix` describes the fields."""
+
+    leaves: tuple[int, ...]
+    whole_outputs: int
+
+
 @dataclass(frozen=True)
 class Matrix:
     layout: Layout
@@ -45,6 +52,7 @@ class Matrix:
     output_scales: Tensor | None  # For fp4: float32 factors on the sums.
     bias: Tensor | None
     order: Tensor | None
+    sums: Sums
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
@@ -57,6 +65,7 @@ def pack(
     bias: Tensor | None,
     activation: Activation | None,
     gated: bool,
+    sums: Sums,
     dtype: torch.dtype,
     device: Device,
 ) -> Matrix:
@@ -93,7 +102,7 @@ def pack(
         values = pad(weight.detach().to(torch_device).to(dtype), (0, -columns % layout.block))
     if bias is not None:
         bias = arranged(bias.detach().to(torch_device, torch.float32)[:, None], layout).flatten()
-    return Matrix(layout, _panels(values, layout), scales, output_scales, bias, order)
+    return Matrix(layout, _panels(values, layout), scales, output_scales, bias, order, sums)
 
 
 def unpack_floats(matrix: Matrix) -> tuple[Tensor, Tensor | None]:

@@ -143,6 +143,20 @@ def _matmul(kind: str, backend: Backend) -> Iterator[Tensor]:
         yield backend.linear(x[:rows], matrix, residual[:rows])
 
 
+def _leaves(backend: Backend) -> Iterator[Tensor]:
+    """A matrix. Then the sum of its halves, as two ranks hold them."""
+    weight, leaves = _random(64, 1152) / 32, (128,) * 7 + (256,)
+    x = _random(17, 1152, seed=1).to(backend.device)
+    yield backend.linear(x, backend.matrix(weight, leaves=leaves))
+    halves = [
+        backend.linear(
+            x[:, own].contiguous(), backend.matrix(weight[:, own], leaves=leaves[picked])
+        )
+        for own, picked in ((slice(512), slice(4)), (slice(512, None), slice(4, None)))
+    ]
+    yield backend.add(*halves)
+
+
 def _mlp(backend: Backend) -> Iterator[Tensor]:
     ordered = _weight("int8", 64, 64)
     assert isinstance(ordered, Quantized)
@@ -295,6 +309,7 @@ def _bits(number: int) -> list[float]:
 
 PROBES: dict[str, Probe] = {
     **{f"the {kind} matmul": partial(_matmul, kind) for kind in ("float", *get_args(Kind))},
+    "a matmul that ranks share": _leaves,
     "an MLP with its norms": _mlp,
     "the mixture of experts": _experts,
     "the matmul per head": _per_head,

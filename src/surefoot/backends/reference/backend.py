@@ -99,6 +99,7 @@ class ReferenceBackend:
         activation: Activation | None = None,
         gated: bool = False,
         leaves: Sequence[int] = (),
+        whole_outputs: int = 0,
     ) -> _Matrix:
         self._progress += 1
         if isinstance(weight, Quantized):

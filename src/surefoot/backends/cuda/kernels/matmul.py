@@ -2,7 +2,7 @@
 
 The weights are the left operand, so the tensor cores' fixed dimension runs over outputs and their
 free one over rows. Then one instruction serves every row count, and unpacked weights stay in
-registers. An output adds its columns in order within each split, and then its splits in order.
+registers. An output adds its columns in order within each split, and then its splits in pairs.
 """
 
 import triton
@@ -19,7 +19,6 @@ from surefoot.backends.cuda.kernels.rowwise import activated, gated, store_activ
 # A matrix is stored as [panels, blocks of columns, PANEL outputs, a block's values].
 PANEL = tl.constexpr(128)
 GATES = tl.constexpr(8)  # Gate and up outputs alternate in runs of this, so a thread has both.
-MAX_SPLITS = tl.constexpr(8)
 WORDS = tl.constexpr(16)  # In one output's block of quantized values.
 
 
@@ -56,7 +55,6 @@ def _epilogue(
     y,
     row,
     valid,
-    output_scales,
     addend,
     bias,
     residual,
@@ -66,15 +64,13 @@ def _epilogue(
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
 ):
-    """Scale `y[rows, outputs]`, add the addend and the bias, activate it, add the residual, and
-    store it. The addend's rows are whole panels.
+    """Add the addend and the bias to `y[rows, outputs]`, activate it, add the residual, and store
+    it. The addend's rows are whole panels.
     """
     ROWS: tl.constexpr = y.shape[0]
     OUTPUTS: tl.constexpr = y.shape[1]
     RESULTS: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    if output_scales is not None:
-        y *= tl.load(output_scales + output)[None, :]
     if addend is not None:
         stride = tl.cdiv(width * (OUTPUTS // RESULTS), PANEL) * PANEL
         y += tl.load(addend + row[:, None] * stride + output[None, :], valid[:, None], 0.0)
@@ -92,7 +88,7 @@ def _epilogue(
     store_activation(out, rounded, at, result, mask)
 
 
-@triton.jit(do_not_specialize=["rows", "blocks", "splits", "repeats", "ahead"])
+@triton.jit(do_not_specialize=["rows", "blocks", "repeats", "prefetch_blocks"])
 def matmul(
     x,
     packed,
@@ -111,7 +107,6 @@ def matmul(
     columns,
     width,
     blocks,
-    splits,
     prefetch_blocks,
     KIND: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -119,19 +114,22 @@ def matmul(
     RUN: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    SUM_SPLITS: tl.constexpr,
+    EDGES: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ):
     """The grid's axes are rows, outputs, and either splits or experts.
 
-    With `partials`, a program stores the sums of one split there. With SUM_SPLITS, it adds up all
-    splits itself. A row of `expert_table` holds an expert's number, and the offsets of its weights,
-    scales, output scales and bias from those given. Its row of `expert_rows` holds a count, and
-    then the rows of `out` that it computes.
+    Split `i` has the blocks from `EDGES[i]` to `EDGES[i + 1]`. With `partials`, a program stores
+    the sums of one split there. Otherwise it adds up all splits itself.
+
+    A row of `expert_table` holds an expert's number, and the offsets of its weights, scales, output
+    scales and bias from those given. Its row of `expert_rows` holds a count, and then the rows of
+    `out` that it computes.
     """
     if expert_table is None:
-        _prefetch(packed, blocks, prefetch_blocks, KIND, BLOCK, OUTPUTS)
+        first = _edge(EDGES, tl.program_id(2))
+        _prefetch(packed, blocks, first, prefetch_blocks, KIND, BLOCK, OUTPUTS)
     overlap.wait()
     count = rows
     if expert_table is not None:
@@ -156,48 +154,46 @@ def matmul(
             row = tl.load(queue + 1 + row, valid, 0).to(tl.int64)
             source = row // repeats
         inputs = x + source[:, None] * columns
-        operands = (inputs, valid, columns, packed, scales, lines, blocks, splits)
+        operands = output, valid, inputs, columns, packed, scales, lines, output_scales
 
         if partials is not None:
-            sums = _split(operands, tl.program_id(2), KIND, BLOCK, GROUPS, RUN)
+            sums = _split(operands, tl.program_id(2), KIND, BLOCK, GROUPS, RUN, EDGES)
             overlap.release()
             at = (tl.program_id(2) * rows + row) * (tl.num_programs(1) * OUTPUTS)
             tl.store(partials + at[None, :] + output[:, None], sums, valid[None, :])
         else:
-            if SUM_SPLITS:
-                sums = tl.full((OUTPUTS, ROWS), 0, tl.float32)
-                for split in range(splits):
-                    sums += _split(operands, split, KIND, BLOCK, GROUPS, RUN)
-            else:
-                sums = _split(operands, 0, KIND, BLOCK, GROUPS, RUN)
+            sums = _splits_in_turn(operands, 0, len(EDGES) - 1, KIND, BLOCK, GROUPS, RUN, EDGES)
             overlap.release()
             _epilogue(
-                sums.T,
-                row,
-                valid,
-                output_scales,
-                addend,
-                bias,
-                residual,
-                out,
-                rounded,
-                width,
-                ACTIVATION,
-                GATED,
+                sums.T, row, valid, addend, bias, residual, out, rounded, width, ACTIVATION, GATED
             )
 
 
 @triton.jit
 def _prefetch(
-    packed, blocks, prefetch_blocks, KIND: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr
+    packed, blocks, first, count, KIND: tl.constexpr, BLOCK: tl.constexpr, OUTPUTS: tl.constexpr
 ):
     """Prefetch this program's first blocks of weights into L2, while earlier kernels end."""
     STORED: tl.constexpr = BLOCK if KIND == "float" else WORDS
     BYTES: tl.constexpr = OUTPUTS * STORED * packed.dtype.element_ty.primitive_bitwidth // 8
-    first = tl.program_id(2) * blocks // tl.num_programs(2)
-    for block in range(first, tl.minimum(first + prefetch_blocks, blocks)):
+    for block in range(first, tl.minimum(first + count, blocks)):
         line = _first_lines(tl.program_id(1) * OUTPUTS, blocks) + block * PANEL
         overlap.prefetch(packed + line * STORED, BYTES)
+
+
+@triton.jit
+def _edge(EDGES: tl.constexpr, split):
+    """`EDGES[split]`, with no load to wait for."""
+    edge = 0
+    for i in tl.static_range(1, len(EDGES)):
+        edge = tl.where(split == i, EDGES[i], edge)
+    return edge
+
+
+@triton.jit
+def _zeros(operands):
+    output, valid = operands[0], operands[1]
+    return tl.full((output.shape[0], valid.shape[0]), 0, tl.float32)
 
 
 @triton.jit
@@ -208,21 +204,44 @@ def _split(
     BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
     RUN: tl.constexpr,
+    EDGES: tl.constexpr,
 ):
-    inputs, valid, columns, packed, scales, lines, blocks, splits = operands
-    sums = tl.full((lines.shape[0], valid.shape[0]), 0, tl.float32)
-    for block in range(split * blocks // splits, (split + 1) * blocks // splits):
+    output, valid, inputs, columns, packed, scales, lines, output_scales = operands
+    sums = _zeros(operands)
+    for block in range(_edge(EDGES, split), _edge(EDGES, split + 1)):
         column = (block * BLOCK + tl.arange(0, BLOCK))[None, :]
         x = tl.load(inputs + column, valid[:, None] & (column < columns), 0.0)
         weights = _weights(packed, scales, lines + block * PANEL, KIND, BLOCK, GROUPS, RUN)
         sums = tl.dot(weights, x.T, sums, input_precision="ieee")
+    if output_scales is not None:
+        sums *= tl.load(output_scales + output)[:, None]
     return sums
 
 
-@triton.jit(do_not_specialize=["rows", "splits"])
+@triton.jit
+def _splits_in_turn(
+    operands,
+    first,
+    COUNT: tl.constexpr,
+    KIND: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr,
+    RUN: tl.constexpr,
+    EDGES: tl.constexpr,
+):
+    """The sum of COUNT splits, in pairs. A large tile's waiting sums spill between splits."""
+    if COUNT == 1:
+        sums = _split(operands, first, KIND, BLOCK, GROUPS, RUN, EDGES)
+    else:
+        sums = _zeros(operands)
+        for half in range(first, first + COUNT, COUNT // 2):
+            sums += _splits_in_turn(operands, half, COUNT // 2, KIND, BLOCK, GROUPS, RUN, EDGES)
+    return sums
+
+
+@triton.jit(do_not_specialize=["rows"])
 def sum_splits(
     partials,
-    output_scales,
     addend,
     bias,
     residual,
@@ -231,7 +250,7 @@ def sum_splits(
     rows,
     stride,
     width,
-    splits,
+    SPLITS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -241,24 +260,19 @@ def sum_splits(
     overlap.begin()
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
-    sums = tl.full((ROWS, OUTPUTS), 0, tl.float32)
-    for split in tl.static_range(MAX_SPLITS):
-        at = (split * rows + row)[:, None] * stride + output[None, :]
-        sums += tl.load(partials + at, (row < rows)[:, None] & (split < splits), 0.0)
-    _epilogue(
-        sums,
-        row,
-        row < rows,
-        output_scales,
-        addend,
-        bias,
-        residual,
-        out,
-        rounded,
-        width,
-        ACTIVATION,
-        GATED,
-    )
+    first, valid = partials + row[:, None] * stride + output[None, :], row < rows
+    sums = _in_pairs(first, rows.to(tl.int64) * stride, valid[:, None], SPLITS)
+    _epilogue(sums, row, valid, addend, bias, residual, out, rounded, width, ACTIVATION, GATED)
+
+
+@triton.jit
+def _in_pairs(first, distance, mask, COUNT: tl.constexpr):
+    if COUNT == 1:
+        sums = tl.load(first, mask, 0.0)
+    else:
+        sums = _in_pairs(first, distance, mask, COUNT // 2)
+        sums += _in_pairs(first + COUNT // 2 * distance, distance, mask, COUNT // 2)
+    return sums
 
 
 @triton.jit(do_not_specialize=["at", "first", "entries", "rows", "blocks"])
@@ -292,4 +306,4 @@ def embedding(
     if output_scales is not None:
         value *= tl.load(output_scales + entry, held, 0.0)[:, None]
     value = tl.where(held[:, None], value * factor, 0.0)
-    _epilogue(value, row, row < rows, None, None, None, residual, out, None, width, None, False)
+    _epilogue(value, row, row < rows, None, None, residual, out, None, width, None, False)
