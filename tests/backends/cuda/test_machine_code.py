@@ -87,7 +87,7 @@ def test_a_decode_dequantizes_in_pairs_and_in_registers(compiled):
 
 
 def test_the_sums_that_wait_for_other_leaves_spill_only_outside_the_loop(compiled):
-    in_turn = [e for e in on_tensor_cores(compiled) if len(e.get("EDGES", ())) == 9]
+    in_turn = [e for e in on_tensor_cores(compiled) if len(e.get("STARTS", ())) == 8]
     assert any(each["ROWS"] == 128 for each in in_turn)
     for each in in_turn:
         assert each["loop"] and not {"STL", "LDL"} & each["loop"].keys(), each

@@ -38,26 +38,26 @@ class Queues(NamedTuple):
     repeats: int
 
 
-def split_edges(matrix: Matrix) -> tuple[int, ...]:
-    """Split-K: the blocks at which a sum is cut, so that one row of few outputs fills the GPU.
+def split_starts(matrix: Matrix) -> tuple[int, ...]:
+    """Split-K: a sum is cut so that one row of few outputs fills the GPU. Gives the first blocks.
 
     Each rank's part of a matrix is cut as the whole would be.
     """
     layout, (leaves, whole_outputs) = matrix.layout, matrix.sums
     if leaves:
-        return 0, *(end // layout.block for end in accumulate(leaves))
+        return 0, *(end // layout.block for end in accumulate(leaves[:-1]))
     wanted = _PROGRAMS // cdiv(whole_outputs, TILES[0].outputs)
     most = max(1, min(wanted, layout.columns // _SPLIT_COLUMNS, MOST_LEAVES))
     splits = 1 << most.bit_length() - 1
-    return tuple(split * layout.blocks // splits for split in range(splits + 1))
+    return tuple(split * layout.blocks // splits for split in range(splits))
 
 
 def linear(
     device: Device, x: Tensor, matrix: Matrix, residual: Tensor | None, addend: Tensor | None = None
 ) -> Tensor:
     """`x` is in the matmul's precision, with its columns in the matrix's order."""
-    layout, rows, edges = matrix.layout, len(x), split_edges(matrix)
-    out, splits = device.empty(rows, layout.width), len(edges) - 1
+    layout, rows, starts = matrix.layout, len(x), split_starts(matrix)
+    out, splits = device.empty(rows, layout.width), len(starts)
     copy = with_rounded_copy(out, x.dtype) if layout.activation else None  # A matmul will follow.
     epilogue = addend, matrix.bias, residual, out, copy
     tile, outputs = _tile(rows, x.dtype), TILES[0].outputs
@@ -66,12 +66,12 @@ def linear(
     filled = 2 * cdiv(layout.outputs, outputs) > _PROGRAMS
     filled |= rows > TILES[-1].rows and grid[0] * grid[1] >= 0.9 * device.multiprocessors
     if splits == 1 or filled:
-        _launch(device, grid, tile, x, matrix, epilogue, rows, edges)
+        _launch(device, grid, tile, x, matrix, epilogue, rows, starts)
         return out
 
     stride = grid[1] * tile.outputs
     partials = device.empty(splits, rows, stride)
-    _launch(device, (*grid, splits), tile, x, matrix, (None,) * 5, rows, edges, partials=partials)
+    _launch(device, (*grid, splits), tile, x, matrix, (None,) * 5, rows, starts, partials=partials)
     device.launch(
         kernels.sum_splits,
         (cdiv(rows, _SMALL_TILE_ROWS), cdiv(layout.outputs, outputs)),
@@ -106,7 +106,7 @@ def grouped(
         first,
         epilogue,
         capacity - 1,
-        (0, first.layout.blocks),
+        (0,),
         queues=queues,
     )
 
@@ -159,7 +159,7 @@ def _launch(
     matrix: Matrix,
     epilogue: tuple[Tensor | None, ...],
     rows: int,
-    edges: tuple[int, ...],
+    starts: tuple[int, ...],
     partials: Tensor | None = None,
     queues: Queues | None = None,
 ) -> None:
@@ -180,7 +180,7 @@ def _launch(
         **_format(layout),
         ACTIVATION=layout.activation if finishes else None,
         GATED=layout.gated and finishes,
-        EDGES=edges,
+        STARTS=starts,
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
         num_warps=tile.warps,

@@ -114,21 +114,21 @@ def matmul(
     RUN: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    EDGES: tl.constexpr,
+    STARTS: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ):
     """The grid's axes are rows, outputs, and either splits or experts.
 
-    Split `i` has the blocks from `EDGES[i]` to `EDGES[i + 1]`. With `partials`, a program stores
-    the sums of one split there. Otherwise it adds up all splits itself.
+    STARTS has each split's first block. With `partials`, a program stores the sums of one split
+    there. Otherwise it adds up all splits itself.
 
     A row of `expert_table` holds an expert's number, and the offsets of its weights, scales, output
     scales and bias from those given. Its row of `expert_rows` holds a count, and then the rows of
     `out` that it computes.
     """
     if expert_table is None:
-        first = _edge(EDGES, tl.program_id(2))
+        first, _ = _blocks_of(tl.program_id(2), blocks, STARTS)
         _prefetch(packed, blocks, first, prefetch_blocks, KIND, BLOCK, OUTPUTS)
     overlap.wait()
     count = rows
@@ -154,15 +154,15 @@ def matmul(
             row = tl.load(queue + 1 + row, valid, 0).to(tl.int64)
             source = row // repeats
         inputs = x + source[:, None] * columns
-        operands = output, valid, inputs, columns, packed, scales, lines, output_scales
+        operands = output, valid, inputs, columns, packed, scales, lines, blocks, output_scales
 
         if partials is not None:
-            sums = _split(operands, tl.program_id(2), KIND, BLOCK, GROUPS, RUN, EDGES)
+            sums = _split(operands, tl.program_id(2), KIND, BLOCK, GROUPS, RUN, STARTS)
             overlap.release()
             at = (tl.program_id(2) * rows + row) * (tl.num_programs(1) * OUTPUTS)
             tl.store(partials + at[None, :] + output[:, None], sums, valid[None, :])
         else:
-            sums = _splits_in_turn(operands, 0, len(EDGES) - 1, KIND, BLOCK, GROUPS, RUN, EDGES)
+            sums = _splits_in_turn(operands, 0, len(STARTS), KIND, BLOCK, GROUPS, RUN, STARTS)
             overlap.release()
             _epilogue(
                 sums.T, row, valid, addend, bias, residual, out, rounded, width, ACTIVATION, GATED
@@ -182,12 +182,13 @@ def _prefetch(
 
 
 @triton.jit
-def _edge(EDGES: tl.constexpr, split):
-    """`EDGES[split]`, with no load to wait for."""
-    edge = 0
-    for i in tl.static_range(1, len(EDGES)):
-        edge = tl.where(split == i, EDGES[i], edge)
-    return edge
+def _blocks_of(split, blocks, STARTS: tl.constexpr):
+    """A split's first block and its end, with no load to wait for."""
+    first, end = 0, blocks
+    for i in tl.static_range(1, len(STARTS)):
+        first = tl.where(split == i, STARTS[i], first)
+        end = tl.where(split == i - 1, STARTS[i], end)
+    return first, end
 
 
 @triton.jit
@@ -204,11 +205,12 @@ def _split(
     BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
     RUN: tl.constexpr,
-    EDGES: tl.constexpr,
+    STARTS: tl.constexpr,
 ):
-    output, valid, inputs, columns, packed, scales, lines, output_scales = operands
+    output, valid, inputs, columns, packed, scales, lines, blocks, output_scales = operands
     sums = _zeros(operands)
-    for block in range(_edge(EDGES, split), _edge(EDGES, split + 1)):
+    first, end = _blocks_of(split, blocks, STARTS)
+    for block in range(first, end):
         column = (block * BLOCK + tl.arange(0, BLOCK))[None, :]
         x = tl.load(inputs + column, valid[:, None] & (column < columns), 0.0)
         weights = _weights(packed, scales, lines + block * PANEL, KIND, BLOCK, GROUPS, RUN)
@@ -227,15 +229,15 @@ def _splits_in_turn(
     BLOCK: tl.constexpr,
     GROUPS: tl.constexpr,
     RUN: tl.constexpr,
-    EDGES: tl.constexpr,
+    STARTS: tl.constexpr,
 ):
     """The sum of COUNT splits, in pairs. A large tile's waiting sums spill between splits."""
     if COUNT == 1:
-        sums = _split(operands, first, KIND, BLOCK, GROUPS, RUN, EDGES)
+        sums = _split(operands, first, KIND, BLOCK, GROUPS, RUN, STARTS)
     else:
         sums = _zeros(operands)
         for half in range(first, first + COUNT, COUNT // 2):
-            sums += _splits_in_turn(operands, half, COUNT // 2, KIND, BLOCK, GROUPS, RUN, EDGES)
+            sums += _splits_in_turn(operands, half, COUNT // 2, KIND, BLOCK, GROUPS, RUN, STARTS)
     return sums
 
 
