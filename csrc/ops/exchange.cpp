@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <climits>
+#include <numeric>
 #include <system_error>
 
 #include "base/spin.h"
@@ -118,24 +119,30 @@ void Exchange::add_slots(int first, int owners, size_t begin, size_t count, floa
 }
 
 void Exchange::gather(Pool& pool, const float* part, size_t rows, std::span<const int> widths,
-                      Out out) {
+                      Out out, bool to_all) {
   size_t longest = rows * *std::ranges::max_element(widths);
   for (size_t done = 0; done < longest; done += kSlotFloats, ++round_) {
     auto length_of = [&](int owner) {
       return std::clamp(rows * widths[owner], done, done + kSlotFloats) - done;
     };
-    for_each_piece(pool, length_of(rank), [&](size_t begin, size_t end) {
-      std::copy(part + done + begin, part + done + end, slot(rank).data + begin);
-    });
-    meet(longest);
-    for (int owner = 0, first = 0; out && owner < size; first += widths[owner++]) {
-      const float* from = slot(owner).data;
+    auto place = [&](int owner, const float* from) {
+      int first = std::reduce(widths.begin(), widths.begin() + owner);
       for_each_piece(pool, length_of(owner), [&](size_t begin, size_t end) {
         for (size_t i = done + begin, width = widths[owner], run; i < done + end; i += run) {
           run = std::min(width - i % width, done + end - i);
           std::copy_n(from + (i - done), run, out[int(i / width)] + first + i % width);
         }
       });
+    };
+    if (to_all || rank > 0) {
+      for_each_piece(pool, length_of(rank), [&](size_t begin, size_t end) {
+        std::copy(part + done + begin, part + done + end, slot(rank).data + begin);
+      });
+    }
+    if (out) place(rank, part + done);  // While the others still fill their slots.
+    meet(longest);
+    for (int owner = 0; out && owner < size; ++owner) {
+      if (owner != rank) place(owner, slot(owner).data);
     }
   }
 }

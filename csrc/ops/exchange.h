@@ -25,8 +25,10 @@ class Exchange {
   // Every rank gets the sum of all ranks' parts, added in pairs as a matrix's leaves are.
   void sum(Pool& pool, const float* part, size_t count, float* out);
 
-  // Each rank that has an `out` gets all ranks' columns side by side.
-  void gather(Pool& pool, const float* part, size_t rows, std::span<const int> widths, Out out);
+  // Each rank that has an `out` gets all ranks' columns side by side. Unless `to_all`, only rank 0
+  // has one.
+  void gather(Pool& pool, const float* part, size_t rows, std::span<const int> widths, Out out,
+              bool to_all = true);
 
   // Makes every rank's present or next wait fail. Any thread may call it.
   void leave();

@@ -23,7 +23,7 @@ void sum(Exchange& exchange, Activations part, Activations out) {
 }
 
 void gather(Exchange& exchange, Activations part, std::vector<int> widths,
-            std::optional<Activations> out) {
+            std::optional<Activations> out, bool to_all) {
   int width = joined_width(exchange, widths);
   require(view(part).width == widths[exchange.rank], "the part has the wrong width");
   if (out) {
@@ -33,7 +33,7 @@ void gather(Exchange& exchange, Activations part, std::vector<int> widths,
   }
   nb::gil_scoped_release unlocked;
   Pool alone(1);
-  exchange.gather(alone, part.data(), height(part), widths, view(out));
+  exchange.gather(alone, part.data(), height(part), widths, view(out), to_all);
 }
 
 }  // namespace
@@ -48,7 +48,7 @@ void bind_exchange(nb::module_& module) {
   nb::class_<Exchange>(module, "Exchange")
       .def("__init__", open_exchange)
       .def("sum", sum, "part"_a, "out"_a.noconvert())
-      .def("gather", gather, "part"_a, "widths"_a, "out"_a.noconvert().none())
+      .def("gather", gather, "part"_a, "widths"_a, "out"_a.noconvert().none(), "to_all"_a = true)
       .def("leave", &Exchange::leave);
 }
 

@@ -59,7 +59,7 @@ class SharedGroup:
         if rows * width > len(self._gathered):  # Fresh memory would cost a fault per page.
             self._gathered = torch.empty(rows * width, dtype=torch.float32)
         out = self._gathered.numpy()[: rows * width].reshape(rows, width)
-        self.exchange.gather(part.numpy(), widths, None if self.rank else out)
+        self.exchange.gather(part.numpy(), widths, None if self.rank else out, to_all=False)
         return torch.from_numpy(out)
 
     def check(self) -> None:
