@@ -23,6 +23,7 @@ from surefoot.checkpoints.pooler import read_pooler
 from surefoot.core.config import EngineConfig, ModelImpl, Precision
 from surefoot.core.errors import CheckpointError
 from surefoot.core.pooling import Method, Pooler
+from surefoot.system.ray_context import ray_context
 
 _WEIGHTS = (
     "model.safetensors.index.json",
@@ -217,6 +218,11 @@ def open_files(
         check_file_type(path)
         raise CheckpointError(f"{name} is a file. Give its folder, {path.absolute().parent}.")
     if name.startswith(("/", ".", "~")):
+        if (ray := ray_context()).group:
+            raise CheckpointError(
+                f"The folder {name} does not exist on {ray.host}. On Ray, every node must see the "
+                "weights at the same path. Those that a trainer sends go under the server's TMPDIR."
+            )
         raise CheckpointError(f"The folder {name} does not exist.")
     if page := _PAGE_URL.fullmatch(name):
         name = page["name"].removesuffix(".git")

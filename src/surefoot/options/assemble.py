@@ -11,6 +11,7 @@ from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
 from surefoot.core.images import MAX_IMAGES
 from surefoot.options.adapters import adapter_paths
+from surefoot.options.ray_actor import fit_to_actor
 from surefoot.options.values import TRUTH
 
 logger = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ def assemble(values: dict[str, Any], spell: Callable[[str], str]) -> EngineConfi
     _count_media(values, spell)
     _choose_drafter(values, spell)
     _name_adapters(values, spell)
+    fit_to_actor(values, spell)
     # The token stays out of the config, which is logged and served. Child processes inherit it.
     token = str(values.pop("hf_token", ""))
     if token and token.lower() not in TRUTH:  # In vLLM, true means the stored login.

@@ -137,7 +137,8 @@ _DEVICE = [
     Option("data_parallel_size", "N", "Replicas of the model, behind one address", high=256,
            also="-dp dp dp_size"),
     Option("distributed_executor_backend", "NAME",
-           "Ranks are local processes (mp), or run on a Ray cluster (ray)", values={"uni": "mp"},
+           "Ranks and replicas are local processes (mp), or run on a Ray cluster (ray)",
+           also="data_parallel_backend -dpb", values={"uni": "mp"},
            switches={"use_ray": ("ray", None), "worker_use_ray": ("ray", None)}),
 ]
 _BATCHING = [

@@ -82,8 +82,7 @@ class Channel:
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
         connection.set_inheritable(False)
         connection.setblocking(True)
-        if connection.family != socket.AF_UNIX:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        send_at_once(connection)
         self.socket = connection
         self._frames = Frames(incoming)
         self._unread: deque[Any] = deque()
@@ -113,6 +112,24 @@ class Channel:
         if not data:
             raise EOFError
         return list(self._frames.feed(data))
+
+
+def send_at_once(connection: socket.socket) -> None:
+    if connection.family != socket.AF_UNIX:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def break_when_cut_off(connection: socket.socket, seconds: float) -> None:
+    """Makes a TCP connection fail, even an idle one, once the other machine is silent this long.
+
+    It also fails if the other end reads nothing for as long while the buffers are full.
+    """
+    probes = max(2, int(seconds) - 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    settings = {"KEEPIDLE": 1, "KEEPINTVL": 1, "KEEPCNT": min(probes, 127)}
+    for name, value in (settings | {"USER_TIMEOUT": min(1000 * probes, 2**31 - 1)}).items():
+        if option := getattr(socket, f"TCP_{name}", None):  # Only Linux has them all.
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
 def forward_log(send: Callable[[Log], object], level: int) -> None:

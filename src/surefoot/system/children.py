@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
+from typing import IO
 
 Child = subprocess.Popen[bytes]
 
@@ -29,6 +31,17 @@ def spawn(module: str, fds: Sequence[int], cwd: str | None = None, **env: str) -
         env=os.environ | env,
         process_group=0,
     )
+
+
+def anonymous_file() -> IO[bytes]:
+    """For a child to write, and its parent to read once it has died."""
+    if sys.platform == "linux":  # Needs no writable folder, which a container may lack.
+        return open(os.memfd_create("surefoot"), "r+b")
+    return tempfile.TemporaryFile()
+
+
+def contents(file: IO[bytes]) -> bytes:
+    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0)
 
 
 def cause_of_death(child: Child) -> str:

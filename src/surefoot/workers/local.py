@@ -28,6 +28,7 @@ from surefoot.core.orders import (
 from surefoot.models import Model, context_length, foreign_code
 from surefoot.models.caches import group_bytes, longest_window
 from surefoot.models.heads.block import BlockHead
+from surefoot.system.ray_context import ray_context
 from surefoot.workers.block_head import LocalBlockHead
 from surefoot.workers.defaults import defaults_for, with_defaults
 from surefoot.workers.head import LocalHead
@@ -55,7 +56,7 @@ class LocalWorker:
     def __init__(
         self, config: EngineConfig, taps: Sequence[int] = (), setup: RankSetup | None = None
     ) -> None:
-        self._setup = setup = setup or RankSetup()
+        self._setup = setup = setup or RankSetup(gpu=ray_context().gpu(0))
         self._taps = taps
         if config.gpu_memory_utilization and not uses_gpu(config) and setup.rank == 0:
             logger.warning(

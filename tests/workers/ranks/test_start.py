@@ -65,7 +65,7 @@ def test_a_size_that_cannot_work_starts_no_rank(tiny_llama, monkeypatch):
 @pytest.mark.parametrize(
     ("address", "message"),
     [
-        ("ray://127.0.0.1:{port}", "rank 0 must run on a node"),
+        ("ray://127.0.0.1:{port}", "must run on a node"),
         ("127.0.0.1", "must be HOST:PORT"),
         ("127.0.0.1:{port}", "No Ray cluster answers"),
     ],
@@ -87,20 +87,3 @@ def test_an_actor_follows_only_the_connection_that_has_the_key():
         with wrong, right, accept(listener, b"key") as connection:
             assert connection.recv(99) == b", and more"
             assert wrong.recv(1) == b""
-
-
-def test_a_shortage_is_counted_in_whole_ranks():
-    from surefoot.workers.ranks.ray.driver_messages import PlacementRequest
-    from surefoot.workers.ranks.ray.placement import shortage
-
-    request = PlacementRequest("head:1", ranks=3, resources={"CPU": 2, "GPU": 1}, timeout=0)
-    here, there = ("a", {"CPU": 3, "GPU": 4}), ("b", {"CPU": 64, "GPU": 1})
-    free = {"CPU": 67, "GPU": 5}
-    assert shortage(request, "a", [here, there], free) == (
-        "The Ray cluster has room for 2 of the 3 ranks. Each rank needs 2 CPU and 1 GPU. "
-        "It has 3 CPU and 4 GPU on a; 64 CPU and 1 GPU on b. Free: 67 CPU and 5 GPU."
-    )
-    assert shortage(request, "a", [here, there, there], free) is None
-    assert "room for 0 of" in shortage(request, "a", [here, there, there], {"CPU": 67})
-    no_gpu = ("a", {"CPU": 8})
-    assert "no room on this node, a" in shortage(request, "a", [no_gpu, *[there] * 3], free)

@@ -18,6 +18,7 @@ these decide the next token, so the child holds nothing that has to be saved. A 
 | supervisor.py | The lock and the threads. It wakes whoever has work |
 | replica_thread.py | The thread that talks to one child, and runs the steps above |
 | process.py, child.py | The two ends of the connection: the front's handle, and the child's loop |
+| launcher.py, remote.py | Chooses where a child runs; the handle on one that Ray has placed |
 | protocol.py | The messages between them |
 | share.py | Divides a machine among its replicas |
 | stop_matcher.py | The thread that searches for stop patterns, which has no part in recovery |

@@ -51,7 +51,7 @@ class Front:
         try:
             while os.read(ping_fd, 4096):
                 self.send(Pong(self.progress()))
-        except ConnectionError:
+        except OSError:
             pass
         except BaseException:
             _crash()
@@ -84,7 +84,13 @@ def main(front_pid: int, socket_fd: int, ping_fd: int, note_fd: int) -> NoReturn
     gc.enable()
     front.progress = engine.progress
     front.send(Ready())
-    _serve(engine, front, note_fd)
+    try:
+        _serve(engine, front, note_fd)
+    except EOFError:
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        front.fail(error)  # On Ray, the traceback stays on this node.
 
 
 def _serve(engine: "Engine", front: Front, note_fd: int) -> NoReturn:

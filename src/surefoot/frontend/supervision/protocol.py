@@ -1,4 +1,4 @@
-"""What the front and the engine's process say to each other, over a private socket pair."""
+"""What the front and the engine's process say to each other, over a socket pair or TCP."""
 
 from msgspec import Struct
 

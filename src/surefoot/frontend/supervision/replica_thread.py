@@ -141,7 +141,7 @@ class ReplicaThread(threading.Thread):
 
     def _start(self, config: EngineConfig) -> EngineProcess:
         try:
-            process = EngineProcess(config, self._supervisor.cwd, self._wakeup, self._replica.index)
+            process = self._supervisor.launcher.start(config, self._wakeup, self._replica.index)
         except OSError as error:
             raise EngineUnavailable(f"The engine's process cannot be started: {error}") from None
         self.pid = process.pid

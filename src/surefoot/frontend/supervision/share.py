@@ -10,6 +10,7 @@ from surefoot.backends.cpu.threads import default_threads, rank_cpus, set_affini
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError
 from surefoot.system.memory import keep_to_share
+from surefoot.system.ray_context import ray_context
 
 
 class Share(Struct, frozen=True):
@@ -32,6 +33,7 @@ def take_share(config: EngineConfig, share: Share) -> EngineConfig:
 def _take_gpus(config: EngineConfig, index: int, replicas: int) -> None:
     needed, visible = replicas * config.ranks, os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = list(map(str, range(needed))) if visible is None else visible.split(",")
+    gpus = sorted(ray_context().gpus) or gpus  # An actor may see more than it holds.
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[index * config.ranks :][: config.ranks])
     if index and uses_gpu(config) and os.environ.get("TRITON_INTERPRET") != "1":
         import torch

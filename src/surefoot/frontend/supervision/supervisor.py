@@ -6,7 +6,6 @@ They are threads and not tasks, so that they work the same under any number of e
 import asyncio
 import contextlib
 import copy
-import os
 import threading
 import time
 from collections import defaultdict
@@ -21,6 +20,7 @@ from surefoot.frontend.requests.dispatcher import Dispatcher
 from surefoot.frontend.requests.group import RequestGroup
 from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.requests.stats import Stats
+from surefoot.frontend.supervision.launcher import Launcher
 from surefoot.frontend.supervision.replica_thread import ReplicaThread
 from surefoot.frontend.supervision.stop_matcher import StopMatcher
 from surefoot.system.interrupts import held_interrupt
@@ -38,7 +38,7 @@ class Supervisor:
         self.readers: dict[RequestGroup, asyncio.Future[None]] = {}  # Those that await output.
         self.error: EngineUnavailable | None = None  # Once it is set, all threads end.
         self.config = config
-        self.cwd = os.getcwd()  # A restart must find a relative path where the first start did.
+        self.launcher = Launcher(config)
         self.vocabulary: Vocabulary | None = None
         # The two stages of the first start. If that fails, they raise its error.
         self.loaded: Future[EngineInfo] = Future()  # The first replica has loaded the model.
@@ -78,6 +78,7 @@ class Supervisor:
         deadline = time.monotonic() + _CLOSE_SECONDS
         for thread in self._threads if threading.current_thread() not in self._threads else ():
             thread.join(max(deadline - time.monotonic(), 0))
+        self.launcher.close()
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[Dispatcher]:

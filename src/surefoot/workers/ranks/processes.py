@@ -10,12 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 from surefoot.core.errors import EngineUnavailable
 from surefoot.system.children import Child, cause_of_death, live_as_long_as, spawn
+from surefoot.system.ray_context import ray_context
 from surefoot.workers.ranks.executor import RankLocation
 
 
 class ProcessExecutor:
     def __init__(self, size: int) -> None:
-        self.locations = [RankLocation("127.0.0.1", gpu=rank) for rank in range(size)]
+        gpus = map(ray_context().gpu, range(size))
+        self.locations = [RankLocation("127.0.0.1", gpu) for gpu in gpus]
         self.sockets: list[socket.socket] = []
         self._children: list[Child] = []
         # A child dies with the thread that started it, and the caller's may end at any time.

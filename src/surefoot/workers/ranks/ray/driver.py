@@ -1,11 +1,12 @@
-"""An engine's Ray driver: `python -m surefoot.workers.ranks.ray.driver RANK_0_PID SOCKET_FD`.
+"""The Ray driver: `python -m surefoot.workers.ranks.ray.driver PARENT_PID SOCKET_FD`.
 
-It places the followers, and clears up after them when rank 0 is gone, however that ends.
+Each lease comes over the socket as a descriptor. When the parent is gone, the driver clears up.
 """
 
 import contextlib
 import logging
 import os
+import queue
 import secrets
 import select
 import shutil
@@ -13,14 +14,17 @@ import socket
 import sys
 import tempfile
 import threading
+import time
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import psutil
 
 from surefoot.core.errors import ConfigError
-from surefoot.system.channel import Channel, Failure, forward_log
+from surefoot.system.channel import Failure
 from surefoot.system.children import ignore_shutdown_signals
-from surefoot.workers.ranks.ray.driver_messages import PlacementRequest
+from surefoot.workers.ranks.ray.driver_messages import Placement, PlacementRequest
+from surefoot.workers.ranks.ray.lease import Lease
 from surefoot.workers.ranks.ray.node import start_node
 
 # Ray reads these as it is imported.
@@ -41,48 +45,67 @@ _LOCAL = {
 }
 _LOGGING: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _CONNECT_SECONDS = 10
-_CLEANUP_SECONDS = 10
+_RELEASE_SECONDS = 5
+_KILL_SECONDS = 5
 
 
 def main(parent: int, socket_fd: int) -> NoReturn:
     ignore_shutdown_signals()
-    channel = Channel(socket.socket(fileno=socket_fd), PlacementRequest)
-    forward_log(channel.send, logging.WARNING)
-    request: PlacementRequest = channel.receive()
+    os.environ.update(QUIET)
+    arrivals: queue.SimpleQueue[int] = queue.SimpleQueue()
+    serving: dict[Lease, threading.Thread] = {}
     cleanup = contextlib.ExitStack()
-    watcher = threading.Thread(target=_clean_up_after, args=(parent, channel.socket, cleanup))
-    watcher.start()
-    try:
-        # The token may have come from --hf-token, which other nodes know nothing of.
-        environment = {"HF_TOKEN": os.environ["HF_TOKEN"]} if "HF_TOKEN" in os.environ else {}
-        os.environ.update(QUIET)
-        if request.address:
-            _join_cluster(request.address)
-        else:
-            environment["HOME"] = os.path.expanduser("~")  # The cluster gets another one.
-            _start_cluster(request, cleanup)
-        ignore_shutdown_signals()  # Ray has put in a handler of its own.
-        from surefoot.workers.ranks.ray.placement import place
 
-        # Our own cluster is killed as a whole, which is quicker than to release its resources.
-        reservations = cleanup if request.address else contextlib.ExitStack()
-        channel.send(place(request, environment, reservations))
-    except Exception as error:
-        channel.send(Failure.of(error))
-    watcher.join()
-    raise AssertionError("The watcher ends the process.")
+    def listen() -> NoReturn:
+        _receive_leases(parent, socket.socket(fileno=socket_fd), arrivals)
+        _clean_up(serving.copy(), cleanup)
+
+    threading.Thread(target=listen).start()
+    place = None
+    while True:
+        try:
+            lease = Lease(arrivals.get())
+        except EOFError:
+            continue
+        try:
+            # In this thread, since Ray's processes die with the one that has started them.
+            place = place or _open_cluster(lease.request, cleanup)
+        except Exception as error:
+            lease.channel.send(Failure.of(error))
+            continue
+        for over in [each for each, thread in serving.items() if not thread.is_alive()]:
+            del serving[over]
+        thread = threading.Thread(target=lease.serve, args=[place])
+        thread.start()
+        serving[lease] = thread
 
 
-def _join_cluster(address: str) -> None:
+def _open_cluster(
+    request: PlacementRequest, cleanup: contextlib.ExitStack
+) -> Callable[[Lease], Placement]:
+    # The token may have come from --hf-token, which other nodes know nothing of.
+    environment = {"HF_TOKEN": os.environ["HF_TOKEN"]} if "HF_TOKEN" in os.environ else {}
+    if request.address:
+        _join_cluster(request.address, request.caller.host)
+    else:
+        environment["HOME"] = os.path.expanduser("~")  # The cluster gets another one.
+        _start_cluster(request, cleanup)
+    ignore_shutdown_signals()  # Ray has put in a handler of its own.
+    from surefoot.workers.ranks.ray.placement import Placer
+
+    return Placer(environment).place
+
+
+def _join_cluster(address: str, host: str | None) -> None:
     _check_reachable(address)
     import ray
 
     try:
-        ray.init(address, **_LOGGING)
+        ray.init(address, _node_ip_address=host, **_LOGGING)
     except ConnectionError as error:
         raise ConfigError(
-            f"This machine must be a node of the Ray cluster at {address}, since it runs rank 0. "
-            f"Join it with `ray start`. Ray says: {error}"
+            f"This machine must be a node of the Ray cluster at {address}. Join it with "
+            f"`ray start`. Ray says: {error}"
         ) from None
 
 
@@ -106,7 +129,10 @@ def _start_cluster(request: PlacementRequest, cleanup: contextlib.ExitStack) -> 
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     cleanup.callback(_kill_descendants)
     # As with `mp`, ranks may outnumber the cores.
-    start_node(request.ranks * int(request.resources["CPU"]), folder, **_LOGGING)
+    cpus = request.ranks * (request.threads or 1)
+    if request.replicas:
+        cpus = max(cpus * request.replicas.count, os.cpu_count() or 1)
+    start_node(cpus, folder, **_LOGGING)
 
 
 def _kill_descendants() -> None:
@@ -114,20 +140,33 @@ def _kill_descendants() -> None:
     for process in descendants:
         with contextlib.suppress(psutil.Error):
             process.kill()
-    psutil.wait_procs(psutil.Process().children(), _CLEANUP_SECONDS)
+    psutil.wait_procs(psutil.Process().children(), _KILL_SECONDS)
 
 
-def _clean_up_after(
-    parent: int, connection: socket.socket, cleanup: contextlib.ExitStack
-) -> NoReturn:
-    # A fork of rank 0 would keep the socket open after its death.
-    while os.getppid() == parent and not select.select([connection], [], [], 1)[0]:
-        pass
-    # If the cluster does not answer, it clears up by itself once it misses its driver.
-    clearing = threading.Thread(target=cleanup.close)
-    clearing.start()
-    clearing.join(_CLEANUP_SECONDS)
-    os._exit(0)
+def _receive_leases(
+    parent: int, connection: socket.socket, arrivals: queue.SimpleQueue[int]
+) -> None:
+    """Returns when the parent is gone. A fork of it would keep the socket open after its death."""
+    while os.getppid() == parent:
+        if select.select([connection], [], [], 1)[0]:
+            _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
+            if not descriptors:
+                return
+            os.set_inheritable(descriptors[0], False)
+            arrivals.put(descriptors[0])
+
+
+def _clean_up(serving: dict[Lease, threading.Thread], cleanup: contextlib.ExitStack) -> NoReturn:
+    try:
+        for lease in serving:
+            lease.end()
+        # If the cluster does not answer, it clears up by itself once it misses its driver.
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        for thread in serving.values():
+            thread.join(deadline - time.monotonic())
+        cleanup.close()
+    finally:
+        os._exit(0)
 
 
 if __name__ == "__main__":

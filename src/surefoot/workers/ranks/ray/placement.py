@@ -1,115 +1,133 @@
-"""Reserves a bundle of resources for each rank, and starts an actor in it."""
+"""Starts an actor for each rank of a lease."""
 
-import logging
-import os
 import secrets
+import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
+import msgspec
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from surefoot.core.errors import ConfigError
+from surefoot.system.ray_context import visible_gpu
 from surefoot.workers.ranks.executor import RankLocation
+from surefoot.workers.ranks.ray import groups
 from surefoot.workers.ranks.ray.actor import Rank
-from surefoot.workers.ranks.ray.driver_messages import Placement, PlacementRequest
+from surefoot.workers.ranks.ray.driver_messages import (
+    PLACEMENT_VARIABLE,
+    Placement,
+    PlacementRequest,
+)
+from surefoot.workers.ranks.ray.lease import Lease
+from surefoot.workers.ranks.ray.room import Node, Resources, capacity, even_cpus, without
 
-logger = logging.getLogger(__name__)
-
-_PLACE_SECONDS = 60  # For Ray to reserve resources that seem to be free.
 _START_SECONDS = 300  # For Ray to start actors on resources that it has.
 
-Resources = Mapping[str, float]
+
+class Placer:
+    """Serves the leases of one engine or one front, each in a thread of its own."""
+
+    def __init__(self, environment: dict[str, str]) -> None:
+        """`environment` holds variables that each rank sets for itself."""
+        self._environment = environment
+        self._spreader = groups.Spreader()
+        self._actor: Any = ray.remote(Rank)
+        self._lock = threading.Lock()
+        self._each: Resources | None = None  # Settled while the first lease has taken nothing.
+
+    def place(self, lease: Lease) -> Placement:
+        request, caller = lease.request, lease.request.caller
+        with self._lock:
+            each = self._each = self._each or _resources_of_a_rank(request)
+        if caller.group:
+            bundles = groups.in_callers_group(lease, each)
+        elif request.replicas:
+            bundles = self._spreader.reserve(lease, each)
+        else:
+            bundles = groups.around_caller(lease, each)
+
+        if request.replicas:
+            first = self._start(lease, bundles, 0, each)
+            leader = _get(lease, first.listen.remote())[0]
+        else:
+            leader = self._seat_caller(lease, bundles, each), 0
+        followers = [self._start(lease, bundles, rank, each) for rank in range(1, request.ranks)]
+        listening = _get(lease, *(actor.listen.remote() for actor in followers))
+        # Neighbouring ranks exchange the most, so those of a node get consecutive numbers.
+        listening.sort(key=lambda at: (at[0].host != leader[0].host, at[0].host))
+        locations, ports = map(list, zip(leader, *listening, strict=True))
+        placed = Placement(locations, ports, secrets.token_bytes(32))
+
+        environment = dict(self._environment)
+        if "GPU" not in each:  # A rank must not pick a GPU that has not been reserved for it.
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        for actor in followers:
+            actor.follow.remote(placed.key, environment, request.timeout)
+        if request.replicas:
+            _measure_share(placed, request, each, *_get(lease, first.cores.remote()))
+            environment[PLACEMENT_VARIABLE] = msgspec.json.encode(placed).decode()
+            first.lead.remote(placed.key, environment, request.timeout, request.replicas)
+        return placed
+
+    def _seat_caller(self, lease: Lease, bundles: groups.Bundles, each: Resources) -> RankLocation:
+        """An actor holds for the caller what it lacks, unless a group of our own does that."""
+        caller = lease.request.caller
+        own, gpu = without(each, groups.held_by(caller)), caller.gpu(0)
+        if "GPU" in own or (own and caller.group):
+            [given] = _get(lease, self._start(lease, bundles, 0, own).gpus.remote())
+            gpu = visible_gpu(given[0]) if given else gpu
+        return RankLocation(ray.util.get_node_ip_address(), gpu)
+
+    def _start(self, lease: Lease, bundles: groups.Bundles, rank: int, needs: Resources) -> Any:
+        with self._lock:  # Ray exports the class at its first use, which is not thread-safe.
+            actor = self._actor.options(
+                num_cpus=needs.get("CPU", 0),
+                num_gpus=needs.get("GPU", 0),
+                runtime_env=lease.request.caller.runtime_env,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(
+                    bundles.group, bundles.indices[rank]
+                ),
+            ).remote()
+        lease.cleanup.callback(ray.kill, actor)
+        return actor
 
 
-def place(request: PlacementRequest, environment: dict[str, str], cleanup: ExitStack) -> Placement:
-    """`environment` holds variables that each follower sets for itself."""
-    host = ray.util.get_node_ip_address()
-    bundles = [dict(request.resources) for _ in range(request.ranks)]
-    bundles[0][f"node:{host}"] = 0.001
-    # GPUs want the fast links within a node. CPUs want the memory bandwidth of many nodes.
-    group = ray.util.placement_group(bundles, "PACK" if "GPU" in request.resources else "SPREAD")
-    cleanup.callback(ray.util.remove_placement_group, group)
-    _await_resources(group, request, host)
-
-    def start(rank: int) -> Any:
-        actor = ray.remote(Rank).options(
-            num_cpus=request.resources["CPU"],
-            num_gpus=request.resources.get("GPU", 0),
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
-        )
-        handle: Any = actor.remote()
-        cleanup.callback(ray.kill, handle)
-        return handle
-
-    followers = [start(rank) for rank in range(1, request.ranks)]
-    gpu = _own_gpu(start(0)) if "GPU" in request.resources else 0
-    addresses = ray.get([actor.listen.remote() for actor in followers], timeout=_START_SECONDS)
-    key = secrets.token_bytes(32)
-    for actor in followers:
-        actor.follow.remote(key, environment)
-    # An actor sees only the GPU that it was given.
-    locations = [RankLocation(host, gpu), *(RankLocation(address, 0) for address, _ in addresses)]
-    return Placement(locations, [port for _, port in addresses], key)
+def _offers(request: PlacementRequest) -> list[Node]:
+    caller = request.caller
+    return groups.callers_bundles(caller) if caller.group else groups.cluster_nodes()
 
 
-def _own_gpu(placeholder: Any) -> int:
-    (given,) = ray.get(placeholder.gpus.remote(), timeout=_START_SECONDS)
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return int(given)
-    if given not in visible.split(","):
-        raise ConfigError(
-            f"Ray gives rank 0 GPU {given}, which CUDA_VISIBLE_DEVICES hides from it."
-        )
-    return visible.split(",").index(given)
+def _resources_of_a_rank(request: PlacementRequest) -> Resources:
+    offers = _offers(request)
+    if request.gpus or (request.gpus is None and any("GPU" in each.total for each in offers)):
+        # A group that was made for vLLM has bundles of a GPU alone.
+        return {"GPU": 1} if request.caller.group else {"CPU": 1, "GPU": 1}
+    if request.replicas and not request.threads:
+        return {"CPU": even_cpus(offers, request.ranks * request.replicas.count)}
+    return {"CPU": request.threads or 1}
 
 
-def _await_resources(group: Any, request: PlacementRequest, host: str) -> None:
-    """A cluster may be growing, or freeing the resources of a group that we replace."""
-    began, warned = time.monotonic(), False
-    while not group.wait(1):
-        waited = time.monotonic() - began
-        alive = [node for node in ray.nodes() if node["Alive"]]
-        nodes = [(node["NodeManagerAddress"], node["Resources"]) for node in alive]
-        if problem := shortage(request, host, nodes, ray.available_resources()):
-            if request.address is None or waited > request.timeout:
-                raise ConfigError(problem)
-            if not warned:
-                logger.warning("%s Waiting %g s for more.", problem, request.timeout)
-                warned = True
-        elif waited > max(request.timeout, _PLACE_SECONDS):
-            # Ray's public API does not say which node the free resources are on.
+def _measure_share(
+    placed: Placement, request: PlacementRequest, each: Resources, cores: int
+) -> None:
+    """Fills in a replica's share of its nodes. The first of them has `cores`."""
+    assert request.replicas
+    hosts = [location.host for location in placed.locations]
+    totals = {node.host: node.total for node in groups.cluster_nodes()}
+    cpus = each.get("CPU", 1)
+    placed.threads = max(1, int(min(cpus, cores * cpus // totals[hosts[0]].get("CPU", 1))))
+    fitting = (capacity(totals[host], each) // hosts.count(host) for host in hosts)
+    placed.sharers = min(request.replicas.count, max(1, *fitting))
+
+
+def _get(lease: Lease, *calls: Any) -> list[Any]:
+    deadline = time.monotonic() + _START_SECONDS
+    while calls and ray.wait(list(calls), num_returns=len(calls), timeout=0.5)[1]:
+        lease.check()
+        if time.monotonic() > deadline:
             raise ConfigError(
-                f"Ray has not placed the ranks within {waited:.0f} s. Each needs "
-                f"{_describe(request, request.resources)} free on one node, and rank 0 needs "
-                f"them on this one, {host}. See `ray status -v`."
+                f"Ray has not started the ranks within {_START_SECONDS} s. Other actors may hold "
+                "their bundles of the placement group. See `ray status -v`."
             )
-
-
-def shortage(
-    request: PlacementRequest, host: str, nodes: Sequence[tuple[str, Resources]], free: Resources
-) -> str | None:
-    """What is missing, given each node's address and resources, and what is free on all of them."""
-
-    def capacity(resources: Resources) -> int:
-        return min(int(resources.get(name, 0) // each) for name, each in request.resources.items())
-
-    room = min(capacity(free), sum(capacity(resources) for _, resources in nodes))
-    if room < request.ranks:
-        lack = f"has room for {room} of the {request.ranks} ranks"
-    elif not any(capacity(resources) for address, resources in nodes if address == host):
-        lack = f"has no room on this node, {host}, where rank 0 must run"
-    else:
-        return None
-    listed = "; ".join(f"{_describe(request, has)} on {address}" for address, has in nodes)
-    return (
-        f"The Ray cluster {lack}. Each rank needs {_describe(request, request.resources)}. "
-        f"It has {listed}. Free: {_describe(request, free)}."
-    )
-
-
-def _describe(request: PlacementRequest, resources: Resources) -> str:
-    return " and ".join(f"{resources.get(name, 0):g} {name}" for name in request.resources)
+    return list(ray.get(list(calls)))

@@ -1,7 +1,6 @@
 """Ray clusters that were there before the engine, and outlast it."""
 
-import os
-import shutil
+import asyncio
 import subprocess
 import sys
 from pathlib import Path
@@ -9,10 +8,11 @@ from pathlib import Path
 import pytest
 
 from surefoot import LLM, ConfigError
-from surefoot.checkpoints import open_checkpoint
+from tests.frontend.helpers import SMALL, complete, essence, supervised, until
+from tests.frontend.supervision.test_recovery import REQUESTS
 from tests.servers import wait_until
-from tests.workers.ranks.helpers import PAIR, RAY, cluster_environment, descendants, ray_node
-from tests.workers.ranks.two_nodes import HOSTS, MODEL
+from tests.workers.ranks.helpers import PAIR, RAY, descendants
+from tests.workers.ranks.ray.clusters import actors, engines, loopback_cluster
 
 pytestmark = pytest.mark.slow
 
@@ -51,12 +51,8 @@ def watched(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def head(watched):
-    guard = {"PYTHONPATH": Path(__file__).parent / "loopback_only", "LOOPBACK_ONLY": watched}
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in (cluster_environment() | guard).items():
-            patch.setenv(name, str(value))
-        with ray_node("127.0.0.1", cpus=2) as started:
-            yield started
+    with loopback_cluster(watched, cpus=2) as started:
+        yield started
 
 
 @pytest.fixture
@@ -79,34 +75,28 @@ def test_a_cluster_that_is_too_small_says_what_is_missing(cluster, tiny_llama, m
         LLM(tiny_llama, tensor_parallel_size=3, watchdog_timeout=1, **RAY)
 
 
+def test_streams_outlive_the_actor_of_a_replica(head, tiny_llama, monkeypatch, caplog):
+    monkeypatch.setenv("RAY_ADDRESS", head[1])
+    with LLM(tiny_llama, **SMALL) as llm:
+        alone = llm.generate([r.prompt for r in REQUESTS], [r.params for r in REQUESTS])
+
+    async def main():
+        victim = engines(head[0])[0]
+        victim.suspend()  # So that it cannot finish its share first.
+        answers = asyncio.create_task(complete(engine, REQUESTS))
+        await until(lambda: all(s.running + s.waiting for s in engine.replica_stats()))
+        victim.parent().kill()
+        return await answers
+
+    with supervised(
+        tiny_llama, data_parallel_size=2, data_parallel_backend="ray", **SMALL
+    ) as engine:
+        assert list(map(essence, asyncio.run(main()))) == list(map(essence, alone))
+    assert "on 127.0.0.1 has been lost" in caplog.text
+    wait_until(lambda: not actors(head[0]) + engines(head[0]), "the replicas are gone")
+
+
 @pytest.mark.thorough
 def test_engines_in_a_users_driver_leave_no_actor_or_placement_group(head, tiny_llama):
     script = DRIVER.format(settings=PAIR | RAY)
     subprocess.run([sys.executable, "-c", script, head[1], tiny_llama, str(head[0])], check=True)
-
-
-@pytest.mark.thorough
-@pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
-def test_two_nodes_serve_a_real_model_and_survive_the_loss_of_a_rank():
-    checkpoint = open_checkpoint(MODEL)  # The nodes reach nothing but each other.
-    checkpoint.weight_files(), checkpoint.tokenizer_folder()
-    spaces = [f"surefoot-{os.getpid()}-{side}" for side in "ab"]
-
-    def ip(line, check=True):
-        subprocess.run(["ip", *line.split()], check=check)
-
-    try:
-        for space in spaces:
-            ip(f"netns add {space}")
-        ip(f"-n {spaces[0]} link add wire type veth peer name wire netns {spaces[1]}")
-        for space, host in zip(spaces, HOSTS, strict=True):
-            ip(f"-n {space} address add {host}/24 dev wire")
-            ip(f"-n {space} link set wire up")
-            ip(f"-n {space} link set lo up")
-        inner = [sys.executable, "-m", "tests.workers.ranks.two_nodes", spaces[1]]
-        env = os.environ | cluster_environment() | {"HF_HUB_OFFLINE": "1"}
-        env.pop("PYTHONPATH", None)  # These nodes are not on loopback.
-        subprocess.run(["ip", "netns", "exec", spaces[0], *inner], env=env, check=True)
-    finally:
-        for space in spaces:
-            ip(f"netns delete {space}", check=False)

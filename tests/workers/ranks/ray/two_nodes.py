@@ -1,13 +1,14 @@
-"""Runs in the first node's network namespace, and is given the second's: see test_clusters.py."""
+"""Runs in the first node's network namespace, and is given the second's: see test_namespaces.py."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.servers import launch, wait_until
-from tests.workers.ranks.helpers import followers, ray_node
+from tests.workers.ranks.helpers import followers
+from tests.workers.ranks.ray.clusters import host, ray_node
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-HOSTS = "192.0.2.1", "192.0.2.2"  # Set aside for examples, and routed nowhere.
+HOSTS = host(0), host(1)
 QUESTIONS = ["Why is the sky blue?", "Write a poem about a goat.", "Explain a hash table."]
 TOKENS = 48
 
