@@ -24,6 +24,8 @@ MODELS += ["gemma3 in int8 KV", "deepseek_v3 in fp8 KV", "gemma3 in transformers
 MODELS += ["llama in GGUF"]
 # Each of their requests has an image. They are tried in tests/models/encoders/.
 WITH_IMAGES = [f"{family} with images" for family in tiny_vision.FAMILIES]
+# The usual twin shares the KV of its first layer, so it cannot be cut into stages.
+DEEP_GEMMA = "gemma4_e of 6 layers"
 
 ENGINE_FEATURES = {
     "model": MODELS,
@@ -105,6 +107,13 @@ def checkpoints(model, mtp=False):
     if model in WITH_IMAGES:
         source = tiny_vision.shared(model.split()[0])
         return tiny_heads.with_mtp(source) if mtp else source, source, settings
+    if model == DEEP_GEMMA:
+        layers = {
+            "num_hidden_layers": 6,
+            "layer_types": 3 * ["sliding_attention", "full_attention"],
+        }
+        source = tiny.build(tiny.scratch_folder() / "tiny-deep", "gemma4_e", **layers)
+        return source, source, settings
     family, _, format = (model, "", "") if model in tiny.FAMILIES else model.rpartition(" in ")
     if format == "GGUF":
         return *gguf_writer.shared(family), settings
@@ -137,7 +146,8 @@ def speculates(case):
 
 
 def engine_settings(case, **base):
-    lacks_mtp = case["model"] in tiny.WITHOUT_MTP or case["model"].endswith("transformers")
+    lacks_mtp = case["model"] in (*tiny.WITHOUT_MTP, DEEP_GEMMA)
+    lacks_mtp |= case["model"].endswith("transformers")
     lacks_mtp |= case["model"] in WITH_IMAGES and not case["model"].startswith("qwen3_5")
     lacks_mtp |= case["model"].endswith("GGUF")  # Its blocks are drawn anew with a head.
     if lacks_mtp and case["drafter"] == "mtp":

@@ -6,11 +6,12 @@ right ones.
 """
 
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from random import Random
 
 import torch
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from surefoot.backends.synchronous import FinishedDraws, fill_placeholders
 from surefoot.core.batch import PAGE_SIZE, ZERO_STATE, pages_for
@@ -19,6 +20,10 @@ from surefoot.core.draws import NONE_ALLOWED, NOT_FINITE, Drawn, Ranking, Sampli
 from surefoot.core.messages import Constraints, EngineInfo, Submit, Vocabulary
 from surefoot.engine.engine import Engine
 from surefoot.workers.head_states import own_slots, parent_slots, slots_of
+from surefoot.workers.ranks.messages import CopySlots
+from surefoot.workers.ranks.page_tables import ReceivedTables
+from surefoot.workers.ranks.sharded import Peers
+from surefoot.workers.ranks.staged import EarlierStages, StagedRunner
 from surefoot.workers.worker import LOGIT_ROWS
 
 VOCAB = 24
@@ -88,6 +93,7 @@ class FakeRunner:
         self._inputs = {}  # What each scratch slot's row started from, and its state.
         self._clock, self._cost = clock, cost
         self._drawn = []
+        self.earlier_rows = []  # What the earlier stages of a pipeline have made of this pass.
         self.predictable = predictable
         self.wrong = wrong  # How often, in percent, its ranking misses.
 
@@ -132,8 +138,12 @@ class FakeRunner:
                 self._window_kv[slot] = self._compute(path, branch.token, slot)
                 self._inputs[slot] = tuple(path[-1:]), (self._kv[slot],)
         assert 0 < len(self._rows) <= self._max_rows
+        assert all(rows == self._rows for rows in self.earlier_rows)
         self.counts.update(passes=1, rows=len(self._rows))
         self._clock.now += self._cost(len(self._rows))
+
+    def expect(self, batch, inlet):
+        return inlet.expect(self)
 
     def _compute(self, kv, token, slot):
         assert len(kv) < self.context and None not in kv and 0 <= token < self.vocab_size
@@ -231,6 +241,43 @@ class FakeHead(FakeRunner):
         self._projected |= {self._slots[row]: self._rows[row][0] for row in rows}
 
 
+class FakeStages:
+    """The earlier stages of a pipeline, and the link from them. Each is a whole fake model.
+
+    They run what they are sent at once, on clocks of their own. The last stage must get their rows.
+    """
+
+    in_lockstep = waiting = nullcontext
+
+    def __init__(self, runners, clock):
+        self._stages = {rank: (runner, ReceivedTables()) for rank, runner in runners.items()}
+        self._clock = clock
+        self._sent = {}  # Of the latest pass: when it left a stage, and each stage's rows.
+
+    def broadcast(self, launch, ranks):
+        sent = self._sent
+        for rank in reversed(ranks):
+            runner, tables = self._stages[rank]
+            for update in launch.updates:
+                if isinstance(update, CopySlots):
+                    runner.copy_slots(*astuple(update))
+                else:
+                    runner.replay(update)
+            runner._clock.now = max(runner._clock.now, sent["at"])
+            runner.forward(tables.restore(launch.step.batch, launch.extends))
+            sent["at"] = runner._clock.now
+            sent["rows"].append(runner._rows)
+
+    def expect(self, last):
+        self._sent = sent = {"at": self._clock.now, "rows": []}
+
+        def receive():
+            self._clock.now = max(self._clock.now, sent["at"])
+            last.earlier_rows = sent["rows"]
+
+        return receive
+
+
 class FakeWorker:
     def __init__(
         self,
@@ -252,8 +299,20 @@ class FakeWorker:
             window_pages=window and max(window_pages, pages_for(window) + 1),
             states=config.max_mamba_cache_size or 64,
         )
-        self.target = FakeRunner(config, pages, context, self.clock, cost, predictable)
-        self.target.window, self.target.recurrent = window, "target" in recurrent
+        stages = config.pipeline_parallel_size
+
+        def stage(clock):
+            share = cost if stages == 1 else lambda rows: cost(rows) / stages
+            runner = FakeRunner(config, pages, context, clock, share, predictable)
+            runner.window, runner.recurrent = window, "target" in recurrent
+            return runner
+
+        self.target = self.last_stage = stage(self.clock)
+        if stages > 1:
+            others = FakeStages({rank: stage(Clock()) for rank in range(1, stages)}, self.clock)
+            earlier = EarlierStages(range(stages - 1, stages), range(1, stages - 1), others)
+            peers, scratch = Peers(others, range(0), set()), scratch_slots(config)
+            self.target = StagedRunner("target", self.last_stage, peers, earlier, scratch)
         self.draft = self.head = None
         if config.speculation and config.speculative_model:
             length = config.speculative_max_model_len or context
@@ -262,10 +321,13 @@ class FakeWorker:
                 self.draft = FakeRunner(*arguments)
                 self.draft.recurrent = "draft" in recurrent
             else:
-                self.head = FakeHead(config.speculative_model, self.target, *arguments)
+                self.head = FakeHead(config.speculative_model, self.last_stage, *arguments)
+
+    def control(self, order):
+        assert not self.target._in_flight, "an order comes between steps"
 
     def progress(self):
-        return self.target.counts["passes"]
+        return self.last_stage.counts["passes"]
 
     def close(self):
         pass
@@ -278,7 +340,7 @@ def fake_engine(worker_options=None, **settings):
     worker = FakeWorker(config, **(worker_options or {}))
     engine = Engine(config, worker, worker.clock)
     engine.handle(Vocabulary(VOCAB, [EOS]))
-    for runner in filter(None, [worker.target, worker.draft, worker.head]):
+    for runner in filter(None, [worker.last_stage, worker.draft, worker.head]):
         runner.counts.clear()
     return engine, worker
 

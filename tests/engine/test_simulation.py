@@ -9,7 +9,7 @@ import pytest
 
 from surefoot.core.draws import Report, Sampling
 from surefoot.core.messages import Abort
-from surefoot.core.orders import FlushCache
+from surefoot.core.orders import FlushCache, UnloadAdapter
 from surefoot.speculation.proposers.base import Proposer
 from tests.engine.fake import EOS, POISON, VOCAB, Answer, expected, fake_engine, submit, tally
 
@@ -108,20 +108,19 @@ def random_requests(random, limit):
     return requests
 
 
-def simulate(case, counts, rogue, steps_in_flight):
+def simulate(case, counts, rogue, **flight):
     random = Random(case)
-    engine, worker = fake_engine(
-        random_layers(random), **random_settings(random), steps_in_flight=steps_in_flight
-    )
-    worker.target.asynchronous = random.random() < 0.3
+    engine, worker = fake_engine(random_layers(random), **random_settings(random), **flight)
+    worker.target.asynchronous = worker.last_stage.asynchronous = random.random() < 0.3
     if rogue:
         engine.speculator.proposers.append(Rogue(random))
     requests = random_requests(random, engine.info.context_limit)
     answers = {request.id: Answer() for request in requests}
     arrivals, aborted = list(requests), set()
 
-    # Each step computes a row for the oldest sequence, so no more than this many are needed.
-    for _ in range(len(requests) * 2 * engine.info.context_limit):
+    # Each round of the stages computes a row for the oldest sequence, so this many are enough.
+    stages = engine.info.config.pipeline_parallel_size
+    for _ in range(len(requests) * 2 * stages * engine.info.context_limit):
         while arrivals and (not engine.busy or random.random() < 0.6):
             engine.handle(arrivals.pop(0))
         if random.random() < 0.02:
@@ -129,6 +128,8 @@ def simulate(case, counts, rogue, steps_in_flight):
             engine.handle(Abort([victim]))
         if random.random() < 0.02:
             engine.handle(FlushCache())
+        if stages > 1 and random.random() < 0.05:
+            engine.handle(UnloadAdapter("none"))
         result = engine.step()
         assert aborted.isdisjoint(update.id for update in result.updates)
         assert result.load.running <= engine.info.config.max_num_seqs
@@ -137,7 +138,10 @@ def simulate(case, counts, rogue, steps_in_flight):
             break
 
     counts.update(
-        {event: worker.target.counts[event] for event in ("parts copied", "replays", "overlapped")}
+        {
+            event: worker.last_stage.counts[event]
+            for event in ("parts copied", "replays", "overlapped")
+        }
     )
     load = engine.load()
     assert (engine.busy, load.running, load.waiting, load.pool_usage) == (False, 0, 0, 0)
@@ -151,14 +155,23 @@ def simulate(case, counts, rogue, steps_in_flight):
 
 
 @pytest.mark.parametrize("rogue", [False, True])
-@pytest.mark.parametrize("steps_in_flight", [1, 2])
-@pytest.mark.parametrize("first_case", [0, pytest.param(250, marks=pytest.mark.slow)])
-def test_sharing_the_engine_never_changes_an_answer(first_case, steps_in_flight, rogue, caplog):
+@pytest.mark.parametrize(
+    ("cases", "steps_in_flight", "stages"),
+    [
+        *((range(250), steps, 1) for steps in (1, 2)),
+        *(pytest.param(range(250, 500), steps, 1, marks=pytest.mark.slow) for steps in (1, 2)),
+        (range(160), 1, 2),
+        pytest.param(range(250, 500), 2, 3, marks=pytest.mark.thorough),
+        pytest.param(range(2000, 3000), 1, 4, marks=pytest.mark.thorough),
+    ],
+)
+def test_sharing_the_engine_never_changes_an_answer(cases, steps_in_flight, stages, rogue, caplog):
     caplog.set_level(logging.WARNING)
     counts = Counter()
-    for case in range(first_case + 1000 * rogue, first_case + 1000 * rogue + 250):
+    flight = {"steps_in_flight": steps_in_flight, "pipeline_parallel_size": stages}
+    for case in (case + 1000 * rogue for case in cases):
         try:
-            simulate(case, counts, rogue, steps_in_flight)
+            simulate(case, counts, rogue, **flight)
         except AssertionError as error:
             error.add_note(f"in case {case}")
             raise
@@ -166,5 +179,5 @@ def test_sharing_the_engine_never_changes_an_answer(first_case, steps_in_flight,
     events = ("preemptions", "cache_hits", "parts copied", "replays", "accepted")
     for event in (*events, "stop", "length", "error", None):
         assert counts[event] >= 10, f"too few cases had {event}"
-    assert bool(counts["overlapped"]) == (steps_in_flight == 2)
+    assert bool(counts["overlapped"]) == (steps_in_flight == 2 and stages == 1)
     assert bool(caplog.records) == rogue, "only the rogue may fail"

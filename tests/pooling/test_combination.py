@@ -81,6 +81,12 @@ def test_features_combine(case):
     check(**case)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("model", ["bert", "mpnet in int8", "qwen3 mean", "qwen3_5"])
+def test_two_stages_give_the_bits_of_one(model):
+    check(model, **CROWDED, pipeline_parallel_size=2)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "base"),

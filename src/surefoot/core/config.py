@@ -47,6 +47,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     steps_in_flight: int | None = None  # 1, or 2 to launch a step before the last is collected.
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
+    pipeline_layer_partition: str | None = None  # Each stage's count of layers, as in "19,13".
     data_parallel_size: int = 1
     distributed_executor_backend: Literal["mp", "ray"] = "mp"
 
@@ -112,9 +113,31 @@ def max_draft_rows(config: EngineConfig) -> int:
     return max(256, config.speculative_num_draft_tokens or 0) if config.speculation else 0
 
 
+def overlaps(config: EngineConfig) -> bool:
+    """Whether a step takes the tokens of the step before from the device, by placeholders.
+
+    In a pipeline, those are drawn on the last stage, and the first cannot have them in time.
+    """
+    return config.steps_in_flight == 2 and config.pipeline_parallel_size == 1
+
+
+def max_steps_in_flight(config: EngineConfig) -> int:
+    """Each pipeline stage after the first has room for one more."""
+    return (config.steps_in_flight or 1) + config.pipeline_parallel_size - 1
+
+
+def scratch_lanes(config: EngineConfig) -> list[range]:
+    """The slots that draft rows write to. With one stage, the drafter and the target take turns in
+    one lane. In a pipeline the drafter has the first, and each step in flight has one of the rest.
+    """
+    size = pages_for(max_draft_rows(config)) * PAGE_SIZE
+    lanes = 1 + max_steps_in_flight(config) if config.pipeline_parallel_size > 1 else 1
+    return [range(lane * size, (lane + 1) * size) for lane in range(lanes)]
+
+
 def scratch_pages(config: EngineConfig) -> int:
     """Draft rows write to the first pages of every cache. The pool's pages follow these."""
-    return pages_for(max_draft_rows(config))
+    return scratch_lanes(config)[-1].stop // PAGE_SIZE
 
 
 def scratch_slots(config: EngineConfig) -> range:

@@ -2,11 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
-from surefoot.core.config import EngineConfig
-from surefoot.core.errors import EngineUnavailable, SurefootError
+from surefoot.core.config import EngineConfig, max_steps_in_flight, overlaps
+from surefoot.core.errors import EngineUnavailable, RankLost, SurefootError
 from surefoot.core.messages import (
     Abort,
     Command,
@@ -29,9 +32,10 @@ from surefoot.engine.token_budget import TokenBudget
 from surefoot.sampling.pooling import PoolingStep
 from surefoot.sampling.rules import Rules
 from surefoot.sampling.verifier import Verifier
-from surefoot.speculation.speculator import Speculator
+from surefoot.speculation.control.controller import ALONE, Company
+from surefoot.speculation.speculator import Proposal, Speculator
 from surefoot.workers.start import open_worker
-from surefoot.workers.worker import Worker
+from surefoot.workers.worker import Pipeline, Worker
 
 logger = logging.getLogger(__name__)
 
@@ -44,15 +48,18 @@ Positions = list[tuple[int, int]]
 Announce = Callable[[Positions], None]
 
 
-class _InFlight(NamedTuple):
-    """A step that has been launched, and not yet collected."""
+@dataclass(slots=True)
+class _InFlight:
+    """A step, from its launch until it is collected."""
 
     verifier: Verifier | PoolingStep
     positions: Positions
     prompt_rows: int
     streams: int
-    speculates: bool
-    with_placeholders: list[Seq]  # Their last token stands for one that this step draws.
+    proposal: Proposal | None
+    began: float
+    company: Company = ALONE
+    with_placeholders: Sequence[Seq] = ()  # Their last token stands for one that this step draws.
 
 
 class Engine:
@@ -63,6 +70,11 @@ class Engine:
     a placeholder, which the worker replaces on the device. A sequence that turns out to have ended
     has then wasted one row. The device runs its work in order, so pages can be freed, and cached,
     as soon as the passes that write them have been launched.
+
+    In a pipeline, each stage runs its work in order too. The streams are divided among as many
+    steps as there are stages, and each step is sampled only as it is collected. A sequence that
+    awaits its token has nothing pending, so it is in no other step. A prompt's chunks need no
+    token, and follow each other.
     """
 
     def __init__(
@@ -76,12 +88,17 @@ class Engine:
         config = self.info.config  # With the device's defaults filled in.
         self._worker = worker
         self._clock = clock
-        self._overlaps = config.steps_in_flight == 2
+        self._overlaps = overlaps(config)
+        self._stages, self._max_in_flight = (
+            config.pipeline_parallel_size,
+            max_steps_in_flight(config),
+        )
         self._start_empty()
         self._budget = TokenBudget(config.max_num_batched_tokens, self.info.step_seconds)
         self._arrivals = Arrivals(Vocabulary(self.info.vocab_size, []), self.info)
         self._scheduled: dict[int, Rules] = {}  # Every sequence that the scheduler has, by id.
-        self._in_flight: _InFlight | None = None
+        self._in_flight: deque[_InFlight] = deque()  # Oldest first.
+        self._unreported: list[Update] = []  # Of the steps that were collected before an order.
         self._collected_at = 0.0
         self._streams = 0  # How many sequences drew a token in the last step, and go on.
         self._steps = 0
@@ -90,7 +107,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduled or self._arrivals)
+        return bool(self._scheduled or self._arrivals or self._unreported)
 
     def handle(self, command: Command) -> Done | None:
         match command:
@@ -104,6 +121,7 @@ class Engine:
                 for seq_id in command.ids:
                     self._arrivals.discard(seq_id)
                     self._remove(seq_id)
+                self._unreported = [u for u in self._unreported if u.id not in command.ids]
             case Release():
                 for request in command.requests:
                     self._arrivals.release(request)
@@ -118,31 +136,34 @@ class Engine:
     def step(self, announce: Announce | None = None) -> StepResult:
         """Launch one pass of the target. Returns the updates of the steps that were collected."""
         self._steps += 1
-        updates = self._take_arrivals()
-        streams = min(self._streams, self._scheduler.running)  # Some may have been aborted.
+        updates, self._unreported = self._unreported + self._take_arrivals(), []
+        if self._stages == 1:
+            streams = share = min(self._streams, self._scheduler.running)  # Some may be aborted.
+        else:
+            streams, share = self._scheduler.micro_batch(self._stages)
         speculates = not self._budget.short_of_memory and self.speculator.wants_step(streams)
-        if speculates:
+        if speculates and self._overlaps:
             updates += self._collect()  # Proposers need each sequence's last token.
 
-        plan = self._scheduler.plan(self._budget.rows(streams))
+        plan = self._scheduler.plan(self._budget.rows(share), share if self._stages > 1 else None)
         positions = [(seq.id, seq.computed + count) for seq, count in plan.chains]
         if announce:
-            earlier = self._in_flight.positions if self._in_flight else []
+            earlier: Positions = []
+            for step in self._in_flight:
+                earlier += step.positions
             announce(earlier + positions)
 
-        verifier = self._prepare(plan, speculates)
-        launched = bool(plan.chains) and self._try_to(verifier.launch, plan, verifier.rows)
-        updates += self._collect()  # The step before, while this one's pass runs.
-        if launched and self._try_to(verifier.sample, plan, verifier.rows):
-            self._cache.advance(plan.chains)
-            # After a tree, a sequence's length is not known until the step is collected.
-            overlaps = self._overlaps and not speculates
-            extended = verifier.add_placeholders() if overlaps else []
-            self._streams = len(extended)
-            self._in_flight = _InFlight(
-                verifier, positions, plan.prompt_rows, streams, speculates, extended
-            )
-            if not overlaps:
+        step = self._prepare(plan, positions, streams, speculates)
+        launched = bool(plan.chains) and self._try_to(
+            step.verifier.launch, plan, step.verifier.rows
+        )
+        if self._stages == 1:
+            updates += self._collect()  # The step before, while this one's pass runs.
+            updates += self._sample(step, plan) if launched else []
+        else:
+            if launched:
+                self._enter_pipeline(step, plan)
+            if not launched or len(self._in_flight) == self._max_in_flight:
                 updates += self._collect()
         return StepResult(updates, self._load_after(plan))
 
@@ -154,7 +175,8 @@ class Engine:
 
     def close(self) -> None:
         self._scheduled.clear()
-        self._in_flight = None
+        self._in_flight.clear()
+        self._unreported.clear()
         self._arrivals.close()
         self.speculator.flush()
         self._worker.close()
@@ -173,6 +195,10 @@ class Engine:
         self._has_caches = True
 
     def _answer(self, order: Order) -> Done:
+        if not self._scheduled:
+            self._drop_in_flight()
+        while self._stages > 1 and self._in_flight:  # The last stage may yet need an adapter.
+            self._unreported += self._collect()
         try:
             self._carry_out(order)
         except EngineUnavailable:
@@ -197,7 +223,7 @@ class Engine:
         assert not self.busy
         worker, had_caches = self._worker, self._has_caches
         self.speculator.flush()
-        self._in_flight, self._has_caches = None, False
+        self._has_caches = False
         worker.control(Free(weights=False))  # New weights lie beside the old ones at first.
         try:
             if order.source or order.weights:
@@ -234,28 +260,71 @@ class Engine:
                 continue
             self._scheduled[rules.seq.id] = rules
             self._scheduler.add(rules.seq)
-        if idle:  # Nobody awaits the step in flight, and idle time is no step's cost.
-            self._in_flight, self._collected_at = None, self._clock()
+        if idle:
+            self._drop_in_flight()
+            self._collected_at = self._clock()  # Idle time is no step's cost.
         return refused
 
-    def _prepare(self, plan: Plan, speculates: bool) -> Verifier | PoolingStep:
+    def _drop_in_flight(self) -> None:
+        """Nobody awaits these steps. They must still run to their end: their pages are cached."""
+        while self._in_flight:
+            self._in_flight.popleft()
+            if self._stages > 1:
+                cast(Pipeline, self._worker.target).run_last_stage()
+
+    def _prepare(
+        self, plan: Plan, positions: Positions, streams: int, speculates: bool
+    ) -> _InFlight:
         """Lay out the step's rows: each sequence's pending tokens, and then its drafts."""
-        scheduled, drafts = self._scheduled, {}
-        if speculates:
-            drafts = self.speculator.propose([(scheduled[s.id], count) for s, count in plan.chains])
+        began, target, scheduled = self._clock(), self._worker.target, self._scheduled
+        proposal = self._propose(plan) if speculates else None
+        drafts = proposal.branches if proposal else {}
         sequences = [scheduled[seq.id] for seq, _ in plan.chains]
         batch = self._cache.spans(plan.chains, drafts)
+        verifier: Verifier | PoolingStep
         if self.info.pooler:
-            return PoolingStep(self._worker.target, sequences, batch)
-        earlier = self._in_flight.verifier if self._in_flight else None
-        return Verifier(
-            self._worker.target,
-            sequences,
-            batch,
-            drafts.keys(),
-            self.speculator.study,
-            earlier_draws=earlier.pending_draws if earlier else 0,
-        )
+            verifier = PoolingStep(target, sequences, batch)
+        else:
+            observe = partial(self.speculator.study, proposal) if proposal else None
+            earlier_draws = self._in_flight[-1].verifier.pending_draws if self._in_flight else 0
+            verifier = Verifier(target, sequences, batch, drafts.keys(), observe, earlier_draws)
+        return _InFlight(verifier, positions, plan.prompt_rows, streams, proposal, began)
+
+    def _propose(self, plan: Plan) -> Proposal:
+        # A drafter may read a sequence's pages, which steps in flight may have yet to write.
+        unwritten = {seq_id for step in self._in_flight for seq_id, _ in step.positions}
+        unwritten.update([seq.id for seq in plan.started if self._in_flight])
+        chains = [(self._scheduled[s.id], n) for s, n in plan.chains if s.id not in unwritten]
+        rows = sum([count for _, count in plan.chains])
+        return self.speculator.propose(chains, rows, len(self._in_flight))
+
+    def _sample(self, step: _InFlight, plan: Plan) -> list[Update]:
+        """With one stage: start the draws, and collect them now, unless steps overlap."""
+        if not self._try_to(step.verifier.sample, plan, step.verifier.rows):
+            return []
+        self._cache.advance(plan.chains)
+        self._in_flight.append(step)
+        # After a tree, a sequence's length is not known until the step is collected.
+        if step.proposal or not self._overlaps:
+            return self._collect()
+        step.with_placeholders = step.verifier.add_placeholders()
+        self._streams = len(step.with_placeholders)
+        return []
+
+    def _enter_pipeline(self, step: _InFlight, plan: Plan) -> None:
+        # A page that is free when the step is collected may be in use by a later one. So the
+        # drafts get theirs now.
+        drafts = step.proposal.branches if step.proposal else {}
+        for seq, count in plan.chains if drafts else ():
+            if branches := drafts.get(seq.id):
+                self._cache.room_for(seq, count + max([len(each.slots) for each in branches]))
+        self._cache.advance(plan.chains)
+
+        for other in self._in_flight:
+            for own, beside in (step, other), (other, step):
+                kinds = beside.proposal is not None, beside.prompt_rows > 0
+                own.company = own.company.joined(len(self._in_flight), *kinds)
+        self._in_flight.append(step)
 
     def _try_to(self, work: Callable[[], None], plan: Plan, rows: int) -> bool:
         """Run `work`. If memory runs out, give up this step, and return False."""
@@ -271,27 +340,41 @@ class Engine:
         return True
 
     def _collect(self) -> list[Update]:
-        """Wait for the step in flight, if there is one, and give the sequences its tokens."""
-        step, self._in_flight = self._in_flight, None
-        if step is None:
+        """Wait for the oldest step in flight, if any, and give the sequences its tokens."""
+        if not self._in_flight:
             return []
+        step, pipelined = self._in_flight.popleft(), self._stages > 1
+        verifier = step.verifier
+        if pipelined:
+            cast(Pipeline, self._worker.target).run_last_stage()
+            try:
+                verifier.sample()
+            except MemoryError as error:  # Later steps build on this one, so it cannot be given up.
+                raise RankLost(f"The last stage has run out of memory: {error}") from error
         for seq in step.with_placeholders:
             if not seq.ended:
                 seq.tokens.pop()
-        updates, walks = step.verifier.commit()
-        self._cache.accept([(w.rules.seq, w.accepted_slots) for w in walks if w.accepted_slots])
+        updates, walks = verifier.commit()
+        if paths := [(w.rules.seq, w.accepted_slots) for w in walks if w.accepted_slots]:
+            self._cache.accept(paths, allocate=not self._in_flight)
         for walk in walks:
             if walk.update.finish:
                 self._remove(walk.update.id)
         self._streams = len([u for u in updates if u.tokens and not u.finish])
 
-        if step.speculates:
-            self.speculator.learn(walks)
         started, self._collected_at = self._collected_at, self._clock()
-        seconds = self._collected_at - started
-        self._budget.record(step.prompt_rows, seconds)
-        verifier = step.verifier
-        self.speculator.record_step(verifier.batch, verifier.outputs, step.streams, seconds)
+        seconds = self._collected_at - (step.began if pipelined else started)
+        if step.prompt_rows or not step.company.prompts:  # Or else it has waited for one.
+            self._budget.record(step.prompt_rows, seconds)
+        self.speculator.record_step(
+            verifier.batch,
+            verifier.outputs,
+            step.streams,
+            seconds,
+            step.company,
+            step.proposal,
+            walks,
+        )
         return updates
 
     def _remove(self, seq_id: int) -> None:

@@ -19,7 +19,8 @@ class Plan:
 
     chains: list[tuple[Seq, int]] = field(default_factory=list)
     prompt_rows: int = 0  # Of the chains that are longer than one row.
-    admitted: list[Seq] = field(default_factory=list)  # For the first time.
+    started: list[Seq] = field(default_factory=list)  # Or resumed, perhaps from the cache.
+    admitted: list[Seq] = field(default_factory=list)  # Of those, the ones that never ran before.
     preempted: list[Seq] = field(default_factory=list)
 
 
@@ -58,7 +59,17 @@ class Scheduler:
         elif self._paused.pop(seq.id, None) is None:
             self._queue.remove(seq)
 
-    def plan(self, rows: int) -> Plan:
+    def micro_batch(self, stages: int) -> tuple[int, int]:
+        """How many streams the next step can have, and how many is an even share of them all.
+
+        The others await their token from a step in flight, or are left for the next step.
+        """
+        pending = [len(seq.tokens) - seq.computed for seq in self._running.values()]
+        ready = pending.count(1)
+        share = -(-(ready + pending.count(0)) // stages)
+        return min(ready, share), share
+
+    def plan(self, rows: int, max_streams: int | None = None) -> Plan:
         """Spend up to `rows` rows: on decoding sequences first, then on prompts, oldest first.
 
         The last chunk runs over, if it would otherwise end among rows that must run together.
@@ -68,8 +79,12 @@ class Scheduler:
         # The youngest is preempted first. The oldest never is, as any one sequence fits the cache.
         for seq in self._cache.short_of_pages(running):
             while seq.id in self._running and not self._cache.make_ready(seq):
-                self._preempt(next(reversed(running)), plan)
-        plan.chains = [(seq, 1) for seq in running if len(seq.tokens) - seq.computed == 1][:rows]
+                youngest = next(reversed(running))
+                if not youngest.pending:  # Its token is in flight. An empty plan waits for that.
+                    return plan
+                self._preempt(youngest, plan)
+        streams = [(seq, 1) for seq in running if len(seq.tokens) - seq.computed == 1]
+        plan.chains = streams[: min(rows, max_streams or rows)]
         rows -= len(plan.chains)
         for seq in running if len(plan.chains) < len(running) else ():
             if rows > 0 and seq.pending > 1:
@@ -116,6 +131,7 @@ class Scheduler:
             if admission is _Admission.AWAITS_PREFIX:
                 self._paused[seq.id] = seq
                 continue
+            plan.started.append(seq)
             if seq.cached_tokens is None:
                 seq.cached_tokens = min(seq.computed, seq.prompt_length)
                 plan.admitted.append(seq)

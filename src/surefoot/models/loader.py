@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, groupby, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +17,13 @@ from surefoot.backends.side_by_side import SideBySide
 from surefoot.backends.weights import Quantized, Weight
 from surefoot.checkpoints.fusing import fuse
 from surefoot.checkpoints.region import Region, compact
-from surefoot.checkpoints.weights import Weights
+from surefoot.checkpoints.weights import RandomWeights, Weights
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError
 from surefoot.models.layers.projections import JoinedProjection, Projection, SummedProjection
 from surefoot.models.shard import Cut, Shard, leaves_of
 from surefoot.models.sites import Sites
+from surefoot.models.stage import ALL_LAYERS, NO_LAYERS
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,8 @@ class Loader:
         self.shard = Shard(group)
         self.backend = backend
         self.bytes_loaded = 0
+        self.stage = ALL_LAYERS
+        self.wants_embedding = True
         self.wants_head = True  # A pooling model needs no output layer, and may have none.
         # Those that were kept as floats, each with its number of weights. No routers.
         self.float_matrices: list[tuple[Matrix, int]] = []
@@ -58,6 +62,13 @@ class Loader:
         group = self.shard.group if self.shard.size <= heads else None
         self._others.append(other := Loader(self._weights, self.backend, None, group))
         return other
+
+    def for_layer(self, layer: int, *names: str) -> "Loader":
+        """The loader for the layer that has these names. Another stage's is not read."""
+        if self.stage.holds(layer):
+            return self
+        self.ignore(*names)
+        return AbsentLoader(self.backend, self.shard.group)
 
     def total_bytes(self) -> int:
         return self.bytes_loaded + sum(other.total_bytes() for other in self._others)
@@ -235,12 +246,16 @@ class Loader:
         self, embedding: str, head: str, shape: tuple[int, int], tied: bool
     ) -> tuple[Matrix, Matrix]:
         """Load these first: they are the largest, so their temporary copies set the peak memory."""
-        if not self.wants_head and self.has(embedding):
-            self._weights.ignore(head)
-            return (table := self.table(embedding, shape)), table
         if tied and self.has(head) and not self.has(embedding):
             embedding = head
-        elif tied and self.has(head):
+        if not self.wants_embedding:
+            self._weights.ignore(embedding)
+        if not self.wants_head:
+            table = self.table(embedding, shape) if self.wants_embedding else None
+            # If the last stage has no output layer either, it refuses an adapter for that.
+            (self._weights if self.stage.is_last else self).ignore(head)
+            return table, table
+        if tied and embedding != head and self.has(head):
             tied = self._equal(embedding, head, shape)
             if not tied:
                 logger.warning(
@@ -248,7 +263,9 @@ class Loader:
                     head,
                     embedding,
                 )
-        table = self.table(embedding, shape, multiplied=tied)
+        table = None
+        if tied or self.wants_embedding:
+            table = self.table(embedding, shape, multiplied=tied)
         output = table if tied else self.table(head, shape, looked_up=False, multiplied=True)
         if self.sites:
             region = Region(self.shard.cut(shape[0]).own, slice(0, shape[1]))
@@ -375,6 +392,42 @@ class Loader:
         if listed and isinstance(weight, Tensor):
             self.float_matrices.append((matrix, weight.numel()))
         return matrix
+
+
+class AbsentLoader(Loader):
+    """For layers that will never run here. They have no matrices, but still tell what they keep."""
+
+    def __init__(self, backend: Backend, group: Group | None = None) -> None:
+        super().__init__(RandomWeights(), backend, None, group)
+        self.stage, self.wants_embedding, self.wants_head = NO_LAYERS, False, False
+        self.layer_weights: list[int] = []  # How many each layer would multiply by.
+
+    def for_layer(self, layer: int, *names: str) -> Loader:
+        self.layer_weights.append(0)
+        return self
+
+    def linear(self, parts: Mapping[str, int], inputs: int, **how: Any) -> None:
+        self._count(sum(parts.values()) * inputs)
+
+    def stacked_linears(self, name: str, shape: tuple[int, int, int], **how: Any) -> list[Matrix]:
+        self._count(math.prod(shape))
+        return [None] * shape[0]
+
+    def per_head(
+        self, name: str, outputs: int, inputs: int, rows: Tensor, transpose: bool = False
+    ) -> list[Matrix]:
+        self._count(rows.numel() * inputs)
+        return [None] * len(rows)
+
+    def table(self, *arguments: Any, **how: Any) -> None:
+        pass
+
+    def _can_share_sum(self, name: str, outputs: int, inputs: Cut, transposed: bool) -> bool:
+        return False
+
+    def _count(self, weights: int) -> None:
+        if self.layer_weights:
+            self.layer_weights[-1] += weights
 
 
 def _rows(picked: Tensor | None, outputs: int, gated: bool) -> Tensor:

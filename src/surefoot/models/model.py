@@ -1,7 +1,7 @@
 """What every family provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
@@ -15,10 +15,12 @@ from surefoot.core.batch import Batch
 from surefoot.core.config import Quantization
 from surefoot.core.errors import CheckpointError
 from surefoot.core.images import NO_ENCODER
-from surefoot.models.caches import Kept, LayerCaches
+from surefoot.models.caches import Borrowed, Kept, LayerCaches
 from surefoot.models.layers.blocks import AnyBlock, MixerBlock, Norm
-from surefoot.models.loader import Loader
+from surefoot.models.loader import AbsentLoader, Loader
+from surefoot.models.partition import Outline
 from surefoot.models.shard import WHOLE, Shard
+from surefoot.models.stage import ALL_LAYERS, Inbox, Stage
 
 if TYPE_CHECKING:
     from surefoot.models.encoders.inputs import ImageInputs
@@ -98,6 +100,10 @@ class Model(ABC):
     hidden_size: int
     layers: int
     shard: Shard = WHOLE  # `keeps`, `embedding`, `head` and `weight_bytes` are per rank.
+    # Another stage's blocks have no matrices, and a table that this stage does not need is None.
+    stage: Stage = ALL_LAYERS
+    inbox: Inbox
+    shared_taps: Sequence[int] = ()  # Those that its own later layers read.
     blocks: Sequence[AnyBlock]
     norm: Norm
     embedding: Matrix
@@ -119,6 +125,21 @@ class Model(ABC):
         return parse_config(checkpoint, checkpoint.text_config, cls.config_type)
 
     @classmethod
+    def outline(cls, config: Any, load: AbsentLoader, max_model_len: int) -> Outline:
+        model = cls(config, load, max_model_len=1)  # Or its rope tables would take memory.
+        borrowers = {
+            layer: kept.layer
+            for layer, keeps in enumerate(model.all_keeps)
+            for kept in keeps
+            if isinstance(kept, Borrowed)
+        }
+        reason = "the layers that share a KV must lie in one stage"
+        ties = {
+            tie: reason for end, first in borrowers.items() for tie in range(first + 1, end + 1)
+        }
+        return Outline.of(load.layer_weights, model.vocab_size, model.hidden_size, ties)
+
+    @classmethod
     @abstractmethod
     def load_tables(cls, config: Any, load: Loader) -> tuple[Matrix, Matrix]:
         """The embedding and the output layer."""
@@ -127,14 +148,34 @@ class Model(ABC):
     def embed(self, rows: Rows) -> Tensor:
         """The tokens' embeddings."""
 
+    def load_blocks(
+        self, load: Loader, root: str, load_block: Callable[[Loader, str, int], AnyBlock]
+    ) -> None:
+        """Layer `i` is the module `root.i`."""
+        names = [f"{root}.{layer}" for layer in range(self.layers)]
+        self.blocks = [load_block(load.for_layer(i, name), name, i) for i, name in enumerate(names)]
+        self.stage, self.inbox = load.stage, Inbox(load.stage, load.shard, load.backend)
+
+    def open_inbox(self, taps: Iterable[int], max_rows: int) -> None:
+        """Each stage of a pipeline must be told the same `taps`: those that the last one needs."""
+        inner = [tap for tap in (*taps, *self.shared_taps) if tap != FINAL]
+        self.inbox.open(inner, max_rows + self.max_overrun, self.hidden_size)
+
     def inputs(self, rows: Rows) -> Tensor:
-        """The residual stream that enters the first layer."""
-        return self._with_images(self.embed(rows), 0)
+        """The residual stream that enters the first layer. Later stages have it only as a tap."""
+        if self.stage.is_first:
+            return self._with_images(self.embed(rows), 0)
+        return self.inbox.read_tap(0, rows)
+
+    @property
+    def all_keeps(self) -> list[tuple[Kept, ...]]:
+        """What each layer keeps between passes."""
+        return [block.keeps for block in self.blocks]
 
     @property
     def keeps(self) -> list[tuple[Kept, ...]]:
-        """What each layer keeps between passes."""
-        return [block.keeps for block in self.blocks]
+        """The same, with nothing for the layers of other stages."""
+        return [kept if self.stage.holds(i) else () for i, kept in enumerate(self.all_keeps)]
 
     def with_ops(self, ops: Backend) -> Self:
         """The same layers, whose passes go through these ops."""
@@ -153,15 +194,32 @@ class Model(ABC):
         """Each row's hidden state after the final norm, concatenated with its state at each tap.
 
         It may call only the backend's ops, because the pass is recorded once and then replayed.
+        A stage other than the last gives what the next one needs instead.
         """
-        x, tapped = self.inputs(rows), {}
-        for layer, (block, cache) in enumerate(zip(self.blocks, caches, strict=True)):
-            if layer in taps:
-                tapped[layer] = x
-            x = self._with_images(block(self.ops, x, rows, cache), layer + 1)
+        if not self.stage.is_last:
+            return self.inbox.outgoing(*self.run_layers(rows, caches, self.inbox.taps))
+        x, tapped = self.run_layers(rows, caches, taps)
         final = self.norm(self.ops, x)
         tapped |= {self.layers: x, FINAL: final}
         return self.ops.concat([final, *(tapped[tap] for tap in taps)]) if taps else final
+
+    def run_layers(
+        self,
+        rows: Rows,
+        caches: Sequence[LayerCaches],
+        taps: Sequence[int] = (),
+        end: int | None = None,
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """The residual stream after the stage's layers, or before layer `end`, and the states at
+        the taps before that.
+        """
+        first, tapped = self.stage.first, self.inbox.read(rows)
+        x = tapped.pop(first) if first else self.inputs(rows)
+        for layer in range(first, (self.stage.end or self.layers) if end is None else end):
+            if layer in taps:
+                tapped[layer] = x
+            x = self._with_images(self.blocks[layer](self.ops, x, rows, caches[layer]), layer + 1)
+        return x, tapped
 
     def compile(
         self, caches: Sequence[LayerCaches], max_rows: int, eager: bool, taps: Sequence[int] = ()
@@ -176,9 +234,8 @@ class Model(ABC):
         """
 
         def forward(rows: Rows) -> Tensor:
-            x, (layer, last) = self.inputs(rows), self._last_mixer()
-            for index, block in enumerate(self.blocks[:layer]):
-                x = self._with_images(block(self.ops, x, rows, caches[index]), index + 1)
+            layer, last = self._last_mixer()
+            x, _ = self.run_layers(rows, caches, end=layer)
             return self.ops.concat([x, last.mix(self.ops, x, rows, caches[layer])])
 
         return self._compile(forward, max_rows, eager)

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from surefoot.backends.ops import Backend, Matrix
 from surefoot.backends.ranks import Group
+from surefoot.backends.reference import ReferenceBackend
 from surefoot.checkpoints import Checkpoint
 from surefoot.checkpoints.files import printable
 from surefoot.checkpoints.formats import declared_format
@@ -38,12 +39,14 @@ from surefoot.models.families.qwen3_next import Qwen3Next
 from surefoot.models.families.qwen3_vl import Qwen3Vl, Qwen3VlMoe
 from surefoot.models.families.smollm3 import SmolLm3
 from surefoot.models.families.smolvlm import SmolVlm
-from surefoot.models.loader import Loader
+from surefoot.models.loader import AbsentLoader, Loader
 from surefoot.models.model import Config, Model
+from surefoot.models.partition import Outline
 from surefoot.models.pooling.bert import Bert, Roberta
 from surefoot.models.pooling.head import PoolingHead
 from surefoot.models.pooling.mpnet import Mpnet
 from surefoot.models.sites import Sites
+from surefoot.models.stage import ALL_LAYERS, Stage
 
 FAMILIES: tuple[type[Model], ...] = (
     Llama,
@@ -93,6 +96,13 @@ def check_ranks(checkpoint: Checkpoint, size: int) -> None:
         )
 
 
+def outline(checkpoint: Checkpoint, max_model_len: int) -> Outline:
+    """For cutting the model into stages. No weights are read."""
+    load = AbsentLoader(ReferenceBackend("float32"))
+    found = _family(checkpoint).outline(read_config(checkpoint), load, max_model_len)
+    return found._replace(output=0) if checkpoint.pooler else found
+
+
 def load_model(
     checkpoint: Checkpoint,
     backend: Backend,
@@ -103,17 +113,19 @@ def load_model(
     group: Group | None = None,
     sites: Sites | None = None,
     images: EngineConfig | None = None,
+    stage: Stage = ALL_LAYERS,
 ) -> Model:
     """`quantization` applies to the matrices that are stored as floats.
 
     With a `group`, the model is this rank's shard, and all ranks must run the same passes.
     `sites` gets the places where LoRA adapters can add to it. Its image encoder is loaded only
-    if `images` is given, with the settings in that.
+    if `images` is given, with the settings in that. It holds only the weights of its `stage`.
     """
     check_ranks(checkpoint, group.size if group else 1)
     config = read_config(checkpoint).checked(max_model_len)
     with _loader(checkpoint, backend, quantization, dummy, group, sites) as load:
-        load.wants_head = checkpoint.pooler is None
+        load.stage, load.wants_embedding = stage, stage.is_first
+        load.wants_head = stage.is_last and checkpoint.pooler is None
         model = _family(checkpoint)(config, load, max_model_len)
         if checkpoint.pooler:
             model.pooling = PoolingHead(checkpoint.pooler, checkpoint, load, model.vocab_size)
@@ -121,7 +133,8 @@ def load_model(
         if images:
             add_encoder(model, checkpoint, load, images)
         load.check_all_used()
-    model.weight_bytes, model.quantization = load.total_bytes(), quantization
+    model.weight_bytes = load.total_bytes() if stage.is_first else load.bytes_loaded
+    model.quantization = quantization
     return model
 
 

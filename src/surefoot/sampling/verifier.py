@@ -44,7 +44,7 @@ class Verifier:
         sequences: list[Rules],
         batch: Batch,
         speculating: Container[int],
-        observe: Callable[[list[Walk]], None],
+        observe: Callable[[list[Walk]], None] | None,
         earlier_draws: int,
     ) -> None:
         """`batch` has a span for each of `sequences`. `observe` is shown the walks of those whose
@@ -101,6 +101,7 @@ class Verifier:
             self._draw(group)
             if self._speculates:
                 self._walk(group)
+                assert self._observe
                 self._observe(group.walks)
 
     def add_placeholders(self) -> list[Seq]:

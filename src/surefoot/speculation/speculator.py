@@ -2,20 +2,21 @@
 
 import logging
 from bisect import bisect
+from dataclasses import dataclass, field
+from itertools import cycle
 from typing import TYPE_CHECKING
 
 from surefoot.core.batch import Batch, Branch
-from surefoot.core.config import EngineConfig, max_draft_rows, max_rows, scratch_slots
+from surefoot.core.config import EngineConfig, max_draft_rows, max_rows, overlaps, scratch_lanes
 from surefoot.core.draws import Draw, Sampling
 from surefoot.core.errors import EngineUnavailable
-from surefoot.core.messages import Update
 from surefoot.core.sequence import Seq
 from surefoot.sampling.rules import Rules
 from surefoot.sampling.walk import Walk
 from surefoot.speculation.calibration import Calibrator
-from surefoot.speculation.control.controller import Controller, Outcome
+from surefoot.speculation.control.controller import Company, Controller, Outcome
 from surefoot.speculation.control.costs import Clock, CostModel, Work
-from surefoot.speculation.control.drafting import Drafting, draft_fully
+from surefoot.speculation.control.drafting import Drafting, Effort, draft_fully
 from surefoot.speculation.proposers.base import Drafter, Proposer
 from surefoot.speculation.proposers.common import Common
 from surefoot.speculation.proposers.draft_block import DraftBlock
@@ -74,11 +75,24 @@ class _Harmless:
         return True
 
 
+@dataclass
+class Proposal:
+    """The drafts of one step, and what they have cost so far."""
+
+    effort: Effort
+    branches: dict[int, list[Branch]] = field(default_factory=dict)  # By sequence id.
+    nodes: dict[int, list[Node]] = field(default_factory=dict)  # The root, and then each branch.
+    probing: bool = False
+    node_seconds: float = 0.0  # What the proposers have spent, without the drafter.
+    pass_seconds: float = 0.0  # What the target has spent,
+    pass_resumed: float = 0.0  # and since when it has been running again.
+
+
 class Speculator:
     """Before each step the engine asks `wants_step`, and after it calls `record_step`.
 
-    In between, a step that speculates calls `propose`, then `study` for each group of logits, and
-    then `learn`.
+    In between, a step that speculates calls `propose`, and then `study` for each group of logits.
+    In a pipeline, other steps are proposed meanwhile.
     """
 
     def __init__(
@@ -95,7 +109,8 @@ class Speculator:
         self._clock = clock
         self._limits = Limits.of(config)
         self._max_rows = max_draft_rows(config)
-        self._scratch = scratch_slots(config)
+        self._scratch, *tree_lanes = scratch_lanes(config)
+        self._tree_lanes = cycle(tree_lanes or [self._scratch])
         self._adaptive = config.speculation and config.speculative_policy == "adaptive"
         self._calibrators = [Calibrator(prior) for prior in _TEMPERATURE_BANDS.values()]
         self._drafter: Drafter | None = None
@@ -116,14 +131,8 @@ class Speculator:
             self._drafter = DraftHead(worker.head, draft_marks, self._scratch, max_rows(config))
         self._controller: Controller | None = None
         self._drafting: Drafting | None = None
-        self._overlaps = config.steps_in_flight == 2
+        self._overlaps = overlaps(config)
         self._harmless = _Harmless()
-
-        # Of the current step.
-        self._nodes: dict[int, list[Node]] = {}  # By sequence: the root, and then each branch.
-        self._updates: list[Update] | None = None  # Set by `settle`, so None in a plain step.
-        self._node_seconds = 0.0  # What the proposers have spent, without the drafter.
-        self._pass_seconds = self._pass_resumed = 0.0  # What the target has spent, and since when.
 
     def measure_costs(self) -> None:
         """Time the models. The adaptive policy needs this before the first step."""
@@ -138,16 +147,14 @@ class Speculator:
             self._drafting = Drafting(self._drafter, costs, self._controller, clock)
 
     def wants_step(self, streams: int) -> bool:
-        """Whether to call `propose` in the next step, which then overlaps no other."""
+        """Whether to call `propose` in the next step, which then has no placeholders."""
         if not (streams and self._max_rows and self._limits.depth):
             return False
         return self._controller is None or self._controller.wants_step(streams)
 
-    def propose(self, chains: list[tuple[Rules, int]]) -> dict[int, list[Branch]]:
-        """The branches to verify after each chain, by sequence id."""
-        branches: dict[int, list[Branch]] = {}
-        self._nodes = {}
-        self._node_seconds = self._pass_seconds = 0.0
+    def propose(self, chains: list[tuple[Rules, int]], rows: int, in_flight: int) -> Proposal:
+        """Drafts to follow these chains, in a step that has `rows` rows without them."""
+        proposal = Proposal(Effort(waiting_steps=1 + in_flight))
         # A first token never waits for drafts.
         streams = [
             rules
@@ -156,25 +163,25 @@ class Speculator:
         ]
         if streams:
             with self._harmless:
-                nodes = self._select(streams, sum(count for _, count in chains))
-                scratch = Scratch(self._scratch)
+                nodes = self._select(streams, rows, proposal)
+                scratch = Scratch(next(self._tree_lanes))
                 for node in nodes:
                     seq_id = node.tree.seq.id
-                    own = branches.setdefault(seq_id, [])
+                    own = proposal.branches.setdefault(seq_id, [])
                     if node.path:
                         own.append(scratch.branch(node))
-                    self._nodes.setdefault(seq_id, []).append(node)
-        self._pass_resumed = self._clock()
-        return branches
+                    proposal.nodes.setdefault(seq_id, []).append(node)
+        proposal.pass_resumed = self._clock()
+        return proposal
 
-    def study(self, walks: list[Walk]) -> None:
+    def study(self, proposal: Proposal, walks: list[Walk]) -> None:
         """Learn from walks that have ended, while the target still has their logits."""
         started = self._clock()
-        self._pass_seconds += started - self._pass_resumed
+        proposal.pass_seconds += started - proposal.pass_resumed
         with self._harmless:
             nodes, draws = [], []
             for walk in walks:
-                if own := self._nodes.get(walk.update.id):
+                if own := proposal.nodes.get(walk.update.id):
                     own[0].learn(walk.update.tokens)
                     if self._drafter:
                         self._drafter.learn(own[0].tree, walk.update.tokens)
@@ -189,35 +196,44 @@ class Speculator:
                 for node, ranking in reversed(rankings):
                     for student in students:
                         student.study(node, ranking)
-        self._pass_resumed = self._clock()
-        self._node_seconds += self._pass_resumed - started
+        proposal.pass_resumed = self._clock()
+        proposal.node_seconds += proposal.pass_resumed - started
 
-    def learn(self, walks: list[Walk]) -> None:
-        """End a step in which `propose` was called."""
-        self._updates = [walk.update for walk in walks]
-        self._pass_seconds += self._clock() - self._pass_resumed
-
-    def record_step(self, batch: Batch, outputs: int, streams: int, seconds: float) -> None:
+    def record_step(
+        self,
+        batch: Batch,
+        outputs: int,
+        streams: int,
+        seconds: float,
+        company: Company,
+        proposal: Proposal | None,
+        walks: list[Walk],
+    ) -> None:
         """Learn what a step cost by the wall clock, whether or not it speculated."""
         controller, drafting = self._controller, self._drafting
-        updates, self._updates = self._updates, None
-        nodes, self._nodes = sum(map(len, self._nodes.values())), {}
         if controller is None:
             return
         with self._harmless:
             work = Work.of(batch, outputs)
-            if updates is None:
-                controller.record_plain(work, streams, seconds)
+            if proposal is None:
+                controller.record_plain(work, streams, seconds, company)
             else:
-                if nodes:
-                    controller.record_nodes(nodes, self._node_seconds)
-                drafted = sum([len(span.branches) for span in batch])
-                accepted = sum([update.accepted for update in updates])
-                spent = seconds - (drafting.catch_up_seconds if drafting else 0.0)
-                step = Outcome(work, streams, drafted, accepted, spent, self._pass_seconds)
-                controller.record(step)
+                if nodes := sum(map(len, proposal.nodes.values())):
+                    controller.record_nodes(nodes, proposal.node_seconds)
+                updates = [walk.update for walk in walks]
+                outcome = Outcome(
+                    work,
+                    streams,
+                    drafted=sum([len(span.branches) for span in batch]),
+                    accepted=sum([update.accepted for update in updates]),
+                    seconds=seconds - proposal.effort.catch_up_seconds,
+                    pass_seconds=proposal.pass_seconds + self._clock() - proposal.pass_resumed,
+                    probing=proposal.probing,
+                    company=company,
+                )
+                controller.record(outcome)
                 if drafting:
-                    drafting.record(updates)
+                    drafting.record(proposal.effort, updates)
         owed = drafting.owed_seconds if drafting else 0.0
         controller.budget.end_step(seconds, controller.plain_seconds, owed)
         if drafting:
@@ -238,7 +254,7 @@ class Speculator:
     def _all_proposers(self) -> list[Proposer | Drafter]:
         return [*self.proposers, self._drafter] if self._drafter else [*self.proposers]
 
-    def _select(self, streams: list[Rules], chain_rows: int) -> list[Node]:
+    def _select(self, streams: list[Rules], chain_rows: int, proposal: Proposal) -> list[Node]:
         """The roots, and then the nodes that get a row."""
         if self._controller is None:
             builder = self._start_trees(streams)
@@ -252,14 +268,15 @@ class Speculator:
         started = self._clock()
         builder = self._start_trees(streams)
         selection = builder.select(prices)
-        self._node_seconds = self._clock() - started
+        proposal.node_seconds = self._clock() - started
         if self._drafting:
             temperature = sum([rules.seq.submit.sampling.temperature for rules in streams]) / count
             # The drafter's gains are averaged apart for each temperature and number of streams.
             load = _band(round(temperature, 6)), count.bit_length()
             with self._harmless:
-                selection = self._drafting.grow(builder, selection, prices, load)
-        if self._controller.probing:
+                selection = self._drafting.grow(builder, selection, prices, load, proposal.effort)
+        proposal.probing = self._controller.probing
+        if proposal.probing:
             selection = builder.likeliest(min(len(selection.nodes) * 5 // 4 + 1, self._max_rows))
         return builder.roots + selection.nodes
 

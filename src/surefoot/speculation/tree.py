@@ -42,6 +42,8 @@ class Tree:
         self.max_depth = min(limits.depth, self.seq.remaining - 1)
         self.length = len(self.seq.tokens)  # The sequence grows before the tree is studied.
         self.context = as_text(self.seq.tokens[-CONTEXT:])
+        # By the path of each node that the drafter has expanded: its candidates' shares.
+        self.shares: dict[tuple[int, ...], dict[int, float]] = {}
 
 
 class Node:

@@ -20,6 +20,8 @@ CPU = Defaults(512, 128, 0.5)
 GPU = Defaults(2048, 256, 0.1)
 LARGE_GPU = Defaults(8192, 1024, 0.1)
 _LARGE_GPU_BYTES = 70 << 30
+# A prompt of one chunk keeps one stage busy at a time. So a pipeline's steps are this much smaller.
+_PIPELINE_CHUNKS = 4
 
 
 def defaults_for(backend: Backend) -> Defaults:
@@ -31,11 +33,12 @@ def defaults_for(backend: Backend) -> Defaults:
 
 def with_defaults(config: EngineConfig, backend: Backend) -> EngineConfig:
     """Fill in what the user has left to the device."""
-    defaults = defaults_for(backend)
+    defaults, staged = defaults_for(backend), config.pipeline_parallel_size > 1
+    rows = defaults.max_num_batched_tokens // (_PIPELINE_CHUNKS if staged else 1)
     return replace(
         config,
-        max_num_batched_tokens=config.max_num_batched_tokens or defaults.max_num_batched_tokens,
+        max_num_batched_tokens=config.max_num_batched_tokens or rows,
         max_num_seqs=config.max_num_seqs or defaults.max_num_seqs,
         # A CPU has no idle time to fill, so there a second step could only waste rows.
-        steps_in_flight=config.steps_in_flight or (2 if backend.asynchronous else 1),
+        steps_in_flight=config.steps_in_flight or (2 if backend.asynchronous and not staged else 1),
     )

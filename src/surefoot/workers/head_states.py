@@ -20,7 +20,7 @@ class StateStore:
     def __init__(self, target: Model, taps: Sequence[int], least_width: int = 0) -> None:
         self.width = len(taps) * target.hidden_size  # Of the states. A vector may be longer.
         self._target = target
-        self._taps = taps
+        self.taps = taps
         self._device = target.ops.device
         # Residual streams have outliers that float16 cannot hold.
         dtype = torch.float32 if target.ops.precision == "float32" else torch.bfloat16
@@ -33,7 +33,7 @@ class StateStore:
         """Like the target's `compile`, but each pass keeps its states. `pages` is the KV's size."""
         shape = pages * PAGE_SIZE, self._vectors.shape[1]
         self._vectors = self._vectors.new_empty(shape, device=self._device)
-        run = self._target.compile(caches, max_rows, eager, self._taps)
+        run = self._target.compile(caches, max_rows, eager, self.taps)
         hidden = self._target.hidden_size
 
         def forward(batch: Batch, last_tokens: Tensor | None = None) -> Tensor:

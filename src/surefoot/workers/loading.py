@@ -11,18 +11,22 @@ from surefoot.checkpoints import Checkpoint, open_checkpoint, open_target
 from surefoot.core.config import EngineConfig, Quantization, max_rows
 from surefoot.core.errors import CheckpointError, ConfigError
 from surefoot.core.images import ImageInfo
-from surefoot.models import Model, check_ranks, context_length, load_model
+from surefoot.models import Model, check_ranks, context_length, load_model, outline
+from surefoot.models.encoders.loading import layers_after_images
 from surefoot.models.heads import (
     Head,
     announces_mtp,
     borrows_kv,
     check_mtp,
+    first_lender,
     is_head,
     load_head,
     load_mtp,
 )
+from surefoot.models.partition import Outline, partition
 from surefoot.models.self_draft import self_draft
 from surefoot.models.sites import Sites
+from surefoot.models.stage import ALL_LAYERS, Stage
 from surefoot.workers.adapters import Adapters
 from surefoot.workers.head_states import StateStore
 
@@ -50,6 +54,10 @@ class Models(NamedTuple):
         return self._replace(self_draft=self_draft(self.target))
 
     @property
+    def taps(self) -> Sequence[int]:
+        return self.states.taps if self.states else ()
+
+    @property
     def images(self) -> ImageInfo | None:
         return self.target.images.info if self.target.images else None
 
@@ -69,7 +77,8 @@ def open_sources(config: EngineConfig, rank: int) -> Sources:
     """The checkpoints that this rank has a part in. No tensor is read."""
     target, dummy = open_target(config), config.load_format == "dummy"
     name = config.speculative_model
-    if target.pooler or not config.speculation or (rank and not (name and shards_draft(config))):
+    drafting_ranks = config.tensor_parallel_size if name and shards_draft(config) else 1
+    if target.pooler or not config.speculation or rank >= drafting_ranks:
         return Sources(target)
     draft = (
         open_checkpoint(name, config.speculative_revision, config.download_dir) if name else None
@@ -92,8 +101,8 @@ def open_sources(config: EngineConfig, rank: int) -> Sources:
     return Sources(target, draft)
 
 
-def check_sizes(config: EngineConfig) -> None:
-    """Refuse a number of ranks that a model cannot be cut into, before any is started."""
+def plan_stages(config: EngineConfig) -> list[Stage]:
+    """Refuses numbers of ranks and stages that a model cannot take, before any is started."""
     sources = open_sources(config, rank=0)
     check_ranks(sources.target, config.tensor_parallel_size)
     if sources.draft:
@@ -103,6 +112,27 @@ def check_sizes(config: EngineConfig) -> None:
             "--speculative-draft-tensor-parallel-size has no effect on a draft head, which is "
             "small, and runs on rank 0."
         )
+    return _cut(config, sources) if config.pipeline_parallel_size > 1 else [ALL_LAYERS]
+
+
+def _cut(config: EngineConfig, sources: Sources) -> list[Stage]:
+    """The last stage also samples and drafts, so it gets fewer layers."""
+    target = sources.target
+    context = config.max_model_len or context_length(target)
+    layers, output, ties = outline(target, context)
+    for layer in range(1, layers_after_images(target, config)):
+        ties[layer] = "the layers that the image encoder adds to must lie in the first stage"
+    if sources.head and borrows_kv(sources.head):
+        for layer in range(first_lender(target) + 1, len(layers)):
+            ties[layer] = "the layers whose KV the assistant reads must lie in the last stage"
+
+    # One pass of the drafter, which does not always run, and then often runs several.
+    drafter = layers[-1] + output if sources.head else 0
+    if sources.draft:
+        draft = outline(sources.draft, min(context, context_length(sources.draft)))
+        drafter = sum(draft.layers) + draft.output
+    count, given = config.pipeline_parallel_size, config.pipeline_layer_partition
+    return partition(target.name, Outline(layers, output + drafter, ties), count, given)
 
 
 def load_models(
@@ -112,6 +142,7 @@ def load_models(
     backend: Backend,
     group: Group | None,
     taps: Sequence[int],
+    stage: Stage = ALL_LAYERS,
 ) -> Models:
     dummy = config.load_format == "dummy"
     load = functools.partial(load_model, backend=backend, dummy=dummy)
@@ -123,6 +154,7 @@ def load_models(
         group=group,
         sites=sites,
         images=config,
+        stage=stage,
     )
     rows = max_rows(config) + target.max_overrun
     adapters = Adapters(backend, sites, rows) if sites else None

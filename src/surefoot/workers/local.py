@@ -1,4 +1,4 @@
-"""The models of one rank, in this process. Without tensor parallelism, it is the whole worker."""
+"""The models of one rank, in this process. With one rank, it is the whole worker."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from surefoot.backends.faults import device_errors
 from surefoot.backends.ops import Backend
 from surefoot.checkpoints import Checkpoint
 from surefoot.core.batch import PAGE_SIZE
-from surefoot.core.config import EngineConfig
+from surefoot.core.config import EngineConfig, max_rows
 from surefoot.core.errors import CheckpointError
 from surefoot.core.messages import EngineInfo
 from surefoot.core.orders import (
@@ -68,7 +68,9 @@ class LocalWorker:
         self._backend: Backend | None = backend
         self._group = setup.join_group(config, fingerprint, backend)
 
-        models = load_models(config, sources, context, backend, self._group, taps)
+        models = load_models(config, sources, context, backend, self._group, taps, setup.stage)
+        self._kept_taps = setup.agree_on_taps(models.taps)
+        models.target.open_inbox(self._kept_taps, max_rows(config))
         profile = self._profile(config, models)
         self._sizes = sizes = setup.cache_sizes(config, profile, context)
         if sizes.self_draft:
@@ -169,8 +171,10 @@ class LocalWorker:
                 f"The weights in {config.model} have changed since they were loaded. Give them, or "
                 "others, as an update."
             )
-        context = config.max_model_len or 0
-        models = load_models(config, sources, context, backend, self._group, self._taps)
+        context, stage = config.max_model_len or 0, self._setup.stage
+        models = load_models(config, sources, context, backend, self._group, self._taps, stage)
+        # Only rank 0 knows the head, which must not ask the earlier stages for other states.
+        models.target.open_inbox([*self._kept_taps, *models.taps], max_rows(config))
         if _shape(models) != self._shape:
             raise CheckpointError(
                 f"{config.model} has another architecture or other sizes than the model that is "
@@ -262,7 +266,7 @@ def _nothing() -> None:
 def _shape(models: Models) -> tuple[object, ...]:
     """What the caches and the front have been sized for."""
     target = models.target
-    kept = group_bytes(target.ops, target.keeps), longest_window(target.keeps)
+    kept = group_bytes(target.ops, target.keeps), longest_window(target.all_keeps)
     pooler = target.pooling and target.pooling.pooler
     return (
         type(target),
@@ -271,6 +275,7 @@ def _shape(models: Models) -> tuple[object, ...]:
         target.hidden_size,
         target.layers,
         kept,
+        target.inbox.width,
         models.images,
     )
 

@@ -1,11 +1,13 @@
 """One model and its KV, in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import torch
 
 from surefoot.backends.faults import device_errors
+from surefoot.backends.ops import Recurrent
+from surefoot.backends.ranks.link import Link
 from surefoot.core.batch import Batch, Replay, Step
 from surefoot.core.config import EngineConfig, max_rows, scratch_pages, scratch_slots
 from surefoot.core.draws import Draw, PendingDraws, Ranking, Report, Score
@@ -49,7 +51,7 @@ class LocalRunner:
         self.caches = caches or Caches(
             model.ops, model.keeps, sizes.pages, scratch, sizes.window_pages, sizes.states
         )
-        self.recurrent = bool(self.caches.recurrent)
+        self.recurrent = any(isinstance(k, Recurrent) for kept in model.all_keeps for k in kept)
         layers = self.caches.layers
         if adapters:
             adapters.allow()
@@ -60,7 +62,8 @@ class LocalRunner:
         self._prompt_forward = None
         # A store may need every row's final state, and only rank 0 knows whether there is one. A
         # GPU would need a second set of graphs. A self-draft reads no prompts.
-        if not (store or caches or model.shard.group or self.asynchronous):
+        ends_in_mixer = model.stage.is_last and any(model.keeps)
+        if ends_in_mixer and not (store or caches or model.shard.group or self.asynchronous):
             self._prompt_forward = model.compile_unfinished(layers, rows, eager)
         if adapters:
             self._forward = adapters.applied_to(self._forward)
@@ -85,9 +88,20 @@ class LocalRunner:
         if step.outputs:
             self._project(step.outputs)
 
+    def expect(self, batch: Batch, inlet: Link) -> Callable[[], None]:
+        """Starts to receive a pass's input. Returns what to call just before that pass."""
+        inbox = self._model.inbox
+        arrival = inlet.expect(sum([span.rows for span in batch]), inbox.width)
+        return lambda: inbox.fill(arrival())
+
+    def pass_on(self, outlet: Link) -> None:
+        """Sends the last pass's result to the next stage."""
+        outlet.send(self._states)
+
     @device_errors()
     def project(self, rows: Sequence[int]) -> None:
-        self._project(rows)
+        if self._model.stage.is_last:  # Others are asked only by the step that sizes memory.
+            self._project(rows)
 
     def draw(self, draws: Sequence[Draw]) -> PendingDraws:
         self._drawn.append(pending := self._backend.draw(self._logits, draws))
@@ -120,7 +134,8 @@ class LocalRunner:
 
     @device_errors()
     def replay(self, replays: Sequence[Replay]) -> None:
-        self._backend.replay(self.caches.recurrent, replays)
+        if self.caches.recurrent:
+            self._backend.replay(self.caches.recurrent, replays)
 
     def close(self) -> None:
         del self._model, self._backend, self._store, self._adapters, self._drawn

@@ -10,7 +10,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from surefoot.core.batch import PAGE_SIZE, Span, pages_for
-from surefoot.core.config import EngineConfig, max_draft_rows, max_rows, scratch_pages
+from surefoot.core.config import (
+    EngineConfig,
+    max_draft_rows,
+    max_rows,
+    scratch_pages,
+    scratch_slots,
+)
 from surefoot.core.draws import Draw, Report, Sampling
 from surefoot.core.errors import ConfigError
 from surefoot.models.caches import group_bytes, longest_window
@@ -72,7 +78,7 @@ def profile_memory(
     page = target.page + draft.page + draft.window_page
     page += models.states.page_bytes if models.states else 0
     groups = {
-        "window": longest_window(models.target.keeps),
+        "window": longest_window(models.target.all_keeps),
         "window_page": target.window_page,
         "state": target.state + draft.state,
         "overrun": models.target.max_overrun,
@@ -83,7 +89,7 @@ def profile_memory(
         return MemoryProfile(gpu.name, page, step, gpu.total, gpu.free, True, **groups)
     logit_rows = max(LOGIT_ROWS, max_draft_rows(config))
     step = encoding + scratch_pages(config) * (page + target.window_page)
-    step += max_draft_rows(config) * (target.draft_row + draft.draft_row)
+    step += len(scratch_slots(config)) * (target.draft_row + draft.draft_row)
     step += 4 * sum(
         max_rows(config) * _FLOATS_PER_ROW * model.hidden_size + logit_rows * model.vocab_size
         for model in (models.target, drafter)
@@ -102,7 +108,7 @@ def _offer(config: EngineConfig, models: Models) -> int:
     if config.speculative_quantization not in ("auto", "int4"):
         return 0
     size = self_draft_bytes(models.target) if mostly_floats(models.target) else 0
-    return size if size * config.tensor_parallel_size >= _LEAST_SELF_DRAFT else 0
+    return size if size * config.ranks >= _LEAST_SELF_DRAFT else 0
 
 
 def dummy_pass(runner: Ranker, config: EngineConfig) -> None:
@@ -178,7 +184,7 @@ def _spare_bytes(config: EngineConfig, device: MemoryProfile) -> int:
     """Of the caches' memory, beyond the pool that was asked for, or else one full context."""
     free = _free_bytes(device)
     pages = pages_for(config.max_total_tokens or config.max_model_len or 0)
-    by_bytes = (config.kv_cache_memory_bytes or 0) * config.tensor_parallel_size
+    by_bytes = (config.kv_cache_memory_bytes or 0) * config.ranks
     sizes = CacheSizes(pages, states=_states(config, [(device, free)]))
     return free - (by_bytes or device.cache_bytes(sizes))
 

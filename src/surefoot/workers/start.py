@@ -20,7 +20,7 @@ def open_worker(
 
     The target's states at `taps` are kept in the worker's `states`.
     """
-    if config.tensor_parallel_size > 1:
+    if config.ranks > 1:
         from surefoot.workers.ranks.leader import Leader
 
         return Leader(config, on_loss, taps)

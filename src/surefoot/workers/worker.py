@@ -86,12 +86,25 @@ class Runner(Ranker, Protocol):
     def replay(self, replays: Sequence[Replay]) -> None: ...
 
 
+class Pipeline(Runner, Protocol):
+    """A model in stages. `launch` only starts a step on the earlier ones. `forward` runs them all.
+
+    Steps change the caches in the order of their launches, and so does `copy_slots`. But accepted
+    drafts are kept at once, ahead of the steps in flight, since a drafter needs them next. So no
+    such step may name a page that they go to.
+    """
+
+    def run_last_stage(self) -> None:
+        """Of the oldest step in flight. That is then the last pass, for the other methods."""
+
+
 class Worker(Protocol):
     @property
     def info(self) -> EngineInfo: ...
 
     @property
-    def target(self) -> Runner: ...
+    def target(self) -> Runner:
+        """With several stages, it is a `Pipeline`."""
 
     @property
     def draft(self) -> Runner | None: ...

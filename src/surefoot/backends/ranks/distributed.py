@@ -4,7 +4,7 @@ Their `all_reduce` is of no use here: it changes its order of adding with the si
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -54,6 +54,21 @@ class DistributedGroup:
     def gather(self, part: Tensor, widths: Sequence[int]) -> Tensor:
         return torch.cat(self._collect(part, widths, 1), dim=1)
 
+    def post(
+        self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]
+    ) -> Callable[[], None]:
+        """Starts an all-to-all with these sizes for each rank. Returns what waits for its end."""
+        work = self._process_group().alltoall_base(received, sent, incoming, outgoing)
+
+        def wait() -> None:
+            while self.transport == "gloo" and not work.is_completed():
+                self._process_group()
+                with suppress(RuntimeError):  # A failure is raised again below, unlike a timeout.
+                    work.wait(_POLL)
+            work.wait()
+
+        return wait
+
     def check(self) -> None:
         if self.transport == "nccl" and (peers := self._peers) is not None:
             nccl.check(peers)
@@ -74,7 +89,7 @@ class DistributedGroup:
         outgoing = [part.numel()] * receivers + [0] * (self.size - receivers)
         received = part.new_empty(sum(incoming))
         copies = part.view(-1).expand(receivers, -1).contiguous()
-        self._send(received, copies.view(-1), incoming, outgoing)
+        self.post(received, copies.view(-1), incoming, outgoing)()
         pieces = zip(received.split(incoming), widths, strict=True)
         return [piece.view(rows, width) for piece, width in pieces]
 
@@ -82,18 +97,8 @@ class DistributedGroup:
         """Send row `i` to rank `i`. Row `i` of the result is what rank `i` has sent."""
         parts = parts.contiguous()
         received = torch.empty_like(parts)
-        self._send(received, parts, [], [])
+        self.post(received, parts, [], [])()
         return received
-
-    def _send(
-        self, received: Tensor, sent: Tensor, incoming: list[int], outgoing: list[int]
-    ) -> None:
-        work = self._process_group().alltoall_base(received, sent, incoming, outgoing)
-        while self.transport == "gloo" and not work.is_completed():
-            self._process_group()
-            with suppress(RuntimeError):  # A failure is raised again below, unlike a timeout.
-                work.wait(_POLL)
-        work.wait()
 
     def _process_group(self) -> Any:
         if (peers := self._peers) is None:

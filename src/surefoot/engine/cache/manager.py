@@ -41,11 +41,13 @@ class CacheManager:
         first = scratch_pages(info.config)
         self.caching = info.config.enable_prefix_caching
         self._device = device
-        self.full = PagedGroup(Pool(info.pages, first), device.copy_slots)
+        # In a pipeline, the page that was published first may not have been written yet.
+        new_pool = partial(Pool, first=first, merges=info.config.pipeline_parallel_size == 1)
+        self.full = PagedGroup(new_pool(info.pages), device.copy_slots)
         self._windowed = None
         if info.window_pages:
             copy_slots = partial(device.copy_slots, windowed=True)
-            self._windowed = PagedGroup(Pool(info.window_pages, first), copy_slots, info.window)
+            self._windowed = PagedGroup(new_pool(info.window_pages), copy_slots, info.window)
         self._groups = [group for group in (self.full, self._windowed) if group]
         self.states = StateCache(info.states, self.caching) if device.recurrent else None
         self._computing: dict[bytes, Seq] = {}  # By page key: who is about to compute that page.
@@ -162,9 +164,14 @@ class CacheManager:
             if states:
                 states.advance(seq, end)
 
-    def accept(self, paths: list[tuple[Seq, list[int]]]) -> None:
-        """Keep the accepted drafts, given by their scratch slots, as far as free pages allow."""
-        paths = [(seq, slots[: self.room_for(seq, len(slots))]) for seq, slots in paths]
+    def accept(self, paths: list[tuple[Seq, list[int]]], allocate: bool = True) -> None:
+        """Keep the accepted drafts, given by their scratch slots, as far as there are pages.
+
+        Unless it may `allocate`, those are only the pages that a sequence already holds.
+        """
+        for seq, slots in paths if allocate else ():
+            self.room_for(seq, len(slots))
+        paths = [(seq, slots[: self._room_held(seq)]) for seq, slots in paths]
         if paths := [(seq, slots) for seq, slots in paths if slots]:
             for group in self._groups:
                 group.copy_accepted(paths)
@@ -196,6 +203,9 @@ class CacheManager:
             group.pool.flush()
         if self.states:
             self.states.flush()
+
+    def _room_held(self, seq: Seq) -> int:
+        return min([len(group.table(seq)) for group in self._groups]) * PAGE_SIZE - seq.computed
 
     def _count_last_row(self, states: StateCache, seq: Seq) -> None:
         """With two steps in flight, the row of its stop token may have been launched. The state

@@ -20,7 +20,7 @@ class CrashNote(Struct, array_like=True):
     results_sent: int = 0  # If the front has received more, the step ended and the note is stale.
     attempted: Positions = ()  # Of the steps in flight.
     previous: Positions = ()  # The last note's `attempted`, which may still be in flight.
-    completed: Positions = ()  # The one before that, whose steps have certainly ended.
+    completed: Positions = ()  # The one before that. Its steps have ended, unless in `attempted`.
 
     def record(self, attempted: Positions) -> None:
         self.completed, self.previous, self.attempted = self.previous, self.attempted, attempted
@@ -59,7 +59,7 @@ class CrashTracker(Generic[S]):
         """
         isolated = self.isolated()
         if note:
-            self._clear_those_that_advanced(in_engine, note.completed)
+            self._clear_those_that_advanced(in_engine, [*{*note.completed} - {*note.attempted}])
         attempted = dict(note.attempted) if note else dict.fromkeys(in_engine, 0)
         for id, position in attempted.items():
             if (sequence := in_engine.get(id)) is None:  # The front has ended it since.

@@ -58,6 +58,11 @@ class Encoder(ABC):
     def forward(self, patches: Patches, attend: Attend) -> Sequence[Tensor]:
         """The tokens' embeddings, and then what is added after each of the model's first layers."""
 
+    @classmethod
+    def deep_layers(cls, checkpoint: Checkpoint) -> Sequence[int]:
+        """Its layers that give a result each, besides the last."""
+        return ()
+
     def rope(self, patches: Patches) -> Tensor | None:
         """As `Attention.rope`, with an entry for each patch."""
         return None

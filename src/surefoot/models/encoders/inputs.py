@@ -20,13 +20,16 @@ class ImageInputs:
     """A pass with images runs op by op, so a recorded pass pays nothing for them. Its rows of text
     get the same bits either way.
 
-    Every rank has its own, and they encode the same images at the same time.
+    Every rank has its own, and they encode the same images at the same time. Later stages of a
+    pipeline encode nothing, and only give the rows their tokens and their places in the rope table.
     """
 
-    def __init__(self, encoder: Encoder, width: int, mropes: Sequence[RopeTable]) -> None:
+    def __init__(
+        self, encoder: Encoder, width: int, mropes: Sequence[RopeTable], encodes: bool = True
+    ) -> None:
         """`width` is the model's hidden size. Each of `mropes` has a spare entry for each row."""
-        self.encoder = encoder
-        self.info = encoder.info
+        self.encoder = encoder if encodes else None
+        self.info, self._token = encoder.info, encoder.token
         self._width = width
         self._mropes = mropes
         self._encoded: OrderedDict[str, Tensor] = OrderedDict()  # Least recently used first.
@@ -60,18 +63,21 @@ class ImageInputs:
 
     def most_bytes(self) -> int:
         """About what images can take at once: the cache, one image's results, and its encoding."""
+        if not self.encoder:
+            return 0
         results = 4 * self.info.max_tokens * self._width * self.encoder.outputs
         return CACHE_BYTES + 2 * results + self.encoder.most_bytes()
 
     def _prepare(self, batch: Batch) -> Batch:
-        self._encode({image.key: image for span in batch for image in span.images})
+        if self.encoder:
+            self._encode(self.encoder, {image.key: image for s in batch for image in s.images})
         spans, row = [], 0
         for span in batch:
             spans.append(self._prepare_span(span, row) if span.images else span)
             row += span.rows
         return spans
 
-    def _encode(self, images: dict[str, Image]) -> None:
+    def _encode(self, encoder: Encoder, images: dict[str, Image]) -> None:
         encoded = self._encoded
         for key in filter(encoded.__contains__, images):
             encoded.move_to_end(key)
@@ -82,16 +88,17 @@ class ImageInputs:
                 excess -= encoded.pop(key).nbytes
         for key, image in images.items():
             if key not in encoded:
-                encoded[key] = self.encoder.encode(image)
+                encoded[key] = encoder.encode(image)
 
     def _prepare_span(self, span: Span, row: int) -> Span:
         tokens = list(span.tokens)
         for image in span.images:
             first, end = max(image.start, span.start), min(image.end, span.start + len(tokens))
-            part = self._encoded[image.key][first - image.start : end - image.start]
-            self._parts.append((row + first - span.start, part))
-            if self.encoder.token is not None:
-                tokens[first - span.start : end - span.start] = [self.encoder.token] * len(part)
+            if self.encoder:
+                part = self._encoded[image.key][first - image.start : end - image.start]
+                self._parts.append((row + first - span.start, part))
+            if self._token is not None:
+                tokens[first - span.start : end - span.start] = [self._token] * (end - first)
         shift = span.rope_shift
         for table in self._mropes:
             shift = span.start - table.mix(row, _rope_positions(span))

@@ -1,6 +1,7 @@
 """Gives a model its image encoder, if it has one that can be served."""
 
 import logging
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -52,7 +53,17 @@ def add_encoder(model: Model, checkpoint: Checkpoint, load: Loader, config: Engi
             logger.warning("Serving only text, as with --language-model-only: %s", error)
         return
     encoder.info = replace(encoder.info, settings=settings)
-    model.images = ImageInputs(encoder, model.hidden_size, mropes)
+    # A later stage has loaded it only to learn the same of it as the first, failures included.
+    model.images = ImageInputs(encoder, model.hidden_size, mropes, encodes=model.stage.is_first)
+
+
+def layers_after_images(checkpoint: Checkpoint, config: EngineConfig) -> int:
+    """After how many of the model's first layers its encoder adds to the residual stream."""
+    kind = _BY_MODEL_TYPE.get(str(checkpoint.config.get("model_type")))
+    if kind and checkpoint.config.get("vision_config") and not config.language_model_only:
+        with suppress(CheckpointError):  # Then it serves only text.
+            return len(kind.deep_layers(checkpoint))
+    return 0
 
 
 def _for_a_cpu(settings: dict[str, Any], model: Model) -> dict[str, Any]:

@@ -69,6 +69,10 @@ class _Merger(NamedTuple):
         return self.mlp(ops, normed.view(len(x) // self.patches, -1))
 
 
+def _is_deep(checkpoint: Checkpoint) -> bool:
+    return str(checkpoint.config["model_type"]).startswith("qwen3_vl")
+
+
 class QwenEncoder(Encoder):
     model_types = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
@@ -116,15 +120,19 @@ class QwenEncoder(Encoder):
         )
         self._blocks = [block(f"{root}blocks.{i}") for i in range(tower.depth)]
         self._merger = merger(f"{root}merger", hidden)
-        is_deep = checkpoint.config["model_type"].startswith("qwen3_vl")
-        self.mrope_section = (24, 20, 20) if is_deep else (11, 11, 10)
+        self.mrope_section = (24, 20, 20) if _is_deep(checkpoint) else (11, 11, 10)
         self._deep_mergers = {
             layer: merger(f"{root}deepstack_merger_list.{i}", hidden * merge**2)
-            for i, layer in enumerate(tower.deepstack_visual_indexes if is_deep else ())
+            for i, layer in enumerate(self.deep_layers(checkpoint))
         }
         if len(self._deep_mergers) >= model.layers:
             raise ValueError("deepstack_visual_indexes has more entries than the model has layers")
         self.outputs += len(self._deep_mergers)
+
+    @classmethod
+    def deep_layers(cls, checkpoint: Checkpoint) -> Sequence[int]:
+        tower = parse_config(checkpoint, checkpoint.config["vision_config"], _Tower)
+        return tower.deepstack_visual_indexes if _is_deep(checkpoint) else ()
 
     def rope(self, patches: Patches) -> Tensor:
         tower, size = self._tower, max(patches.height, patches.width)

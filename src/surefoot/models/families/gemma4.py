@@ -208,6 +208,11 @@ class Gemma4(Gemma3):
     config: Gemma4Config
     _finish: Callable[[Tensor, Sequence[int]], Tensor] | None = None  # For the last pass.
 
+    def __init__(self, config: Gemma4Config, load: Loader, max_model_len: int) -> None:
+        load.wants_embedding |= load.wants_head  # The assistant uses it, in the last stage.
+        super().__init__(config, load, max_model_len)
+        self.shared_taps = (0,) if config.hidden_size_per_layer_input else ()
+
     def compile_unfinished(self, caches: Sequence[LayerCaches], max_rows: int, eager: bool) -> Pass:
         """An E model stops before the layers that borrow their KV, which are most of its work.
 
@@ -219,13 +224,12 @@ class Gemma4(Gemma3):
         overrun = self.max_overrun
         if overrun:  # An image's rows could not run one by one.
             cut = self.layers
-        inputs = torch.zeros(max_rows + overrun, self.hidden_size, device=self.ops.device)
+        hidden, first = self.hidden_size, self.stage.first
+        inputs = torch.zeros(max_rows + overrun, hidden, device=self.ops.device)
 
         def early(rows: Rows) -> Tensor:
-            x = self.inputs(rows)
-            for block, cache in zip(self.blocks[:cut], caches[:cut], strict=True):
-                x = block(self.ops, x, rows, cache)
-            return x
+            x, _ = self.run_layers(rows, caches, end=cut)
+            return self.ops.concat([x, self.inputs(rows)]) if first else x
 
         def late(rows: Rows) -> Tensor:
             x = self.ops.feed(inputs, rows)
@@ -239,7 +243,10 @@ class Gemma4(Gemma3):
             kept = deepcopy(batch)  # A sequence that ends meanwhile empties its page tables.
 
             def finish(unfinished: Tensor, rows: Sequence[int]) -> Tensor:
-                inputs[: len(rows)] = unfinished[list(rows)]
+                picked = unfinished[list(rows)]
+                inputs[: len(rows)] = picked[:, :hidden]
+                if first:  # The layers find these rows' embeddings there.
+                    self.inbox.fill(picked)
                 return run_late(single_rows(kept, rows), last_tokens)
 
             self._finish = finish

@@ -56,8 +56,11 @@ class Gpt2(Model):
         self.embedding, self.head = self.load_tables(config, load)
         root = _root(load)
         positions = {f"{root}wpe": config.n_positions}
-        self.positions = load.linear(positions, self.hidden_size, quantize=False)
-        self.blocks = [self._load_block(load, f"{root}h.{i}", i) for i in range(self.layers)]
+        if load.stage.is_first:
+            self.positions = load.linear(positions, self.hidden_size, quantize=False)
+        else:
+            load.ignore(*positions)
+        self.load_blocks(load, f"{root}h", self._load_block)
         self.norm = self._load_norm(load, f"{root}ln_f")
 
     @classmethod

@@ -171,7 +171,7 @@ class Llama(Model):
 
         self.embedding, self.head = self.load_tables(config, load)
         root = load.prefix(self.norm_name, *self.prefixes)
-        self.blocks = [self.load_block(load, f"{root}layers.{i}", i) for i in range(self.layers)]
+        self.load_blocks(load, f"{root}layers", self.load_block)
         self.norm = config.load_norm(load, root + self.norm_name)
 
     @classmethod

@@ -6,7 +6,7 @@ whatever the precision, and refuses a model before its weights are downloaded.
 
 import inspect
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,7 +22,9 @@ from surefoot.backends.reference import ReferenceBackend
 from surefoot.core.batch import Span
 from surefoot.models.generic.attention import describe
 from surefoot.models.generic.network import Halves, Unservable, spoil, text_modules
+from surefoot.models.generic.stages import only, tapping
 from surefoot.models.generic.substitutes import Parts, Substitutes, connect, connect_experts
+from surefoot.models.stage import Stage
 
 _TOKENS = 11
 _TOLERANCE = 1e-4  # Of a module's error, relative to its result,
@@ -39,6 +41,7 @@ class Findings:
     experts: dict[Any, Activation] = field(default_factory=dict)  # By their modules.
     # For each matrix that was used: whether it always multiplied one row for each token.
     by_token: dict[Tensor, bool] = field(default_factory=dict)
+    tuples: dict[nn.Module, int] = field(default_factory=dict)  # The lengths of modules' results.
     hidden_size: int = 0
     vocab_size: int = 0
     same_bits: bool = False  # Whether rows had the same bits alone as together.
@@ -69,6 +72,27 @@ def examine(network: Any, context: int) -> Findings:
         raise Unservable("a token's result depends on the other requests of its batch")
     found.same_bits = torch.equal(together, apart)
     return found
+
+
+def last_dependent_layer(found: Findings, layers: Sequence[nn.Module], context: int) -> int:
+    """The last that needs more of the layers before it than their result. Zero if none does."""
+    probe = _Probe(found, context)
+    count = len(probe.tokens)
+    with tapping(layers) as expected:
+        probe.rows(0, count)
+    probe.embedded.zero_()  # As in a later stage.
+    for layer in reversed(range(1, len(layers))):
+        stage = Stage(layer, layer + 1 if layer + 1 < len(layers) else None)
+        probe.first_attention = layer
+        try:
+            with tapping(layers) as ours, only(stage, layers, found.tuples, expected[layer]):
+                probe.rows(0, count)
+        except Exception:  # It looks for something that an earlier layer should have left.
+            return layer
+        fits = expected[layer].shape == (count, 1, found.hidden_size)
+        if not (fits and torch.equal(ours[layer + 1], expected[layer + 1])):
+            return layer
+    return 0
 
 
 def _find_parts(found: Findings) -> None:
@@ -108,6 +132,8 @@ def _compare(probe: "_Probe", found: Findings) -> None:
     expected: dict[str, deque[Tensor]] = defaultdict(deque)
 
     def record(path: str, module: nn.Module, result: Any) -> None:
+        if isinstance(result, tuple):
+            found.tuples[module] = len(result)
         if (states := _states(result, 1, count)) is not None:
             expected[path].append(states.transpose(0, 1).clone())
             if path and isinstance(module, PreTrainedModel):  # The outermost returns last.
@@ -170,7 +196,8 @@ class _Probe:
         self.found, self.context = found, context
         self.parameters = set(found.network.parameters())
         self.parts = Parts(ReferenceBackend("float32"), found.network.get_input_embeddings().weight)
-        self.caches: list[KVCache] = []
+        self.caches: dict[int, KVCache] = {}
+        self.first_attention = 0  # Of those that run.
         (vocabulary, width), generator = self.parts.table.shape, torch.Generator().manual_seed(0)
         self.tokens = torch.randint(vocabulary, (min(_TOKENS, context),), generator=generator)
         self.embedded = torch.randn(len(self.tokens), width, generator=generator)
@@ -201,7 +228,7 @@ class _StandIns(Substitutes):
     ) -> None:
         super().__init__(probe.parts, probe.embedded[span].clone(), rows)
         self._probe, self._tokens, self._counting_from = probe, probe.tokens[span], counting_from
-        self._calls = 0
+        self._calls = probe.first_attention
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
@@ -230,8 +257,10 @@ class _StandIns(Substitutes):
         layers, caches = self._probe.found.attentions, self._probe.caches
         if self._calls == len(layers):
             layers.append(describe(query, key, value, attention_mask, options, self._probe.context))
-            caches.append(self.ops.kv_cache(1, layers[-1].kv_heads, layers[-1].head_dim))
-        self.layers = iter([(layers[self._calls], caches[self._calls])])
+        layer = layers[self._calls]
+        if self._calls not in caches:
+            caches[self._calls] = self.ops.kv_cache(1, layer.kv_heads, layer.head_dim)
+        self.layers = iter([(layer, caches[self._calls])])
         self._calls += 1
         return super().attention(query, key, value, attention_mask, **options)
 

@@ -3,14 +3,14 @@
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, Self
 
 import torch
 import transformers
 from msgspec.structs import replace
-from torch import Tensor, nn
+from torch import Tensor
 
 from surefoot.backends.ops import Backend, Matrix, Pass, Rows
 from surefoot.checkpoints import Checkpoint
@@ -19,12 +19,15 @@ from surefoot.core.batch import Batch
 from surefoot.core.errors import CheckpointError, ConfigError
 from surefoot.models.caches import Kept, LayerCaches, Paged
 from surefoot.models.generic import network, weights
-from surefoot.models.generic.check import Findings, examine
+from surefoot.models.generic.check import Findings, examine, last_dependent_layer
 from surefoot.models.generic.network import Unservable
+from surefoot.models.generic.stages import find_layers, only, tapping
 from surefoot.models.generic.substitutes import Parts, Substitutes
 from surefoot.models.layers.rope import warn_of_long_frequencies
-from surefoot.models.loader import Loader
+from surefoot.models.loader import AbsentLoader, Loader
 from surefoot.models.model import FINAL, Config, Count, Length, Model, Size, parse_config
+from surefoot.models.partition import Outline
+from surefoot.models.stage import Inbox
 
 logger = logging.getLogger(__name__)
 
@@ -75,16 +78,33 @@ class Generic(Model):
             own = {"path": path, "architecture": name, "settings": settings}
             return parse_config(checkpoint, sizes | own, GenericConfig)
 
+    @classmethod
+    @torch.no_grad()
+    def outline(cls, config: GenericConfig, load: AbsentLoader, max_model_len: int) -> Outline:
+        found: Findings = config.checked(max_model_len).findings
+        count = config.num_hidden_layers
+        layers = find_layers(found.network, count)
+        sizes, tied = [1] * count, count - 1
+        if len(layers) == len(found.attentions):
+            sizes = [sum(each.numel() for each in layer.parameters()) for layer in layers]
+            with _refusing(config.path, config.architecture):
+                tied = last_dependent_layer(found, layers, max_model_len)
+        reason = "transformers' code passes more than one state from layer to layer"
+        ties = dict.fromkeys(range(1, tied + 1), reason)
+        return Outline.of(sizes, found.vocab_size, found.hidden_size, ties)
+
     def __init__(self, config: GenericConfig, load: Loader, max_model_len: int) -> None:
         found: Findings = config.findings
         self.ops, self.shard, self._halves = load.backend, load.shard, found.halves
         self.vocab_size, self.hidden_size = found.vocab_size, found.hidden_size
-        self.layers = config.num_hidden_layers
+        self.layers, self._attentions = config.num_hidden_layers, found.attentions
+        self.stage, self.inbox = load.stage, Inbox(load.stage, load.shard, load.backend)
+        self._layers, self._tuples = find_layers(found.network, self.layers), found.tuples
         with _refusing(config.path, config.architecture):
             names = weights.StoredNames(found.network, load)
             self.embedding, self.head = weights.load_tables(found.network, names, load)
-            self._parts = weights.load_parts(found, names, load)
-        if self.shard.rank == 0:
+            self._parts = weights.load_parts(found, names, load, self._layers)
+        if self.shard.rank == 0 and self.stage.is_last:
             _announce(config.architecture, found.same_bits and self.ops.device.type == "cpu")
             modules = (module for _, module in network.text_modules(found.network))
             ropes = chain.from_iterable(map(network.short_contexts, modules))
@@ -96,10 +116,10 @@ class Generic(Model):
         return weights.load_tables(built, weights.StoredNames(built, load), load)
 
     @property
-    def keeps(self) -> list[tuple[Kept, ...]]:
+    def all_keeps(self) -> list[tuple[Kept, ...]]:
         return [
             (Paged(len(self.shard.own_heads(a.heads, a.kv_heads)[1]), a.head_dim, a.window),)
-            for a in self._parts.attentions
+            for a in self._attentions
         ]
 
     def with_ops(self, ops: Backend) -> Self:
@@ -113,23 +133,37 @@ class Generic(Model):
     def compile(
         self, caches: Sequence[LayerCaches], max_rows: int, eager: bool, taps: Sequence[int] = ()
     ) -> Pass:
-        kv, layers = [cache for (cache,) in caches], self._tapped_layers() if taps else []
+        stage, table, device = self.stage, self._parts.table, self.ops.device
+        if taps and not (self._layers and table.shape[1] == self.hidden_size):
+            raise ConfigError("A draft head cannot read this model's layers. Use a draft model.")
+        kv = [cache for own in caches for cache in own]
+        watched = self._layers if taps or not stage.is_last else []
         rows: Rows = None
+        received: dict[int, Tensor] = {}
 
         def begin(own: Rows) -> Tensor:
-            nonlocal rows
+            nonlocal rows, received
             rows = own  # The backend's form of the batch, which lasts until its next pass.
-            return self.embed(own)
+            received = self.inbox.read(own)
+            return self.embed(own) if stage.is_first else received[stage.first]
 
-        embed = self.ops.compile(begin, max_rows, eager=True)
+        first_states = self.ops.compile(begin, max_rows, eager=True)
 
         @torch.inference_mode()
         def run(batch: Batch, last_tokens: Tensor | None = None) -> Tensor:
-            embedded = embed(batch, last_tokens)
-            tokens, positions = _inputs(batch, last_tokens, self.ops.device)
-            with _tapping(layers) as tapped, Substitutes(self._parts, embedded, rows, kv):
+            x = first_states(batch, last_tokens)
+            embedded = x if stage.is_first else x.new_zeros(len(x), table.shape[1])
+            tokens, positions = _inputs(batch, last_tokens, device)
+            with (
+                tapping(watched) as tapped,
+                only(stage, self._layers, self._tuples, x),
+                Substitutes(self._parts, embedded, rows, kv),
+            ):
                 tapped[FINAL] = self._halves.states(tokens, positions)
-            return torch.cat([tapped[tap].flatten(1) for tap in (FINAL, *taps)], 1)
+            states = {tap: each.flatten(1) for tap, each in (tapped | received).items()}
+            if stage.end is not None:
+                return self.inbox.outgoing(states.pop(stage.end), states)
+            return torch.cat([states[tap] for tap in (FINAL, *taps)], 1)
 
         return run
 
@@ -149,13 +183,6 @@ class Generic(Model):
         with _OutputLayer(self._parts, weight, self.head):
             logits = self._halves.logits(picked)
         return logits[:, 0].contiguous()
-
-    def _tapped_layers(self) -> Sequence[Any]:
-        modules = network.text_decoder(self._halves.whole).modules()
-        for layers in (each for each in modules if isinstance(each, nn.ModuleList)):
-            if len(layers) == self.layers and self._parts.table.shape[1] == self.hidden_size:
-                return list(layers)
-        raise ConfigError("A draft head cannot read this model's layers. Use a draft model.")
 
 
 class _OutputLayer(Substitutes):
@@ -195,25 +222,6 @@ def _refusing(path: str, architecture: str) -> Iterator[None]:
         raise CheckpointError(
             f"{path}: {architecture} cannot be served through transformers: {cause}."
         ) from error
-
-
-@contextmanager
-def _tapping(layers: Sequence[nn.Module]) -> Iterator[dict[int, Tensor]]:
-    """Collects each layer's input, and the last one's output."""
-    tapped: dict[int, Tensor] = {}
-
-    def before(layer: nn.Module, args: Any) -> None:
-        tapped[layers.index(layer)] = args[0].clone()
-
-    def after(layer: nn.Module, args: Any, result: Any) -> None:
-        tapped[len(layers)] = (result[0] if isinstance(result, tuple) else result).clone()
-
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(before))
-        if layers:
-            hooks.enter_context(layers[-1].register_forward_hook(after))
-        yield tapped
 
 
 def _inputs(

@@ -2,9 +2,10 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
@@ -82,13 +83,19 @@ def load_tables(network: Any, names: StoredNames, load: Loader) -> tuple[Matrix,
     return load.embedding_and_head(*modules, head.weight.shape, head.weight is embedding.weight)
 
 
-def load_parts(found: Findings, names: StoredNames, load: Loader) -> Parts:
-    """Everything but the tables."""
+def load_parts(
+    found: Findings, names: StoredNames, load: Loader, layers: Sequence[nn.Module]
+) -> Parts:
+    """Everything but the tables, and but those of `layers` that other stages hold."""
     network, device = found.network, load.backend.device
     table = network.get_input_embeddings().weight
-    parts = Parts(load.backend, table, load.shard, attentions=found.attentions)
+    attentions = found.attentions[load.stage.first : load.stage.end]
+    parts = Parts(load.backend, table, load.shard, attentions=attentions)
+    absent = _skip_other_stages(network, names, load, layers)
     done = {table, network.get_output_embeddings().weight}
     for path, module in text_modules(network):
+        if module in absent:
+            continue
         if module in found.experts:
             parts.experts[module] = _load_experts(module, path, found.experts[module], names, load)
             continue
@@ -108,6 +115,21 @@ def load_parts(found: Findings, names: StoredNames, load: Loader) -> Parts:
     for weight in found.replaced():  # Some code moves its input to a weight's device.
         spoil(weight, device)
     return parts
+
+
+def _skip_other_stages(
+    network: Any, names: StoredNames, load: Loader, layers: Sequence[nn.Module]
+) -> set[nn.Module]:
+    """Returns the modules that only their layers have."""
+    paths = {module: path for path, module in network.named_modules()}
+    own: set[nn.Module] = set()
+    for index, layer in enumerate(layers):
+        if load.stage.holds(index):
+            own.update(layer.modules())
+        else:
+            root, _, _ = names.tensor(next(layer.parameters())).partition(f".{index}.")
+            load.ignore(paths[layer], f"{root}.{index}")
+    return {module for layer in layers for module in layer.modules()} - own
 
 
 def _load_linear(weight: Tensor, found: Findings, name: str, load: Loader) -> Linear:

@@ -19,7 +19,7 @@ from surefoot.models.heads.eagle3 import Eagle3
 from surefoot.models.heads.mlp import MlpSpeculator
 from surefoot.models.heads.mtp import Layout, Mtp, announces_mtp, layouts
 from surefoot.models.loader import Loader
-from surefoot.models.model import Model
+from surefoot.models.model import MAX_COUNT, Model
 from surefoot.models.registry import load_vocabulary, read_config
 
 # `surefoot train-draft` writes this into config.json. Later releases must still read it.
@@ -40,6 +40,15 @@ def is_head(checkpoint: Checkpoint, dummy: bool = False) -> bool:
 def borrows_kv(checkpoint: Checkpoint) -> bool:
     """Whether it is a head that reads the target's KV, so that every rank has a part in it."""
     return bool(re.search(r"gemma4_?(unified_?)?assistant", _names(checkpoint)))
+
+
+def first_lender(target: Checkpoint) -> int:
+    """The earliest layer whose KV such a head reads: that of each type's last layer."""
+    config = read_config(target)
+    if not isinstance(config, Gemma4Config):
+        return MAX_COUNT  # The head is refused as it loads.
+    last = {config.slides(layer): layer for layer in range(config.num_hidden_layers)}
+    return min(map(config.kv_owner, last.values()))
 
 
 def load_head(
@@ -169,7 +178,10 @@ def _weights(checkpoint: Checkpoint, dummy: bool) -> Weights:
 def _target(
     model: Model, checkpoint: Checkpoint, quantization: Quantization | None, dummy: bool
 ) -> Target:
-    """A head shares the target's embedding and LM head, unless it needs a whole or int8 copy."""
+    """A head shares the target's embedding and LM head, unless it needs a whole or int8 copy.
+
+    The last stage of a pipeline has the embedding only if that is tied.
+    """
 
     @functools.cache
     def copies() -> tuple[Matrix, Matrix]:
@@ -181,6 +193,6 @@ def _target(
         model.hidden_size,
         model.vocab_size,
         model.layers,
-        embedding=lambda: model.embedding if whole else copies()[0],
+        embedding=lambda: model.embedding if whole and model.embedding else copies()[0],
         output=lambda: model.head if whole and quantized_enough else copies()[1],
     )

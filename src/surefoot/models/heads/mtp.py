@@ -108,7 +108,7 @@ def _load_blocks(model: Llama, load: Loader, names: Sequence[str]) -> list[AnyBl
         return [model.load_block_of_kind(load, name, kind) for name, kind in pairs]
     layers = [
         (kept.window is None, layer)
-        for layer, keeps in enumerate(model.keeps)
+        for layer, keeps in enumerate(model.all_keeps)
         for kept in keeps
         if isinstance(kept, Paged)
     ]

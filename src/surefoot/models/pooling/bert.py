@@ -110,21 +110,25 @@ class Bert(Model):
         self.norm = self._load_norm(load, f"{root}embeddings.LayerNorm")  # Here it comes first.
 
         attention = self.load_attention(load, root, max_model_len)
-        names = (f"{root}encoder.layer.{layer}" for layer in range(self.layers))
-        self.blocks = [self._load_block(load, name, attention) for name in names]
+        self.load_blocks(
+            load,
+            f"{root}encoder.layer",
+            lambda own, name, _: self._load_block(own, name, attention),
+        )
         buffers = (f"{root}embeddings.{name}_ids" for name in ("position", "token_type"))
         load.ignore(*buffers, "cls", "lm_head")
 
     @classmethod
     def load_tables(cls, config: BertConfig, load: Loader) -> tuple[Matrix, Matrix]:
         name = f"{cls._root(load)}embeddings.word_embeddings"
-        table = load.table(name, (config.vocab_size, config.hidden_size))
-        return table, table
+        shape, load.wants_head = (config.vocab_size, config.hidden_size), False
+        return load.embedding_and_head(name, "lm_head", shape, tied=False)
 
     @property
     def keeps(self) -> list[tuple[Kept, ...]]:
-        """No later pass reads the KV, so every layer writes over that of the first."""
-        return [self.blocks[0].keeps] + [(Borrowed(0),)] * (self.layers - 1)
+        """No later pass reads the KV, so every layer writes over that of its stage's first."""
+        first = self.stage.first
+        return [(Borrowed(first),) if i > first else kept for i, kept in enumerate(super().keeps)]
 
     @property
     def max_overrun(self) -> int:
@@ -137,10 +141,7 @@ class Bert(Model):
     def forward(
         self, rows: Rows, caches: Sequence[LayerCaches], taps: Sequence[int] = ()
     ) -> Tensor:
-        x = self.embed(rows)
-        for block, cache in zip(self.blocks, caches, strict=True):
-            x = block(self.ops, x, rows, cache)
-        return x
+        return self.run_layers(rows, caches)[0]
 
     def compile(
         self, caches: Sequence[LayerCaches], max_rows: int, eager: bool, taps: Sequence[int] = ()

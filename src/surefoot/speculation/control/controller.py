@@ -3,6 +3,9 @@
 Predictions choose what to draft: `prices` goes to `TreeBuilder.select`, which takes the nodes that
 give the most tokens per second. The wall clock then checks them: `record` books what the step
 really gained in a `LossBudget`, and `wants_step` says no while that is used up.
+
+In a pipeline, a step's seconds are those that its streams wait: from its start until it is
+collected. Each micro-batch thus accounts for all of the wall clock.
 """
 
 from typing import NamedTuple
@@ -28,6 +31,20 @@ def cost_weight(streams: int) -> float:
     return float(streams**0.25)
 
 
+class Company(NamedTuple):
+    """The other steps that shared a pipeline with a step. Their work is part of its wall time."""
+
+    steps: int = 0  # The most at once.
+    drafts: bool = False  # Whether any of them speculated,
+    prompts: bool = False  # or read a prompt.
+
+    def joined(self, steps: int, drafts: bool, prompts: bool) -> "Company":
+        return Company(max(self.steps, steps), self.drafts or drafts, self.prompts or prompts)
+
+
+ALONE = Company()
+
+
 class Outcome(NamedTuple):
     """What a speculating step spent and gained."""
 
@@ -37,6 +54,8 @@ class Outcome(NamedTuple):
     accepted: int
     seconds: float  # Of the whole step, without the drafter's reading of prompts.
     pass_seconds: float  # The part of that which went to the target's pass and draws.
+    probing: bool = False  # As `Controller.probing`, when it began.
+    company: Company = ALONE
 
 
 class Controller:
@@ -94,30 +113,39 @@ class Controller:
         spent = min(seconds / nodes, 2 * self._node_seconds)  # The machine may have stalled.
         self._node_seconds += 0.1 * (spent - self._node_seconds)
 
-    def record_plain(self, work: Work, streams: int, seconds: float) -> None:
+    def record_plain(
+        self, work: Work, streams: int, seconds: float, company: Company = ALONE
+    ) -> None:
         """A step without speculation took this long."""
-        if self._overlap_lost:  # Any difference from the baseline is speculation's doing.
-            self.budget.add(self._baseline(work) - seconds)
+        if self._overlap_lost or (company.drafts and not company.prompts):
+            # Any difference from the baseline is speculation's doing. In a pipeline, the time of
+            # a prompt would drown it, and `record` has charged an estimate instead.
+            if self._overlap_lost or work.rows == work.spans:
+                self.budget.add(self._baseline(work) - seconds)
             self._overlap_lost = False
             return
-        self._costs.record(work, seconds)
+        if not company.prompts:
+            self._costs.record(work, seconds)
         if streams:
-            error = min(max(seconds / self._baseline(work), 0.5), 1.5)  # Clipped against stalls.
-            self._plain_factor *= 1 + 0.3 * (error - 1)
+            if not company.prompts:
+                error = min(max(seconds / self._baseline(work), 0.5), 1.5)  # Against stalls.
+                self._plain_factor *= 1 + 0.3 * (error - 1)
             self._baseline_streams, self._steps_since_baseline = streams, 0
             self.plain_seconds = self._baseline(Work.decode(streams, work.context * streams))
 
     def record(self, step: Outcome) -> None:
         """Book a speculating step: the time that its accepted tokens saved, less what it added."""
-        work, streams = step.work, step.streams
-        self._costs.record(work, step.pass_seconds, always=self.probing)
+        work, streams, company = step.work, step.streams, step.company
+        if not company.prompts:
+            self._costs.record(work, step.pass_seconds, always=step.probing)
         self.plain_seconds = self._baseline(Work.decode(streams, work.context * streams))
         plain_work = work.without_drafts(step.drafted)
-        if plain_work.rows == plain_work.spans or self._overlaps:
-            longer = step.pass_seconds - self._baseline(plain_work)
-        else:  # On a CPU, the noise in a prompt's time would drown what the draft rows add.
-            longer = self._costs.seconds(work) - self._costs.seconds(plain_work)
-        added = step.seconds - step.pass_seconds + max(longer, 0.0)
+        added = step.seconds - step.pass_seconds
+        if self._overlaps or (plain_work.rows == plain_work.spans and not company.prompts):
+            added += max(step.pass_seconds - self._baseline(plain_work), 0.0)
+        else:  # The noise in a prompt's time would drown what the draft rows add.
+            added *= 1 + company.steps  # The others have waited for the proposers too.
+            added += max(self._costs.seconds(work) - self._costs.seconds(plain_work), 0.0)
         saved = self.plain_seconds * step.accepted / streams
         self.budget.add(saved / cost_weight(streams) - added)
         self._steps_since_baseline += 1

@@ -42,6 +42,18 @@ class _Benefit:
         self.missed = (1 - fade) * self.missed + missed
 
 
+@dataclass
+class Effort:
+    """What the drafter has put into one step."""
+
+    catch_up_seconds: float = 0.0
+    spent_seconds: float = 0.0  # On its other passes, and on the target's rows that they added.
+    token_seconds: float = 0.0  # What one more token is worth.
+    lookup_only: Selection | None = None  # Lookup's own, if the drafter has changed it.
+    # How many steps wait for each of its passes. In a pipeline, those in flight do too.
+    waiting_steps: int = 1
+
+
 def draft_fully(drafter: Drafter, builder: TreeBuilder, rows: int) -> Selection:
     """The fixed policy: every node that has a row is expanded, up to the limit on depth."""
     backlogs = _backlogs(drafter, builder)
@@ -76,22 +88,25 @@ class Drafting:
         self._clock = clock
         self._benefits: defaultdict[Hashable, _Benefit] = defaultdict(_Benefit)
         self._usual_length = 64.0  # A moving mean of the answers' lengths.
-        # Of the current step.
-        self.catch_up_seconds = 0.0
-        self._spent_seconds = 0.0  # On its other passes, and on the target's rows that they added.
-        self._token_seconds = 0.0  # What one more token is worth.
-        self._lookup_only: Selection | None = None  # Lookup's own, if the drafter has changed it.
+        self._effort = Effort()  # Of the step that is being drafted for.
 
     def grow(
-        self, builder: TreeBuilder, selection: Selection, prices: list[float], load: Hashable
+        self,
+        builder: TreeBuilder,
+        selection: Selection,
+        prices: list[float],
+        load: Hashable,
+        effort: Effort,
     ) -> Selection:
-        """Improve on lookup's selection. What passes achieve is learnt for each kind of `load`."""
-        self.catch_up_seconds, self._lookup_only = 0.0, None
+        """Improve on lookup's selection, and fill in `effort`.
+
+        What passes achieve is learnt for each kind of `load`.
+        """
         if self.budget.seconds <= 0:
             return selection
-        started, best = self._clock(), selection
+        started, best, self._effort = self._clock(), selection, effort
         weight = cost_weight(len(builder.roots))
-        self._token_seconds = prices[len(selection.nodes)] / selection.tokens / weight
+        effort.token_seconds = prices[len(selection.nodes)] / selection.tokens / weight
         benefit = self._benefits[load]
         benefit.record(0.0, 0.0, _IDLE_FADE)
         try:
@@ -99,20 +114,20 @@ class Drafting:
                 best = self._expand(builder, selection, prices, self._catch_up(backlogs), benefit)
         finally:  # A drafter that raises has taken time too.
             rows = (prices[len(best.nodes)] - prices[len(selection.nodes)]) / weight
-            self._spent_seconds = self._clock() - started - self.catch_up_seconds + rows
-        self._lookup_only = None if best is selection else selection
+            passes = self._clock() - started - effort.catch_up_seconds
+            effort.spent_seconds = effort.waiting_steps * passes + rows
+        effort.lookup_only = None if best is selection else selection
         return best
 
-    def record(self, updates: list[Update]) -> None:
+    def record(self, effort: Effort, updates: list[Update]) -> None:
         """Book a speculating step: the tokens that lookup alone would have missed, and the cost."""
         gained = 0
-        if self._lookup_only:
+        if effort.lookup_only:
             emitted = {update.id: tuple(update.tokens) for update in updates}
             gained = sum([update.accepted for update in updates])
-            for node in self._lookup_only.nodes:
-                gained -= emitted[node.tree.seq.id][: len(node.path)] == node.path
-        self.budget.add(gained * self._token_seconds - self._spent_seconds)
-        self._lookup_only, self._spent_seconds, self.catch_up_seconds = None, 0.0, 0.0
+            for node in effort.lookup_only.nodes:  # Its sequence may have been aborted.
+                gained -= emitted.get(node.tree.seq.id, ())[: len(node.path)] == node.path
+        self.budget.add(gained * effort.token_seconds - effort.spent_seconds)
 
     def forget(self, seq: Seq) -> None:
         self._catching_up.discard(seq)
@@ -135,8 +150,8 @@ class Drafting:
         # the worth of one pass over the roots, less its cost with a typical backlog of two tokens.
         reach = self._drafter.reach
         gained = ratio * _missed(roots, reach)
-        saved = gained * self._token_seconds
-        saved -= self._costs.seconds(_work(roots, dict.fromkeys(backlogs, 2), reach))
+        usual = self._costs.seconds(_work(roots, dict.fromkeys(backlogs, 2), reach))
+        saved = gained * self._effort.token_seconds - self._effort.waiting_steps * usual
         saved /= max(gained / len(roots), 1.0)  # A block's pass serves several tokens.
         chosen, available = {}, self.budget.seconds - self.owed_seconds
         for seq, backlog in backlogs.items() if saved > 0 else ():
@@ -158,7 +173,7 @@ class Drafting:
         work = self._drafter.prepare(behind)
         if not work.rows:
             return {seq: backlog for seq, backlog in backlogs.items() if seq not in behind}
-        seconds = self.catch_up_seconds = self._clock() - started
+        seconds = self._effort.catch_up_seconds = self._clock() - started
         self._costs.record(work, seconds, always=True)
         left = backlogs | {seq: self._drafter.backlog(seq) or 0 for seq in behind}
         read = {seq: backlogs[seq] - left[seq] for seq in behind if left[seq] < backlogs[seq]}
@@ -179,7 +194,8 @@ class Drafting:
     ) -> Selection:
         """Run passes while the tokens that the next should add are worth more than its time."""
         began = started = self._clock()
-        weight, reach = cost_weight(len(builder.roots)), self._drafter.reach
+        weight = cost_weight(len(builder.roots)) * self._effort.waiting_steps
+        reach = self._drafter.reach
         while True:
             rate = selection.tokens / (weight * (started - began) + prices[len(selection.nodes)])
             nodes = _unexpanded(self._drafter, builder, selection, backlogs)

@@ -47,7 +47,7 @@ class DraftBlock(DraftModel, Proposer):
         return Work(backlog, 0, 0, 0, 1)
 
     def prepare(self, behind: list[Seq]) -> Work:
-        self._shares, self._guesses = {}, {}
+        self._guesses = {}
         work = Work.of(self._store_context(behind), outputs=0)
         return Work(math.ceil(work.rows * self._head.context_share), 0, 0, 0, work.spans)
 
@@ -68,7 +68,7 @@ class DraftBlock(DraftModel, Proposer):
     def offer(self, node: Node) -> list[Offer]:
         if node.is_leaf or not (guess := self._guesses.get(self._place(node))):
             return []
-        self._shares[node.tree, node.path], offers = guess
+        node.tree.shares[node.path], offers = guess
         return offers
 
     def _store_context(self, seqs: list[Seq]) -> list[Span]:

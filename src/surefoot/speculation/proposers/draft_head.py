@@ -26,7 +26,7 @@ class DraftHead(DraftModel):
     def can_expand(self, node: Node) -> bool:
         if self._head.depth is not None and len(node.path) >= self._head.depth:
             return False
-        return not node.path or (node.tree, node.path[:-1]) in self._shares
+        return not node.path or node.path[:-1] in node.tree.shares
 
     def expand(self, nodes: list[Node]) -> dict[Node, list[Offer]]:
         stages: dict[int, list[Node]] = {}

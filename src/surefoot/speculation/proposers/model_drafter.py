@@ -31,14 +31,12 @@ class ModelDrafter:
         self._scratch = Scratch(scratch)
         self._scaling = TemperatureScaling()
         self._reported_not_finite = False
-        # Of each node that was expanded in this step.
-        self._shares: dict[tuple[Tree, tuple[int, ...]], dict[int, float]] = {}
 
     def catch_up_work(self, backlog: int, length: int) -> Work:
         return Work(backlog, 0, backlog * (length - backlog / 2), length, 1)
 
     def prepare(self, behind: list[Seq]) -> Work:
-        self._scratch, self._shares = Scratch(self._scratch_slots), {}
+        self._scratch = Scratch(self._scratch_slots)
         return Work.of([], outputs=0)
 
     def can_expand(self, node: Node) -> bool:
@@ -46,7 +44,7 @@ class ModelDrafter:
 
     def learn(self, tree: Tree, tokens: list[int]) -> None:
         for depth, token in enumerate(tokens):
-            if shares := self._shares.pop((tree, tuple(tokens[:depth])), None):
+            if shares := tree.shares.get(tuple(tokens[:depth])):
                 self._scaling.learn(shares, token)
 
     def forget(self, seq: Seq) -> None:
@@ -70,7 +68,7 @@ class ModelDrafter:
             draws = [self._draw(row, node) for row, node in enumerate(group)]
             rankings = self._runner.rank(draws, group[0].tree.limits.branching)
             for node, draw, ranking in zip(group, draws, rankings, strict=True):
-                self._shares[node.tree, node.path], offers[node] = self._judge(draw, ranking)
+                node.tree.shares[node.path], offers[node] = self._judge(draw, ranking)
         return offers
 
     def _judge(self, draw: Draw, ranking: Ranking) -> tuple[dict[int, float], list[Offer]]:

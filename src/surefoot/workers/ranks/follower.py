@@ -7,13 +7,14 @@ import socket
 import threading
 import time
 import traceback
+from collections.abc import Sequence
 from typing import NoReturn, get_args
 
 from msgspec.structs import astuple, replace
 
 from surefoot.backends.cpu.threads import pinned
 from surefoot.backends.ops import Backend
-from surefoot.backends.ranks import Group, open_group
+from surefoot.backends.ranks import Group
 from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable, RankLost, SurefootError
 from surefoot.core.messages import Refusal
@@ -21,6 +22,7 @@ from surefoot.core.orders import WorkerOrder
 from surefoot.system.channel import Channel, Failure, forward_log
 from surefoot.workers.local import LocalWorker
 from surefoot.workers.rank_setup import RankSetup
+from surefoot.workers.ranks.layout import Connections, connect
 from surefoot.workers.ranks.messages import (
     HEARTBEAT_SECONDS,
     Allocate,
@@ -30,18 +32,23 @@ from surefoot.workers.ranks.messages import (
     CopySlots,
     Heartbeat,
     Hello,
+    Joined,
     Launch,
     Loaded,
     Prepared,
     Project,
     Ready,
     Role,
+    Taps,
     ToFollower,
 )
 from surefoot.workers.ranks.page_tables import ReceivedTables
 from surefoot.workers.sizing import CacheSizes, MemoryProfile
 
 _groups: list[Group] = []  # This process's, which each heartbeat checks.
+_workers: list[
+    LocalWorker
+] = []  # Its one, once that has loaded. Each heartbeat gives its progress.
 
 
 def follow(connection: socket.socket) -> NoReturn:
@@ -63,7 +70,9 @@ def follow(connection: socket.socket) -> NoReturn:
 def _serve(channel: Channel) -> NoReturn:
     assignment: Assignment = channel.receive()
     with pinned(*assignment.cores) as threads:
-        worker = LocalWorker(assignment.config, setup=_FollowerSetup(channel, assignment, threads))
+        setup = _FollowerSetup(channel, assignment, threads)
+        _workers.append(worker := LocalWorker(assignment.config, setup=setup))
+        _, inlet, outlet = setup.connections
         tables = {role: ReceivedTables() for role in get_args(Role)}
         gc.freeze()
         gc.enable()
@@ -80,8 +89,12 @@ def _serve(channel: Channel) -> NoReturn:
                     batch = tables[role].restore(step.batch, extends)
                     if role == "head" and worker.head:
                         worker.head.forward(batch)
-                    else:
-                        owner.launch(replace(step, batch=batch))
+                        continue
+                    if inlet:
+                        owner.expect(batch, inlet)()
+                    owner.launch(replace(step, batch=batch))
+                    if outlet:
+                        owner.pass_on(outlet)
                 case Project(role, rows):
                     getattr(worker, role).project(rows)
                 case order:
@@ -104,14 +117,21 @@ def _take_part(channel: Channel, worker: LocalWorker, order: WorkerOrder) -> Non
 
 class _FollowerSetup(RankSetup):
     def __init__(self, channel: Channel, assignment: Assignment, threads: int) -> None:
-        super().__init__(assignment.spec.rank, assignment.gpu, threads)
+        super().__init__(assignment.seat.rank, assignment.gpu, threads, assignment.seat.stage)
+        self.connections = Connections()
         self._channel = channel
-        self._spec = assignment.spec
+        self._seat = assignment.seat
 
-    def join_group(self, config: EngineConfig, fingerprint: str, backend: Backend) -> Group:
+    def join_group(self, config: EngineConfig, fingerprint: str, backend: Backend) -> Group | None:
         self._channel.send(BackendOpen(fingerprint))
         self._channel.receive()
-        return open_group(self._spec, backend, _groups.append)
+        self.connections = connect(self._seat, backend, _groups.append)
+        self._channel.send(Joined())
+        return self.connections.group
+
+    def agree_on_taps(self, own: Sequence[int]) -> Sequence[int]:
+        agreed: Taps = self._channel.receive()
+        return agreed.taps
 
     def cache_sizes(self, config: EngineConfig, profile: MemoryProfile, context: int) -> CacheSizes:
         self._channel.send(Loaded(profile))
@@ -120,7 +140,7 @@ class _FollowerSetup(RankSetup):
 
 
 def _send_heartbeats(channel: Channel) -> NoReturn:
-    while channel.send(Heartbeat()):
+    while channel.send(Heartbeat(sum([worker.progress() for worker in _workers]))):
         time.sleep(HEARTBEAT_SECONDS)
         try:
             for group in _groups:

@@ -44,6 +44,7 @@ class Followers:
         }
         self._answers: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()
         self._progress: Callable[[], int] | None = None  # Known once all ranks have loaded.
+        self._reported = dict.fromkeys(self._channels, 0)
         self._waiting = self._loading = False
         self._error: SurefootError | None = None
         self._ended = threading.Event()
@@ -54,10 +55,15 @@ class Followers:
     def send(self, rank: int, message: Struct) -> None:
         self._channels[rank].send(message)
 
-    def broadcast(self, message: Struct) -> None:
+    def broadcast(self, message: Struct, ranks: range | None = None) -> None:
+        """To these ranks, or else to all."""
         data = frame(message)
-        for channel in self._channels.values():
-            channel.send(data)
+        for rank in self._channels if ranks is None else ranks:
+            self._channels[rank].send(data)
+
+    def progress(self) -> int:
+        """The sum of the followers' own, as of their last heartbeats."""
+        return sum(self._reported.values())
 
     def gather(self, kind: type[M]) -> list[M]:
         """Waits for the next answer of each follower."""
@@ -213,7 +219,7 @@ class Followers:
         for message in messages:
             match message:
                 case Heartbeat():
-                    pass
+                    self._reported[rank] = message.progress
                 case Log():
                     message.write(f"Rank {rank}: ")
                 case Failure():

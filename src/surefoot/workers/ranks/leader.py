@@ -11,17 +11,20 @@ from msgspec.structs import replace
 from surefoot.backends import uses_gpu
 from surefoot.backends.cpu.threads import confined, pinned, rank_cpus
 from surefoot.backends.ops import Backend
-from surefoot.backends.ranks import Group, RankSpec, Rendezvous, open_group
-from surefoot.core.config import EngineConfig
+from surefoot.backends.ranks import Group, Rendezvous
+from surefoot.backends.ranks.group import Address
+from surefoot.core.config import EngineConfig, scratch_slots
 from surefoot.core.errors import ConfigError, SurefootError
 from surefoot.core.messages import EngineInfo
 from surefoot.core.orders import OpenCaches, WorkerOrder
+from surefoot.models.stage import Stage
 from surefoot.workers.head_states import StateStore
-from surefoot.workers.loading import check_sizes, shards_draft
+from surefoot.workers.loading import plan_stages, shards_draft
 from surefoot.workers.local import LocalWorker
 from surefoot.workers.rank_setup import RankSetup
 from surefoot.workers.ranks.executor import Executor
 from surefoot.workers.ranks.followers import Followers
+from surefoot.workers.ranks.layout import Connections, assign_seats, connect
 from surefoot.workers.ranks.messages import (
     Allocate,
     Assignment,
@@ -29,14 +32,17 @@ from surefoot.workers.ranks.messages import (
     Commit,
     Committed,
     Hello,
+    Joined,
     JoinGroup,
     Loaded,
     Prepared,
     Ready,
+    Taps,
 )
 from surefoot.workers.ranks.processes import ProcessExecutor
 from surefoot.workers.ranks.ray.executor import RayExecutor
-from surefoot.workers.ranks.sharded import ShardedHead, ShardedRunner
+from surefoot.workers.ranks.sharded import Peers, ShardedHead, ShardedRunner
+from surefoot.workers.ranks.staged import EarlierStages, StagedRunner
 from surefoot.workers.sizing import CacheSizes, MemoryProfile, cache_sizes
 from surefoot.workers.worker import HeadRunner, Runner
 
@@ -49,23 +55,24 @@ class Leader:
     def __init__(
         self, config: EngineConfig, on_loss: Callable[[SurefootError], None], taps: Sequence[int]
     ) -> None:
-        check_sizes(config)
+        stages = plan_stages(config)
         followers = Followers(_executor(config), config.watchdog_timeout, on_loss)
         self._stop_followers = weakref.finalize(self, followers.close)
         try:
             with followers.in_lockstep():
                 shares = core_shares([Hello.here(), *followers.gather(Hello)])
                 with pinned(*shares[0]) as threads:
-                    self._local = LocalWorker(
-                        config, taps, _LeaderSetup(followers, shares, threads)
-                    )
+                    setup = _LeaderSetup(followers, shares, threads, stages)
+                    self._local = LocalWorker(config, taps, setup)
                 followers.gather(Ready)
         except BaseException:
             self._stop_followers()
             raise
-        followers.begin(self._local.progress)
+        local = self._local  # The watcher must not keep this object alive.
+        followers.begin(lambda: local.progress() + followers.progress())
 
         self._followers, self._cpus = followers, rank_cpus(*shares[0])
+        self._inlet = setup.connections.inlet
         self._shard_runners()
 
     @property
@@ -101,29 +108,42 @@ class Leader:
         return self._local.has_adapter(digest)
 
     def progress(self) -> int:
-        return self._local.progress()
+        return self._local.progress() + self._followers.progress()
 
     def close(self) -> None:
         self._stop_followers()
         self._local.close()
 
     def _shard_runners(self) -> None:
-        local, followers, cpus = self._local, self._followers, self._cpus
-        self.target = ShardedRunner("target", local.target, followers, cpus)
+        local, config = self._local, self.info.config
+        size, ranks = config.tensor_parallel_size, config.ranks
+        peers = Peers(self._followers, range(1, size), self._cpus)
+        self.target: ShardedRunner
+        self.draft: Runner | None = local.draft
+        self_draft = local.draft if config.self_draft else None
+        if self._inlet:
+            earlier = EarlierStages(
+                range(ranks - size, ranks), range(size, ranks - size), self._inlet
+            )
+            arguments = peers, earlier, scratch_slots(config)
+            self.target = target = StagedRunner("target", local.target, *arguments)
+            if self_draft:
+                self.draft = StagedRunner("draft", self_draft, *arguments, target)
+        else:
+            self.target = ShardedRunner("target", local.target, peers)
+            if self_draft:
+                self.draft = ShardedRunner("draft", self_draft, peers, self.target)
+        if local.draft and not self_draft and shards_draft(config):
+            self.draft = ShardedRunner("draft", local.draft, peers)
         self.head: HeadRunner | None = local.head
         if local.head and local.head.borrows:
-            self.head = ShardedHead(local.head, self.target, followers, cpus)
-        self.draft: Runner | None = local.draft
-        if local.draft and self.info.config.self_draft:
-            self.draft = ShardedRunner("draft", local.draft, followers, cpus, self.target)
-        elif local.draft and shards_draft(self.info.config):
-            self.draft = ShardedRunner("draft", local.draft, followers, cpus)
+            self.head = ShardedHead(local.head, self.target, peers)
 
 
 def _executor(config: EngineConfig) -> Executor:
     if config.distributed_executor_backend == "ray":
         return RayExecutor(config, uses_gpu(config))
-    return ProcessExecutor(config.tensor_parallel_size)
+    return ProcessExecutor(config.ranks)
 
 
 def core_shares(hellos: list[Hello]) -> list[tuple[int, int]]:
@@ -132,25 +152,29 @@ def core_shares(hellos: list[Hello]) -> list[tuple[int, int]]:
 
 
 class _LeaderSetup(RankSetup):
-    def __init__(self, followers: Followers, shares: list[tuple[int, int]], threads: int) -> None:
-        super().__init__(0, followers.locations[0].gpu, threads)
+    def __init__(
+        self, followers: Followers, shares: list[tuple[int, int]], threads: int, stages: list[Stage]
+    ) -> None:
+        super().__init__(0, followers.locations[0].gpu, threads, stages[-1])
+        self.connections = Connections()
         self._followers = followers
         self._core_shares = shares
+        self._stages = stages
 
-    def join_group(self, config: EngineConfig, fingerprint: str, backend: Backend) -> Group:
+    def join_group(self, config: EngineConfig, fingerprint: str, backend: Backend) -> Group | None:
         followers, locations = self._followers, self._followers.locations
-        hosts = {location.host for location in locations}
-        shared = len(hosts) == 1 and os.environ.get("SUREFOOT_SHARED_MEMORY") != "0"
-        with contextlib.closing(Rendezvous(locations[0].host)) as rendezvous:
-            specs = [
-                RankSpec(rank, len(locations), rendezvous.address, location.host, shared)
-                for rank, location in enumerate(locations)
-            ]
+        hosts = [location.host for location in locations]
+        with contextlib.ExitStack() as places:
+
+            def new_rendezvous() -> Address:
+                return places.enter_context(contextlib.closing(Rendezvous(hosts[0]))).address
+
+            seats = assign_seats(self._stages, hosts, new_rendezvous)
             config = _with_absolute_paths(config)
             for rank in range(1, len(locations)):
                 followers.send(
                     rank,
-                    Assignment(config, specs[rank], self._core_shares[rank], locations[rank].gpu),
+                    Assignment(config, seats[rank], self._core_shares[rank], locations[rank].gpu),
                 )
             for rank, arrived in enumerate(followers.gather(BackendOpen), 1):
                 if arrived.fingerprint != fingerprint:
@@ -159,14 +183,26 @@ class _LeaderSetup(RankSetup):
                         "device or another version of Surefoot than rank 0."
                     )
             followers.broadcast(JoinGroup())
-            group = followers.connect(lambda: open_group(specs[0], backend, followers.watch))
-        logger.info(
-            "%d ranks on %s exchange through %s.",
-            len(locations),
-            ", ".join(sorted(hosts)),
-            group.transport,
-        )
+
+            def meet() -> Connections:
+                connections = connect(seats[0], backend, followers.watch)
+                followers.gather(Joined)
+                return connections
+
+            self.connections = group, inlet, _ = followers.connect(meet)
+        where = ", ".join(sorted(set(hosts)))
+        if group:
+            logger.info("%d ranks on %s exchange through %s.", group.size, where, group.transport)
+        if inlet:
+            logger.info(
+                "%d stages on %s begin at layers %s, and are linked through %s.",
+                *(len(self._stages), where, [s.first for s in self._stages], inlet.transport),
+            )
         return group
+
+    def agree_on_taps(self, own: Sequence[int]) -> Sequence[int]:
+        self._followers.broadcast(Taps(own))
+        return own
 
     def cache_sizes(self, config: EngineConfig, profile: MemoryProfile, context: int) -> CacheSizes:
         profiles = [profile, *(loaded.profile for loaded in self._followers.gather(Loaded))]

@@ -6,13 +6,13 @@ from typing import Literal, Self
 
 from msgspec import Struct
 
-from surefoot.backends.ranks import RankSpec
 from surefoot.core.batch import Replay, Step
 from surefoot.core.config import EngineConfig
 from surefoot.core.messages import Refusal
 from surefoot.core.orders import WorkerOrder
 from surefoot.system.channel import Failure, Log
 from surefoot.system.memory import machine_id
+from surefoot.workers.ranks.layout import Seat
 from surefoot.workers.sizing import CacheSizes, MemoryProfile
 
 HEARTBEAT_SECONDS = 0.5
@@ -34,7 +34,7 @@ class Hello(Struct, tag=True, frozen=True):
 
 class Assignment(Struct, tag=True):
     config: EngineConfig  # With all that the bits depend on filled in.
-    spec: RankSpec
+    seat: Seat
     cores: tuple[int, int]  # Which share of its machine's cores the rank gets, and of how many.
     gpu: int
 
@@ -47,6 +47,16 @@ class BackendOpen(Struct, tag=True):
 
 class JoinGroup(Struct, tag=True):
     """Every backend is open: go to the rendezvous."""
+
+
+class Joined(Struct, tag=True):
+    """The rank no longer needs any rendezvous."""
+
+
+class Taps(Struct, tag=True):
+    """Rank 0's head has loaded, and reads the target's states at these."""
+
+    taps: Sequence[int]
 
 
 class Loaded(Struct, tag=True):
@@ -103,7 +113,10 @@ class Committed(Struct, tag=True):
 class Heartbeat(Struct, tag=True):
     """Comes from a thread of its own, so also in the middle of a pass."""
 
+    progress: int = 0  # As `Worker.progress`. Rank 0 has none while it awaits an earlier stage.
+
 
 Command = Launch | Project
-ToFollower = Assignment | JoinGroup | Allocate | Command | WorkerOrder | Commit
-ToLeader = Hello | BackendOpen | Loaded | Ready | Prepared | Committed | Heartbeat | Log | Failure
+ToFollower = Assignment | JoinGroup | Taps | Allocate | Command | WorkerOrder | Commit
+_Answer = Hello | BackendOpen | Joined | Loaded | Ready | Prepared | Committed
+ToLeader = _Answer | Heartbeat | Log | Failure

@@ -16,22 +16,30 @@ from surefoot.workers.ranks.page_tables import SentTables
 from surefoot.workers.worker import HeadRunner, Ranker, Runner
 
 
+class Peers(NamedTuple):
+    """Rank 0's place among the ranks of its stage."""
+
+    followers: Followers
+    ranks: range  # The others.
+    cpus: set[int]  # Its own.
+
+
 class _Sharded:
     """Logits are gathered on rank 0, so only it samples."""
 
-    def __init__(self, role: Role, own: Ranker, followers: Followers, cpus: set[int]) -> None:
+    def __init__(self, role: Role, own: Ranker, peers: Peers) -> None:
         self.vocab_size = own.vocab_size
         self.context = own.context
         self.recurrent = own.recurrent
         self._role = role
         self._own = own
-        self._followers = followers
-        self._cpus = cpus
+        self._peers = peers
+        self._followers = peers.followers
         self._tables = SentTables()
 
     def project(self, rows: Sequence[int]) -> None:
         with self._in_lockstep():
-            self._followers.broadcast(Project(self._role, rows))
+            self._followers.broadcast(Project(self._role, rows), self._peers.ranks)
             self._own.project(rows)
 
     def rank(self, draws: Sequence[Draw], count: int) -> list[Ranking]:
@@ -39,13 +47,15 @@ class _Sharded:
             return self._own.rank(draws, count)
 
     def _broadcast(self, step: Step, updates: list[CopySlots | list[Replay]]) -> None:
-        batch, extends = self._tables.shorten(step.batch)
-        self._followers.broadcast(Launch(self._role, updates, replace(step, batch=batch), extends))
+        if ranks := self._peers.ranks:
+            batch, extends = self._tables.shorten(step.batch)
+            launch = Launch(self._role, updates, replace(step, batch=batch), extends)
+            self._followers.broadcast(launch, ranks)
 
     @contextlib.contextmanager
     def _in_lockstep(self) -> Iterator[None]:
         # Pinned to its cores for this call alone, since the thread may be the user's own.
-        with self._followers.in_lockstep(), confined(self._cpus):
+        with self._followers.in_lockstep(), confined(self._peers.cpus):
             yield
 
 
@@ -56,11 +66,10 @@ class ShardedRunner(_Sharded):
         self,
         role: Role,
         own: Runner,
-        followers: Followers,
-        cpus: set[int],
+        peers: Peers,
         cache_owner: "ShardedRunner | None" = None,
     ) -> None:
-        super().__init__(role, own, followers, cpus)
+        super().__init__(role, own, peers)
         self._cache_owner = cache_owner
         self.asynchronous = own.asynchronous
         self._unsent: list[CopySlots | list[Replay]] = []
@@ -111,10 +120,8 @@ class ShardedRunner(_Sharded):
 class ShardedHead(_Sharded):
     """A head that reads the target's KV, of which each rank has a part."""
 
-    def __init__(
-        self, own: HeadRunner, target: ShardedRunner, followers: Followers, cpus: set[int]
-    ) -> None:
-        super().__init__("head", own, followers, cpus)
+    def __init__(self, own: HeadRunner, target: ShardedRunner, peers: Peers) -> None:
+        super().__init__("head", own, peers)
         self.stages, self.depth = own.stages, own.depth
         self.attends, self.borrows = own.attends, own.borrows
         self._target = target
