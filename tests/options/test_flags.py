@@ -142,6 +142,20 @@ def test_the_key_comes_from_the_flag_or_else_the_environment(monkeypatch):
     assert read("m --api-key flag").server.api_keys == ("flag",)
 
 
+def test_the_stages_depths_come_from_a_flag_or_else_the_environment(monkeypatch):
+    def depths(flags):
+        return read(f"m {flags}").engine.pipeline_layer_partition
+
+    monkeypatch.delenv("VLLM_PP_LAYER_PARTITION", raising=False)
+    monkeypatch.setenv("SGLANG_PP_LAYER_PARTITION", "1,3")
+    assert (depths("-pp 2"), depths("")) == ("1,3", None)
+    monkeypatch.setenv("VLLM_PP_LAYER_PARTITION", "2,2")
+    assert depths("-pp 2") == "2,2"
+    assert depths("-pp 2 --pipeline-layer-partition 3,1") == "3,1"
+    with pytest.raises(ConfigError, match="needs a --pipeline-parallel-size above 1"):
+        depths("--pipeline-layer-partition 3,1")
+
+
 def test_the_pools_size_comes_from_a_flag_or_else_the_environment(monkeypatch):
     def size(space, flags=""):
         monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", space)

@@ -181,14 +181,19 @@ def assert_teaches_the_logits(target, model):
 
 @pytest.mark.parametrize(
     ("family", "ranks"),
-    [("llama", 1), ("qwen3_5", 1), pytest.param("llama", 2, marks=pytest.mark.slow)],
+    [
+        ("llama", {}),
+        ("qwen3_5", {}),
+        pytest.param("llama", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5", {"pipeline_parallel_size": 2}, marks=pytest.mark.thorough),
+    ],
 )
 def test_answers_hold_the_targets_states_even_under_preemption(family, ranks, monkeypatch):
     from transformers import AutoModelForCausalLM
 
     folder = tiny.shared(family)
     config = EngineConfig(model=str(folder), speculation=False, threads=1, max_total_tokens=128)
-    config = replace(config, tensor_parallel_size=ranks)
+    config = replace(config, **ranks)
     kept, preempted, step = {}, [], Engine.step
 
     def watched(engine):

@@ -55,6 +55,8 @@ class Inbox:
 
     def fill(self, states: Tensor) -> None:
         """With the result of a pass of the stage before."""
+        if self._group and self._group.rank:
+            return
         parts = states.chunk(len(self._parts), dim=1)
         for buffer, part in zip(self._parts.values(), parts, strict=True):
             buffer[: len(part)] = part

@@ -31,6 +31,7 @@ def assemble(values: dict[str, Any], spell: Callable[[str], str]) -> EngineConfi
         values["hf_overrides"] = values.get("hf_overrides", {}) | rope
     _choose_task(values, spell)
     _size_pool(values, spell)
+    _cut_stages(values, spell)
     _count_media(values, spell)
     _choose_drafter(values, spell)
     _name_adapters(values, spell)
@@ -66,6 +67,15 @@ def _size_pool(values: dict[str, Any], spell: Callable[[str], str]) -> None:
         if not re.fullmatch(r"\d{1,6}(\.\d+)?", space.strip()):
             raise ConfigError(f"VLLM_CPU_KVCACHE_SPACE must be a number of GiB, not {space!r}.")
         values["kv_cache_memory_bytes"] = int(float(space) * 2**30) or None
+
+
+def _cut_stages(values: dict[str, Any], spell: Callable[[str], str]) -> None:
+    name = "pipeline_layer_partition"
+    if values.get("pipeline_parallel_size", 1) > 1:
+        variables = ("VLLM_PP_LAYER_PARTITION", "SGLANG_PP_LAYER_PARTITION")
+        values.setdefault(name, next(filter(None, map(os.environ.get, variables)), None))
+    elif name in values:
+        raise ConfigError(f"{spell(name)} needs a {spell('pipeline_parallel_size')} above 1.")
 
 
 def _name_adapters(values: dict[str, Any], spell: Callable[[str], str]) -> None:

@@ -134,6 +134,8 @@ _DEVICE = [
            also="-tp tp tp_size"),
     Option("pipeline_parallel_size", "N", "Stages that each hold some of the layers", high=256,
            also="-pp pp_size"),
+    Option("pipeline_layer_partition", "N,N", "How many layers each stage holds", nonempty=True,
+           unset="balanced by their work"),
     Option("data_parallel_size", "N", "Replicas of the model, behind one address", high=256,
            also="-dp dp dp_size"),
     Option("distributed_executor_backend", "NAME",

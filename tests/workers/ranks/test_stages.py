@@ -58,6 +58,7 @@ def run(check, case, caplog):
                 (check, "gemma3 in transformers", "eagle3", THREE | LORA),
                 (check, "llama in GGUF", "draft", {"steps_in_flight": 2}),
                 (check, "gpt2", "mlp", RAY),
+                (reloaded, "gemma3", "draft", {"data_parallel_size": 2}),
                 (check, "llama", "draft", SHARDED | {"speculative_draft_tensor_parallel_size": 2}),
             ]
         ),
