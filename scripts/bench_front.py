@@ -4,20 +4,22 @@
 
 The real server runs over engines that cost next to nothing (`stand_in_engine.py`). Of the model,
 only the tokenizer and the chat template are used. Prompts and replies are cut from our docs. Each
-connection sends its next chat request when the last is answered. All is on loopback.
+connection sends its next chat request when the last is answered. All is on loopback. The front gets
+one core, and the engines and the client share the others.
 """
 
 import argparse
 import contextlib
 import itertools
 import json
+import os
 import re
 import select
 import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
@@ -128,13 +130,12 @@ class Connection:
         self.socket = socket.create_connection(("127.0.0.1", port), servers.PATIENCE)
         self.socket.settimeout(None)
         self.sent_at = 0.0  # Zero while no request is open.
-        self.awaits_token = False
+        self.token_at = 0.0  # Zero until the reply's first.
         self._length: int | None = None  # What is left of the body, or -1 if it comes in chunks.
         self._tail = b""
 
     def send(self, request: bytes) -> None:
-        self.sent_at, self.awaits_token, self._length = time.monotonic(), True, None
-        self._tail = b""
+        self.sent_at, self.token_at, self._length, self._tail = time.monotonic(), 0.0, None, b""
         self.socket.sendall(request.replace(SERIAL.encode(), b"%08d" % next(self._serials)))
 
     def read(self) -> bytes:
@@ -160,6 +161,7 @@ class Connection:
 @dataclass
 class Tally:
     chunks: int = 0
+    longest_gap: float = 0.0  # Between two chunks of a stream.
     first_token_waits: list[float] = field(default_factory=list)
     health_waits: list[float] = field(default_factory=list)
 
@@ -196,9 +198,11 @@ class Clients:
                         probe.sent_at, next_probe = 0.0, now + PROBE_SECONDS
                     continue
                 tally.chunks += data.count(b'"choices":')
-                if data and connection.awaits_token:
-                    connection.awaits_token = False
+                if connection.token_at:
+                    tally.longest_gap = max(tally.longest_gap, now - connection.token_at)
+                elif data:
                     tally.first_token_waits.append(now - connection.sent_at)
+                connection.token_at = now if data else 0.0
                 if connection.is_answered:
                     connection.send(next(self._requests))
                     if not (replies := replies - 1):
@@ -233,6 +237,7 @@ def measure(
         "tokens/chunk": tokens / tally.chunks,
         "first ms": 1000 * float(np.median(tally.first_token_waits)),
         "first p99": 1000 * float(np.percentile(tally.first_token_waits, 99)),
+        "longest gap": 1000 * tally.longest_gap,
         "health p99": 1000 * float(np.percentile(tally.health_waits or [seconds], 99)),
         "stalled s": sum(map(float, stalls)),
         "MiB": memory / 2**20,
@@ -249,22 +254,34 @@ def launch(model: str, script: Script, *flags: object) -> Iterator[servers.Serve
             yield server
 
 
+def pin(front: psutil.Process, own: Sequence[int], others: Sequence[int]) -> None:
+    for process in (front, *front.children(), psutil.Process()):
+        for thread in process.threads():
+            os.sched_setaffinity(thread.id, own if process is front else others)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0], allow_abbrev=False)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM3-3B", help="thinks, as Hermes")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM3-3B", help="with <think>, <tool_call>"
+    )
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--replicas", type=int, nargs="+", default=[1, 4, 8])
     parser.add_argument("--streams", type=int, default=256, help="for each replica")
     parser.add_argument("--tokens", type=int, default=500, help="of each reply")
     parser.add_argument("--step-ms", type=float, default=10)
+    parser.add_argument("--cores", type=int, default=1, help="for the front; 0 pins nothing")
     args, flags = parser.parse_known_args()
 
     allow_connections(max(args.replicas) * args.streams)
     texts = Texts(args.model, args.tokens)
     bodies = {name: [texts.body(CASES[name]) for _ in range(VARIANTS)] for name in args.cases}
     script = Script(args.step_ms / 1000, texts.tokenizer.size, texts.replies)
+    cores = sorted(os.sched_getaffinity(0))
     for replicas in args.replicas:
         with launch(args.model, script, "--data-parallel-size", replicas, *flags) as server:
+            if 0 < args.cores < len(cores):
+                pin(psutil.Process(server.process.pid), cores[: args.cores], cores[args.cores :])
             for name in args.cases:
                 streams = replies = replicas * args.streams
                 if CASES[name].is_about_prompts:

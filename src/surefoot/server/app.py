@@ -1,5 +1,6 @@
 """The ASGI application: every protocol's routes over one engine."""
 
+import asyncio
 import logging
 import time
 from urllib.parse import quote
@@ -42,6 +43,7 @@ _API: list[Route] = [
 ROUTES = [*_API, document.route(_API), *page.ROUTES]
 
 _CLIENT_LEFT = 499  # nginx's status for this. It is only logged.
+_STARTS_AT_ONCE = 8
 
 
 def create_app(
@@ -68,6 +70,7 @@ class _Application:
         self._body_memory = BodyMemory(config.max_body_bytes)
         self._max_requests = max_requests
         self._open_requests = 0
+        self._starts = asyncio.Semaphore(_STARTS_AT_ONCE)
         collector = Collector.of(config)
         self._tracer = collector and Tracer(collector, service.name)
 
@@ -131,6 +134,10 @@ class _Application:
         if self._max_requests and self._open_requests > self._max_requests and not is_urgent:
             message = f"The server is at its limit of {self._max_requests} open requests."
             raise ApiError(503, f"{message} Try again later.", headers={"Connection": "close"})
+        if not is_urgent:
+            # A burst starts a few at a time, and the loop serves streams and probes in between.
+            async with self._starts:
+                await asyncio.sleep(0)
         return await route.respond(self._service, request, upload)
 
 

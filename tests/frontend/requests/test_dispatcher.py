@@ -17,7 +17,7 @@ from surefoot.frontend.requests.group import RequestGroup
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.requests.stats import total
 from surefoot.frontend.supervision.crashes import CrashNote
-from tests.frontend.helpers import DELTA, engine_info, essence, processor, running
+from tests.frontend.helpers import engine_info, essence, processor, running
 
 
 class Crash(Exception):
@@ -181,40 +181,23 @@ def test_the_engine_keeps_few_of_a_requests_many_grammars(monkeypatch, character
     assert len(kept) == most
 
 
-@pytest.mark.parametrize(("streams", "tokens_per_delta"), [(100, 1), (300, 2), (1000, 7)])
-def test_many_streams_get_fewer_deltas_but_first_and_last_tokens_at_once(streams, tokens_per_delta):
-    params = SamplingParams(n=streams, max_tokens=24, output_kind=DELTA)
-    [request] = processor().process([Request([50], params)], 0)
-    dispatcher, replica = running()
-    dispatcher.admit(RequestGroup([request], engine_info(max_num_seqs=streams)))
-    ids = [submit.id for submit in dispatcher.take_commands(replica)]
-    sizes = []
-    for step in range(24):
-        updates = [Update(id, [60], finish="length" if step == 23 else None) for id in ids]
-        dispatcher.apply(replica, StepResult(updates, Load()), ended=1000 + step / 64)
-        if dispatcher.take_groups_with_output():
-            sizes.append({len(delta.token_ids) for delta in request.take_output().outputs})
-
-    assert sizes[0] == {1} and sum(map(max, sizes)) == 24
-    assert sizes[1:-1] == [{tokens_per_delta}] * (len(sizes) - 2)
-
-
 @pytest.mark.parametrize("case", range(10))
-def test_holding_deltas_back_changes_no_output_and_no_metric(case, monkeypatch):
-    def run(deltas_per_second):
-        monkeypatch.setattr(dispatching, "MAX_DELTAS_PER_SECOND", deltas_per_second)
+def test_the_shortcut_for_plain_tokens_changes_no_output_and_no_metric(case, monkeypatch):
+    def run(tokens_by_shortcut):
+        monkeypatch.setattr(dispatching, "_MAX_UNSIZED", tokens_by_shortcut)
         monkeypatch.setattr(dispatching, "time", Mock(time=itertools.count(2**31).__next__))
         random = Random(case)
-        plain = Request([50], SamplingParams(n=2, seed=case, max_tokens=60))
+        params = SamplingParams(n=2, seed=case, max_tokens=60, stop=["e", " t"][: case % 3])
+        plain = Request([50], params)
         outputs, stats, _ = simulate([[plain], *random_groups(random)], random, crashes_at=[20])
         counts = [(o.num_generated_tokens, [c.num_steps for c in o.outputs]) for o in outputs]
         totals = stats.generation_tokens, stats.decode_steps, stats.iteration_tokens_total
         return list(map(essence, outputs)), counts, totals, stats.inter_token_latency
 
-    assert run(deltas_per_second=0.5) == run(deltas_per_second=10**9)
+    assert run(tokens_by_shortcut=0) == run(tokens_by_shortcut=64)
 
 
-def test_tokens_that_are_held_back_count_towards_the_size_limit(monkeypatch):
+def test_tokens_that_take_the_shortcut_count_towards_the_size_limit(monkeypatch):
     monkeypatch.setattr(size_limit, "MAX_SIZE", 50_000)
     info = engine_info(max_num_seqs=1000, context=100)
     requests = processor().process([Request([50], SamplingParams(n=1000, max_tokens=99))], 0)

@@ -66,7 +66,7 @@ class Replica:
         # answers alive until a full garbage collection.
         self.sequences: dict[int, tuple[RequestState, Sample]] = {}
         self.commands: list[Command] = []
-        self.last_step_at = self.last_deltas_at = 0.0
+        self.last_step_at = 0.0
         self.unread: dict[int, int] = {}  # By id, until its first token: what a sequence must read.
         self._unread_tokens = 0
         self._shared: defaultdict[int, _Shared] = defaultdict(_Shared)  # By the group's id.

@@ -7,7 +7,7 @@ import copy
 import itertools
 import logging
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from concurrent.futures import Future
 
@@ -25,10 +25,7 @@ from surefoot.frontend.supervision.crashes import CrashNote, CrashTracker
 
 logger = logging.getLogger(__name__)
 
-# A total over all streams. Sending a delta costs far more than a token does, so above this rate
-# each delta holds the tokens of several steps, and the event loop keeps time for new requests. A
-# first or last token is never held back.
-MAX_DELTAS_PER_SECOND = 10_000
+_MAX_UNSIZED = 64  # Tokens that a request may gain before its `SizeLimit` hears of them.
 MAX_UNMATCHED = 2**17  # Updates of one group that wait to be searched for a stop.
 
 _ids = itertools.count()
@@ -48,14 +45,14 @@ class Dispatcher:
         self._router = Router() if replicas > 1 else None
         self._crashes: CrashTracker[tuple[RequestState, Sample]] = CrashTracker()
         self._may_send: dict[RequestGroup, None] = {}  # Groups that may have sequences to send.
-        self._with_output: dict[RequestGroup, None] = {}
+        self._with_output: defaultdict[RequestGroup, int] = defaultdict(int)
+        self._urgent: set[RequestGroup] = set()
         self._defers_slow_stops = defers_slow_stops
         # One entry for each update that has yet to be searched for stops. Groups take turns.
         self._unmatched: dict[RequestGroup, deque[tuple[RequestState, Sample]]] = {}
         # While sequences are held back: the groups that may yet finish, and who waits for that.
         self._finishing: set[RequestGroup] | None = None
         self._emptied: Future[None] = Future()
-        self._holds_deltas = False  # Whether this step's tokens are streamed with a later step's.
 
     @property
     def has_unmatched(self) -> bool:
@@ -149,34 +146,19 @@ class Dispatcher:
                 replica.prefixes.clear()
         return commands
 
-    def take_groups_with_output(self) -> Iterable[RequestGroup]:
-        """The groups that have gained an output since the last call."""
-        groups, self._with_output = self._with_output, {}
-        return groups
+    def take_groups_with_output(self) -> tuple[dict[RequestGroup, int], set[RequestGroup]]:
+        """How many outputs each has gained since the last call, and which have a first or last."""
+        taken = self._with_output, self._urgent
+        self._with_output, self._urgent = defaultdict(int), set()
+        return taken
 
     def apply(self, replica: Replica, result: StepResult, ended: float | None = None) -> None:
         """Gives a step's tokens to their samples. `ended` is when it ended, if not just now."""
-        now, stats, updates = ended or time.time(), replica.stats, result.updates
+        now, stats = ended or time.time(), replica.stats
         tokens_before = stats.prompt_tokens + stats.generation_tokens
         self._apply_load(replica, result.load)
-        waited = abs(now - replica.last_deltas_at)  # The clock may have been set back.
-        share = len(replica.sequences) / (sum([len(r.sequences) for r in self.replicas]) or 1)
-        self._holds_deltas = len(updates) > waited * share * MAX_DELTAS_PER_SECOND
-        if self._holds_deltas:
-            updates = self._append_plain_tokens(replica, updates, now)
-        elif updates:
-            replica.last_deltas_at = now
+        self._apply_updates(replica, result.updates, now)
         replica.last_step_at = now
-        for update in updates:
-            if sequence := replica.sequences.get(update.id):  # Unless it was aborted since.
-                request, sample = sequence
-                if update.id in replica.unread and update.tokens:
-                    replica.drop_unread(update.id)
-                try:
-                    self._update(request, sample, update, now)
-                except Exception as error:
-                    self.fail(request, error)
-        self._holds_deltas = False
         if tokens := stats.prompt_tokens + stats.generation_tokens - tokens_before:
             stats.iteration_tokens_total.observe(tokens)
 
@@ -305,39 +287,41 @@ class Dispatcher:
                 sample.scheduled_at = max(replica.last_step_at, metrics.arrival_time)
                 metrics.first_scheduled_time = metrics.first_scheduled_time or sample.scheduled_at
 
-    def _append_plain_tokens(
-        self, replica: Replica, updates: list[Update], now: float
-    ) -> list[Update]:
-        """A shortcut for `_update`, in a step whose tokens are not streamed yet.
-
-        It takes each update that only adds one token to a sample that also got one in the last
-        step, which under load is nearly all of them. Returns the others.
-        """
-        if self._crashes.suspects or not replica.last_step_at:
-            return updates
-        others, count, in_engine, last_step_at = [], 0, replica.sequences, replica.last_step_at
+    def _apply_updates(self, replica: Replica, updates: list[Update], now: float) -> None:
+        """Nearly all add one token in mid-answer, and take a shortcut that makes no Python call."""
+        sequences, unread, stats = replica.sequences, replica.unread, replica.stats
+        has_suspects, previous_times = bool(self._crashes.suspects), []
         for update in updates:
-            if (sequence := in_engine.get(update.id)) is None:
+            if (sequence := sequences.get(update.id)) is None:  # It has been aborted since.
                 continue
             request, sample = sequence
-            if (
-                len(update.tokens) != 1
-                or sample.last_token_at != last_step_at
-                or (update.finish or update.drafted or update.scores or request.stops)
-            ):
-                others.append(update)
+            tokens = update.tokens
+            if update.id in unread and tokens:
+                replica.drop_unread(update.id)
+            try:
+                if (
+                    (len(tokens) != 1 or not sample.last_token_at or has_suspects)
+                    or (update.finish or update.drafted or update.scores)
+                    or request.unsized_tokens >= _MAX_UNSIZED
+                    or (request.stops and not (sample.finder and sample.finder.passes(tokens[0])))
+                ):
+                    self._update(request, sample, update, now)
+                    continue
+            except Exception as error:
+                self.fail(request, error)
                 continue
-            sample.tokens += update.tokens
+            sample.tokens += tokens
             sample.steps += 1
-            sample.last_token_at = now
+            previous_times.append(sample.last_token_at)
+            sample.last_token_at = request.metrics.last_token_time = now
             request.generated_tokens += 1
             request.unsized_tokens += 1
-            count += 1
-        stats = replica.stats
-        stats.generation_tokens += count
-        stats.decode_steps += count
-        stats.inter_token_latency.observe(now - last_step_at, count)
-        return others
+            if sample not in request.changed:
+                self._mark_delta(request, sample)
+        stats.generation_tokens += len(previous_times)
+        stats.decode_steps += len(previous_times)
+        for previous, count in Counter(previous_times).items():
+            stats.inter_token_latency.observe(now - previous, count)
 
     def _update(self, request: RequestState, sample: Sample, update: Update, now: float) -> None:
         group, stats = self._group_of[request], self.replicas[sample.replica].stats
@@ -351,7 +335,7 @@ class Dispatcher:
             return self._update_beam(request, sample, update, now)
         if group.size_limit:
             group.size_limit.add(request, request.unsized_tokens + len(update.tokens))
-            request.unsized_tokens = 0
+        request.unsized_tokens = 0
         if request.stops:
             if request.stops.is_slow and self._defers_slow_stops:
                 return self._defer(group, request, sample, update)
@@ -396,16 +380,10 @@ class Dispatcher:
             self._retire(request, sample, now, tell_engine=update.finish is None)
         elif update.finish == "error":
             raise (InvalidRequest if update.invalid else RequestFailed)(str(update.error))
-        elif (
-            update.prompt_scores
-            or 0 < kept == len(sample.tokens)  # Its first tokens.
-            or (
-                not self._holds_deltas
-                and sample not in request.changed
-                and len(sample.tokens) - sample.streamed >= group.interval
-            )
-        ):
+        elif update.prompt_scores or 0 < kept == len(sample.tokens):  # Its first tokens.
             self._mark_changed(group, request, sample)
+        elif sample not in request.changed:
+            self._mark_delta(request, sample)
 
     def _update_beam(
         self, request: RequestState, sample: Sample, update: Update, now: float
@@ -455,7 +433,17 @@ class Dispatcher:
                     if not self._finishing:
                         self._emptied.set_result(None)
 
-    def _mark_changed(self, group: RequestGroup, request: RequestState, sample: Sample) -> None:
+    def _mark_delta(self, request: RequestState, sample: Sample) -> None:
+        group = self._group_of[request]
+        if len(sample.tokens) - sample.streamed >= group.interval:
+            self._mark_changed(group, request, sample, is_urgent=False)
+
+    def _mark_changed(
+        self, group: RequestGroup, request: RequestState, sample: Sample, is_urgent: bool = True
+    ) -> None:
         request.changed[sample] = None
         if request.has_output():
-            group.with_output[request] = self._with_output[group] = None
+            group.with_output[request] = None
+            self._with_output[group] += 1
+            if is_urgent:
+                self._urgent.add(group)

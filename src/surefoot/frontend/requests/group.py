@@ -35,7 +35,7 @@ class RequestGroup:
         self.interval = interval  # The fewest tokens in a delta, except in the first and the last.
         self.unfinished = len(requests)
         self.weights = WeightsId()  # The latest that have served it.
-        self.with_output: dict[RequestState, None] = {}  # An ordered set, as in the dispatcher.
+        self.with_output: dict[RequestState, None] = {}  # An ordered set.
         by_priority = sorted(requests, key=lambda request: request.submit.priority)
         self.unsent = deque((each, sample) for each in by_priority for sample in each.samples)
         # How many more sequences the engines may be sent. They get no more than could soon run:

@@ -92,7 +92,7 @@ class EngineProcess(ABC):
 
     def _read(self) -> list[ToFront]:
         try:
-            data = self._socket.recv(1 << 16)
+            data = self._socket.recv(1 << 18)
         except BlockingIOError:
             return []
         except OSError:

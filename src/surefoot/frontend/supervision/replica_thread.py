@@ -30,6 +30,11 @@ logger = logging.getLogger(__name__)
 BATCHING_SECONDS = 1 / 60
 # But not if they are large: they might fill the socket's buffer, which would block the engine.
 BATCHING_BYTES = 4096
+# With many streams, each gets a chunk only every few steps, and the replicas' threads would crowd
+# the event loop out. So results collect for this long per running sequence, of all replicas,
+REST_PER_SEQUENCE = 1 / 40_000
+MAX_REST_SECONDS = 0.05  # up to this, which is what it may add to the time to a first token,
+MAX_REST_BYTES = 2**16  # and only while that fills no more than a part of the socket's buffer.
 # After this long without progress, an engine's sequences move to other replicas. A false alarm
 # costs only the reading of their tokens, so this comes long before the watchdog kills the engine.
 STALL_SECONDS = 2.0
@@ -43,6 +48,7 @@ class ReplicaThread(threading.Thread):
     def __init__(self, supervisor: "Supervisor", replica: Replica) -> None:
         super().__init__(name=f"surefoot-replica-{replica.index}", daemon=True)
         self.pid: int | None = None
+        self.expects_commands = False  # Whether it has been woken for them, and not yet taken them.
         self._supervisor, self._dispatcher = supervisor, supervisor.dispatcher
         self._replica, self._config = replica, supervisor.config
         several = self._config.data_parallel_size > 1
@@ -181,15 +187,17 @@ class ReplicaThread(threading.Thread):
         """Sends the dispatcher's commands and gives it the results. Raises `EngineDied`."""
         supervisor, dispatcher, replica = self._supervisor, self._dispatcher, self._replica
         watchdog = Watchdog(self._config.watchdog_timeout)
-        steps_are_quick = False
+        steps_are_quick, began, rests_until = False, 0.0, 0.0
         while not supervisor.error:
             with supervisor.lock:
-                commands = dispatcher.take_commands(replica)
+                commands, self.expects_commands = dispatcher.take_commands(replica), False
                 busy = dispatcher.expects_results(replica) or replica.state is State.STALLED
                 patience = LOADING_PATIENCE if dispatcher.orders.awaits(replica.index) else 1
                 may_wait = steps_are_quick and not commands and replica.all_in_mid_answer()
             process.send(commands)
-            next_log, began = self._stats_log.update(busy), time.time()
+            next_log, began = self._stats_log.update(busy), began or time.time()
+            if (rest := rests_until - time.monotonic()) > 0 and self._sleep(rest):
+                continue
             if may_wait and self._sleep(BATCHING_SECONDS):
                 steps_are_quick = False  # Read next time, however often the sleep is cut short.
                 continue
@@ -212,7 +220,19 @@ class ReplicaThread(threading.Thread):
                         dispatcher.apply(replica, result, began + count * seconds_per_step)
                 self._mind_stall(watchdog.stalled_seconds >= STALL_SECONDS)
                 supervisor.notify()
+            began, rests_until = 0.0, time.monotonic() + self._rest(process) * bool(results)
         raise _Closed
+
+    def _rest(self, process: EngineProcess) -> float:
+        """How long the next results are left to collect."""
+        running = sum(each.stats.running for each in self._dispatcher.replicas)
+        seconds = min(running * REST_PER_SEQUENCE, MAX_REST_SECONDS)
+        # Less than a few steps would save no wake-up.
+        return (
+            seconds
+            if seconds > BATCHING_SECONDS and process.bytes_last_read < MAX_REST_BYTES
+            else 0
+        )
 
     def _receive(
         self, process: EngineProcess, watchdog: Watchdog, timeout: float | None

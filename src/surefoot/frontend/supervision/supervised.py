@@ -246,7 +246,7 @@ class OutputStream:
                         return output
                 if not group.unfinished:
                     raise StopAsyncIteration
-                waiter = supervisor.readers[group] = asyncio.get_running_loop().create_future()
+                waiter = supervisor.readers.wait(group)
             await waiter
 
     async def results(self) -> list[RequestOutput]:

@@ -3,12 +3,10 @@
 They are threads and not tasks, so that they work the same under any number of event loops, or none.
 """
 
-import asyncio
 import contextlib
 import copy
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 
@@ -18,6 +16,7 @@ from surefoot.core.messages import EngineInfo, Vocabulary
 from surefoot.frontend.replicas.replica import State
 from surefoot.frontend.requests.dispatcher import Dispatcher
 from surefoot.frontend.requests.group import RequestGroup
+from surefoot.frontend.requests.readers import Readers
 from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.requests.stats import Stats
 from surefoot.frontend.supervision.launcher import Launcher
@@ -35,7 +34,7 @@ class Supervisor:
     def __init__(self, config: EngineConfig) -> None:
         self.lock = threading.Lock()  # Guards the next three, and the dispatcher's requests.
         self.dispatcher = Dispatcher(config.data_parallel_size, defers_slow_stops=True)
-        self.readers: dict[RequestGroup, asyncio.Future[None]] = {}  # Those that await output.
+        self.readers = Readers()
         self.error: EngineUnavailable | None = None  # Once it is set, all threads end.
         self.config = config
         self.launcher = Launcher(config)
@@ -124,9 +123,10 @@ class Supervisor:
         self._stop_matcher.wake()
         dispatcher.dispatch()
         for thread, replica in zip(self._threads, dispatcher.replicas, strict=True):
-            if thread is not caller and (
-                dispatcher.has_commands(replica) or replica.state is State.DORMANT
-            ):
+            # Only once, since a wake-up lets other threads have the GIL while this has the lock.
+            has_news = not thread.expects_commands and dispatcher.has_commands(replica)
+            if thread is not caller and (has_news or replica.state is State.DORMANT):
+                thread.expects_commands = True
                 thread.wake()
 
     def report_loaded(self, info: EngineInfo) -> None:
@@ -162,20 +162,7 @@ class Supervisor:
             thread.wake()
 
     def _wake_readers(self) -> None:
-        """Wakes the streams that have output, with one call into each event loop."""
-        if not (groups := self.dispatcher.take_groups_with_output()):
-            return
-        self._has_output.notify_all()
-        by_loop = defaultdict(list)
-        for group in groups:
-            if waiter := self.readers.pop(group, None):
-                by_loop[waiter.get_loop()].append(waiter)
-        for loop, waiters in by_loop.items():
-            with contextlib.suppress(RuntimeError):  # The loop has been closed.
-                loop.call_soon_threadsafe(_resolve, waiters)
-
-
-def _resolve(waiters: list[asyncio.Future[None]]) -> None:
-    for waiter in waiters:
-        if not waiter.done():
-            waiter.set_result(None)
+        deltas, urgent = self.dispatcher.take_groups_with_output()
+        self.readers.wake(deltas, urgent)
+        if urgent:
+            self._has_output.notify_all()
