@@ -1,6 +1,7 @@
 """A pass over a prompt computes the end of the last layer only for the rows that are projected."""
 
 import pytest
+import torch
 
 from surefoot.backends.cpu.backend import CpuBackend
 from surefoot.core.batch import Branch, Span
@@ -11,7 +12,7 @@ from surefoot.workers import runner
 from surefoot.workers.runner import LocalRunner
 from surefoot.workers.sizing import CacheSizes
 from tests import tiny
-from tests.models.helpers import TOKENS, load
+from tests.models.helpers import TOKENS, load, load_on, on_ranks
 
 PROMPT_AND_TREE = [Span([0, 1], 0, TOKENS[:40]), Span([2], 0, [5], [Branch(6, [96])])]
 
@@ -43,6 +44,30 @@ def test_rows_that_are_finished_late_have_the_same_bits(family, options, monkeyp
     late = scores()
     monkeypatch.setattr(runner, "_PROMPT_ROWS", 1000)
     assert all(late) and late == scores()
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(each, marks=[] if each in ("llama", "gemma4_e") else pytest.mark.thorough)
+        for each in tiny.FAMILIES
+    ],
+)
+def test_ranks_finish_rows_late_too_unless_rank_0_keeps_their_states(family):
+    folder, config = tiny.shared(family), EngineConfig(model="", max_num_batched_tokens=64)
+
+    def served(tapped):
+        def work(backend, group):
+            model = load_on(backend, folder, group=group)
+            target = LocalRunner(model, config, CacheSizes(pages=3, states=1), 64, tapped=tapped)
+            target.forward(PROMPT_AND_TREE[:1])
+            target.project([39, 3])
+            return target._unfinished, target._logits
+
+        return on_ranks(2, work)[0]
+
+    (late, logits), (also_late, expected) = served(False), served(True)
+    assert late and not also_late and torch.equal(logits, expected)
 
 
 def test_layers_that_borrow_kv_run_only_the_projected_rows_even_of_an_ended_sequence(monkeypatch):

@@ -214,7 +214,8 @@ class LocalWorker:
 
     def _open_runners(self, config: EngineConfig, models: Models, sizes: CacheSizes) -> None:
         self.target = LocalRunner(
-            models.target, config, sizes, models.context, models.states, models.adapters
+            *(models.target, config, sizes, models.context, models.states, models.adapters),
+            tapped=bool(self._kept_taps),
         )
         self.draft = None
         self.head: LocalHead | None = None

@@ -38,8 +38,11 @@ class LocalRunner:
         store: StateStore | None = None,
         adapters: Adapters | None = None,
         caches: Caches | None = None,
+        tapped: bool = False,
     ) -> None:
-        """It uses `caches` if given, which are then another runner's."""
+        """It uses `caches` if given, which are then another runner's. `tapped` tells a follower
+        that rank 0 has a `store`.
+        """
         self.vocab_size = model.vocab_size
         self.context = context
         self.asynchronous = model.ops.asynchronous
@@ -60,10 +63,11 @@ class LocalRunner:
         else:
             self._forward = model.compile(layers, rows, eager)
         self._prompt_forward = None
-        # A store may need every row's final state, and only rank 0 knows whether there is one. A
-        # GPU would need a second set of graphs. A self-draft reads no prompts.
+        # A store may need every row's final state, and only rank 0 pools. A GPU would need a second
+        # set of graphs. A self-draft reads no prompts.
+        needs_all = store or tapped or (model.pooling and model.shard.group)
         ends_in_mixer = model.stage.is_last and any(model.keeps)
-        if ends_in_mixer and not (store or caches or model.shard.group or self.asynchronous):
+        if ends_in_mixer and not (needs_all or caches or self.asynchronous):
             self._prompt_forward = model.compile_unfinished(layers, rows, eager)
         if adapters:
             self._forward = adapters.applied_to(self._forward)
@@ -88,12 +92,14 @@ class LocalRunner:
         if step.outputs:
             self._project(step.outputs)
 
+    @device_errors()
     def expect(self, batch: Batch, inlet: Link) -> Callable[[], None]:
         """Starts to receive a pass's input. Returns what to call just before that pass."""
         inbox = self._model.inbox
         arrival = inlet.expect(sum([span.rows for span in batch]), inbox.width)
         return lambda: inbox.fill(arrival())
 
+    @device_errors()
     def pass_on(self, outlet: Link) -> None:
         """Sends the last pass's result to the next stage."""
         outlet.send(self._states)

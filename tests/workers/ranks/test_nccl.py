@@ -15,6 +15,8 @@ from tests.workers.ranks.helpers import PAIR, followers
 
 thorough = pytest.mark.thorough
 
+STAGES = PAIR | {"tensor_parallel_size": 1, "pipeline_parallel_size": 2}
+
 
 @pytest.fixture
 def nccl(faults, monkeypatch):
@@ -24,12 +26,14 @@ def nccl(faults, monkeypatch):
     return faults
 
 
-@pytest.mark.slow
-def test_a_rank_that_dies_during_the_set_up_ends_the_start(tiny_llama, nccl):
+@pytest.mark.parametrize(
+    "ranks", [pytest.param(PAIR, marks=pytest.mark.slow), pytest.param(STAGES, marks=thorough)]
+)
+def test_a_rank_that_dies_during_the_set_up_ends_the_start(tiny_llama, nccl, ranks):
     for fault in ("killed-connecting-1", "stuck-connecting-0"):
         (nccl / fault).touch()
     with pytest.raises(EngineUnavailable, match="Rank 1 was killed"):
-        LLM(tiny_llama, **PAIR)
+        LLM(tiny_llama, **ranks)
     assert time.time() - nccl.stat().st_mtime < 10 and not followers()
 
 
@@ -51,8 +55,9 @@ def test_a_set_up_that_never_ends_is_given_up(tiny_llama, nccl, monkeypatch):
         pytest.param("raises-1", "Rank 1: NCCL error: unhandled cuda error", marks=thorough),
     ],
 )
+@pytest.mark.parametrize("ranks", [PAIR, pytest.param(STAGES, marks=thorough)])
 def test_an_error_replaces_the_ranks_and_spares_the_process(
-    tiny_llama, nccl, fault, message, monkeypatch, caplog
+    tiny_llama, nccl, ranks, fault, message, monkeypatch, caplog
 ):
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # As torchrun sets it.
     params = SamplingParams(seed=1, max_tokens=12, ignore_eos=True, logprobs=1)
@@ -63,7 +68,7 @@ def test_an_error_replaces_the_ranks_and_spares_the_process(
             (nccl / fault).touch()
         return step(engine, announce)
 
-    with LLM(tiny_llama, **PAIR, speculation=False) as llm:
+    with LLM(tiny_llama, **ranks, speculation=False) as llm:
         [undisturbed] = llm.generate("The sky is blue", params, use_tqdm=False)
         monkeypatch.setattr(Engine, "step", faulty_step)
         [output] = llm.generate("The sky is blue", params, use_tqdm=False)

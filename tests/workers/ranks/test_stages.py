@@ -53,6 +53,7 @@ def run(check, case, caplog):
                 (check_preemption, "nemotron_h", "mtp", THREE),
                 (check, DEEP_GEMMA, "assistant", SHARDED),
                 (check, DEEP_GEMMA, "self", LORA),
+                (check, DEEP_GEMMA, "none", SHARDED | LORA),
                 (check, "gemma4 with images", "none", {}),
                 (check, "qwen3_vl with images", "dflash2", {}),
                 (check, "gemma3 in transformers", "eagle3", THREE | LORA),
