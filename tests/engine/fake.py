@@ -250,7 +250,7 @@ class FakeStages:
     in_lockstep = waiting = nullcontext
 
     def __init__(self, runners, clock):
-        self._stages = {rank: (runner, ReceivedTables()) for rank, runner in runners.items()}
+        self._stages = {rank: (runner, ReceivedTables(9)) for rank, runner in runners.items()}
         self._clock = clock
         self._sent = {}  # Of the latest pass: when it left a stage, and each stage's rows.
 
@@ -311,8 +311,8 @@ class FakeWorker:
         if stages > 1:
             others = FakeStages({rank: stage(Clock()) for rank in range(1, stages)}, self.clock)
             earlier = EarlierStages(range(stages - 1, stages), range(1, stages - 1), others)
-            peers, scratch = Peers(others, range(0), set()), scratch_slots(config)
-            self.target = StagedRunner("target", self.last_stage, peers, earlier, scratch)
+            peers = Peers(others, range(0), set())
+            self.target = StagedRunner("target", self.last_stage, peers, earlier, config)
         self.draft = self.head = None
         if config.speculation and config.speculative_model:
             length = config.speculative_max_model_len or context

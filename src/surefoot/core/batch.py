@@ -81,7 +81,7 @@ class Step(Struct, frozen=True):
 
 
 class Replay(Struct, frozen=True, gc=False):
-    """Moves a recurrent state on by the accepted branches of the last pass, given in order."""
+    """Moves a recurrent state on by the accepted branches of a pass, given in order."""
 
     state: int
     slots: Sequence[int]  # The scratch slots of those branches.

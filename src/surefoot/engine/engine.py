@@ -58,7 +58,7 @@ class _InFlight:
     streams: int
     proposal: Proposal | None
     began: float
-    company: Company = ALONE
+    company: Company = ALONE  # The other steps that were in the pipeline with it.
     with_placeholders: Sequence[Seq] = ()  # Their last token stands for one that this step draws.
 
 
@@ -89,10 +89,8 @@ class Engine:
         self._worker = worker
         self._clock = clock
         self._overlaps = overlaps(config)
-        self._stages, self._max_in_flight = (
-            config.pipeline_parallel_size,
-            max_steps_in_flight(config),
-        )
+        self._stages = config.pipeline_parallel_size
+        self._max_in_flight = max_steps_in_flight(config)
         self._start_empty()
         self._budget = TokenBudget(config.max_num_batched_tokens, self.info.step_seconds)
         self._arrivals = Arrivals(Vocabulary(self.info.vocab_size, []), self.info)
@@ -154,9 +152,8 @@ class Engine:
             announce(earlier + positions)
 
         step = self._prepare(plan, positions, streams, speculates)
-        launched = bool(plan.chains) and self._try_to(
-            step.verifier.launch, plan, step.verifier.rows
-        )
+        verifier = step.verifier
+        launched = bool(plan.chains) and self._try_to(verifier.launch, plan, verifier.rows)
         if self._stages == 1:
             updates += self._collect()  # The step before, while this one's pass runs.
             updates += self._sample(step, plan) if launched else []
@@ -356,7 +353,7 @@ class Engine:
                 seq.tokens.pop()
         updates, walks = verifier.commit()
         if paths := [(w.rules.seq, w.accepted_slots) for w in walks if w.accepted_slots]:
-            self._cache.accept(paths, allocate=not self._in_flight)
+            self._cache.accept(paths, alone=not self._in_flight)
         for walk in walks:
             if walk.update.finish:
                 self._remove(walk.update.id)

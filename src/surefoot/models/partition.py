@@ -12,7 +12,7 @@ _SAMPLER_WEIGHTS = 64  # For each token of the vocabulary, a draw counts as this
 
 
 class Outline(NamedTuple):
-    """A model's work for one row, in weights that are multiplied, and where it cannot be cut."""
+    """A model's work, as the weights of its matrices and experts, and where it cannot be cut."""
 
     layers: Sequence[int]
     output: int  # All that follows the layers.

@@ -1,6 +1,7 @@
 """How our processes talk: MessagePack frames of plain data over a socket. Nothing is pickled."""
 
 import logging
+import select
 import socket
 import struct
 import threading
@@ -102,6 +103,14 @@ class Channel:
         while not self._unread:
             self._unread += self.read()
         return self._unread.popleft()
+
+    def peek(self) -> Any:
+        """What `receive` will return next, or None if that has not arrived. It does not wait."""
+        arrivals = select.poll()
+        arrivals.register(self.socket, select.POLLIN)
+        while not self._unread and arrivals.poll(0):
+            self._unread += self.read()
+        return self._unread[0] if self._unread else None
 
     def read(self) -> list[Any]:
         """Waits for some bytes, and returns the messages that they complete."""

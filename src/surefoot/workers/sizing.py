@@ -14,11 +14,13 @@ from surefoot.core.config import (
     EngineConfig,
     max_draft_rows,
     max_rows,
+    max_steps_in_flight,
     scratch_pages,
     scratch_slots,
 )
 from surefoot.core.draws import Draw, Report, Sampling
 from surefoot.core.errors import ConfigError
+from surefoot.models import Model
 from surefoot.models.caches import group_bytes, longest_window
 from surefoot.models.self_draft import mostly_floats, self_draft_bytes
 from surefoot.system.memory import machine_id, memory
@@ -83,12 +85,13 @@ def profile_memory(
         "state": target.state + draft.state,
         "overrun": models.target.max_overrun,
     }
-    encoding = models.target.images.most_bytes() if models.target.images else 0
+    unprofiled = models.target.images.most_bytes() if models.target.images else 0
+    unprofiled += _transfer_bytes(config, models.target)
     if gpu := backend.profile(worst_step):
-        step = gpu.step + encoding
+        step = gpu.step + unprofiled
         return MemoryProfile(gpu.name, page, step, gpu.total, gpu.free, True, **groups)
     logit_rows = max(LOGIT_ROWS, max_draft_rows(config))
-    step = encoding + scratch_pages(config) * (page + target.window_page)
+    step = unprofiled + scratch_pages(config) * (page + target.window_page)
     step += len(scratch_slots(config)) * (target.draft_row + draft.draft_row)
     step += 4 * sum(
         max_rows(config) * _FLOATS_PER_ROW * model.hidden_size + logit_rows * model.vocab_size
@@ -99,6 +102,16 @@ def profile_memory(
     return MemoryProfile(
         machine_id(), page, step, total, free, False, **groups, self_draft=_offer(config, models)
     )
+
+
+def _transfer_bytes(config: EngineConfig, model: Model) -> int:
+    """Of the states on their way to and from a pipeline stage: one pass's for each step in flight,
+    and one more to send.
+    """
+    if config.pipeline_parallel_size == 1:
+        return 0
+    width = (1 + len(model.inbox.taps)) * model.hidden_size
+    return 4 * width * (max_rows(config) + model.max_overrun) * (max_steps_in_flight(config) + 1)
 
 
 def _offer(config: EngineConfig, models: Models) -> int:

@@ -1,15 +1,18 @@
 from array import array
 from random import Random
 
+import pytest
+
 from surefoot.core.batch import Span
 from surefoot.workers.ranks.page_tables import ReceivedTables, SentTables
 
 
-def test_followers_get_every_table_and_are_sent_only_what_is_new():
-    random, sent, received = Random(0), SentTables(), ReceivedTables()
-    tables = [array("i") for _ in range(6)]
+@pytest.mark.parametrize("in_flight", [1, 3])
+def test_followers_get_every_table_and_are_sent_only_what_is_new(in_flight):
+    random, sent, received = Random(0), SentTables(in_flight), ReceivedTables(3)
+    micro_batches = [[array("i") for _ in range(6)] for _ in range(in_flight)]
     whole = shortened = 0
-    for _ in range(300):
+    for tables in 300 * micro_batches:
         for table in tables:
             match random.randrange(40):
                 case 0:  # Preempted.

@@ -36,7 +36,7 @@ def reloaded(case, caplog):
 
 def run(check, case, caplog):
     """The plain engine that it is compared with has one stage of one rank."""
-    caplog.set_level(logging.INFO, "surefoot.workers")
+    caplog.set_level(logging.INFO, "surefoot")
     check(case := TWO | case, caplog)
     assert f"{case['pipeline_parallel_size']} stages on 127.0.0.1" in caplog.text
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
@@ -58,6 +58,7 @@ def run(check, case, caplog):
                 (check, "qwen3_vl with images", "dflash2", {}),
                 (check, "gemma3 in transformers", "eagle3", THREE | LORA),
                 (check, "llama in GGUF", "draft", {"steps_in_flight": 2}),
+                (check_preemption, "gemma3", "self", THREE | SHARDED),
                 (check, "gpt2", "mlp", RAY),
                 (reloaded, "gemma3", "draft", {"data_parallel_size": 2}),
                 (check, "llama", "draft", SHARDED | {"speculative_draft_tensor_parallel_size": 2}),

@@ -41,13 +41,11 @@ class CacheManager:
         first = scratch_pages(info.config)
         self.caching = info.config.enable_prefix_caching
         self._device = device
-        # In a pipeline, the page that was published first may not have been written yet.
-        new_pool = partial(Pool, first=first, merges=info.config.pipeline_parallel_size == 1)
-        self.full = PagedGroup(new_pool(info.pages), device.copy_slots)
+        self.full = PagedGroup(Pool(info.pages, first), device.copy_slots)
         self._windowed = None
         if info.window_pages:
             copy_slots = partial(device.copy_slots, windowed=True)
-            self._windowed = PagedGroup(new_pool(info.window_pages), copy_slots, info.window)
+            self._windowed = PagedGroup(Pool(info.window_pages, first), copy_slots, info.window)
         self._groups = [group for group in (self.full, self._windowed) if group]
         self.states = StateCache(info.states, self.caching) if device.recurrent else None
         self._computing: dict[bytes, Seq] = {}  # By page key: who is about to compute that page.
@@ -146,7 +144,7 @@ class CacheManager:
             for span, (seq, _) in zip(spans, chains, strict=True)
         ]
 
-    def advance(self, chains: list[tuple[Seq, int]]) -> None:
+    def advance(self, chains: list[tuple[Seq, int]], merge: bool = True) -> None:
         """Record that this many more of each sequence's tokens are computed, and cache them."""
         states, windowed, caching = self.states, self._windowed, self.caching
         for seq, count in chains:
@@ -155,7 +153,7 @@ class CacheManager:
             start = seq.computed
             seq.computed = end = start + count
             if end % PAGE_SIZE < count and caching:  # A page has filled up.
-                self._publish_full(seq, start)
+                self._publish_full(seq, start, merge)
             # Others may be waiting for a prompt's last page. An answer's is cached when it ends.
             if start < seq.prompt_length:
                 self._publish_part(seq)
@@ -164,12 +162,13 @@ class CacheManager:
             if states:
                 states.advance(seq, end)
 
-    def accept(self, paths: list[tuple[Seq, list[int]]], allocate: bool = True) -> None:
+    def accept(self, paths: list[tuple[Seq, list[int]]], alone: bool = True) -> None:
         """Keep the accepted drafts, given by their scratch slots, as far as there are pages.
 
-        Unless it may `allocate`, those are only the pages that a sequence already holds.
+        `alone` says that no other step is in flight. Otherwise a sequence keeps to the pages that
+        it holds: such a step may still use a free page, or have yet to write an equal, cached one.
         """
-        for seq, slots in paths if allocate else ():
+        for seq, slots in paths if alone else ():
             self.room_for(seq, len(slots))
         paths = [(seq, slots[: self._room_held(seq)]) for seq, slots in paths]
         if paths := [(seq, slots) for seq, slots in paths if slots]:
@@ -177,7 +176,7 @@ class CacheManager:
                 group.copy_accepted(paths)
             if states := self.states:
                 self._device.replay([Replay(states.slot(seq), slots) for seq, slots in paths])
-            self.advance([(seq, len(slots)) for seq, slots in paths])
+            self.advance([(seq, len(slots)) for seq, slots in paths], merge=alone)
 
     def abandon(self, seq: Seq) -> bool:
         """Its pass has failed. Returns whether it has lost a state, and so must be preempted."""
@@ -228,12 +227,12 @@ class CacheManager:
         end = len(seq.tokens) if self.caching else 0
         return [seq.page_key(i, end) for i in range(seq.computed // PAGE_SIZE, end // PAGE_SIZE)]
 
-    def _publish_full(self, seq: Seq, start: int) -> None:
+    def _publish_full(self, seq: Seq, start: int, merge: bool = True) -> None:
         """Cache the pages that have filled up since position `start`."""
         for index in range(start // PAGE_SIZE, seq.computed // PAGE_SIZE):
             key = seq.page_key(index, seq.computed)
             for group in self._groups:
-                group.publish_full(seq, index, key)
+                group.publish_full(seq, index, key, merge)
             self._computing.pop(key, None)
 
     def _publish_part(self, seq: Seq) -> None:

@@ -84,9 +84,9 @@ class PagedGroup:
                 targets.append(table[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
         self._copy_slots(sources, targets)
 
-    def publish_full(self, seq: Seq, index: int, key: bytes) -> None:
+    def publish_full(self, seq: Seq, index: int, key: bytes, merge: bool) -> None:
         table = self.table(seq)
-        table[index] = self.pool.publish(table[index], key)
+        table[index] = self.pool.publish(table[index], key, merge)
 
     def publish_part(self, seq: Seq) -> None:
         index, part = divmod(seq.computed, PAGE_SIZE)

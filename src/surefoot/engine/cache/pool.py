@@ -12,9 +12,8 @@ class Pool:
     A full page is shared by reference. A partly filled one is shared by copying its slots.
     """
 
-    def __init__(self, size: int, first: int = 0, merges: bool = True) -> None:
-        """The pages' ids start at `first`. If it `merges`, equal full pages become one."""
-        self._merges = merges
+    def __init__(self, size: int, first: int = 0) -> None:
+        """The pages' ids start at `first`."""
         self.size = size
         self._end = first + size
         # How many slots of each page a draft has filled in its own KV. The pool only resets them.
@@ -69,9 +68,9 @@ class Pool:
                 else:
                     self._free.append(page)
 
-    def publish(self, page: int, key: bytes) -> int:
-        """Cache a full page. Returns the page now held: an equal one, if that came first."""
-        if self._cached.add(page, key) or not self._merges:
+    def publish(self, page: int, key: bytes, merge: bool = True) -> int:
+        """Cache a full page. Returns the page now held: with `merge`, an equal one that came first."""
+        if self._cached.add(page, key) or not merge:
             return page
         _, first = self.find(key)
         self.hold(first)

@@ -15,7 +15,7 @@ from msgspec.structs import astuple, replace
 from surefoot.backends.cpu.threads import pinned
 from surefoot.backends.ops import Backend
 from surefoot.backends.ranks import Group
-from surefoot.core.config import EngineConfig
+from surefoot.core.config import EngineConfig, max_steps_in_flight
 from surefoot.core.errors import EngineUnavailable, RankLost, SurefootError
 from surefoot.core.messages import Refusal
 from surefoot.core.orders import WorkerOrder
@@ -46,9 +46,7 @@ from surefoot.workers.ranks.page_tables import ReceivedTables
 from surefoot.workers.sizing import CacheSizes, MemoryProfile
 
 _groups: list[Group] = []  # This process's, which each heartbeat checks.
-_workers: list[
-    LocalWorker
-] = []  # Its one, once that has loaded. Each heartbeat gives its progress.
+_workers: list[LocalWorker] = []  # Once it has loaded, each heartbeat gives its progress.
 
 
 def follow(connection: socket.socket) -> NoReturn:
@@ -73,7 +71,9 @@ def _serve(channel: Channel) -> NoReturn:
         setup = _FollowerSetup(channel, assignment, threads)
         _workers.append(worker := LocalWorker(assignment.config, setup=setup))
         _, inlet, outlet = setup.connections
-        tables = {role: ReceivedTables() for role in get_args(Role)}
+        passes = max_steps_in_flight(assignment.config)
+        tables = {role: ReceivedTables(passes) for role in get_args(Role)}
+        receive_next = None
         gc.freeze()
         gc.enable()
         channel.send(Ready())
@@ -91,7 +91,10 @@ def _serve(channel: Channel) -> NoReturn:
                         worker.head.forward(batch)
                         continue
                     if inlet:
-                        owner.expect(batch, inlet)()
+                        (receive_next or owner.expect(batch, inlet))()
+                        receive_next, following = None, channel.peek()
+                        if isinstance(following, Launch):  # Its input can travel during this pass.
+                            receive_next = owner.expect(following.step.batch, inlet)
                     owner.launch(replace(step, batch=batch))
                     if outlet:
                         owner.pass_on(outlet)

@@ -13,7 +13,7 @@ from surefoot.backends.cpu.threads import confined, pinned, rank_cpus
 from surefoot.backends.ops import Backend
 from surefoot.backends.ranks import Group, Rendezvous
 from surefoot.backends.ranks.group import Address
-from surefoot.core.config import EngineConfig, scratch_slots
+from surefoot.core.config import EngineConfig
 from surefoot.core.errors import ConfigError, SurefootError
 from surefoot.core.messages import EngineInfo
 from surefoot.core.orders import OpenCaches, WorkerOrder
@@ -125,7 +125,7 @@ class Leader:
             earlier = EarlierStages(
                 range(ranks - size, ranks), range(size, ranks - size), self._inlet
             )
-            arguments = peers, earlier, scratch_slots(config)
+            arguments = peers, earlier, config
             self.target = target = StagedRunner("target", local.target, *arguments)
             if self_draft:
                 self.draft = StagedRunner("draft", self_draft, *arguments, target)

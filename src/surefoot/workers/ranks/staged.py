@@ -8,6 +8,7 @@ from msgspec.structs import astuple, replace
 
 from surefoot.backends.ranks.link import Link
 from surefoot.core.batch import Batch, Replay, Span, Step
+from surefoot.core.config import EngineConfig, max_steps_in_flight, scratch_slots
 from surefoot.workers.ranks.messages import CopySlots, Launch, Role
 from surefoot.workers.ranks.page_tables import SentTables
 from surefoot.workers.ranks.sharded import Peers, ShardedRunner
@@ -25,6 +26,7 @@ class _Started(NamedTuple):
 
     copies: list[CopySlots]  # They come before it.
     step: Step
+    launch: Launch  # For the last stage's other ranks, but for its updates.
     receive: Callable[[], None]
 
 
@@ -39,12 +41,12 @@ class StagedRunner(ShardedRunner):
         own: LocalRunner,
         peers: Peers,
         earlier: EarlierStages,
-        scratch: range,
+        config: EngineConfig,
         cache_owner: "StagedRunner | None" = None,
     ) -> None:
         super().__init__(role, own, peers, cache_owner)
-        self._earlier, self._scratch = earlier, scratch
-        self._earlier_tables = SentTables()
+        self._earlier, self._scratch = earlier, scratch_slots(config)
+        self._tables = SentTables(max_steps_in_flight(config))
         # Like `_unsent`, for the earlier stages.
         self._updates: list[CopySlots | list[Replay]] = cache_owner._updates if cache_owner else []
         self._in_flight: deque[_Started] = deque()
@@ -73,27 +75,32 @@ class StagedRunner(ShardedRunner):
         super().replay(replays)
 
     def _start(self, step: Step) -> _Started:
-        followers, earlier = self._peers.followers, self._earlier
-        batch, extends = self._earlier_tables.shorten(step.batch)
-        launch = Launch(self._role, self._updates[:], Step(batch), extends)
+        followers, earlier = self._followers, self._earlier
+        batch, extends = self._tables.shorten(step.batch)
+        first = later = Launch(self._role, self._updates[:], Step(batch), extends)
         self._updates.clear()
+        if any([span.images for span in batch]):
+            later = replace(first, step=Step([_for_later(span) for span in batch]))
         with followers.in_lockstep():
             # First, or the sender might wait for us while we wait for it to read a long message.
-            receive = self._own.expect(step.batch, earlier.inlet)
-            followers.broadcast(launch, earlier.first)
+            receive = self._own.expect(batch, earlier.inlet)
+            followers.broadcast(first, earlier.first)
             if earlier.middle:
-                later = Step([_for_later(span) for span in batch])
-                followers.broadcast(replace(launch, step=later), earlier.middle)
+                followers.broadcast(later, earlier.middle)
         copies, self._copies = self._copies, []
         kept = replace(step, batch=[_for_later(span) for span in step.batch])
-        return _Started(copies, kept, receive)
+        last = replace(later, step=replace(step, batch=later.step.batch))
+        return _Started(copies, kept, last, receive)
 
     def _finish(self, started: _Started) -> None:
         for copy in started.copies:
             super().copy_slots(*astuple(copy))
+        updates = (self._cache_owner or self).take_unsent()
         with self._in_lockstep():
             started.receive()
-        super().launch(started.step)
+            if ranks := self._peers.ranks:
+                self._followers.broadcast(replace(started.launch, updates=updates), ranks)
+            self._own.launch(started.step)
 
 
 def _for_later(span: Span) -> Span:
