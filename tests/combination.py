@@ -1,7 +1,8 @@
 """Every feature with every other gives the bits of the same request served alone and plainly.
 
 Engine settings are drawn so that every pair of them occurs, and so are the requests' features.
-Each engine serves all the requests at once.
+Each engine serves all the requests at once, or one `half` of them, 0 or 1. A half has each value of
+each request feature, so it still pairs them all with the engine's settings.
 
 A case is a dict of some of `ENGINE_FEATURES`, and of any other engine settings. `base` holds the
 settings that the bits depend on, such as the device or the number of ranks: the plain engine gets
@@ -97,6 +98,19 @@ def pairwise(features):
         cases.append(max(tries, key=lambda case: sum(pair in missing for pair in pairs(case))))
         for pair in pairs(cases[-1]):
             missing.pop(pair, None)
+    return cases
+
+
+@functools.cache
+def request_cases(half):
+    """By their seeds."""
+    cases, random = dict(enumerate(pairwise(REQUEST_FEATURES))), Random(0)
+    values = sum(map(len, REQUEST_FEATURES.values()))
+    while half is not None:
+        seeds = random.sample(list(cases), len(cases))
+        halves = [{seed: cases[seed] for seed in sorted(seeds[i::2])} for i in range(2)]
+        if all(len({v for case in h.values() for v in case.items()}) == values for h in halves):
+            return halves[half]
     return cases
 
 
@@ -238,13 +252,11 @@ def bits(output):
 
 
 @functools.cache
-def served_alone(model, **base):
+def served_alone(model, half, **base):
     """The prompts, their parameters, and the outputs of the plainest engine."""
     target, _, settings = checkpoints(model)
     with LLM(target, **settings | PLAIN | base) as llm:
-        requests = [
-            request(case, i, llm, model) for i, case in enumerate(pairwise(REQUEST_FEATURES))
-        ]
+        requests = [request(case, seed, llm, model) for seed, case in request_cases(half).items()]
         prompts, params = map(list, zip(*requests, strict=True))
         outputs = llm.generate(prompts, params, use_tqdm=False)
     samples = [sample for output in outputs for sample in output.outputs]
@@ -254,10 +266,10 @@ def served_alone(model, **base):
 
 
 @functools.cache
-def adapted_alone(model, **base):
+def adapted_alone(model, half, **base):
     """Like `served_alone`, for some of its requests with an adapter each. Also gives those."""
     target, source, settings = checkpoints(model)
-    prompts, params, plain = (each[:4] for each in served_alone(model, **base))
+    prompts, params, plain = (each[:4] for each in served_alone(model, half, **base))
     adapters = [*tiny_adapters.shared(source)] * 2
     with LLM(target, **settings | PLAIN | base, enable_lora=True) as llm:
         outputs = llm.generate(prompts, params, use_tqdm=False, lora_request=adapters)
@@ -269,15 +281,14 @@ def case_id(case):
     return "-".join(str(value) for value in case.values())
 
 
-def check(case, caplog, reload=False, **base):
+def check(case, caplog, reload=False, half=None, **base):
     """With `reload`, the engine first serves from random weights, is updated, and sleeps."""
-    prompts, params, alone = served_alone(case["model"], **base)
+    prompts, params, alone = served_alone(case["model"], half, **base)
     adapters = [None] * len(prompts)
     if case.get("enable_lora"):  # First, so that they run among the others.
-        both = zip(
-            adapted_alone(case["model"], **base), (prompts, params, alone, adapters), strict=True
-        )
-        prompts, params, alone, adapters = (adapted + plain for adapted, plain in both)
+        adapted = adapted_alone(case["model"], half, **base)
+        both = zip(adapted, (prompts, params, alone, adapters), strict=True)
+        prompts, params, alone, adapters = (first + rest for first, rest in both)
     settings = engine_settings(case, **base)
     with LLM(**settings, load_format="dummy" if reload else "auto") as llm:
         if reload:
@@ -314,7 +325,7 @@ def check(case, caplog, reload=False, **base):
 
 def check_preemption(case, caplog, **base):
     """Large trees in a pool that is too small, and then scoring, give the same logprobs."""
-    prompts, params, alone = served_alone(case["model"], **base)
+    prompts, params, alone = served_alone(case["model"], 0, **base)
     # With fewer pages for the windows, only one sequence at a time would be admitted.
     case = case | {"tree": "64 nodes", "max_total_tokens": 4 * 32, "swa_full_tokens_ratio": 0.75}
     # Short prompts are admitted together, and then outgrow the pool.

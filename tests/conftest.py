@@ -1,5 +1,6 @@
 """The option --thorough, and tiny checkpoints that all tests share. Copy one before changing it."""
 
+import gc
 import os
 
 import pytest
@@ -21,6 +22,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: runs only with --thorough")
     config.addinivalue_line("markers", "slow: left out of `make test`, and run by `make test-slow`")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk torch, transformers and all the tests.
 
 
 def pytest_runtest_setup(item):

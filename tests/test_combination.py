@@ -23,7 +23,8 @@ from tests.combination import (
 # the rest meet two drafters each, so that a new family adds little to CI's time.
 TYPICAL = ["llama", "gpt2", "gemma3", "qwen3_5", "qwen3_5_moe", "gptq-int4-act-order", "int4"]
 EVERY_PAIR = pairwise(ENGINE_FEATURES)
-CASES = pairwise(ENGINE_FEATURES | {"model": TYPICAL})
+TYPICAL_CASES = pairwise(ENGINE_FEATURES | {"model": TYPICAL})
+CASES = list(TYPICAL_CASES)
 for index, model in enumerate(model for model in MODELS if model not in TYPICAL):
     drafters = (ENGINE_FEATURES["drafter"] * len(MODELS))[2 * index : 2 * index + 2]
     of_model = {case["drafter"]: case for case in EVERY_PAIR if case["model"] == model}
@@ -67,7 +68,8 @@ def test_many_features_at_once(model, drafter, tree, steps_in_flight, caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=case_id)
 def test_features_combine(case, caplog):
-    check(case, caplog)
+    """A typical model's cases take the two halves of the requests in turn."""
+    check(case, caplog, half=CASES.index(case) % 2 if case in TYPICAL_CASES else 0)
 
 
 @pytest.mark.slow
@@ -91,7 +93,7 @@ def test_preemption_under_large_trees_and_then_scoring_give_the_same_logprobs(ca
 @pytest.mark.slow
 @pytest.mark.parametrize(("drafter", "lookup"), [("draft", "shared"), ("mlp", "none")])
 def test_streams_and_aborts_in_the_engine_process(drafter, lookup, caplog):
-    prompts, params, alone = served_alone("llama")
+    prompts, params, alone = served_alone("llama", None)
     assert any(each.n == 2 for each in params)
     case = {"model": "llama", "drafter": drafter, "lookup": lookup, "tree": "64 nodes"}
     case |= {"max_total_tokens": 5 * 32, "max_num_batched_tokens": 33}

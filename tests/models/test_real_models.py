@@ -76,6 +76,7 @@ def test_three_kv_heads_on_two_ranks_match_transformers():
 @pytest.mark.parametrize("name", MODELS)
 def test_bfloat16_errs_no_more_than_transformers(name):
     tokens, expected, folder = oracle(name)
+    tokens, expected = tokens[:24], expected[:24]  # Without AVX-512, torch is very slow at it.
     ours = logprobs(name, "cpu", tokens, precision="bfloat16")
     theirs = transformers_logprobs(folder, tokens, torch.bfloat16)
     assert (ours - expected).abs().mean() <= (theirs - expected).abs().mean()

@@ -61,10 +61,7 @@ def test_phi3_is_served(phi3):
     ],
 )
 def test_ten_engines_agree_and_leave_nothing_behind(phi3, engines):
-    expected = {
-        size: plainly(phi3, REQUESTS, max_model_len=8000, tensor_parallel_size=size)
-        for size in {settings.get("tensor_parallel_size", 1) for _, settings in engines}
-    }
+    expected = plainly(phi3, REQUESTS, max_model_len=8000)
     drafting = {"speculative_model": str(tiny.shared_draft(phi3)), "max_model_len": 8000}
     drafting |= {"speculative_policy": "fixed", "lookup": False}
     me, others = psutil.Process(), descendants()
@@ -77,7 +74,7 @@ def test_ten_engines_agree_and_leave_nothing_behind(phi3, engines):
     for engine, settings in engines:
         samples, processes = engine(phi3, **drafting, **settings)
         tokens = [[sample.token_ids] for sample in samples]
-        assert tokens == expected[settings.get("tensor_parallel_size", 1)]
+        assert tokens == expected
         for sample in samples:
             assert sample.text == tiny.tokenizer().decode(
                 sample.token_ids, skip_special_tokens=True

@@ -32,4 +32,4 @@ def test_requests_take_turns_and_all_speculate(size, policy):
         assert_speculated(server, policy)
         assert f"{size} ranks" in server.log()
         assert {follower.nice() for follower in followers()} == {os.nice(0)}
-    assert served == plainly(target, REQUESTS, max_model_len=24000, tensor_parallel_size=size)
+    assert served == plainly(target, REQUESTS, max_model_len=24000)

@@ -35,4 +35,4 @@ def test_each_prompt_twice(model, size, executor):
         # All but the last token, which must run again for its logits.
         reusable = sum(length - 1 for length in LENGTHS)
         assert server.metric("vllm:prefix_cache_hits_total") == before + reusable
-    assert first == second == plainly(folder, REQUESTS, tensor_parallel_size=size)
+    assert first == second == plainly(folder, REQUESTS)

@@ -1,8 +1,8 @@
 """Small twins of deployments that have crashed other engines.
 
 Each keeps the deployment's arguments and load, with a tiny model of the same architecture and
-format. Every request must end normally, with the tokens that the same number of ranks gives
-without speculation or caching.
+format. Every request must end normally, with the tokens that one rank gives without speculation or
+caching.
 """
 
 import contextlib

@@ -20,9 +20,12 @@ def needs(*programs):
 
 
 def exercise(binary, compiler, flags, emulator=()):
-    sources = [path for path in CSRC.glob("*/*.cpp") if path.parent.name != "python"]
+    """As one file and without forced inlining, it compiles in a fraction of the time."""
+    sources = [path for path in sorted(CSRC.glob("*/*.cpp")) if path.parent.name != "python"]
+    unit = binary.with_suffix(".cpp")
+    unit.write_text("".join(f'#include "{path}"\n' for path in [*sources, HERE / "exercise.cpp"]))
     common = ["-std=c++20", "-ffp-contract=off", "-fno-strict-aliasing", "-pthread"]
-    build = [compiler, *common, *flags, f"-I{CSRC}", *sources, HERE / "exercise.cpp", "-o", binary]
+    build = [compiler, *common, "-Dalways_inline=unused", *flags, f"-I{CSRC}", unit, "-o", binary]
     subprocess.run(build, check=True)
     lines = subprocess.check_output([*emulator, binary], text=True).splitlines()
     return {name: np.array(values, dtype=float) for name, *values in map(str.split, lines)}
@@ -38,7 +41,7 @@ def portable(tmp_path_factory):
 @pytest.mark.slow
 @needs("g++", "aarch64-linux-gnu-g++", "qemu-aarch64")
 def test_neon_agrees_with_the_portable_kernels_and_ignores_the_batch(tmp_path, portable):
-    flags = ["-DSUREFOOT_NEON", "-march=armv8.2-a+dotprod", "-O1", "-static"]
+    flags = ["-DSUREFOOT_NEON", "-march=armv8.2-a+dotprod", "-static"]
     emulator = ["qemu-aarch64", "-cpu", "neoverse-n1"]
 
     neon = exercise(tmp_path / "exercise", "aarch64-linux-gnu-g++", flags, emulator)

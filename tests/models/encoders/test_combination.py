@@ -43,7 +43,7 @@ def case_of(family, drafter, tree="chain", **settings):
 )
 def test_images_combine(case, caplog):
     combination.check(case, caplog)
-    prompts, *_ = combination.served_alone(case["model"])
+    prompts, *_ = combination.served_alone(case["model"], None)
     assert sum("multi_modal_data" in prompt for prompt in prompts) > 2
 
 

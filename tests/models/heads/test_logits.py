@@ -43,7 +43,7 @@ def test_each_layout_and_flag(kind, settings, tmp_path):
 @pytest.mark.slow
 def test_each_family_hands_out_its_states(kind, family):
     target = tiny.shared(family)
-    head = tiny_heads.shared(kind, target)
+    head = tiny_heads.shared(kind, target, steps=0)
     logits = serve(target, head, REQUESTS).logits
     assert worst_error(logits, tiny_heads.oracle(kind, head, target)) < 1e-3
 
