@@ -30,11 +30,11 @@ logger = logging.getLogger(__name__)
 BATCHING_SECONDS = 1 / 60
 # But not if they are large: they might fill the socket's buffer, which would block the engine.
 BATCHING_BYTES = 4096
-# With many streams, each gets a chunk only every few steps, and the replicas' threads would crowd
-# the event loop out. So results collect for this long per running sequence, of all replicas,
+# With many streams, the replicas' threads would crowd the event loop out, and each stream gets a
+# chunk only every few steps anyway. So results also collect for a time that grows with the streams.
 REST_PER_SEQUENCE = 1 / 40_000
-MAX_REST_SECONDS = 0.05  # up to this, which is what it may add to the time to a first token,
-MAX_REST_BYTES = 2**16  # and only while that fills no more than a part of the socket's buffer.
+MAX_REST_SECONDS = 0.05  # What this may add to the time to a first token.
+MAX_REST_BYTES = 2**16  # After a larger read there is no rest, lest the socket's buffer fill.
 # After this long without progress, an engine's sequences move to other replicas. A false alarm
 # costs only the reading of their tokens, so this comes long before the watchdog kills the engine.
 STALL_SECONDS = 2.0
@@ -227,12 +227,8 @@ class ReplicaThread(threading.Thread):
         """How long the next results are left to collect."""
         running = sum(each.stats.running for each in self._dispatcher.replicas)
         seconds = min(running * REST_PER_SEQUENCE, MAX_REST_SECONDS)
-        # Less than a few steps would save no wake-up.
-        return (
-            seconds
-            if seconds > BATCHING_SECONDS and process.bytes_last_read < MAX_REST_BYTES
-            else 0
-        )
+        is_worthwhile = seconds > BATCHING_SECONDS  # Less would hardly save a wake-up.
+        return seconds if is_worthwhile and process.bytes_last_read < MAX_REST_BYTES else 0.0
 
     def _receive(
         self, process: EngineProcess, watchdog: Watchdog, timeout: float | None
