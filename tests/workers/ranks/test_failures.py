@@ -182,8 +182,10 @@ sys.stdin.read()
             assert leader.stdout.readline()
             group, [follower] = descendants(leader.pid), followers(leader.pid)
             assert addresses([psutil.Process(leader.pid), *group]) <= {"127.0.0.1"}
-            # This one of Ray's processes would ask the clouds' metadata services.
-            assert not any("dashboard.py" in " ".join(process.cmdline()) for process in group)
+            for process in group:
+                if "dashboard.py" in " ".join(process.cmdline()):
+                    # Without this file it would ask the clouds' metadata services.
+                    assert os.path.exists(f"{process.environ()['HOME']}/ray_bootstrap_config.yaml")
             follower.suspend()
         finally:
             leader.kill()

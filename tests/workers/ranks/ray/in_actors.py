@@ -1,5 +1,6 @@
 """A user's scripts, which start engines inside actors: see test_actors.py."""
 
+import contextlib
 import os
 import re
 import sys
@@ -57,25 +58,19 @@ def live_groups():
     return sum(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values())
 
 
-class hosted:
-    """An actor, in the first of these bundles if there are any."""
-
-    def __init__(self, *bundles, **options):
-        self.group = ray.util.placement_group(list(bundles)) if bundles else None
-        if self.group:
-            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(self.group, 0)
-        self.actor = Host.options(**options).remote()
-
-    def __enter__(self):
-        return self
-
-    def __call__(self, method, *arguments, **keywords):
-        return ray.get(getattr(self.actor, method).remote(*arguments, **keywords))
-
-    def __exit__(self, *exception):
-        ray.kill(self.actor)
-        if self.group:
-            ray.util.remove_placement_group(self.group)
+@contextlib.contextmanager
+def hosted(*bundles, **options):
+    """Gives a way to call an actor, which is in the first of these bundles if there are any."""
+    if bundles:
+        group = ray.util.placement_group(list(bundles))
+        options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, 0)
+    actor = Host.options(**options).remote()
+    yield lambda method, *args, **keywords: ray.get(
+        getattr(actor, method).remote(*args, **keywords)
+    )
+    ray.kill(actor)
+    if bundles:
+        ray.util.remove_placement_group(group)
 
 
 def gpus(model):

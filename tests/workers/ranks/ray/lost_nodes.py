@@ -81,6 +81,9 @@ def lose_nodes(server, nodes, replicas):
         )
         wait_until(lambda: server.metric("surefoot:engine_up") == replicas, "it is replaced")
 
+    def await_clearing(node):
+        wait_until(lambda: not actors(nodes[node]) + engines(nodes[node]), "it has ended itself")
+
     assert all(len(actors(pid)) <= 1 for pid in nodes.values()), "they must be spread"
     undisturbed = answers(server)
 
@@ -88,10 +91,15 @@ def lose_nodes(server, nodes, replicas):
     assert answers(server, lambda: kill_node(killed)) == undisturbed
     await_replacement(1)
 
-    cut = victim()
-    assert answers(server, lambda: ip(f"link set wire{cut} down")) == undisturbed
+    busy = victim()
+    assert answers(server, lambda: ip(f"link set wire{busy} down")) == undisturbed
     await_replacement(2)
-    wait_until(lambda: not actors(nodes[cut]) + engines(nodes[cut]), "the node has cleared itself")
+    await_clearing(busy)
+
+    idle = victim()
+    ip(f"link set wire{idle} down")
+    await_replacement(3)
+    await_clearing(idle)
     assert answers(server) == undisturbed
 
 

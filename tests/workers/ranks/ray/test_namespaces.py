@@ -22,8 +22,8 @@ def test_two_nodes_survive_the_loss_of_a_rank():
 @pytest.mark.parametrize(
     ("nodes", "cpus", "replicas", "flags"),
     [
-        pytest.param(3, 3, 3, [], id="whole replicas"),
-        pytest.param(6, 1, 2, ["--pipeline-parallel-size", 2], id="one stage a node"),
+        pytest.param(4, 3, 3, [], id="whole replicas"),
+        pytest.param(7, 1, 2, ["--pipeline-parallel-size", 2], id="one stage a node"),
     ],
 )
 def test_no_request_notices_a_node_that_is_killed_or_cut_off(nodes, cpus, replicas, flags):

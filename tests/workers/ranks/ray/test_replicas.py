@@ -1,6 +1,7 @@
 """Replicas that Ray places, on clusters of one node. test_namespaces.py has several."""
 
 import asyncio
+import contextlib
 import os
 import shutil
 import subprocess
@@ -11,9 +12,19 @@ from pathlib import Path
 import pytest
 
 from surefoot import LLM, ConfigError, InvalidRequest, LoRARequest, RequestFailed, SamplingParams
+from surefoot.backends.cpu.threads import default_threads
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.supervision.supervisor import Supervisor
 from surefoot.options.args import engine_config
+from surefoot.system.channel import Channel, Failure
+from surefoot.system.ray_context import RayContext
+from surefoot.workers.ranks.ray.client import Driver
+from surefoot.workers.ranks.ray.driver_messages import (
+    FromDriver,
+    Placement,
+    PlacementRequest,
+    Replicas,
+)
 from tests import tiny_adapters
 from tests.frontend.control.helpers import PARAMS, PROMPT, answer, fresh, tensors_of, trained
 from tests.frontend.faults import sitecustomize as faults
@@ -103,6 +114,22 @@ def test_a_start_without_room_fails_or_can_be_given_up(cluster, tiny_llama, capl
     supervisor.close()
     assert "shut down" in str(supervisor.loaded.exception(timeout=0))
     assert leftovers(cluster[1]) == []
+
+
+def test_replicas_divide_the_free_cpus_and_know_how_many_may_share_a_node(tmp_path):
+    def place(count, threads, leases):
+        replicas = Replicas(count, "unused", "/")
+        request = PlacementRequest(address, RayContext(), 1, None, threads, 1, replicas)
+        with contextlib.closing(Driver()) as driver:
+            channels = [Channel(driver.lease(request), FromDriver) for _ in range(leases)]
+            return [channel.receive() for channel in channels]
+
+    with loopback_cluster(tmp_path, cpus=6) as (_, address):
+        said = {type(message): message for message in place(count=2, threads=None, leases=3)}
+        assert said[Placement].sharers == 2
+        assert said[Placement].threads == min(3, max(1, default_threads() // 2))
+        assert "Each rank needs 3 CPU. It has 6 CPU on 127.0.0.1, with 0" in said[Failure].message
+        assert place(count=8, threads=2, leases=1)[0].sharers == 3
 
 
 @needs_namespaces

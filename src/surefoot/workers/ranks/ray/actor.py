@@ -61,11 +61,16 @@ class Rank:
         note = anonymous_file()
         cwd = replicas.cwd if os.path.isdir(replicas.cwd) else None
         fds = messages.fileno(), pings.fileno(), note.fileno()
-        engine = spawn(replicas.module, fds, cwd, **environment, **ray_context().environment())
         reports = Channel(lifeline, None)
 
         def report(death: str | None) -> None:
             reports.send(Report(death, contents(note)))
+
+        try:
+            engine = spawn(replicas.module, fds, cwd, **environment, **ray_context().environment())
+        except OSError as error:
+            report(f"could not be started ({error})")
+            os._exit(1)
 
         def await_death() -> None:
             engine.wait()
