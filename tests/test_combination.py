@@ -42,7 +42,8 @@ RELOADED += [pytest.param(case, marks=pytest.mark.thorough) for case in EVERY_PA
 
 REPLICATED = [{"model": "qwen3_5 with images", "drafter": "mtp", "enable_lora": True}]
 REPLICATED = [{"lookup": "shared", "tree": "chain"} | case for case in REPLICATED]
-REPLICATED += [pytest.param(case, marks=pytest.mark.thorough) for case in EVERY_PAIR]
+IN_PARTS = REPLICATED[0] | {"pipeline_parallel_size": 2, "tensor_parallel_size": 2}
+REPLICATED += [pytest.param(case, marks=pytest.mark.thorough) for case in [IN_PARTS, *EVERY_PAIR]]
 
 PREEMPTED = [{"model": model, "drafter": "draft", "lookup": "shared"} for model in MODELS]
 PREEMPTED += [{"model": "llama", "drafter": kind, "lookup": "none"} for kind in tiny_heads.KINDS]

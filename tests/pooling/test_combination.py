@@ -83,8 +83,9 @@ def test_features_combine(case):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("model", ["bert", "mpnet in int8", "qwen3 mean", "qwen3_5"])
-def test_two_stages_give_the_bits_of_one(model):
-    check(model, **CROWDED, pipeline_parallel_size=2)
+@pytest.mark.parametrize("size", ["pipeline_parallel_size", "data_parallel_size"])
+def test_two_stages_or_replicas_give_the_bits_of_one(model, size):
+    check(model, **CROWDED, **{size: 2})
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from surefoot.api.beam_search_types import (
     BeamSearchOutput,
@@ -19,6 +19,7 @@ from surefoot.api.beam_search_types import (
 from surefoot.api.control_methods import blocking
 from surefoot.api.metric_types import Metric, snapshot
 from surefoot.api.pooling import LoRARequests, PoolingMethods
+from surefoot.core.config import EngineConfig
 from surefoot.core.errors import EngineUnavailable
 from surefoot.core.orders import FlushCache, Order
 from surefoot.frontend.control.adapters import Adapters
@@ -38,10 +39,12 @@ from surefoot.frontend.requests.params import SamplingParams
 from surefoot.frontend.requests.processor import InputProcessor
 from surefoot.frontend.requests.state import RequestState
 from surefoot.frontend.supervision.inline import InlineEngine
-from surefoot.frontend.supervision.supervisor import Supervisor
 from surefoot.frontend.text.model_text import load_texts
 from surefoot.frontend.text.template import Chat
 from surefoot.options.args import engine_config
+
+if TYPE_CHECKING:
+    from surefoot.frontend.supervision.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
@@ -57,11 +60,8 @@ class LLM(PoolingMethods):
     def __init__(self, model: str | os.PathLike[str], **keywords: Any) -> None:
         config = engine_config({"model": model, **keywords})
         self._texts = load_texts(config)
-        self._engine: InlineEngine | Supervisor
-        if config.data_parallel_size == 1:
-            self._engine = InlineEngine(config)
-        else:
-            self._engine = Supervisor(config)
+        self._engine = _start(config)
+        if config.data_parallel_size > 1:  # Its threads would keep it alive.
             weakref.finalize(self, self._engine.close)
         self._arrivals = 0
         self._closed = False
@@ -251,6 +251,14 @@ class LLM(PoolingMethods):
     def _require_open(self) -> None:
         if self._closed:
             raise EngineUnavailable("This LLM has been closed.")
+
+
+def _start(config: EngineConfig) -> "InlineEngine | Supervisor":
+    if config.data_parallel_size == 1:
+        return InlineEngine(config)
+    from surefoot.frontend.supervision.supervisor import Supervisor
+
+    return Supervisor(config)
 
 
 @contextlib.contextmanager

@@ -175,3 +175,26 @@ def test_replicas_that_find_different_weights_go_back_or_are_replaced():
     queue.settle(0, DONE)
     with pytest.raises(OutOfStep, match="damaged"):
         queue.settle(1, REFUSED)
+
+
+def test_a_kept_order_that_another_replica_holds_is_never_dropped():
+    queue = running(2)[0].orders
+    queue.add(A, keep="a")
+    for replica in range(2):
+        queue.take(replica), queue.settle(replica, DONE)
+    for _ in range(3):
+        restart(queue), queue.take(0)
+    with pytest.raises(OutOfStep, match="damaged"):
+        queue.settle(0, REFUSED)
+    restart(queue)
+    assert carried_out(queue) == [A]
+
+
+def test_only_the_first_engine_to_start_with_an_updates_weights_makes_them_the_served(queue):
+    queue.leave(0), queue.add(Reload(Source("1"))), queue.add(Reload(Source("2")))
+    queue.join(0, FakeEngine("1").info)
+    assert queue.loaded.config.model == "1"
+    while order := queue.take(0):
+        queue.settle(0, Done(FakeEngine(order.source.model).info))
+    queue.join(1, FakeEngine("1").info)
+    assert queue.take(1) == Reload(Source("2"))

@@ -12,6 +12,7 @@ from surefoot.frontend.replicas.prefixes import Prefixes, page_keys
 from surefoot.frontend.replicas.replica import State
 from surefoot.frontend.requests.group import RequestGroup
 from surefoot.frontend.requests.inputs import Request
+from surefoot.frontend.supervision.crashes import CrashNote
 from tests.frontend.helpers import engine_info, processor, running, state_of
 
 
@@ -106,16 +107,32 @@ def test_a_page_is_known_by_all_that_the_engine_knows_it_by():
     assert prefixes.match(page_keys(plain, plain.tokens)) == 2, "the last page is evicted first"
 
 
-def test_a_suspect_does_not_get_the_last_replica_while_another_starts():
+@pytest.mark.parametrize("hangs", [False, True])
+def test_a_suspect_does_not_get_the_last_replica_while_another_may_come_back(hangs):
     dispatcher, *replicas = running(3)
     [suspect] = send(dispatcher, [50]).samples
     for _ in range(2):
-        dispatcher.recover(replicas[suspect.replica], None)
+        replica = replicas[suspect.replica]
+        dispatcher.evacuate(replica) if hangs else dispatcher.recover(replica, None)
         dispatcher.dispatch()
     [innocent] = send(dispatcher, [60]).samples
     assert suspect.id is None and innocent.id is not None
 
-    spare = next(each for each in replicas if each.state is State.STARTING)
+    spare = next(each for each in replicas if each.state is not State.SERVING)
     dispatcher.join(spare, engine_info())
     assert [type(command) for command in dispatcher.take_commands(spare)] == [Submit]
     assert send(dispatcher, [60]).samples[0].replica == innocent.replica != suspect.replica
+
+
+def test_a_suspect_that_runs_alone_lets_no_more_of_its_group_through():
+    dispatcher, *replicas = running(3)
+    group = RequestGroup([state_of(n=200)], engine_info(max_num_seqs=4))
+    dispatcher.admit(group)
+    dispatcher.dispatch()
+    suspect = group.requests[0].samples[0]
+    for _ in range(2):
+        dispatcher.recover(crashed := replicas[suspect.replica], CrashNote(0, [(suspect.id, 1)]))
+        dispatcher.dispatch()
+    dispatcher.join(crashed, engine_info())
+    dispatcher.dispatch()
+    assert sorted(loads(dispatcher)) == [0, 1, 8]

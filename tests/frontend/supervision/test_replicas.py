@@ -3,17 +3,20 @@
 import asyncio
 import os
 import signal
+import threading
 
 import psutil
 import pytest
 
-from surefoot import EngineUnavailable, RequestFailed, SamplingParams
+from surefoot import LLM, EngineUnavailable, RequestFailed, SamplingParams
 from surefoot.core.config import EngineConfig
 from surefoot.frontend.requests.inputs import Request
 from surefoot.frontend.supervision import replica_thread, share
 from surefoot.system import memory
+from tests import tiny_adapters
+from tests.frontend.control.helpers import PARAMS, PROMPT, answer, fresh, tensors_of, trained
 from tests.frontend.faults.sitecustomize import HANG, POISON
-from tests.frontend.helpers import complete, essence, until
+from tests.frontend.helpers import SMALL, complete, essence, until
 from tests.frontend.supervision.conftest import REQUESTS
 from tests.server.helpers import in_process
 
@@ -107,6 +110,45 @@ def test_a_replica_that_cannot_start_is_tried_again_until_none_is_left(
             await complete(engine, REQUESTS[:1])
 
     asyncio.run(main())
+
+
+@pytest.mark.thorough
+def test_a_replica_that_starts_during_an_update_catches_up_before_it_answers(
+    faults, start, tiny_llama
+):
+    new, lora = trained(tiny_llama), tiny_adapters.shared(tiny_llama)[0]
+    with LLM(new, **SMALL, enable_lora=True) as llm:
+        [expected] = llm.generate(PROMPT, PARAMS, use_tqdm=False, lora_request=lora)
+    engine = start(data_parallel_size=2, enable_lora=True)
+
+    async def take_down(replica):
+        (faults / "hold-loading").touch()
+        old = engine.pids[replica]
+        os.kill(old, signal.SIGKILL)
+        await until(lambda: engine.pids[replica] != old)
+
+    async def main():
+        await take_down(1)
+        engine.controller.update_weights_from_tensor(tensors_of(new))
+        adapter = await engine.change_adapters(engine.adapters.fetch, lora)
+        (faults / "hold-loading").unlink()
+        await until(lambda: serving(engine) == [1, 1])
+        await take_down(0)
+        return await complete(engine, [Request(PROMPT, PARAMS, adapter=adapter)])
+
+    assert list(map(essence, asyncio.run(main()))) == [essence(expected)]
+
+
+@pytest.mark.thorough
+def test_an_update_outlasts_a_frozen_replica_and_a_ctrl_c(tiny_llama, caplog):
+    new = trained(tiny_llama)
+    with LLM(tiny_llama, **SMALL, data_parallel_size=2, watchdog_timeout=3) as llm:
+        os.kill(llm._engine.pids[1], signal.SIGSTOP)
+        threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            llm.update_weights_from_disk(new, "new")
+        assert (llm.get_weight_version(), answer(llm)) == ("new", fresh(new))
+    assert "Replica 1 made no progress for 3 s" in caplog.text
 
 
 @pytest.mark.parametrize(("visible", "own"), [(None, "2,3"), ("7,5,3,1", "3,1")])

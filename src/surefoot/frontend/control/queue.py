@@ -97,17 +97,20 @@ class OrderQueue:
 
     def join(self, replica: int, info: EngineInfo) -> None:
         """A new engine is ready. It first catches up, and then gets the orders that are pending."""
-        self._first = self._first or info
-        engine = self._engines[replica] = _Engine(info)
+        self._first, engine, source = self._first or info, _Engine(info), self.next_source()
+        if source and source.model == info.config.model and not self._has_served_weights(engine):
+            self.loaded = info  # The old weights were gone, so it has started with the update's.
+        self._engines[replica] = engine
         first = self._pending[0].order if self._pending else None
         # It catches up after a `Reload` anyway, and should not load its weights twice.
         if not (isinstance(first, Reload) and (first.source or self._has_served_weights(engine))):
             self._catch_up(engine)
 
-    def leave(self, replica: int, crashed: bool = True) -> None:
+    def leave(self, replica: int) -> None:
         if not (engine := self._engines.pop(replica, None)):
             return
-        if crashed and (fatal := engine.sent):
+        # What another engine holds is not to blame.
+        if (fatal := engine.sent) and not (engine.catch_up and self._any_is_current()):
             fatal.crashes += 1
             if engine.catch_up and fatal.crashes >= MAX_CRASHES:
                 self._lose(fatal, RequestFailed(_CRASHED))
@@ -125,9 +128,11 @@ class OrderQueue:
         if not engine.catch_up or pending is not engine.catch_up[0]:
             pending.answers[replica] = done
             return self._conclude()
+        if done.error and (isinstance(order, Reload) or self._any_is_current()):
+            raise OutOfStep(done.error.message)
+        if isinstance(order, Reload) and not self._has_served_weights(engine):
+            raise OutOfStep("The files of the weights have changed.")
         engine.catch_up.popleft().crashes = 0
-        if isinstance(order, Reload) and (done.error or not self._has_served_weights(engine)):
-            raise OutOfStep(done.error.message if done.error else "Their files have changed.")
         if done.error:
             self._lose(pending, done.error.exception())
 
@@ -181,6 +186,9 @@ class OrderQueue:
             engine.catch_up.append(_Pending(self._holds))
         if not self.asleep:
             engine.catch_up += self._kept.values()
+
+    def _any_is_current(self) -> bool:
+        return any(map(self.is_current, self._engines))
 
     def _has_served_weights(self, engine: _Engine) -> bool:
         served, own = self.loaded or self._first, engine.info

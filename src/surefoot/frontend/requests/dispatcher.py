@@ -124,7 +124,7 @@ class Dispatcher:
         groups, self._may_send = self._may_send, {}
         for group in groups:
             isolated = []  # They wait for their turn in `_open_replicas`.
-            while group.unsent and group.room and (finishing is None or group in finishing):
+            while group.unsent and group.room > 0 and (finishing is None or group in finishing):
                 request, sample = sequence = group.unsent.popleft()
                 if not request.awaits(sample):
                     continue
@@ -233,7 +233,8 @@ class Dispatcher:
         request, sample = isolated
         if sample.id is None:
             # It may crash its replica, so it does not get the last while another is on its way.
-            if len(replicas) == 1 and any(each.state is State.STARTING for each in self.replicas):
+            coming = (State.STARTING, State.STALLED)
+            if len(replicas) == 1 and any(each.state in coming for each in self.replicas):
                 return replicas
             self._withdraw_all(emptiest := min(replicas, key=lambda each: each.load))
             self._send(request, sample, [emptiest])

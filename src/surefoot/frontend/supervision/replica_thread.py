@@ -101,7 +101,6 @@ class ReplicaThread(threading.Thread):
                 with self._supervisor.changing() as dispatcher:
                     caused_by_request = dispatcher.recover(self._replica, note)
             restarts.record_crash(time.monotonic() - began, caused_by_request)
-            self._await_waking()
             process = self._restart(restarts)
 
     def _start_first(self) -> EngineProcess:
@@ -123,6 +122,7 @@ class ReplicaThread(threading.Thread):
     def _restart(self, restarts: RestartPolicy) -> EngineProcess:
         """Gives up only when every replica has."""
         while True:
+            self._await_waking()
             try:
                 return restarts.restart(self._start, self._pause, self._dispatcher.orders)
             except EngineUnavailable as error:
@@ -140,7 +140,8 @@ class ReplicaThread(threading.Thread):
             with self._supervisor.lock:
                 orders = self._dispatcher.orders
                 dormant = orders.asleep and not orders
-                self._replica.state = State.DORMANT if dormant else State.STARTING
+                if dormant or self._replica.state is State.DORMANT:
+                    self._replica.state = State.DORMANT if dormant else State.STARTING
             if not dormant:
                 return
             self._sleep(60)
@@ -192,7 +193,8 @@ class ReplicaThread(threading.Thread):
             with supervisor.lock:
                 commands, self.expects_commands = dispatcher.take_commands(replica), False
                 busy = dispatcher.expects_results(replica) or replica.state is State.STALLED
-                patience = LOADING_PATIENCE if dispatcher.orders.awaits(replica.index) else 1
+                # An order may take as long as a start, but a stalled engine must not hold it up.
+                loads = dispatcher.orders.awaits(replica.index) and replica.state is State.SERVING
                 may_wait = steps_are_quick and not commands and replica.all_in_mid_answer()
             process.send(commands)
             next_log, began = self._stats_log.update(busy), began or time.time()
@@ -203,7 +205,9 @@ class ReplicaThread(threading.Thread):
                 continue
 
             # An idle engine is not watched, so that neither process has to wake up.
-            timeout = watchdog.check(process, patience) if busy else next_log
+            timeout = (
+                watchdog.check(process, LOADING_PATIENCE if loads else 1) if busy else next_log
+            )
             results = self._receive(process, watchdog, timeout)
             if results or not busy:
                 watchdog.reset()
@@ -249,7 +253,9 @@ class ReplicaThread(threading.Thread):
             self._dispatcher.orders.settle(self._replica.index, done)
         except OutOfStep as cause:
             reason = str(cause).removesuffix(".")
-            raise EngineDied(f"could not load the weights that are served ({reason})") from None
+            raise EngineDied(
+                f"could not be given the weights and adapters in use ({reason})"
+            ) from None
 
     def _mind_stall(self, stalled: bool) -> None:
         replica = self._replica

@@ -67,10 +67,8 @@ class RestartPolicy:
         It has the last weights that `orders` brought. A trainer may have overwritten those with
         the next, so if they are gone and an update is pending, it has that update's.
         """
-        if orders is not None and orders.loaded:
-            self._follow(orders.loaded)
         try:
-            return self._start_same(start, sleep)
+            return self._start_same(start, sleep, orders)
         except EngineUnavailable:
             if orders is None or not (source := orders.next_source()):
                 raise
@@ -78,7 +76,6 @@ class RestartPolicy:
             if engine.info.vocab_size != self._first.vocab_size:
                 engine.close()
                 raise
-            orders.loaded = engine.info
             return engine
 
     def _follow(self, loaded: EngineInfo) -> None:
@@ -88,12 +85,17 @@ class RestartPolicy:
         self._first = replace(self._first, config=config, fingerprint=loaded.fingerprint)
 
     def _start_same(
-        self, start: Callable[[EngineConfig], E], sleep: Callable[[float], object]
+        self,
+        start: Callable[[EngineConfig], E],
+        sleep: Callable[[float], object],
+        orders: OrderQueue | None,
     ) -> E:
         for _ in range(START_ATTEMPTS):
             # The first crashes of a streak may yet turn out to be some request's.
             halvings = min(max(self._streak - CRASHES_BEFORE_ISOLATION, 0), 16)
             sleep(min(0.25 * (2**halvings - 1), MAX_PAUSE_SECONDS))
+            if orders is not None and orders.loaded:  # The other replicas may have been updated.
+                self._follow(orders.loaded)
             try:
                 engine = start(self._smaller_config(halvings) if halvings else self._first.config)
             except SurefootError as error:

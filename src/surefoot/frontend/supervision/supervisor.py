@@ -87,7 +87,13 @@ class Supervisor:
             self.notify()
 
     def wait(self, outcome: Future[None]) -> None:
-        outcome.result()
+        """A first Ctrl-C waits too, since the engines go on with the change."""
+        with held_interrupt():
+            try:
+                outcome.result()
+            except KeyboardInterrupt:
+                self.close()  # Or they might serve other weights than the caller believes.
+                raise
 
     def run(self, group: RequestGroup, show: Callable[[], None]) -> None:
         """As `InlineEngine.run`."""
