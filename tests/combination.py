@@ -17,6 +17,7 @@ from surefoot import LLM, SamplingParams
 from tests import tiny, tiny_adapters, tiny_heads, tiny_vision
 from tests.checkpoints import gguf_writer, packers
 from tests.frontend.helpers import totals
+from tests.servers import wait_until
 
 CONTEXT = 128
 MODELS = [*tiny.FAMILIES, *tiny.FORMATS, "bfloat16", "float16", "int8", "int4"]
@@ -306,12 +307,13 @@ def check(case, caplog, reload=False, half=None, **base):
             )
             outputs += [llm.generate(prompts[i], params[i], use_tqdm=False)[0] for _ in range(2)]
             params, alone = params + [params[i]] * 2, alone + [alone[i]] * 2
+        # A replica hears of a stop string only after the front has answered.
+        wait_until(lambda: not totals(llm).kv_cache_usage_perc, "every page is given back")
         stats = totals(llm)
 
     for output, plain, own_params in zip(outputs, alone, params, strict=True):
         assert bits(output) == bits(plain), own_params
     assert not [record for record in caplog.records if record.name.startswith("surefoot.spec")]
-    assert stats.kv_cache_usage_perc == 0
     caching = case.get("enable_prefix_caching", True)
     assert (stats.prefix_cache_hits > 0) == caching
     assert any(output.num_cached_tokens % 32 for output in outputs) == caching, "part of a page"

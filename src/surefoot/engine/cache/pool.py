@@ -69,7 +69,7 @@ class Pool:
                     self._free.append(page)
 
     def publish(self, page: int, key: bytes, merge: bool = True) -> int:
-        """Cache a full page. Returns the page now held: with `merge`, an equal one that came first."""
+        """Cache a full page. Returns the page now held: with `merge`, an earlier equal one."""
         if self._cached.add(page, key) or not merge:
             return page
         _, first = self.find(key)
