@@ -9,6 +9,10 @@ class ConfigError(SurefootError, ValueError):
     """The engine cannot start with these settings."""
 
 
+class NoRoom(ConfigError):
+    """The cluster lacks the resources for the ranks. It may have them later."""
+
+
 class CheckpointError(SurefootError):
     """A model's files are missing, damaged or of a kind that is not supported."""
 

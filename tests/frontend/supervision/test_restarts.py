@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from surefoot.core.config import EngineConfig
-from surefoot.core.errors import CheckpointError, EngineUnavailable
+from surefoot.core.errors import CheckpointError, EngineUnavailable, NoRoom
 from surefoot.core.messages import EngineInfo
 from surefoot.frontend.supervision.restarts import STABLE_SECONDS, RestartPolicy
 
@@ -40,6 +40,14 @@ def test_a_start_is_tried_three_times():
     start = Mock(side_effect=[failure, failure, failure, engine])
     with pytest.raises(EngineUnavailable, match=r"started again\. The file is gone"):
         RestartPolicy(FIRST).restart(start, Mock())
+
+
+def test_a_wait_for_room_does_not_shrink_the_engine():
+    policy = RestartPolicy(FIRST)
+    policy.record_crash(uptime=1)
+    start = Mock(side_effect=[NoRoom(), NoRoom(), Mock(info=FIRST)])
+    policy.restart(start, Mock())
+    start.assert_called_with(CONFIG)
 
 
 def test_an_engine_that_would_give_other_bits_is_closed():

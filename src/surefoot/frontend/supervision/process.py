@@ -1,4 +1,4 @@
-"""The front's handle on one engine process. Nothing here blocks, whatever state the child is in."""
+"""The front's handle on one engine process. No state of the child can block it for long."""
 
 import contextlib
 import selectors

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from surefoot.core.batch import PAGE_SIZE
 from surefoot.core.config import EngineConfig
-from surefoot.core.errors import EngineUnavailable, SurefootError
+from surefoot.core.errors import EngineUnavailable, NoRoom, SurefootError
 from surefoot.core.messages import EngineInfo
 from surefoot.core.orders import Source
 from surefoot.frontend.control.queue import OrderQueue
@@ -101,7 +101,8 @@ class RestartPolicy:
             except SurefootError as error:
                 cause = str(error)  # Not the error itself: its traceback may hold the weights.
                 logger.error("%s", cause)
-                self.record_crash(uptime=0)
+                if not isinstance(error, NoRoom):  # A smaller pool would need the same room.
+                    self.record_crash(uptime=0)
                 continue
             if engine.info.fingerprint == self._first.fingerprint:
                 return engine

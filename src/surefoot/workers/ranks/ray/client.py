@@ -27,11 +27,14 @@ class Driver:
             )
         self._lock = threading.RLock()  # A finalizer may call `close` in the midst of `lease`.
         self._running: tuple[Child, socket.socket] | None = None
+        self._closed = False
 
     def lease(self, request: PlacementRequest) -> socket.socket:
         """Returns at once. `FromDriver` messages come on the socket, until `hang_up` ends it."""
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
+            if self._closed:  # The lease ends at once.
+                return ours
             if self._running and self._running[0].poll() is not None:
                 self._stop()
             self._running = self._running or _start()
@@ -48,6 +51,7 @@ class Driver:
     def close(self) -> None:
         """Ends all leases, and waits until the driver has cleared up."""
         with self._lock:
+            self._closed = True
             self._stop()
 
     def _stop(self) -> None:

@@ -57,8 +57,10 @@ def main(parent: int, socket_fd: int) -> NoReturn:
     cleanup = contextlib.ExitStack()
 
     def listen() -> NoReturn:
-        _receive_leases(parent, socket.socket(fileno=socket_fd), arrivals)
-        _clean_up(serving.copy(), cleanup)
+        try:
+            _receive_leases(parent, socket.socket(fileno=socket_fd), arrivals)
+        finally:
+            _clean_up(serving.copy(), cleanup)
 
     threading.Thread(target=listen).start()
     place = None
@@ -147,8 +149,10 @@ def _receive_leases(
     parent: int, connection: socket.socket, arrivals: queue.SimpleQueue[int]
 ) -> None:
     """Returns when the parent is gone. A fork of it would keep the socket open after its death."""
+    readable = select.poll()  # `select` takes no descriptor above 1023, as a busy front has them.
+    readable.register(connection, select.POLLIN)
     while os.getppid() == parent:
-        if select.select([connection], [], [], 1)[0]:
+        if readable.poll(1000):
             _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
             if not descriptors:
                 return

@@ -11,7 +11,7 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup
 
-from surefoot.core.errors import ConfigError
+from surefoot.core.errors import NoRoom
 from surefoot.system.ray_context import RayContext
 from surefoot.workers.ranks.ray.lease import Lease
 from surefoot.workers.ranks.ray.room import (
@@ -71,7 +71,7 @@ def in_callers_group(lease: Lease, each: Resources) -> Bundles:
     else:
         problem = shortage(bundles, each, request.ranks, caller.host, held_by(caller))
     if problem:
-        raise ConfigError(f"This actor's placement group {problem}")
+        raise NoRoom(f"This actor's placement group {problem}")
     if not request.replicas:
         own = without(each, held_by(caller))
         fits = [bundle.host == caller.host and not without(own, bundle.free) for bundle in bundles]
@@ -187,12 +187,12 @@ def _await_room(
             if cut_off:
                 problem += f" {len(cut_off)} more of its nodes cannot be reached."
             if request.address is None or waited > request.timeout:
-                raise ConfigError(problem)
+                raise NoRoom(problem)
             if not warned:
                 lease.warn(f"{problem} Waiting {request.timeout:g} s for more.")
                 warned = True
         elif waited > max(request.timeout, _PLACE_SECONDS):
-            raise ConfigError(
+            raise NoRoom(
                 f"Ray has not placed the ranks within {waited:.0f} s, although it seems to have "
                 f"{describe(each, each)} free for each. See `ray status -v`."
             )
