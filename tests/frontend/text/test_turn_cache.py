@@ -72,6 +72,15 @@ def test_a_text_has_the_same_ids_whatever_came_before(make, is_cached, monkeypat
     assert bool(tokenizer.turn_marker) == is_cached
 
 
+def test_a_users_truncation_leaves_nothing_in_the_cache():
+    tokenizer, text = variant(), "The sky</s>The sky is blue is blue"
+    cache = TurnCache(tokenizer)
+    tokenizer.hf(text, truncation=True, max_length=5)
+    cache.encode(text, None)
+    expected = tokenizer.hf.encode(text, add_special_tokens=False)
+    assert len(expected) > 5 and cache.encode(text, None) == expected
+
+
 def characters_tokenized(monkeypatch, texts, salts=(None, None), **config):
     """For each of some chats in turn."""
     front, counts, encode = processor(**config), [], Tokenizer.encode

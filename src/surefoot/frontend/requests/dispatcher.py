@@ -304,7 +304,7 @@ class Dispatcher:
                     (len(tokens) != 1 or not sample.last_token_at or has_suspects)
                     or (update.finish or update.drafted or update.scores)
                     or request.unsized_tokens >= _MAX_UNSIZED
-                    or (request.stops and not (sample.finder and sample.finder.passes(tokens[0])))
+                    or (request.stops and not (sample.finder and sample.finder.try_pass(tokens[0])))
                 ):
                     self._update(request, sample, update, now)
                     continue

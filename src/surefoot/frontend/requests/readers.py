@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Container, Mapping
-from weakref import WeakKeyDictionary
 
 from surefoot.frontend.requests.group import RequestGroup
 
@@ -23,7 +22,7 @@ class Readers:
 
     def __init__(self) -> None:
         self._waiters: dict[RequestGroup, _Waiter] = {}
-        self._turns: WeakKeyDictionary[asyncio.AbstractEventLoop, _Turns] = WeakKeyDictionary()
+        self._turns: dict[asyncio.AbstractEventLoop, _Turns] = {}
 
     def wait(self, group: RequestGroup) -> _Waiter:
         """Done when the group has output, which it must not have yet."""
@@ -40,6 +39,7 @@ class Readers:
                 by_loop[waiter.get_loop()][waiter] = 0 if group in urgent else count
         for loop, waiters in by_loop.items():
             if loop not in self._turns:
+                self._turns = {k: v for k, v in self._turns.items() if not k.is_closed()}
                 self._turns[loop] = _Turns()
             with contextlib.suppress(RuntimeError):  # The loop has been closed.
                 loop.call_soon_threadsafe(self._turns[loop].add, waiters)

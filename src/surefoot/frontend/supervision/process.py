@@ -48,6 +48,11 @@ class EngineProcess(ABC):
             events = selectors.EVENT_READ | (selectors.EVENT_WRITE if self._unsent else 0)
             self._selector.modify(self._socket, events, self._read)
 
+    @property
+    def has_unsent(self) -> bool:
+        """The socket is full. `receive` sends the rest as the child reads."""
+        return bool(self._unsent)
+
     def ping(self) -> None:
         if self._attached:
             with contextlib.suppress(OSError):

@@ -198,6 +198,8 @@ class ReplicaThread(threading.Thread):
                 may_wait = steps_are_quick and not commands and replica.all_in_mid_answer()
             process.send(commands)
             next_log, began = self._stats_log.update(busy), began or time.time()
+            if process.has_unsent:
+                may_wait, rests_until = False, 0.0
             if (rest := rests_until - time.monotonic()) > 0 and self._sleep(rest):
                 continue
             if may_wait and self._sleep(BATCHING_SECONDS):

@@ -93,7 +93,7 @@ class StopFinder:
         self._stops = stops
         self._safe = 0
         self._token_text = tokenizer.token_text
-        self._passed: list[int] = []  # The last of those tokens, which the text still lacks.
+        self._passed: list[int] = []  # Taken by `try_pass`, and not yet in the text.
         self._last_characters = stops.last_characters
         if reasoning and stops.last_characters:
             markers = reasoning.opening, reasoning.closing
@@ -121,7 +121,7 @@ class StopFinder:
             self._find_safe()
         return self._safe
 
-    def passes(self, token: int) -> bool:
+    def try_pass(self, token: int) -> bool:
         """Takes the sample's next token, but only if it is plain that it completes no stop."""
         if (
             not self._last_characters
@@ -138,7 +138,7 @@ class StopFinder:
     def read(self, tokens: Sequence[int], ends: bool) -> None:
         """Takes the sample's next tokens, and whether they are its last."""
         text = self._text
-        for token in filterfalse(self.passes, tokens):
+        for token in filterfalse(self.try_pass, tokens):
             if self._passed:
                 self._read_passed()
             before, changed = text.length, text.extend([token])

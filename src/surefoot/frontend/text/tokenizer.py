@@ -28,7 +28,7 @@ class Tokenizer:
         self.hf = hf
         self._renderer = ChatRenderer(hf)
         self._backend = hf.backend_tokenizer
-        if self._backend.truncation or self._backend.padding:  # Left over from training.
+        if self.cuts_or_pads:  # Left over from training.
             self._backend.no_truncation()
             self._backend.no_padding()
         vocabulary = self._backend.get_vocab()
@@ -52,6 +52,11 @@ class Tokenizer:
         if isinstance(template, dict):
             template = template.get("tool_use") or template.get("default")
         return template or None
+
+    @property
+    def cuts_or_pads(self) -> bool:
+        """A user's call of `hf` with such an option leaves it on, until the next call without."""
+        return bool(self._backend.truncation or self._backend.padding)
 
     def to_json(self) -> str:
         return str(self._backend.to_str())

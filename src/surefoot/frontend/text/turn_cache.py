@@ -30,7 +30,7 @@ class TurnCache:
     def encode(self, text: str, salt: str | None) -> list[int]:
         """As `Tokenizer.encode`, with no special tokens added. Salts share no turns."""
         marker = self._tokenizer.turn_marker
-        if not marker or marker not in text or SEPARATOR in text:
+        if not marker or marker not in text or SEPARATOR in text or self._tokenizer.cuts_or_pads:
             return self._tokenizer.encode(text, False)
         head, *rest = text.split(marker)
         keys = [(salt, head), *((salt, marker + turn) for turn in rest)]
