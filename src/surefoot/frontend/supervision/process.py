@@ -26,6 +26,7 @@ class EngineProcess(ABC):
 
     info: EngineInfo  # Set by the supervisor, once the child has loaded the model.
     pid: int | None = None  # If it is a child of the front.
+    machine_lost = False  # Known after `crash_note`.
 
     def __init__(self, wakeup: socket.socket, log_prefix: str) -> None:
         """A byte on `wakeup` ends a wait in `receive`."""

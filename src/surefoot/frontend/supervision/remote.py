@@ -56,6 +56,7 @@ class RemoteProcess(EngineProcess):
             with contextlib.suppress(OSError):
                 self._lifeline.send(b"?")
             self._await_report()
+        self.machine_lost = not self._report
         return self._fresh_note(self._report.note) if self._report else CrashNote()
 
     def _read_lease(self) -> list[ToFront]:

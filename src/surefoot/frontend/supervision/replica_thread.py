@@ -100,7 +100,8 @@ class ReplicaThread(threading.Thread):
                 # Before the process is closed, which takes a while, so that others go on at once.
                 with self._supervisor.changing() as dispatcher:
                     caused_by_request = dispatcher.recover(self._replica, note)
-            restarts.record_crash(time.monotonic() - began, caused_by_request)
+            if not process.machine_lost:  # A smaller engine would not have survived that.
+                restarts.record_crash(time.monotonic() - began, caused_by_request)
             process = self._restart(restarts)
 
     def _start_first(self) -> EngineProcess:
