@@ -149,10 +149,8 @@ def _leaves(backend: Backend) -> Iterator[Tensor]:
     x = _random(17, 1152, seed=1).to(backend.device)
     yield backend.linear(x, backend.matrix(weight, leaves=leaves))
     halves = [
-        backend.linear(
-            x[:, own].contiguous(), backend.matrix(weight[:, own], leaves=leaves[picked])
-        )
-        for own, picked in ((slice(512), slice(4)), (slice(512, None), slice(4, None)))
+        backend.linear(x[:, own].contiguous(), backend.matrix(weight[:, own], leaves=held))
+        for own, held in ((slice(512), leaves[:4]), (slice(512, None), leaves[4:]))
     ]
     yield backend.add(*halves)
 
