@@ -18,7 +18,7 @@ struct Unpacked {
   const void* values;  // If null, the weights and the scales are left for the caller to write.
   const float* bias = nullptr;
   Activation activation = Activation::none;
-  bool gated = false;  // The first half of the outputs gates the second.
+  bool gated = false;           // The first half of the outputs gates the second.
   std::span<const int> leaves;  // The columns of each leaf of a sum (tree.h). None stands for one.
 
   Format scale_format = Format::f32;  // Under fp4 it is fp8: e8m0 for mxfp4, e4m3 for nvfp4.
@@ -112,7 +112,7 @@ class Matrix {
   const int panel_width, panels;
   const std::vector<int32_t> order;
   std::vector<float> output_scales, bias;  // [panels][32], or empty.
-  std::vector<int> leaf_ends;  // In steps.
+  std::vector<int> leaf_ends;              // In steps.
 
   bool accepts(int inputs) const {
     return order.empty() ? inputs == columns : inputs > last_input_;

@@ -43,7 +43,7 @@ void wake_all(Counter&) {}
 #endif
 
 struct flock byte_lock(short type, int rank) {
-  struct flock lock {};
+  struct flock lock{};
   lock.l_type = type, lock.l_whence = SEEK_SET, lock.l_start = rank, lock.l_len = 1;
   return lock;
 }
