@@ -4,6 +4,8 @@ import asyncio
 import os
 import signal
 import threading
+from itertools import count
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -11,7 +13,7 @@ import pytest
 from surefoot import LLM, EngineUnavailable, RequestFailed, SamplingParams
 from surefoot.core.config import EngineConfig
 from surefoot.frontend.requests.inputs import Request
-from surefoot.frontend.supervision import replica_thread, share
+from surefoot.frontend.supervision import replica_thread, share, watchdog
 from surefoot.system import memory
 from tests import tiny_adapters
 from tests.frontend.control.helpers import PARAMS, PROMPT, answer, fresh, tensors_of, trained
@@ -29,7 +31,7 @@ def serving(engine):
 def test_streams_go_on_in_the_other_replica_after_a_kill_a_freeze_and_a_hang(
     faults, start, undisturbed, monkeypatch
 ):
-    monkeypatch.setattr(replica_thread, "STALL_SECONDS", 1.0)
+    monkeypatch.setattr(watchdog, "STALL_SECONDS", 1.0)
     engine = start(data_parallel_size=2, watchdog_timeout=600)
 
     async def survive(number):
@@ -149,6 +151,20 @@ def test_an_update_outlasts_a_frozen_replica_and_a_ctrl_c(tiny_llama, caplog):
             llm.update_weights_from_disk(new, "new")
         assert (llm.get_weight_version(), answer(llm)) == ("new", fresh(new))
     assert "Replica 1 made no progress for 3 s" in caplog.text
+
+
+def test_steps_that_grow_longer_by_degrees_are_no_stall(monkeypatch):
+    monkeypatch.setattr(watchdog, "time", Mock(monotonic=count().__next__))
+    dog = watchdog.Watchdog(timeout=30)
+
+    def stalls(seconds):
+        for _ in range(2 * seconds):
+            dog.check(Mock())
+        stalled = dog.stalled
+        dog.record_step()
+        return stalled
+
+    assert [seconds for seconds in (1, 3, 4, 7, 1, 2) if stalls(seconds)] == [3, 2]
 
 
 @pytest.mark.parametrize(("visible", "own"), [(None, "2,3"), ("7,5,3,1", "3,1")])

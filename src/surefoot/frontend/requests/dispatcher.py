@@ -114,21 +114,16 @@ class Dispatcher:
         """Gives the replicas whatever sequences can be sent."""
         if not self._may_send or self._finishing == set():
             return
-        replicas, finishing, suspects = (
-            self._open_replicas(),
-            self._finishing,
-            self._crashes.suspects,
-        )
-        if not replicas:
+        if not (replicas := self._open_replicas()):
             return
-        groups, self._may_send = self._may_send, {}
+        groups, finishing, self._may_send = self._may_send, self._finishing, {}
         for group in groups:
             isolated = []  # They wait for their turn in `_open_replicas`.
             while group.unsent and group.room > 0 and (finishing is None or group in finishing):
                 request, sample = sequence = group.unsent.popleft()
                 if not request.awaits(sample):
                     continue
-                if suspects and self._crashes.must_run_alone(sequence):
+                if self._crashes.must_run_alone(sequence):
                     isolated.append(sequence)
                 else:
                     self._send(request, sample, replicas)

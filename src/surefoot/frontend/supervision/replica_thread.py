@@ -35,9 +35,6 @@ BATCHING_BYTES = 4096
 REST_PER_SEQUENCE = 1 / 40_000
 MAX_REST_SECONDS = 0.05  # What this may add to the time to a first token.
 MAX_REST_BYTES = 2**16  # After a larger read there is no rest, lest the socket's buffer fill.
-# After this long without progress, an engine's sequences move to other replicas. A false alarm
-# costs only the reading of their tokens, so this comes long before the watchdog kills the engine.
-STALL_SECONDS = 2.0
 
 
 class _Closed(Exception):
@@ -196,6 +193,7 @@ class ReplicaThread(threading.Thread):
                 busy = dispatcher.expects_results(replica) or replica.state is State.STALLED
                 # An order may take as long as a start, but a stalled engine must not hold it up.
                 loads = dispatcher.orders.awaits(replica.index) and replica.state is State.SERVING
+                patience = LOADING_PATIENCE if loads else 1
                 may_wait = steps_are_quick and not commands and replica.all_in_mid_answer()
             process.send(commands)
             next_log, began = self._stats_log.update(busy), began or time.time()
@@ -208,11 +206,11 @@ class ReplicaThread(threading.Thread):
                 continue
 
             # An idle engine is not watched, so that neither process has to wake up.
-            timeout = (
-                watchdog.check(process, LOADING_PATIENCE if loads else 1) if busy else next_log
-            )
+            timeout = watchdog.check(process, patience) if busy else next_log
             results = self._receive(process, watchdog, timeout)
-            if results or not busy:
+            if results:
+                watchdog.record_step()
+            elif not busy:
                 watchdog.reset()
             seconds_per_step = (time.time() - began) / max(len(results), 1)
             steps_are_quick = bool(results) and seconds_per_step < BATCHING_SECONDS
@@ -225,7 +223,7 @@ class ReplicaThread(threading.Thread):
                         self._settle(result)
                     else:
                         dispatcher.apply(replica, result, began + count * seconds_per_step)
-                self._mind_stall(watchdog.stalled_seconds >= STALL_SECONDS)
+                self._mind_stall(watchdog.stalled)
                 supervisor.notify()
             began, rests_until = 0.0, time.monotonic() + self._rest(process) * bool(results)
         raise _Closed
@@ -256,9 +254,7 @@ class ReplicaThread(threading.Thread):
             self._dispatcher.orders.settle(self._replica.index, done)
         except OutOfStep as cause:
             reason = str(cause).removesuffix(".")
-            raise EngineDied(
-                f"could not be given the weights and adapters in use ({reason})"
-            ) from None
+            raise EngineDied(f"could not catch up with the others ({reason})") from None
 
     def _mind_stall(self, stalled: bool) -> None:
         replica = self._replica
