@@ -134,7 +134,7 @@ class _Application:
         if self._max_requests and self._open_requests > self._max_requests and not is_urgent:
             message = f"The server is at its limit of {self._max_requests} open requests."
             raise ApiError(503, f"{message} Try again later.", headers={"Connection": "close"})
-        if not is_urgent:
+        if not (is_urgent or route.public):
             # A burst starts a few at a time, and the loop serves streams and probes in between.
             async with self._starts:
                 await asyncio.sleep(0)
