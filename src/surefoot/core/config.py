@@ -103,6 +103,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
+    def all_ranks(self) -> int:
+        return self.ranks * self.data_parallel_size
+
+    @property
     def max_running(self) -> int:
         """The most sequences that run at once, on all replicas."""
         return self.max_num_seqs * self.data_parallel_size

@@ -129,8 +129,7 @@ async def weight_info(service: Service) -> Response:
 
 async def world_size(service: Service) -> Response:
     """The number of ranks with which this server joins a trainer's group."""
-    config = service.engine.info.config
-    return json_response({"world_size": config.ranks * config.data_parallel_size})
+    return json_response({"world_size": service.engine.info.config.all_ranks})
 
 
 async def reset_caches(service: Service) -> Response:

@@ -98,17 +98,7 @@ def grouped(
         len(queues.expert_table),
     )
     epilogue = addend, first.bias, None, out, None
-    _launch(
-        device,
-        grid,
-        tile,
-        x,
-        first,
-        epilogue,
-        capacity - 1,
-        (0,),
-        queues=queues,
-    )
+    _launch(device, grid, tile, x, first, epilogue, capacity - 1, (0,), queues=queues)
 
 
 def embedding(

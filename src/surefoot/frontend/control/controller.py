@@ -24,6 +24,7 @@ from surefoot.frontend.control.store import Store
 from surefoot.frontend.control.tensor_files import TensorFile
 from surefoot.frontend.requests.dispatcher import Dispatcher
 from surefoot.frontend.requests.group import WeightsId
+from surefoot.system.threads import call_in_thread
 
 # What becomes of open requests: they end, they finish first, or they go on afterwards.
 Mode = Literal["abort", "wait", "keep"]
@@ -63,11 +64,11 @@ class Controller:
     def __init__(self, host: Host, info: EngineInfo) -> None:
         self._host = host
         self._turn = threading.RLock()
-        self._first = info
+        self._download_dir = info.config.download_dir
         self._paused = False
         self._asleep: frozenset[str] = frozenset()
         self._store = Store()
-        self._trainers = Trainers(info.config.ranks * info.config.data_parallel_size)
+        self._trainers = Trainers(info.config.all_ranks)
         self._update: _Update | None = None
         self._updates = 0
         version = info.config.weight_version or info.config.revision or "default"
@@ -126,7 +127,7 @@ class Controller:
     ) -> None:
         """Takes a folder or a hub name. Its files are read again after a sleep or a crash."""
         _check_version(weight_version)
-        source = _fetched(os.path.expanduser(model_path), self._first.config.download_dir)
+        source = _fetched(os.path.expanduser(model_path), self._download_dir)
         with self._held("wait"):
             self._replace(source, weight_version)
             self._discard_update()
@@ -312,7 +313,7 @@ class Controller:
 
     def _served(self) -> EngineInfo:
         with self._host.changing() as dispatcher:
-            return dispatcher.orders.loaded or self._first
+            return dispatcher.orders.served
 
     def _name_weights(self, weights: WeightsId) -> None:
         with self._host.changing() as dispatcher:
@@ -325,17 +326,7 @@ class Controller:
 
 async def in_own_thread(call: Callable[[], T]) -> T:
     """It may wait for minutes, so it takes no pool's thread. Cancelling this does not stop it."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="surefoot-control", daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    return await asyncio.wrap_future(call_in_thread(call, "surefoot-control"))
 
 
 def _fetched(model: str, download_dir: str | None) -> Source:

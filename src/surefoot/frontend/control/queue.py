@@ -60,6 +60,12 @@ class OrderQueue:
     def asleep(self) -> bool:
         return not self._holds.caches
 
+    @property
+    def served(self) -> EngineInfo:
+        """Describes the weights that requests expect. An engine must have joined."""
+        assert self._first
+        return self.loaded or self._first
+
     def add(self, order: Order, keep: str | None = None, forget: str | None = None) -> Future[None]:
         """The future raises the order's error, if it has one. It cannot be cancelled.
 
@@ -159,9 +165,8 @@ class OrderQueue:
         """Ends the first order, once every engine that runs has answered it."""
         pending = self._pending[0]
         answers, order = pending.answers, pending.order
-        if answers.keys() != self._engines.keys() or not (
-            answers or pending.crashes >= MAX_CRASHES
-        ):
+        decided = answers or pending.crashes >= MAX_CRASHES
+        if not decided or answers.keys() != self._engines.keys():
             return
         error = _refusal(answers) if answers else RequestFailed(_CRASHED)
         if isinstance(order, Reload):
@@ -177,10 +182,8 @@ class OrderQueue:
         self._answer_for_sleepers()
 
     def _catch_up(self, engine: _Engine) -> None:
-        served = self.loaded or self._first
-        assert served
         if not self._has_served_weights(engine):
-            source = Source(served.config.model, served.config.revision)
+            source = Source(self.served.config.model, self.served.config.revision)
             engine.catch_up.append(_Pending(replace(self._holds, source=source)))
         elif engine.holds != self._holds:
             engine.catch_up.append(_Pending(self._holds))
@@ -191,8 +194,7 @@ class OrderQueue:
         return any(map(self.is_current, self._engines))
 
     def _has_served_weights(self, engine: _Engine) -> bool:
-        served, own = self.loaded or self._first, engine.info
-        assert served
+        served, own = self.served, engine.info
         return (own.fingerprint, own.config.model) == (served.fingerprint, served.config.model)
 
     def _answer_for_sleepers(self) -> None:

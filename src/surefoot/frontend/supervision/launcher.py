@@ -38,9 +38,11 @@ class Launcher:
             )
             self._driver = Driver()
 
-    def start(self, config: EngineConfig, wakeup: socket.socket, replica: int) -> EngineProcess:
+    def start(
+        self, config: EngineConfig, wakeup: socket.socket, replica: int, prefix: str
+    ) -> EngineProcess:
+        """`prefix` goes before each line of the engine's log."""
         level = logging.getLogger("surefoot").getEffectiveLevel()
-        prefix = f"Replica {replica}: " if config.data_parallel_size > 1 else ""
         if not self._driver:
             start = Start(config, level, Share(config.data_parallel_size, replica))
             return LocalProcess(start, self._cwd, self._caller.environment(), wakeup, prefix)

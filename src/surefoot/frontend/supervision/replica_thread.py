@@ -146,7 +146,9 @@ class ReplicaThread(threading.Thread):
 
     def _start(self, config: EngineConfig) -> EngineProcess:
         try:
-            process = self._supervisor.launcher.start(config, self._wakeup, self._replica.index)
+            process = self._supervisor.launcher.start(
+                config, self._wakeup, self._replica.index, self._prefix
+            )
         except OSError as error:
             raise EngineUnavailable(f"The engine's process cannot be started: {error}") from None
         self.pid = process.pid

@@ -21,7 +21,7 @@ from surefoot.core.images import Image, ImageInfo
 from surefoot.models.layers.blocks import Mlp, Norm
 from surefoot.models.layers.projections import Projection
 from surefoot.models.loader import Loader
-from surefoot.models.model import Model, activation
+from surefoot.models.model import Model
 
 Attend = Callable[[Tensor], Tensor]  # From all patches' q, k and v to what each has attended to.
 
@@ -125,18 +125,6 @@ class VisionBlock:
 
 def load_layer_norm(load: Loader, name: str, size: int, eps: float) -> Norm:
     return Norm(load.vector(f"{name}.weight", size), eps, load.vector(f"{name}.bias", size))
-
-
-def load_mlp(load: Loader, up: str, down: str, sizes: tuple[int, int, int], then: str) -> Mlp:
-    """`sizes` are those of its input, its inner layer and its output."""
-    inputs, width, outputs = sizes
-    inner = load.shard.cut_inner(width)
-    return Mlp(
-        load.linear(
-            {up: width}, inputs, bias=True, activation=activation(then), rows=inner.indices
-        ),
-        load.projection(down, outputs, inner, bias=True),
-    )
 
 
 def load_patch_embedding(load: Loader, name: str, outputs: int, *kernel: int) -> Matrix:

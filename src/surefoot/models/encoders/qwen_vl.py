@@ -21,10 +21,10 @@ from surefoot.models.encoders.encoder import (
     VisionBlock,
     axial_rope,
     load_layer_norm,
-    load_mlp,
     load_patch_embedding,
 )
 from surefoot.models.layers.blocks import Mlp, Norm
+from surefoot.models.layers.mlp import load_mlp
 from surefoot.models.loader import Loader
 from surefoot.models.model import Count, Length, Model, Positive, Size, parse_config
 

@@ -17,10 +17,10 @@ from surefoot.models.encoders.encoder import (
     VisionBlock,
     average,
     load_layer_norm,
-    load_mlp,
     load_patch_embedding,
 )
 from surefoot.models.layers.blocks import Norm
+from surefoot.models.layers.mlp import load_mlp
 from surefoot.models.loader import Loader
 from surefoot.models.model import Count, Model, Positive, Size, activation, parse_config
 

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from surefoot.backends.ops import Attention, Matrix, Rows
 from surefoot.core.errors import ConfigError
-from surefoot.models.layers.blocks import Block, Mlp, Norm, SelfAttention
+from surefoot.models.layers.blocks import Block, Norm, SelfAttention
+from surefoot.models.layers.mlp import load_mlp
 from surefoot.models.loader import Loader
 from surefoot.models.model import Config, Count, Length, Model, Positive, Size, activation
 
@@ -76,8 +77,8 @@ class Gpt2(Model):
         linear = partial(load.linear, bias=True, transposed=True)
         projection = partial(load.projection, bias=True, transposed=True)
         config, hidden, heads = self.config, self.hidden_size, self._heads
-        width, then = config.n_inner or 4 * hidden, activation(config.activation_function)
-        inner = load.shard.cut_inner(width)
+        up, down = f"{name}.mlp.c_fc", f"{name}.mlp.c_proj"
+        sizes = hidden, config.n_inner or 4 * hidden, hidden
         scale = self.head_dim**-0.5 if config.scale_attn_weights else 1.0
         if config.scale_attn_by_inverse_layer_idx:
             scale /= layer + 1
@@ -89,10 +90,7 @@ class Gpt2(Model):
                 projection(f"{name}.attn.c_proj", hidden, heads.results),
             ),
             self._load_norm(load, f"{name}.ln_2"),
-            Mlp(
-                linear({f"{name}.mlp.c_fc": width}, hidden, activation=then, rows=inner.indices),
-                projection(f"{name}.mlp.c_proj", hidden, inner),
-            ),
+            load_mlp(load, up, down, sizes, config.activation_function, transposed=True),
         )
 
     def _load_norm(self, load: Loader, name: str) -> Norm:

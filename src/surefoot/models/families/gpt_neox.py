@@ -5,8 +5,9 @@ import torch
 from surefoot.backends.ops import Matrix
 from surefoot.models.families.llama import Llama, LlamaConfig
 from surefoot.models.layers.blocks import Block, Mixer, Mlp, Norm, ParallelBlock
+from surefoot.models.layers.mlp import load_mlp
 from surefoot.models.loader import Loader
-from surefoot.models.model import Count, Positive, Size, activation
+from surefoot.models.model import Count, Positive, Size
 
 
 class GptNeoxConfig(LlamaConfig, kw_only=True):
@@ -66,8 +67,4 @@ class GptNeox(Llama):
     def load_mlp(self, load: Loader, block: str, layer: int) -> Mlp:
         hidden, width = self.hidden_size, self.config.intermediate_size
         up, down = f"{block}.mlp.dense_h_to_4h", f"{block}.mlp.dense_4h_to_h"
-        inner, then = load.shard.cut_inner(width), activation(self.config.hidden_act)
-        return Mlp(
-            load.linear({up: width}, hidden, bias=True, activation=then, rows=inner.indices),
-            load.projection(down, hidden, inner, bias=True),
-        )
+        return load_mlp(load, up, down, (hidden, width, hidden), self.config.hidden_act)

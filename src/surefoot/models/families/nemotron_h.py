@@ -14,6 +14,7 @@ from surefoot.backends.ops import Experts, LinearAttention, Routing
 from surefoot.models.families.llama import Llama, LlamaConfig
 from surefoot.models.layers.blocks import AnyBlock, FeedForwardBlock, MixerBlock, Mixture, Mlp, Norm
 from surefoot.models.layers.experts import as_experts, check_routing, load_router
+from surefoot.models.layers.mlp import load_mlp
 from surefoot.models.layers.projections import JoinedExperts
 from surefoot.models.layers.recurrent import GatedLinearAttention, load_convolution, load_decay
 from surefoot.models.layers.rope import Rope
@@ -163,12 +164,8 @@ class NemotronH(Llama):
     def _load_mlp(
         self, load: Loader, name: str, outer: int, width: int, bias: bool, expert: bool = False
     ) -> Mlp:
-        inner = load.shard.cut(width) if expert else load.shard.cut_inner(width)
-        then, rows = activation(self.config.hidden_act), inner.indices
-        return Mlp(
-            load.linear({f"{name}.up_proj": width}, outer, bias=bias, activation=then, rows=rows),
-            load.projection(f"{name}.down_proj", outer, inner, bias=bias, expert=expert),
-        )
+        up, down, then = f"{name}.up_proj", f"{name}.down_proj", self.config.hidden_act
+        return load_mlp(load, up, down, (outer, width, outer), then, bias=bias, expert=expert)
 
     def _load_mixture(self, load: Loader, name: str) -> Mixture:
         config, hidden, bias = self.config, self.hidden_size, self.config.mlp_bias

@@ -15,7 +15,8 @@ from surefoot.core.batch import Batch
 from surefoot.core.errors import ConfigError
 from surefoot.core.pooling import SECOND_SEGMENT
 from surefoot.models.caches import Borrowed, Kept, LayerCaches
-from surefoot.models.layers.blocks import Block, Mlp, Norm, SelfAttention
+from surefoot.models.layers.blocks import Block, Norm, SelfAttention
+from surefoot.models.layers.mlp import load_mlp
 from surefoot.models.loader import Loader
 from surefoot.models.model import Config, Count, Length, Model, Positive, Size, activation
 
@@ -185,7 +186,6 @@ class Bert(Model):
         qkv = {f"{name}.attention.{part}": hidden for part in self.qkv_names}
         out = f"{name}.attention.{self.out_name}"
         up, down = f"{name}.intermediate.dense", f"{name}.output.dense"
-        inner, then = load.shard.cut_inner(width), activation(config.hidden_act)
         return _Block(
             self._load_norm(load, f"{name}.attention.{self.attention_norm_name}"),
             SelfAttention(
@@ -194,10 +194,7 @@ class Bert(Model):
                 load.projection(out, hidden, heads.results, bias=True),
             ),
             self._load_norm(load, f"{name}.output.LayerNorm"),
-            Mlp(
-                load.linear({up: width}, hidden, bias=True, activation=then, rows=inner.indices),
-                load.projection(down, hidden, inner, bias=True),
-            ),
+            load_mlp(load, up, down, (hidden, width, hidden), config.hidden_act),
         )
 
     def _load_norm(self, load: Loader, name: str) -> Norm:

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -17,6 +17,7 @@ from surefoot.backends.ranks import Group
 from surefoot.core.errors import RankLost, SurefootError
 from surefoot.system.channel import Channel, Failure, Log, frame
 from surefoot.system.children import LOADING_PATIENCE
+from surefoot.system.threads import call_in_thread
 from surefoot.workers.ranks.executor import Executor
 from surefoot.workers.ranks.messages import HEARTBEAT_SECONDS, Heartbeat, ToLeader
 
@@ -80,19 +81,10 @@ class Followers:
 
         Nothing can end NCCL's set-up, so it gets a thread of its own, which is then left behind.
         """
-        outcome: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        thread = threading.Thread(target=run, name="surefoot-connect", daemon=True)
-        thread.start()
+        outcome = call_in_thread(work, "surefoot-connect")
         limit = self._timeout * LOADING_PATIENCE
         for _ in range(round(limit / _CONNECT_POLL_SECONDS)):
-            thread.join(_CONNECT_POLL_SECONDS)
+            wait([outcome], _CONNECT_POLL_SECONDS)
             self._check()
             if outcome.done():
                 return outcome.result()
